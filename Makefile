@@ -1,0 +1,33 @@
+# make run ARGS="-m model.gguf"    serve
+# make test                        run the tests
+# make check                       run ruff, mypy and import-linter
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test check setup redis
+
+run: setup
+	@exec $(BIN)/paceline up $(ARGS)
+
+test: .venv/dev.installed redis
+	$(BIN)/pytest $(ARGS)
+
+check: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/base.installed redis
+
+redis: .venv/base.installed
+	@sh scripts/ensure-redis.sh .venv
+
+.venv/base.installed: pyproject.toml constraints.txt
+	@sh scripts/install.sh "$(PYTHON)" .venv
+	@touch $@
+
+.venv/dev.installed: .venv/base.installed
+	@echo "==> Installing the test tools (under a minute)"
+	@$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""Measurements that need a running Paceline. None of this is shipped."""

@@ -1,0 +1,1 @@
+"""What crosses processes: messages, the model card, the vocabulary and Redis."""

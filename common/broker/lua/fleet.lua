@@ -1,0 +1,18 @@
+-- Returns the report of each live worker (with its metrics if asked), and for each queue that has
+-- jobs, their model and number.
+local workers, queues = {}, {}
+for _, worker_key in ipairs(call('SMEMBERS', RQ_KEY.workers)) do
+  local report_key = key('report', name_of(worker_key))
+  local report = call('HGET', report_key, 'report')
+  if report then
+    table.insert(workers, {report, args.metrics and call('HGET', report_key, 'metrics') or ''})
+  end
+end
+
+local ours = rq_key('queue', QUEUE_PREFIX)
+for _, queue_key in ipairs(call('SMEMBERS', RQ_KEY.queues)) do
+  local newest = string.sub(queue_key, 1, #ours) == ours and call('LINDEX', queue_key, -1)
+  local model = newest and load(newest).model
+  if model then table.insert(queues, {model, call('LLEN', queue_key)}) end
+end
+return {workers, queues}

@@ -1,0 +1,58 @@
+"""The model card: all that a gateway needs to prepare requests for a model, without its weights."""
+
+import hashlib
+import re
+
+import msgspec
+
+from common.gguf_header import GgufHeader
+from common.messages import Message
+
+QUEUE_PREFIX = "paceline-"
+
+_RECOMMENDED_SAMPLING = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repeat_penalty": "general.sampling.penalty_repeat",
+    "repeat_last_n": "general.sampling.penalty_last_n",
+}
+
+
+class ModelCard(Message, frozen=True, kw_only=True):
+    name: str
+    queue: str
+    context_limit: int
+    vocabulary_size: int
+    chat_template: str | None
+    recommended_sampling: dict[str, int | float]
+    header: bytes
+
+    @classmethod
+    def of(cls, name: str, header: GgufHeader, context_limit: int) -> "ModelCard":
+        # The name's hash keeps two names apart that differ only in characters replaced here.
+        slug = re.sub(r"[^A-Za-z0-9._]+", "-", name).strip("-")
+        name_hash = hashlib.sha256(name.encode()).hexdigest()[:4]
+        return cls(
+            name=name,
+            queue=f"{QUEUE_PREFIX}{slug}-{name_hash}-{header.vocabulary_hash()}",
+            context_limit=context_limit,
+            vocabulary_size=len(header.get("tokenizer.ggml.tokens", [])),
+            chat_template=header.get("tokenizer.chat_template"),
+            recommended_sampling={
+                field: header.get(key)
+                for field, key in _RECOMMENDED_SAMPLING.items()
+                if key in header.entries
+            },
+            header=header.to_bytes(),
+        )
+
+    def pack(self) -> tuple[str, bytes]:
+        """The card's id and stored form: MessagePack, since the header is megabytes of binary."""
+        packed = msgspec.msgpack.encode(self)
+        return hashlib.sha256(packed).hexdigest()[:24], packed
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "ModelCard":
+        return msgspec.msgpack.decode(packed, type=cls)

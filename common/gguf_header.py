@@ -1,0 +1,152 @@
+"""Reads a GGUF file's header, and writes it again without tensors.
+
+`gguf.GGUFReader` builds an array per string, which takes seconds for a vocabulary, and it cannot
+say where the metadata ends. This reader only finds each value's bytes, and decodes on demand.
+"""
+
+import hashlib
+import math
+import mmap
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+
+from common.errors import SetupError
+
+_MAGIC = b"GGUF"
+_VERSIONS = (2, 3)
+_SCALAR_FORMATS: dict[int, str] = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+
+
+class _Cursor:
+    def __init__(self, data: bytes | mmap.mmap) -> None:
+        self.data = data
+        self.offset = 0
+
+    def take(self, size: int) -> bytes:
+        start, self.offset = self.offset, self.offset + size
+        if self.offset > len(self.data):
+            raise EOFError
+        return self.data[start : self.offset]
+
+    def number(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def string(self) -> str:
+        return self.take(self.number(8)).decode(errors="replace")
+
+    def typed_value(self) -> Any:
+        kind = self.number(4)
+        if kind != GGUFValueType.ARRAY:
+            return self._values(kind, 1)[0]
+        return self._values(kind=self.number(4), count=self.number(8))
+
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == GGUFValueType.STRING:
+            return [self.string() for _ in range(count)]
+        if kind not in _SCALAR_FORMATS:
+            raise ValueError(f"it has a value of unknown type {kind}")
+        code = _SCALAR_FORMATS[kind]
+        return list(struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code))))
+
+
+@dataclass(frozen=True)
+class GgufHeader:
+    """A model's metadata. `entries` holds each value as it is stored, its type included."""
+
+    entries: Mapping[str, bytes]
+
+    @classmethod
+    def read(cls, path: Path) -> "GgufHeader":
+        """Reads the header of a file, and checks that the file holds all of its tensors."""
+        try:
+            with path.open("rb") as file:
+                if file.read(len(_MAGIC)) != _MAGIC:
+                    raise SetupError(f"{path} is not a GGUF file")
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    header, needed = cls._parse(data)
+                    size = len(data)
+        except EOFError:
+            raise SetupError(f"{path} is truncated: it ends inside its header") from None
+        except ValueError as error:
+            raise SetupError(f"{path} is not a usable GGUF file: {error}") from None
+        except OSError as error:
+            raise SetupError(f"cannot read {path}: {error.strerror}") from None
+        if size < needed:
+            raise SetupError(f"{path} is truncated: it has {size:,} of {needed:,} bytes")
+        return header
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "GgufHeader":
+        return cls._parse(data)[0]
+
+    @classmethod
+    def _parse(cls, data: bytes | mmap.mmap) -> tuple["GgufHeader", int]:
+        cursor = _Cursor(data)
+        cursor.take(len(_MAGIC))
+        if (version := cursor.number(4)) not in _VERSIONS:
+            raise ValueError(f"its format version is {version}, and only 2 and 3 are supported")
+        tensor_count, entry_count = cursor.number(8), cursor.number(8)
+        entries = {}
+        for _ in range(entry_count):
+            key = cursor.string()
+            start = cursor.offset
+            cursor.typed_value()
+            entries[key] = data[start : cursor.offset]
+        header = cls(entries)
+        tensor_bytes = max((_tensor_end(cursor) for _ in range(tensor_count)), default=0)
+        alignment = header.get("general.alignment") or GGUF_DEFAULT_ALIGNMENT
+        padding = -cursor.offset % alignment if tensor_count else 0
+        return header, cursor.offset + padding + tensor_bytes
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return _Cursor(self.entries[key]).typed_value() if key in self.entries else default
+
+    def with_integers(self, key: str, values: Sequence[int]) -> "GgufHeader":
+        count = len(values)
+        stored = struct.pack(
+            f"<IIQ{count}i", GGUFValueType.ARRAY, GGUFValueType.INT32, count, *values
+        )
+        return GgufHeader({**self.entries, key: stored})
+
+    def to_bytes(self) -> bytes:
+        """A GGUF file with no tensors, which llama.cpp loads as a vocabulary."""
+        # With the `split.*` keys, llama.cpp would look for the model's other files.
+        kept = {k.encode(): v for k, v in self.entries.items() if not k.startswith("split.")}
+        data = _MAGIC + struct.pack("<IQQ", _VERSIONS[-1], 0, len(kept))
+        data += b"".join(struct.pack("<Q", len(key)) + key + value for key, value in kept.items())
+        return data + bytes(-len(data) % GGUF_DEFAULT_ALIGNMENT)
+
+    def vocabulary_hash(self) -> str:
+        """Equal for two models exactly when their token ids mean the same."""
+        digest = hashlib.sha256()
+        for key in ("tokenizer.ggml.model", "tokenizer.ggml.tokens"):
+            digest.update(self.entries.get(key, b""))
+        return digest.hexdigest()[:12]
+
+
+def _tensor_end(cursor: _Cursor) -> int:
+    """Reads one tensor's description, and returns where its data ends in the data section."""
+    cursor.string()
+    elements = math.prod(cursor.number(8) for _ in range(cursor.number(4)))
+    kind, offset = cursor.number(4), cursor.number(8)
+    # llama.cpp may know types that the gguf package does not, and checks those itself.
+    sizes: Mapping[Any, tuple[int, int]] = GGML_QUANT_SIZES
+    block_elements, block_bytes = sizes.get(kind, (1, 0))
+    return offset + elements // block_elements * block_bytes

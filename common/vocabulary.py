@@ -1,0 +1,111 @@
+"""A model's vocabulary and tokenizer, loaded by llama.cpp from a tensor-free GGUF header.
+
+This is the first module of every process that touches llama.cpp, so it also takes over its log.
+"""
+
+import ctypes
+import logging
+import os
+import tempfile
+from collections import deque
+
+import llama_cpp
+
+from common.errors import SetupError
+from common.gguf_header import GgufHeader
+
+_GGML_LOG_ERROR = 4  # ggml.h has DEBUG, INFO, WARN and ERROR as 1 to 4
+
+_log = logging.getLogger("llama.cpp")
+_errors: deque[str] = deque(maxlen=8)
+
+
+def _record(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _GGML_LOG_ERROR:
+        _errors.append(line)
+    if line.strip("."):
+        _log.debug("%s", line)
+
+
+_log_callback = llama_cpp.llama_log_callback(_record)
+llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p(0))
+
+
+def take_llama_error() -> str:
+    """Why llama.cpp's last call failed. Its first error line is the cause; the rest follow it."""
+    cause = _errors[0] if _errors else "llama.cpp gave no reason"
+    _errors.clear()
+    return " ".join(cause.split(": ", 1)[-1].split())
+
+
+class Vocabulary:
+    """Lives as long as its process: the native memory is never freed."""
+
+    def __init__(self, header: GgufHeader) -> None:
+        params = llama_cpp.llama_model_default_params()
+        params.vocab_only = True
+        with tempfile.NamedTemporaryFile(prefix="paceline-", suffix=".gguf") as file:
+            file.write(header.to_bytes())
+            file.flush()
+            model = llama_cpp.llama_model_load_from_file(os.fsencode(file.name), params)
+        vocab = model and llama_cpp.llama_model_get_vocab(model)
+        if not vocab:
+            raise SetupError(f"cannot load the model's vocabulary: {take_llama_error()}")
+        self._vocab = vocab
+        self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
+        self.bos = self._existing(llama_cpp.llama_vocab_bos(vocab))
+        self.eos = self._existing(llama_cpp.llama_vocab_eos(vocab))
+        self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(vocab)
+        self.end_tokens = frozenset(
+            token for token in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, token)
+        )
+        count = ctypes.c_int32()
+        suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(count))
+        self.suppressed_tokens = frozenset(suppressed[i] for i in range(count.value) if suppressed)
+
+    def _existing(self, token: int) -> int | None:
+        return token if 0 <= token < self.size else None
+
+    def text(self, token: int) -> str:
+        """The token as the vocabulary spells it."""
+        spelling: bytes = llama_cpp.llama_vocab_get_text(self._vocab, token)
+        return spelling.decode(errors="replace")
+
+    def piece(self, token: int) -> bytes:
+        """What the token adds to a reply: part of a character, maybe, and nothing if it is a
+        control token."""
+        size = 64
+        while True:
+            buffer = ctypes.create_string_buffer(size)
+            written = llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, False)
+            if written >= 0:
+                return buffer.raw[:written]
+            size = -written
+
+    def is_control(self, token: int) -> bool:
+        """Whether `tokenize` matches the token only with `parse_control`."""
+        control = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+        return self._has(token, control)
+
+    def swallows_space_before(self, token: int) -> bool:
+        return self._has(token, llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP)
+
+    def swallows_space_after(self, token: int) -> bool:
+        return self._has(token, llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP)
+
+    def _has(self, token: int, attributes: int) -> bool:
+        return bool(llama_cpp.llama_vocab_get_attr(self._vocab, token) & attributes)
+
+    def tokenize(self, text: str, *, parse_control: bool) -> list[int]:
+        """Adds no BOS. Some tokenizers crash on some text: call this in a child process."""
+        data = text.encode()
+        size = len(data) + 8
+        while True:
+            tokens = (llama_cpp.llama_token * size)()
+            count = llama_cpp.llama_tokenize(
+                self._vocab, data, len(data), tokens, size, False, parse_control
+            )
+            if count >= 0:
+                return list(tokens[:count])
+            size = -count

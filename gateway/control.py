@@ -1,0 +1,71 @@
+"""The routes that belong to no dialect: stop, status, slots, health and metrics."""
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from common.errors import RequestError
+from gateway.fleet_metrics import FleetCollector
+from gateway.http import JsonResponse
+from gateway.service import Service
+
+
+class ControlRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._broker = service.broker
+        self.routes = [
+            Route("/v1/requests/{id}", self._status),
+            Route("/v1/requests/{id}/stop", self._stop, methods=["POST"]),
+            Route("/slots", self._slots),
+            Route("/health", self._health),
+            Route("/livez", self._live),
+            Route("/metrics", self._metrics),
+            Route("/metrics/fleet", self._fleet_metrics),
+        ]
+
+    async def _stop(self, request: Request) -> Response:
+        await self._broker.cancel(request.path_params["id"])
+        return await self._status(request)
+
+    async def _status(self, request: Request) -> Response:
+        record = await self._broker.status(request.path_params["id"])
+        if record is None:
+            raise RequestError(
+                "No request has this id, or it ended too long ago.",
+                param="id",
+                status=404,
+                code="request_not_found",
+            )
+        return JsonResponse(record)
+
+    async def _slots(self, request: Request) -> Response:
+        fleet = await self._broker.fleet()
+        return JsonResponse(
+            [
+                {"id": index, "worker": worker.name, "model": worker.model}
+                | msgspec.structs.asdict(slot)
+                for worker in fleet.workers
+                for index, slot in enumerate(worker.slots)
+            ]
+        )
+
+    async def _health(self, request: Request) -> Response:
+        catalog = self._service.catalog
+        if not await catalog.refresh():
+            raise catalog.no_worker()
+        await catalog.warm()
+        return JsonResponse({"status": "ok"})
+
+    async def _live(self, request: Request) -> Response:
+        return JsonResponse({"status": "ok"})
+
+    async def _metrics(self, request: Request) -> Response:
+        text = generate_latest(self._service.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _fleet_metrics(self, request: Request) -> Response:
+        fleet = await self._broker.fleet(with_metrics=True)
+        return Response(generate_latest(FleetCollector(fleet)), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,0 +1,1 @@
+"""The APIs that clients speak. Each parses into `GenerationRequest` and formats a `Reply`."""

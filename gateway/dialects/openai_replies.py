@@ -1,0 +1,117 @@
+"""Formats replies and errors as OpenAI does, with llama-server's `timings`."""
+
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from common.errors import RequestError
+from common.messages import Finished, Timings, encode
+from gateway.reply import Reply
+
+_Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Where chat and plain completions differ."""
+
+    whole_object: str
+    chunk_object: str
+    whole: Callable[[str], _Json]
+    piece: Callable[[str, bool], _Json]  # the text, and whether it is the first
+
+
+def _chat_piece(text: str, is_first: bool) -> _Json:
+    if is_first:
+        return {"delta": {"role": "assistant", "content": text}}
+    return {"delta": {"content": text} if text else {}}
+
+
+CHAT = Shape(
+    "chat.completion",
+    "chat.completion.chunk",
+    whole=lambda text: {"message": {"role": "assistant", "content": text}},
+    piece=_chat_piece,
+)
+COMPLETION = Shape(
+    "text_completion",
+    "text_completion",
+    whole=lambda text: {"text": text},
+    piece=lambda text, _: {"text": text},
+)
+
+
+def error_body(error: RequestError) -> _Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+async def whole_reply(reply: Reply, shape: Shape) -> _Json:
+    *pieces, ending = [event async for event in reply.events()]
+    assert isinstance(ending, Finished)
+    choice = _choice(shape.whole("".join(map(str, pieces))), ending.reason)
+    return _envelope(reply, shape.whole_object) | {
+        "choices": [choice],
+        "usage": _usage(reply),
+        "timings": _timings(reply, ending.timings),
+    }
+
+
+async def chunks(reply: Reply, shape: Shape, *, include_usage: bool) -> AsyncIterator[bytes]:
+    envelope, is_first = _envelope(reply, shape.chunk_object), True
+    try:
+        async for event in reply.events():
+            if isinstance(event, str):
+                yield encode(envelope | {"choices": [_choice(shape.piece(event, is_first), None)]})
+                is_first = False
+                continue
+            last = envelope | {"choices": [_choice(shape.piece("", is_first), event.reason)]}
+            if include_usage:
+                yield encode(last)
+                last = envelope | {"choices": [], "usage": _usage(reply)}
+            yield encode(last | {"timings": _timings(reply, event.timings)})
+    except RequestError as error:
+        yield encode(error_body(error))
+    else:
+        yield b"[DONE]"
+
+
+def _envelope(reply: Reply, kind: str) -> _Json:
+    return {"id": reply.id, "object": kind, "created": reply.created, "model": reply.model}
+
+
+def _choice(content: _Json, finish_reason: str | None) -> _Json:
+    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _usage(reply: Reply) -> _Json:
+    return {
+        "prompt_tokens": reply.prompt_tokens,
+        "completion_tokens": reply.completion_tokens,
+        "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+    }
+
+
+def _timings(reply: Reply, timings: Timings) -> _Json:
+    # The first token comes from the prompt's pass, so it is no part of the decoding speed.
+    decoded = max(reply.completion_tokens - 1, 0)
+    read = reply.prompt_tokens if reply.completion_tokens else 0
+    return {
+        "cache_n": 0,
+        "prompt_n": reply.prompt_tokens,
+        **_speed("prompt", read, timings.prompt_seconds),
+        "predicted_n": reply.completion_tokens,
+        **_speed("predicted", decoded, timings.decode_seconds),
+        "draft_n": timings.proposed,
+        "draft_n_accepted": timings.accepted,
+    }
+
+
+def _speed(phase: str, tokens: int, seconds: float) -> _Json:
+    return {
+        f"{phase}_ms": round(1000 * seconds, 3),
+        f"{phase}_per_token_ms": round(1000 * seconds / tokens, 3) if tokens else 0.0,
+        f"{phase}_per_second": round(tokens / seconds, 3) if seconds else 0.0,
+    }

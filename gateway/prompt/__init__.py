@@ -1,0 +1,1 @@
+"""Turns messages or text into token ids, in child processes."""

@@ -1,0 +1,87 @@
+"""Runs prompt encoding in child processes. A crash or an endless template costs one request."""
+
+import asyncio
+import os
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+from contextlib import suppress
+
+import msgspec
+
+from common.card import ModelCard
+from common.errors import RequestError
+from gateway.prompt.child import LENGTH_BYTES, Answer, Task, frame
+from gateway.request import Prompt, RawPrompt, field_of
+
+TIME_LIMIT_SECONDS = 5.0
+_CHILDREN = 2
+
+
+class _Child:
+    def __init__(self) -> None:
+        self._process: Process | None = None
+        self._cards: set[str] = set()
+
+    async def ask(self, card_id: str, card: ModelCard, prompt: Prompt, seconds: float) -> Answer:
+        if self._process is None or self._process.returncode is not None:
+            self._process, self._cards = await _spawn(), set()
+        process = self._process
+        assert process.stdin is not None
+        assert process.stdout is not None
+        task = Task(card_id, None if card_id in self._cards else card, prompt, seconds)
+        self._cards.add(card_id)
+        try:
+            process.stdin.write(frame(task))
+            length = int.from_bytes(await process.stdout.readexactly(LENGTH_BYTES))
+            return msgspec.msgpack.decode(await process.stdout.readexactly(length), type=Answer)
+        except (asyncio.IncompleteReadError, OSError, RuntimeError):
+            if await process.wait() == -signal.SIGALRM:
+                problem = f"took more than {seconds:g} s to prepare"
+            else:
+                problem = "crashed the tokenizer"
+            return Answer([], f"The prompt {problem}.", field_of(prompt), "invalid_request")
+
+    async def close(self) -> None:
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+            await self._process.wait()
+
+
+async def _spawn() -> Process:
+    # A vocabulary needs no GPU, and opening one would take memory from the workers.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+    command = (sys.executable, "-P", "-m", "gateway.prompt.child")
+    return await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, env=environment)
+
+
+class EncoderPool:
+    def __init__(self, time_limit: float = TIME_LIMIT_SECONDS) -> None:
+        self._time_limit = time_limit
+        self._children = [_Child() for _ in range(_CHILDREN)]
+        self._idle = asyncio.Queue[_Child]()
+        for child in self._children:
+            self._idle.put_nowait(child)
+
+    async def encode(self, card_id: str, card: ModelCard, prompt: Prompt) -> list[int]:
+        child = await self._idle.get()
+        # If the caller is cancelled, the exchange still runs to its end. Otherwise the child's
+        # next user would read this answer.
+        exchange = asyncio.create_task(child.ask(card_id, card, prompt, self._time_limit))
+        exchange.add_done_callback(lambda _: self._idle.put_nowait(child))
+        answer = await asyncio.shield(exchange)
+        if answer.error is not None:
+            raise RequestError(answer.error, param=answer.param, code=answer.code)
+        return answer.tokens
+
+    async def warm(self, card_id: str, card: ModelCard) -> None:
+        """Loads a vocabulary into the children, so that no request has to wait for that."""
+        with suppress(RequestError):
+            await asyncio.gather(
+                *(self.encode(card_id, card, RawPrompt("")) for _ in self._children)
+            )
+
+    async def close(self) -> None:
+        for child in self._children:
+            await child.close()

@@ -1,0 +1,65 @@
+"""Renders chat templates in Jinja's sandbox, with what Hugging Face's templates expect to find."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from common.errors import RequestError
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks a reply for training. Here it only renders what it holds."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares this attribute
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike Jinja's own filter, this keeps the order of keys and does not escape for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_environment = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+)
+_environment.filters["tojson"] = _to_json
+_environment.globals["raise_exception"] = _raise_exception
+_environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, bos_token: str, eos_token: str) -> None:
+        self._variables = {"bos_token": bos_token, "eos_token": eos_token}
+        try:
+            self._template = _environment.from_string(source)
+        except jinja2.TemplateError as error:
+            raise RequestError(
+                f"The model's chat template is not valid: {error}", param="messages"
+            ) from None
+
+    def render(self, messages: list[dict[str, str]]) -> str:
+        try:
+            return self._template.render(
+                messages=messages,
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+                **self._variables,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RequestError(
+                f"The model's chat template refused the messages: {error}", param="messages"
+            ) from None

@@ -1,0 +1,77 @@
+"""A request as the gateway sees it, whatever API it came in, and its completion into a job."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from common.card import ModelCard
+from common.errors import RequestError
+from common.messages import Job, Sampling
+
+# For what neither the request, the gateway's flags nor the model's file sets.
+FALLBACK_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+
+
+class ChatPrompt(msgspec.Struct, frozen=True, tag=True):
+    messages: list[dict[str, str]]  # `role` and `content`, and perhaps `name` or `tool_call_id`
+
+
+class RawPrompt(msgspec.Struct, frozen=True, tag=True):
+    text: str
+
+
+Prompt = ChatPrompt | RawPrompt
+
+
+def field_of(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+
+
+def too_long(prompt: Prompt, count: str, limit: int) -> RequestError:
+    return RequestError(
+        f"The prompt has {count} tokens, but the context holds {limit}, reply included.",
+        param=field_of(prompt),
+        code="context_length_exceeded",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    id: str
+    prompt: Prompt
+    model: str | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given
+    max_tokens: int | None = None
+    stop: list[str] = field(default_factory=list)
+    ignore_eos: bool = False
+
+    def to_job(self, tokens: list[int], card: ModelCard, defaults: dict[str, float]) -> Job:
+        """Fills in every default. `defaults` are the gateway's own sampling flags."""
+        if not tokens:
+            raise RequestError("The prompt has no tokens.", param=field_of(self.prompt))
+        room = card.context_limit - len(tokens)
+        if room < 1:
+            raise too_long(self.prompt, str(len(tokens)), card.context_limit)
+
+        chosen: dict[str, Any] = {"seed": secrets.randbits(63)}
+        chosen |= FALLBACK_SAMPLING | card.recommended_sampling | defaults | self.sampling
+        if chosen.get("repeat_last_n") == -1:
+            chosen["repeat_last_n"] = card.context_limit
+        sampling = Sampling(**chosen)
+        for token in (*sampling.logit_bias, *sampling.banned):
+            if not 0 <= token < card.vocabulary_size:
+                raise RequestError(
+                    f"`logit_bias` has token {token}, but ids run from 0 to "
+                    f"{card.vocabulary_size - 1}.",
+                    param="logit_bias",
+                )
+        return Job(
+            id=self.id,
+            prompt=tokens,
+            max_tokens=min(self.max_tokens or room, room),
+            sampling=sampling,
+            stop=self.stop,
+            ignore_eos=self.ignore_eos,
+        )

@@ -1,0 +1,1 @@
+"""`paceline bench`: times OpenAI-compatible servers on one workload, interleaved."""

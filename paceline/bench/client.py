@@ -1,0 +1,99 @@
+"""Streams one reply from a server and times it, all at the client, so any two servers compare."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import httpx2
+
+from common.errors import SetupError
+
+_TIMEOUT_SECONDS = 900
+
+
+@dataclass
+class Sample:
+    sent_at: float
+    ended_at: float = 0.0
+    arrivals: list[float] = field(default_factory=list)  # of each piece of text
+    tokens: int | None = None
+    proposed: int = 0
+    accepted: int = 0
+
+    @property
+    def first_token_seconds(self) -> float:
+        return (self.arrivals[0] if self.arrivals else self.ended_at) - self.sent_at
+
+    @property
+    def decode_seconds(self) -> float:
+        return self.ended_at - self.sent_at - self.first_token_seconds
+
+    @property
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.arrivals)]
+
+
+class Server:
+    def __init__(self, argument: str, model: str | None) -> None:
+        name, separator, url = argument.partition("=")
+        if not separator or "/" in name:
+            name = url = argument
+        self.name = name
+        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        try:
+            self._http = httpx2.Client(
+                base_url=url, timeout=_TIMEOUT_SECONDS, limits=httpx2.Limits(max_connections=None)
+            )
+            self._model = model or self._first_model()
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise SetupError(f"cannot reach {url}: {error}") from None
+
+    def _first_model(self) -> str:
+        try:
+            return str(self._http.get("/v1/models", timeout=10).json()["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            return "default"
+
+    def time_reply(self, body: dict[str, Any]) -> Sample:
+        body = body | {
+            "model": self._model,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        sample = Sample(time.perf_counter())
+        try:
+            with self._http.stream("POST", "/v1/chat/completions", json=body) as response:
+                if response.is_error:
+                    detail = response.read().decode(errors="replace")[:300]
+                    raise SetupError(f"{self.name} answered {response.status_code}: {detail}")
+                self._read_stream(response, sample)
+        except (httpx2.HTTPError, ValueError) as error:
+            raise SetupError(f"{self.name} failed mid-request: {error}") from None
+        sample.ended_at = time.perf_counter()
+        if sample.tokens is None:
+            raise SetupError(f"{self.name} sent no usage, so its tokens cannot be counted")
+        return sample
+
+    def _read_stream(self, response: httpx2.Response, sample: Sample) -> None:
+        # Split as bytes: `iter_lines` would also split at a U+2028 in a reply.
+        pending = b""
+        for data in response.iter_bytes():
+            *lines, pending = (pending + data).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                    self._read_chunk(json.loads(line[5:]), sample)
+
+    def _read_chunk(self, chunk: dict[str, Any], sample: Sample) -> None:
+        if "error" in chunk:
+            raise SetupError(f"{self.name} reported an error: {chunk['error']}")
+        for choice in chunk.get("choices") or []:
+            delta = choice.get("delta") or {}
+            if delta.get("content") or delta.get("reasoning_content"):
+                sample.arrivals.append(time.perf_counter())
+        if usage := chunk.get("usage"):
+            sample.tokens = usage["completion_tokens"]
+        if timings := chunk.get("timings"):
+            sample.proposed = timings.get("draft_n", 0)
+            sample.accepted = timings.get("draft_n_accepted", 0)

@@ -1,0 +1,91 @@
+"""Runs a benchmark and prints it. The servers take turns in rotating order, a few prompts at a
+time, so that a drift in the machine's speed falls on all of them alike."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
+from typing import Any
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from tqdm import tqdm
+
+from paceline.bench.client import Server
+from paceline.bench.figures import Figures, Ratio, Round, summarize
+from paceline.bench.workload import Messages, read_workload
+from paceline.settings import BenchSettings
+
+
+def run_bench(urls: list[str], settings: BenchSettings) -> None:
+    prompts = read_workload(settings.workload)
+    prompts = list(islice(cycle(prompts), settings.requests or len(prompts)))
+    bodies = [_body(messages, seed, settings) for seed, messages in enumerate(prompts)]
+    servers = [Server(url, settings.model_name) for url in urls]
+    for server in servers:  # what a first request costs is not the server's speed
+        server.time_reply(
+            _body([{"role": "user", "content": "Hi"}], 0, settings) | {"max_tokens": 4}
+        )
+
+    # With several clients, a round has two prompts for each, so that some join a running batch.
+    size = 1 if settings.clients == 1 else 2 * settings.clients
+    groups = [bodies[start : start + size] for start in range(0, len(bodies), size)]
+    rounds: dict[Server, list[Round]] = {server: [] for server in servers}
+    with ThreadPoolExecutor(settings.clients) as clients:
+        for number, group in enumerate(tqdm(groups, unit="round", leave=False, disable=None)):
+            first = number % len(servers)
+            for server in servers[first:] + servers[:first]:
+                rounds[server].append(Round(list(clients.map(server.time_reply, group))))
+
+    figures = [
+        summarize(server.name, rounds[server], rounds[servers[0]] if index else None)
+        for index, server in enumerate(servers)
+    ]
+    if settings.json:
+        print(msgspec.json.format(msgspec.json.encode(figures)).decode())
+    else:
+        Console().print(_table(figures))
+
+
+def _body(messages: Messages, seed: int, settings: BenchSettings) -> dict[str, Any]:
+    """Sampling is spelled out, since servers' defaults differ."""
+    body = {"messages": messages, "max_tokens": settings.max_tokens, "seed": seed}
+    body["temperature"] = settings.temperature
+    return body | ({"top_k": 40, "top_p": 1.0, "min_p": 0.0} if settings.temperature else {})
+
+
+def _ratio(ratio: Ratio | None) -> str:
+    if ratio is None:
+        return "-"
+    spread = "" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})"
+    return f"{ratio.value:.2f}x{spread}"
+
+
+def _milliseconds(*seconds: float) -> str:
+    return " / ".join(f"{1000 * value:.0f}" for value in seconds)
+
+
+_ROWS: dict[str, Callable[[Figures], str]] = {
+    "requests / tokens": lambda f: f"{f.requests} / {f.tokens}",
+    "decode tokens/s": lambda f: f"{f.decode_tps:.2f}",
+    "  ratio (90% interval)": lambda f: _ratio(f.decode_ratio),
+    "total tokens/s": lambda f: f"{f.total_tps:.2f}",
+    "  ratio (90% interval) ": lambda f: _ratio(f.total_ratio),
+    "first token ms: median / p95": lambda f: _milliseconds(f.median_ttft_s, f.p95_ttft_s),
+    "gap ms: median / p99 / longest": lambda f: _milliseconds(
+        f.median_gap_s, f.p99_gap_s, f.longest_gap_s
+    ),
+    "drafts accepted": lambda f: "-" if f.acceptance is None else f"{f.acceptance:.0%}",
+}
+
+
+def _table(figures: list[Figures]) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD)
+    for column in figures:
+        table.add_column(Text(column.server), justify="right", overflow="fold")
+    for label, cell in _ROWS.items():
+        if len(figures) > 1 or "ratio" not in label:
+            table.add_row(label, *map(cell, figures))
+    return table

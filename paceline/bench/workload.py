@@ -1,0 +1,44 @@
+"""Reads a workload: JSON Lines, each an object with chat `messages` or a `prompt` for one turn."""
+
+import json
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from common.errors import SetupError
+
+Messages = list[dict[str, Any]]
+
+
+def read_workload(path: Path | None) -> list[Messages]:
+    source = path or resources.files(__package__) / "workload.jsonl"
+    try:
+        data = source.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise SetupError(f"cannot read {source}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{source} is not UTF-8 text: byte {error.start} is not valid") from None
+    # Not `splitlines`, which also splits at separators that JSON allows inside a string.
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    prompts = [
+        _messages(line, f"{source}, line {number}")
+        for number, line in enumerate(lines, 1)
+        if line.strip()
+    ]
+    if not prompts:
+        raise SetupError(f"{source} holds no prompts")
+    return prompts
+
+
+def _messages(line: str, place: str) -> Messages:
+    try:
+        entry = json.loads(line)
+    except ValueError as error:
+        raise SetupError(f"{place} is not one JSON object: {error}") from None
+    match entry:
+        case {"messages": [dict(), *_] as messages}:
+            return list(messages)
+        case {"prompt": str(prompt)}:
+            return [{"role": "user", "content": prompt}]
+    raise SetupError(f"{place} has neither a list of `messages` nor a `prompt` string")

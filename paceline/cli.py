@@ -1,0 +1,104 @@
+"""The `paceline` command: parses its arguments, and turns a `SetupError` into one line."""
+
+import argparse
+import difflib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+from common.errors import SetupError
+from paceline import commands, flags
+from paceline.settings import (
+    BenchSettings,
+    CacheSettings,
+    GatewaySettings,
+    LogSettings,
+    RedisSettings,
+    UpSettings,
+    WorkerSettings,
+)
+from paceline.supervisor import SETUP_ERROR_STATUS
+
+
+class _Command(NamedTuple):
+    summary: str
+    run: Callable[[argparse.Namespace], None]
+    settings: tuple[type, ...]
+
+
+_COMMANDS = {
+    "up": _Command(
+        "run Redis, a gateway and workers on this machine",
+        commands.up,
+        (WorkerSettings, UpSettings, GatewaySettings, RedisSettings, CacheSettings),
+    ),
+    "gateway": _Command("run a gateway alone", commands.gateway, (GatewaySettings, RedisSettings)),
+    "worker": _Command(
+        "run a worker alone", commands.worker, (WorkerSettings, RedisSettings, CacheSettings)
+    ),
+    "pull": _Command("fetch a model and print its GGUF's path", commands.pull, (CacheSettings,)),
+    "bench": _Command("compare OpenAI-compatible servers", commands.bench, (BenchSettings,)),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message} (see `{self.prog} --help`)")
+
+    def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
+        """No guessing: argparse would read an unknown `-tb 4` as `-t b`, even without
+        `allow_abbrev`."""
+        return []
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="paceline", description="Serve GGUF models to many users at once.")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=command.summary, description=command.summary)
+        for settings in (*command.settings, LogSettings):
+            flags.add_flags(subparser, settings)
+    subparsers.choices["pull"].add_argument(
+        "reference", metavar="REF", help="a GGUF file, a safetensors folder, or OWNER/REPO[:QUANT]"
+    )
+    subparsers.choices["bench"].add_argument(
+        "urls", metavar="[NAME=]URL", nargs="+", help="the servers; ratios are to the first"
+    )
+    return parser
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    arguments, unknown = _parser().parse_known_args(argv)
+    if unknown:
+        groups = _COMMANDS[arguments.command].settings
+        known = [s for g in groups for flag in flags.flags_of(g).values() for s in flag.spellings]
+        near = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1, cutoff=0.75)
+        hint = f"did you mean {near[0]}?" if near else f"see `paceline {arguments.command} --help`"
+        raise SetupError(f"{arguments.command} does not take {unknown[0]}; {hint}")
+    return arguments
+
+
+def _set_up_logging(command: str, *, verbose: bool) -> None:
+    logging.basicConfig(format=f"%(asctime)s {command}: %(message)s", datefmt="%H:%M:%S")
+    for package in ("common", "gateway", "paceline", "worker"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("gguf").setLevel(logging.ERROR)
+    if verbose:
+        logging.getLogger("llama.cpp").setLevel(logging.DEBUG)
+
+
+def main() -> None:
+    # Python's own handler would wait for a native call to end, which may take minutes.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.environ.setdefault("PROMETHEUS_DISABLE_CREATED_SERIES", "true")
+    try:
+        arguments = _parse(sys.argv[1:])
+        verbose = flags.resolve(LogSettings, arguments, os.environ).verbose
+        _set_up_logging(arguments.command, verbose=verbose)
+        _COMMANDS[arguments.command].run(arguments)
+    except SetupError as error:
+        print("paceline:", *str(error).splitlines(), file=sys.stderr)
+        sys.exit(SETUP_ERROR_STATUS)

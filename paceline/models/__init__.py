@@ -1,0 +1,1 @@
+"""Turns a model reference into a GGUF file on this machine."""

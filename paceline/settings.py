@@ -1,0 +1,201 @@
+"""Every setting of every command. Where llama-server has the same one, the spelling is its own."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.flags import choice, not_empty, number, setting, switch, word_or
+from worker.config import KV_TYPES, FlashAttention, Speculate
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+LOCAL_REDIS = "redis://127.0.0.1:6379"
+
+_LONGEST_DRAFT = 64
+_kv_type = choice(*KV_TYPES)
+_layers = word_or({"all": -1, "auto": -1}, number(int, -1, 2**31 - 1))
+_size = number(int, 1, 2**31 - 1)
+_fraction = number(float, 0, 1)
+
+
+def _path(text: str) -> Path:
+    return Path(not_empty(text)).expanduser()
+
+
+def _devices(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in not_empty(text).split(","))
+    return () if [name.lower() for name in names] in (["none"], ["cpu"]) else names
+
+
+def _split(text: str) -> tuple[float, ...]:
+    try:
+        parts = tuple(number(float, 0)(part) for part in re.split("[,/]", text))
+        if any(parts):
+            return parts
+    except ValueError:
+        pass
+    raise ValueError("proportions such as 3,1")
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    verbose: bool = setting("-v --verbose", None, switch, "false", "also print llama.cpp's log")
+
+
+@dataclass(frozen=True)
+class RedisSettings:
+    redis_url: str | None = setting(
+        "--redis-url",
+        "URL",
+        not_empty,
+        None,
+        f"the fleet's Redis; without it `up` starts a private one, and others use {LOCAL_REDIS}",
+    )
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    cache_dir: Path | None = setting(
+        "--cache-dir", "DIR", _path, None, "where converted models go; else ~/.cache/paceline"
+    )
+
+    @property
+    def cache(self) -> Path:
+        base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        return self.cache_dir or Path(base) / "paceline"
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    host: str = setting("--host", "HOST", not_empty, "127.0.0.1", "the address to listen on")
+    port: int = setting("--port", "PORT", number(int, 0, 65535), "8080", "0 takes a free port")
+    keep_alive: float = setting(
+        "--sse-keep-alive",
+        "SECONDS",
+        number(float, 0),
+        "10",
+        "time between a stream's keep-alive comments; 0 sends none",
+    )
+    temperature: float | None = setting(
+        "--temp --temperature",
+        "T",
+        number(float, 0, 100),
+        None,
+        "temperature for requests that give none; else the model's own, else 0.8",
+    )
+    top_k: int | None = setting("--top-k", "N", number(int, 0, 2**31 - 1), None, "likewise; 40")
+    top_p: float | None = setting("--top-p", "P", _fraction, None, "likewise; 0.95")
+    min_p: float | None = setting("--min-p", "P", _fraction, None, "likewise; 0.05")
+    # How `up` hands its socket to the gateway, so that the port stays taken across a restart.
+    listen_fd: int | None = setting("--listen-fd", "FD", number(int, 0), None, "")
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    model: str | None = setting(
+        "-m --model",
+        "REF",
+        not_empty,
+        None,
+        "the target: a GGUF file, a safetensors folder, or OWNER/REPO[:QUANT] on Hugging Face; "
+        "without it, SmolLM2-1.7B-Instruct with the 135M as draft",
+    )
+    draft_model: str | None = setting(
+        "-md --model-draft", "REF", not_empty, None, "the draft model, in the same forms"
+    )
+    alias: str | None = setting(
+        "-a --alias", "NAME", not_empty, None, "the model's name in the API"
+    )
+    cells: int = setting(
+        "-c --ctx-size",
+        "N",
+        number(int, 0, 2**31 - 1),
+        "8192",
+        "KV cells that all slots share; 0 for the model's trained length",
+    )
+    slots: int = setting("-np --parallel", "N", number(int, 1, 256), "4", "slots per worker")
+    speculate: Speculate = setting(
+        "--speculate",
+        "auto|off|N",
+        word_or({"auto": "auto", "off": "off", "0": "off"}, number(int, 1, _LONGEST_DRAFT)),
+        "auto",
+        "draft as much as pays, not at all, or N tokens a step",
+    )
+    draft_max: int = setting(
+        "--draft-max", "N", number(int, 0, _LONGEST_DRAFT), "16", "the longest draft under auto"
+    )
+    threads: int | None = setting(
+        "-t --threads",
+        "N",
+        word_or({"-1": None}, number(int, 1, 512)),
+        None,
+        "CPU threads; else the physical cores, which `up` divides among its workers",
+    )
+    batch_size: int = setting("-b --batch-size", "N", _size, "2048", "a cap on the rows of a pass")
+    micro_batch_size: int = setting(
+        "-ub --ubatch-size", "N", _size, "512", "the same; the smaller of the two counts"
+    )
+    flash_attention: FlashAttention = setting(
+        "-fa --flash-attn",
+        "on|off|auto",
+        choice("on", "off", "auto"),
+        "auto",
+        "auto uses it where the device supports it",
+        bare="on",
+    )
+    key_type: str = setting(
+        "-ctk --cache-type-k", "TYPE", _kv_type, "f16", f"the K cache: {', '.join(KV_TYPES)}"
+    )
+    value_type: str = setting("-ctv --cache-type-v", "TYPE", _kv_type, "f16", "the V cache")
+    draft_key_type: str | None = setting(
+        "-ctkd --cache-type-k-draft", "TYPE", _kv_type, None, "the draft's K cache; else as -ctk"
+    )
+    draft_value_type: str | None = setting(
+        "-ctvd --cache-type-v-draft", "TYPE", _kv_type, None, "the draft's V cache; else as -ctv"
+    )
+    gpu_layers: int = setting(
+        "-ngl --n-gpu-layers --gpu-layers", "N", _layers, "all", "the target's layers on the GPU"
+    )
+    draft_gpu_layers: int = setting(
+        "-ngld --n-gpu-layers-draft --gpu-layers-draft",
+        "N",
+        _layers,
+        "all",
+        "the draft's layers on the GPU",
+    )
+    devices: tuple[str, ...] | None = setting(
+        "-dev --device", "A,B", _devices, None, "the target's GPUs, or none; else all"
+    )
+    draft_devices: tuple[str, ...] | None = setting(
+        "-devd --device-draft", "A,B", _devices, None, "the draft's GPUs, or none; else as -dev"
+    )
+    tensor_split: tuple[float, ...] | None = setting(
+        "-ts --tensor-split", "3,1", _split, None, "each GPU's share of the layers"
+    )
+
+
+@dataclass(frozen=True)
+class UpSettings:
+    workers: int = setting("--workers", "N", number(int, 1, 256), "1", "workers to start")
+
+
+@dataclass(frozen=True)
+class BenchSettings:
+    workload: Path | None = setting(
+        "--workload",
+        "FILE",
+        _path,
+        None,
+        "JSON Lines, each with `messages` or `prompt`; else a small built-in workload",
+    )
+    requests: int | None = setting("--requests", "N", _size, None, "prompts to use; else all")
+    clients: int = setting("--clients", "N", number(int, 1, 1024), "1", "requests at once")
+    max_tokens: int = setting("--max-tokens", "N", _size, "128", "the longest reply")
+    temperature: float = setting(
+        "--bench-temp --temp", "T", number(float, 0, 100), "0", "0 is greedy"
+    )
+    model_name: str | None = setting(
+        "--model-name", "NAME", not_empty, None, "the model to ask for; else each server's first"
+    )
+    json: bool = setting("--json", None, switch, "false", "print JSON, and not a table")

@@ -1,0 +1,135 @@
+"""Keeps child processes running, and makes sure that none outlives its supervisor."""
+
+import logging
+import os
+import select
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from common.errors import SetupError
+
+# A command that exits with this has already said why, in one line.
+SETUP_ERROR_STATUS = 2
+
+_POLL_SECONDS = 0.05
+_STOP_SECONDS = 5.0
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 30.0
+_STABLE_SECONDS = 30.0
+
+# All children share a process group with this shell. It waits on a pipe that only the supervisor
+# holds open, so it wakes however that ends, SIGKILL included, and takes the whole group with it.
+_KEEPER = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$FOLDER"; kill -s KILL 0'
+
+log = logging.getLogger(__name__)
+
+
+class Interrupted(Exception):
+    """The supervisor was asked to stop."""
+
+
+@dataclass(eq=False)
+class Child:
+    name: str
+    command: Sequence[str]
+    environment: dict[str, str]
+    pass_fds: Sequence[int] = ()
+    process: "subprocess.Popen[bytes]" = field(init=False)
+    started_at: float = 0.0
+    restart_at: float | None = None
+    delay: float = _FIRST_DELAY
+
+
+class Supervisor:
+    def __enter__(self) -> Self:
+        self.folder = Path(tempfile.mkdtemp(prefix="paceline-"))
+        self._children: list[Child] = []
+        self._is_interrupted = False
+        self._keeper = subprocess.Popen(
+            ["/bin/sh", "-c", _KEEPER],
+            stdin=subprocess.PIPE,
+            env={"PATH": os.environ.get("PATH", os.defpath), "FOLDER": str(self.folder)},
+            process_group=0,
+        )
+        # Every signal, a child's death included, ends a wait by way of this pipe.
+        self._signals, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+                signal.signal(number, self._interrupt)
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        # In reverse: a part can still use what it depends on while it says goodbye.
+        for child in reversed(self._children):
+            child.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(_STOP_SECONDS)
+        self._keeper.communicate()
+        for child in self._children:
+            child.process.kill()
+            child.process.wait()
+        return isinstance(error, Interrupted)
+
+    def start(self, child: Child, is_ready: Callable[[], bool]) -> None:
+        """Starts a child and waits until it is ready. Dying before that is a failure to start."""
+        self._spawn(child)
+        self._children.append(child)
+        while not is_ready():
+            if (status := child.process.poll()) == SETUP_ERROR_STATUS:
+                raise SystemExit(status)
+            if status is not None:
+                raise SetupError(f"{child.name} {_fate(status)} while starting")
+            self._restart_the_dead(self._children[:-1])
+            self._wait(_POLL_SECONDS)
+
+    def keep_running(self) -> None:
+        while True:
+            self._wait(self._restart_the_dead(self._children))
+
+    def _spawn(self, child: Child) -> None:
+        child.process = subprocess.Popen(
+            child.command,
+            stdin=subprocess.DEVNULL,
+            env=child.environment,
+            pass_fds=child.pass_fds,
+            process_group=self._keeper.pid,
+        )
+        child.started_at, child.restart_at = time.monotonic(), None
+
+    def _restart_the_dead(self, children: list[Child]) -> float | None:
+        """Returns the time until a restart is due. A child that keeps dying waits ever longer."""
+        now = time.monotonic()
+        for child in children:
+            if child.restart_at is None and (status := child.process.poll()) is not None:
+                was_stable = now - child.started_at > _STABLE_SECONDS
+                child.delay = _FIRST_DELAY if was_stable else min(2 * child.delay, _LONGEST_DELAY)
+                child.restart_at = now + child.delay
+                log.warning("%s %s; restarting in %.1f s", child.name, _fate(status), child.delay)
+            if child.restart_at is not None and child.restart_at <= now:
+                self._spawn(child)
+        return min((c.restart_at - now for c in children if c.restart_at is not None), default=None)
+
+    def _wait(self, seconds: float | None) -> None:
+        if not self._is_interrupted and select.select([self._signals], [], [], seconds)[0]:
+            os.read(self._signals, 1024)
+        if self._is_interrupted:
+            raise Interrupted
+
+    def _interrupt(self, *_: object) -> None:
+        self._is_interrupted = True
+
+
+def _fate(status: int) -> str:
+    return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"

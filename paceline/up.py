@@ -1,0 +1,90 @@
+"""`paceline up`: Redis, a gateway and workers on one machine, under one supervisor."""
+
+import json
+import os
+import socket
+import sys
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+import httpx2
+
+from common.broker.connection import connect
+from common.errors import SetupError
+from gateway.server import url_of
+from paceline.redis_server import private_redis_command
+from paceline.supervisor import Child, Supervisor
+from worker.naming import is_name_of
+
+_LONGEST_SOCKET_PATH = 100
+
+
+class Stack:
+    def __init__(
+        self, listener: socket.socket, redis_url: str | None, variables: dict[str, str]
+    ) -> None:
+        self._listener = listener
+        self._url = url_of(listener)
+        self._redis_url = redis_url
+        # Settings travel as variables, which keeps a Redis password out of the process list.
+        self._environment = os.environ | variables
+        self._http = httpx2.Client(base_url=self._url, timeout=1, trust_env=False)
+
+    def run(self, workers: int) -> None:
+        with Supervisor() as supervisor:
+            redis_url = self._redis_url or self._start_redis(supervisor)
+            self._environment["PACELINE_REDIS_URL"] = redis_url
+
+            descriptor = self._listener.fileno()
+            gateway = self._child("the gateway", "gateway", "--listen-fd", str(descriptor))
+            gateway.pass_fds = [descriptor]
+            supervisor.start(gateway, lambda: self._get("/livez") is not None)
+            # One after another, so that none measures its costs while another computes.
+            for number in range(1, workers + 1):
+                worker = self._child(f"worker {number}", "worker")
+                supervisor.start(worker, partial(self._serves, worker))
+
+            print(_welcome(self._url, None if self._redis_url else redis_url), flush=True)
+            supervisor.keep_running()
+
+    def _start_redis(self, supervisor: Supervisor) -> str:
+        path = supervisor.folder / "redis.sock"
+        if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
+            raise SetupError(f"{path} is too long for a socket: set TMPDIR to a shorter folder")
+        url = f"unix://{quote(str(path))}"
+        redis = Child("Redis", private_redis_command(path), self._environment)
+        supervisor.start(redis, partial(_answers, url))
+        return url
+
+    def _child(self, name: str, *arguments: str) -> Child:
+        return Child(name, [sys.executable, "-P", "-m", "paceline", *arguments], self._environment)
+
+    def _serves(self, worker: Child) -> bool:
+        slots = self._get("/slots") or []
+        is_listed = any(is_name_of(slot["worker"], worker.process.pid) for slot in slots)
+        return is_listed and self._get("/health") is not None
+
+    def _get(self, path: str) -> Any:
+        try:
+            return self._http.get(path).raise_for_status().json()
+        except httpx2.HTTPError:
+            return None
+
+
+def _answers(redis_url: str) -> bool:
+    try:
+        connect(redis_url).close()
+    except SetupError:
+        return False
+    return True
+
+
+def _welcome(url: str, private_redis_url: str | None) -> str:
+    body = json.dumps({"stream": True, "messages": [{"role": "user", "content": "Hello!"}]})
+    queue = f"To see the queue:  rq info --url {private_redis_url}\n" if private_redis_url else ""
+    return (
+        f"\nPaceline is ready at {url}\n\n"
+        f"  curl -N {url}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'\n\n"
+        f"{queue}Ctrl-C stops it."
+    )

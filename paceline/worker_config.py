@@ -1,0 +1,86 @@
+"""From a worker's settings to its configuration: fetches the models and fills in the rest."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from common.errors import SetupError
+from common.gguf_header import GgufHeader
+from paceline.models.pull import pull
+from paceline.models.reference import parse_reference
+from paceline.settings import DEFAULT_DRAFT, DEFAULT_TARGET, WorkerSettings
+from worker.config import ModelConfig, WorkerConfig
+from worker.llama import devices
+from worker.speculation.pairing import check_pair
+
+_UNQUANTIZED = ("f32", "f16", "bf16")
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(filter(None, [allowed, psutil.cpu_count(logical=False)]), default=1)
+
+
+def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
+    """All that can be refused without a model is, before a download that may take minutes."""
+    target_reference = parse_reference(settings.model or DEFAULT_TARGET)
+    draft_text = settings.draft_model or (None if settings.model else DEFAULT_DRAFT)
+    draft_reference = parse_reference(draft_text) if draft_text else None
+    longest = {"auto": settings.draft_max, "off": 0}.get(str(settings.speculate))
+    longest = int(settings.speculate) if longest is None else longest
+    _check(settings, has_draft=draft_reference is not None)
+
+    target = ModelConfig(
+        path=pull(target_reference, cache),
+        cells=settings.cells,
+        sequences=settings.slots,
+        max_outputs=settings.slots * (1 + longest if draft_reference else 1),
+        batch_size=settings.batch_size,
+        micro_batch_size=settings.micro_batch_size,
+        threads=settings.threads or usable_cores(),
+        flash_attention=settings.flash_attention,
+        key_type=settings.key_type,
+        value_type=settings.value_type,
+        gpu_layers=settings.gpu_layers,
+        devices=settings.devices,
+        tensor_split=settings.tensor_split,
+    )
+    draft = None
+    if draft_reference and longest:
+        draft = _draft_config(settings, target, pull(draft_reference, cache))
+    return WorkerConfig(
+        model_name=settings.alias or target_reference.name,
+        target=target,
+        draft=draft,
+        speculate=settings.speculate if longest else "off",
+        draft_max=settings.draft_max,
+    )
+
+
+def _draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> ModelConfig:
+    check_pair(GgufHeader.read(target.path), GgufHeader.read(path))
+    own_devices = settings.draft_devices is not None
+    return replace(
+        target,
+        path=path,
+        max_outputs=settings.slots,
+        key_type=settings.draft_key_type or settings.key_type,
+        value_type=settings.draft_value_type or settings.value_type,
+        gpu_layers=settings.draft_gpu_layers,
+        devices=settings.draft_devices if own_devices else settings.devices,
+        # The split's parts stand for the target's devices.
+        tensor_split=None if own_devices else settings.tensor_split,
+    )
+
+
+def _check(settings: WorkerSettings, *, has_draft: bool) -> None:
+    if isinstance(settings.speculate, int) and not has_draft:
+        raise SetupError(f"--speculate {settings.speculate} needs a draft model: add -md")
+    for flag, kind in (("-ctv", settings.value_type), ("-ctvd", settings.draft_value_type)):
+        if settings.flash_attention == "off" and kind and kind not in _UNQUANTIZED:
+            raise SetupError(f"{flag} {kind} needs flash attention, which -fa off forbids")
+    for names in (settings.devices, settings.draft_devices):
+        if names:
+            devices.select(names)

@@ -1,0 +1,1 @@
+"""The worker: schedules requests over slots, speculates, and runs llama.cpp."""

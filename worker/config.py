@@ -1,0 +1,36 @@
+"""What a worker is told to run. The flags and defaults behind this are in `paceline.settings`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Speculate = Literal["auto", "off"] | int
+FlashAttention = Literal["auto", "on", "off"]
+
+KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    path: Path
+    cells: int  # 0 for the model's trained length
+    sequences: int
+    max_outputs: int
+    batch_size: int
+    micro_batch_size: int
+    threads: int
+    flash_attention: FlashAttention
+    key_type: str
+    value_type: str
+    gpu_layers: int  # negative for all
+    devices: tuple[str, ...] | None  # None for all, empty for the CPU alone
+    tensor_split: tuple[float, ...] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    model_name: str
+    target: ModelConfig
+    draft: ModelConfig | None
+    speculate: Speculate
+    draft_max: int

@@ -1,0 +1,188 @@
+"""The step: draft for all slots, verify in one target pass, and commit what the target agrees with.
+
+The engine does no I/O and starts no thread. It takes jobs and cancels, and gives events.
+"""
+
+import logging
+
+from common.messages import Ending, Event, Failed, Finished, Job, SlotReport, Timings, Tokens
+from worker import scheduler
+from worker.costs import Clock, CostCurve
+from worker.kv import Feed, KvPool
+from worker.metrics import WorkerMetrics
+from worker.model import Logits
+from worker.slot import Lexicon, Slot
+from worker.speculation.speculator import Speculator
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self,
+        *,
+        target: KvPool,
+        costs: CostCurve,
+        speculator: Speculator | None,
+        lexicon: Lexicon,
+        slot_count: int,
+        clock: Clock,
+    ) -> None:
+        self.metrics = WorkerMetrics()
+        self._target = target
+        self._costs = costs
+        self._speculator = speculator
+        self._lexicon = lexicon
+        self._slot_count = slot_count
+        self._clock = clock
+        self._slots: dict[str, Slot] = {}  # by request id, oldest first
+        self._events: list[tuple[str, Event]] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._slots
+
+    @property
+    def is_short_of_cells(self) -> bool:
+        return any(slot.sequence is None for slot in self._slots.values())
+
+    def admit(self, job: Job) -> None:
+        """Puts a job into a free slot, of which there must be one."""
+        if problem := self._problem_with(job):
+            self._events.append((job.id, Failed("worker_error", f"Cannot run this job: {problem}")))
+            return
+        index = min(set(range(self._slot_count)) - {slot.index for slot in self._slots.values()})
+        self._slots[job.id] = Slot(index, job, self._lexicon, self._clock())
+        self._share_cells()
+
+    def cancel(self, request_id: str) -> None:
+        if slot := self._slots.get(request_id):
+            self._end(slot, Finished("abort", self._timings(slot)))
+            self._share_cells()
+
+    def step(self) -> None:
+        start = self._clock()
+        running = [slot for slot in self._slots.values() if slot.sequence]
+        decoding = [slot for slot in running if slot.is_decoding]
+        reading = [slot for slot in running if not slot.is_decoding]
+
+        drafts = self._draft(decoding, running)
+        decode_rows = len(decoding) + sum(map(len, drafts.values()))
+        chunks = scheduler.prompt_chunks(
+            reading, self._costs, len(decoding), decode_rows, self._target.model.max_rows
+        )
+        feeds = {slot: _feed(slot, 1, drafts.get(slot, [])) for slot in decoding}
+        feeds |= {slot: _feed(slot, count, []) for slot, count in chunks.items()}
+
+        logits = self._target.run(list(feeds.values()))
+
+        for slot, rows in zip(feeds, logits, strict=True):
+            if len(rows):
+                self._commit(slot, rows, drafts.get(slot, []))
+        self._share_cells()
+        prompt_rows = sum(chunks.values())
+        self.metrics.count_step(self._clock() - start, decode_rows + prompt_rows, prompt_rows)
+
+    def take_events(self) -> list[tuple[str, Event]]:
+        events, self._events = self._events, []
+        return events
+
+    def report(self) -> list[SlotReport]:
+        reports = [SlotReport()] * self._slot_count
+        for slot in self._slots.values():
+            draft_cells = self._speculator.cells(slot) if self._speculator else 0
+            reports[slot.index] = SlotReport(
+                is_processing=True, kv_cells=slot.cells, draft_kv_cells=draft_cells
+            )
+        return reports
+
+    def _draft(self, decoding: list[Slot], running: list[Slot]) -> dict[Slot, list[int]]:
+        if self._speculator is None or not decoding:
+            return {}
+        # Drafts get only what is spare: no request is ever paused for their sake.
+        spare_outputs = self._target.model.max_outputs - len(running)
+        room = min(scheduler.spare_cells(running, self._target), spare_outputs)
+        return self._speculator.propose(decoding, room)
+
+    def _commit(self, slot: Slot, rows: Logits, draft: list[int]) -> None:
+        """Accept if equal. Each row gives the target's own token; the next row is valid only if
+        the draft held that same token. So the reply never depends on what was drafted."""
+        known, text, accepted = len(slot.tokens), "", 0
+        for row, drafted in zip(rows, [*draft, None], strict=True):
+            try:
+                token = slot.sampler.pick(row, slot.tokens)
+            except ValueError as error:
+                return self._end(slot, Failed("worker_error", f"Cannot sample: {error}"))
+            text += slot.append(token)
+            accepted += token == drafted
+            if token != drafted or slot.finish_reason:
+                break
+
+        assert slot.sequence is not None
+        self._target.roll_back(slot.sequence, len(slot.tokens) - 1)
+        if self._speculator:
+            self._speculator.settle(slot, known)
+            self.metrics.count_draft(self._speculator.drafter_name, len(draft), accepted)
+        slot.proposed += len(draft)
+        slot.accepted += accepted
+        if slot.first_token_at is None:
+            slot.first_token_at = self._clock()
+        self.metrics.count_tokens(len(slot.tokens) - known)
+        self._events.append((slot.job.id, Tokens(slot.tokens[known:], text)))
+        if slot.finish_reason:
+            self._end(slot, Finished(slot.finish_reason, self._timings(slot)))
+        return None
+
+    def _end(self, slot: Slot, ending: Ending) -> None:
+        """The one exit from a slot."""
+        self._free_cells(slot)
+        del self._slots[slot.job.id]
+        if held := slot.text.flush():
+            self._events.append((slot.job.id, Tokens([], held)))
+        self._events.append((slot.job.id, ending))
+
+    def _share_cells(self) -> None:
+        """Afterwards, every running request has room for its next step."""
+        slots = list(self._slots.values())
+        while slot := scheduler.youngest_to_pause(slots, self._target):
+            log.info("the KV pool is full: pausing %s", slot.job.id)
+            self._free_cells(slot)
+            self.metrics.count_pause()
+        while slot := scheduler.oldest_to_start(slots, self._target):
+            slot.sequence = self._target.open()
+
+    def _free_cells(self, slot: Slot) -> None:
+        if slot.sequence:
+            self._target.release(slot.sequence)
+            slot.sequence = None
+        if self._speculator:
+            self._speculator.release(slot)
+
+    def _timings(self, slot: Slot) -> Timings:
+        now = self._clock()
+        first_token_at = now if slot.first_token_at is None else slot.first_token_at
+        return Timings(
+            prompt_seconds=first_token_at - slot.admitted_at,
+            decode_seconds=now - first_token_at,
+            proposed=slot.proposed,
+            accepted=slot.accepted,
+        )
+
+    def _problem_with(self, job: Job) -> str | None:
+        """A gateway checks all this. But one bad job must not take its batch mates with it."""
+        model = self._target.model
+        if not job.prompt or job.max_tokens < 1 or "" in job.stop:
+            return "it has no prompt, no room for a reply, or an empty stop string."
+        if (needed := len(job.prompt) + job.max_tokens) > model.cells:
+            return f"it needs {needed} KV cells, and this worker has {model.cells}."
+        ids = [*job.prompt, *job.sampling.logit_bias, *job.sampling.banned]
+        if min(ids) < 0 or max(ids) >= model.vocabulary_size:
+            return "it has a token id outside the vocabulary."
+        return None
+
+
+def _feed(slot: Slot, count: int, draft: list[int]) -> Feed:
+    """A slot's next `count` unread tokens and its draft. Logits start at its newest token."""
+    assert slot.sequence is not None
+    tokens = slot.tokens[slot.cells : slot.cells + count] + draft
+    return Feed(slot.sequence, tokens, outputs=1 + len(draft) if count == slot.unread else 0)

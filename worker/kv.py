@@ -1,0 +1,59 @@
+"""Keeps the accounts of one model's KV pool: which sequences exist, and the cells they hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from worker.model import Logits, Model, Span
+
+
+@dataclass(eq=False)
+class KvSequence:
+    id: int
+    length: int = 0
+
+
+class Feed(NamedTuple):
+    """Tokens to append to a sequence, of which the last `outputs` need logits."""
+
+    sequence: KvSequence
+    tokens: Sequence[int]
+    outputs: int
+
+
+class KvPool:
+    """Every change to the model's memory goes through here, so the accounts cannot drift."""
+
+    def __init__(self, model: Model, sequence_count: int) -> None:
+        self.model = model
+        self.free_cells = model.cells
+        self._free_ids = list(reversed(range(sequence_count)))
+
+    def open(self) -> KvSequence:
+        return KvSequence(self._free_ids.pop())
+
+    def run(self, feeds: Sequence[Feed]) -> list[Logits]:
+        """One pass over all feeds. Returns each one's logits, valid until the next pass."""
+        logits = self.model.decode(
+            [
+                Span(feed.sequence.id, feed.sequence.length, feed.tokens, feed.outputs)
+                for feed in feeds
+            ]
+        )
+        by_feed, row = [], 0
+        for feed in feeds:
+            feed.sequence.length += len(feed.tokens)
+            self.free_cells -= len(feed.tokens)
+            by_feed.append(logits[row : row + feed.outputs])
+            row += feed.outputs
+        return by_feed
+
+    def roll_back(self, sequence: KvSequence, length: int) -> None:
+        if length < sequence.length:
+            self.model.truncate(sequence.id, length)
+            self.free_cells += sequence.length - length
+            sequence.length = length
+
+    def release(self, sequence: KvSequence) -> None:
+        self.roll_back(sequence, 0)
+        self._free_ids.append(sequence.id)

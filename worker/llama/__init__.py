@@ -1,0 +1,1 @@
+"""The binding to llama.cpp. No ctypes object leaves this package."""

@@ -1,0 +1,43 @@
+"""The devices that this build of llama.cpp can put layers on."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import llama_cpp
+from llama_cpp._ggml import libggml
+
+from common.errors import SetupError
+
+_GPU_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
+
+
+def _bind(name: str, result: Any, *parameters: Any) -> Any:
+    """llama-cpp-python binds none of ggml's device functions."""
+    return ctypes.CFUNCTYPE(result, *parameters)((name, libggml))
+
+
+_count = _bind("ggml_backend_dev_count", ctypes.c_size_t)
+_get = _bind("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)
+_name = _bind("ggml_backend_dev_name", ctypes.c_char_p, ctypes.c_void_p)
+_type = _bind("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)
+
+
+def gpus() -> dict[str, int]:
+    """Each GPU's handle, by name."""
+    llama_cpp.llama_backend_init()
+    handles = (_get(index) for index in range(_count()))
+    return {_name(handle).decode(): handle for handle in handles if _type(handle) in _GPU_TYPES}
+
+
+def select(names: Sequence[str] | None) -> dict[str, int]:
+    """The named GPUs in the order given, or all of them for None."""
+    present = gpus()
+    if names is None:
+        return present
+    spelling = {name.lower(): name for name in present}
+    for name in names:
+        if name.lower() not in spelling:
+            choices = ", ".join([*present, "none (the CPU)"])
+            raise SetupError(f"there is no device {name!r}; this build has: {choices}")
+    return {spelling[name.lower()]: present[spelling[name.lower()]] for name in names}

@@ -1,0 +1,29 @@
+"""The decode loop, which joins an engine to its link."""
+
+from worker.engine import Engine
+from worker.link import Link
+
+
+def serve(engine: Engine, link: Link) -> None:
+    """Runs until the link's inbox is closed."""
+
+    def publish() -> None:
+        link.send(engine.take_events(), engine.report(), wants_jobs=not engine.is_short_of_cells)
+
+    link.start()
+    try:
+        while not link.inbox.is_closed:
+            mail = link.inbox.take(wait=engine.is_idle)
+            for job in mail.jobs:
+                engine.admit(job)
+            for request_id in mail.cancels:
+                engine.cancel(request_id)
+            if any(mail):
+                publish()  # a freed slot is announced now, not a step later
+            elif not engine.is_idle:
+                engine.step()
+                publish()
+    finally:
+        link.close()
+    if link.crash:
+        raise link.crash

@@ -1,0 +1,30 @@
+"""Whether a draft model's token ids mean what the target's do."""
+
+from common.errors import SetupError
+from common.gguf_header import GgufHeader
+
+# Models of one family pad their vocabularies differently, and rename their first special tokens.
+# These two bounds are those of llama.cpp's own check.
+_MOST_PADDING = 128
+_FIRST_COMPARED_ID = 5
+
+
+def check_pair(target: GgufHeader, draft: GgufHeader) -> None:
+    if difference := _difference(target, draft):
+        raise SetupError(f"the draft model does not share the target's vocabulary: {difference}")
+
+
+def _difference(target: GgufHeader, draft: GgufHeader) -> str | None:
+    """BOS and EOS may differ, as between a base and a chat model: the target alone decides them."""
+    kinds = [header.get("tokenizer.ggml.model") for header in (target, draft)]
+    if kinds[0] != kinds[1]:
+        return f"the target's tokenizer is of type {kinds[0]!r}, and the draft's {kinds[1]!r}"
+    ours, theirs = (header.get("tokenizer.ggml.tokens", []) for header in (target, draft))
+    if abs(len(ours) - len(theirs)) > _MOST_PADDING:
+        return f"the target has {len(ours):,} tokens, and the draft {len(theirs):,}"
+    for token in range(_FIRST_COMPARED_ID, min(len(ours), len(theirs))):
+        if ours[token] != theirs[token]:
+            return (
+                f"token {token} is {ours[token]!r} in the target and {theirs[token]!r} in the draft"
+            )
+    return None
