@@ -1,5 +1,7 @@
 """What a pass costs by its number of rows, as measured on this model and device."""
 
+import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -17,18 +19,36 @@ _LONGEST_PASS_SECONDS = 0.4
 _MEASURING_SECONDS = 2.0
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
 
+# How a live pass corrects the curve. An error counts up to this log ratio, so a stall does little.
+_LARGEST_ERROR = 0.3
+# This share of it is put down to the host's speed, and moves the whole curve.
+_HOST_SHARE = 0.1
+# The rest goes into a running mean for that row count, over at most this many passes.
+_MEMORY = 30
+
 
 class CostCurve:
+    """`by_rows` is what to plan with, and never falls: no pass need cost more than a larger one."""
+
     def __init__(self, measured: Mapping[int, float], max_rows: int) -> None:
-        rows = sorted(measured)
-        # Noise only ever adds time, and no pass needs to cost more than a larger one.
-        seconds = np.minimum.accumulate([measured[count] for count in reversed(rows)])[::-1]
+        rows = [0, *sorted(measured)]
+        seconds = [0.0, *(measured[count] for count in rows[1:])]
         # Past the last measurement, cost grows as it did over the upper half of them.
         half = rows[-1] // 2
-        self._slope = (seconds[-1] - np.interp(half, [0, *rows], [0, *seconds])) / (rows[-1] - half)
+        slope = max(seconds[-1] - np.interp(half, rows, seconds), 0.0) / (rows[-1] - half)
         counts = np.arange(max_rows + 1)
-        beyond = np.maximum(counts - rows[-1], 0) * self._slope
-        self.by_rows: NDArray[np.float64] = np.interp(counts, [0, *rows], [0, *seconds]) + beyond
+        self._seconds = np.interp(counts, rows, seconds) + slope * np.maximum(counts - rows[-1], 0)
+        self._passes = np.full(max_rows + 1, float(_LEAST_ROUNDS))
+        self.by_rows = self._for_planning()
+
+    def observe(self, rows: int, seconds: float) -> None:
+        if seconds <= 0:
+            return
+        error = min(max(math.log(seconds / self._seconds[rows]), -_LARGEST_ERROR), _LARGEST_ERROR)
+        self._passes[rows] = min(self._passes[rows] + 1, _MEMORY)
+        self._seconds *= math.exp(_HOST_SHARE * error)
+        self._seconds[rows] *= math.exp((1 - _HOST_SHARE) * error / self._passes[rows])
+        self.by_rows = self._for_planning()
 
     def seconds(self, rows: int) -> float:
         """The time for `rows` rows, in as many passes as they need."""
@@ -39,9 +59,12 @@ class CostCurve:
         """The most rows of a pass that takes no longer than this."""
         return int(np.searchsorted(self.by_rows, seconds, side="right")) - 1
 
+    def _for_planning(self) -> NDArray[np.float64]:
+        return np.minimum.accumulate(self._seconds[::-1])[::-1]
+
 
 def measure_costs(model: Model, row_counts: Sequence[int], clock: Clock) -> CostCurve:
-    """Times passes on an empty model. Sizes take turns and each keeps its best time, so a busy
+    """Times passes on an empty model. Sizes take turns and each keeps its median, so a busy
     moment on the host does not bend the curve."""
 
     def time_pass(rows: int) -> float:
@@ -54,14 +77,14 @@ def measure_costs(model: Model, row_counts: Sequence[int], clock: Clock) -> Cost
 
     time_pass(1)  # the first pass also pages the weights in
     start = clock()
-    best: dict[int, float] = {}
+    times: dict[int, list[float]] = {}
     for rows in (count for count in row_counts if count <= model.max_rows):
-        best[rows] = time_pass(rows)
-        if rows >= 8 and best[rows] > _LONGEST_PASS_SECONDS:
+        times[rows] = [time_pass(rows)]
+        if rows >= 8 and times[rows][0] > _LONGEST_PASS_SECONDS:
             break
     for done in range(1, _MOST_ROUNDS):
         if done >= _LEAST_ROUNDS and clock() - start > _MEASURING_SECONDS:
             break
-        for rows in best:
-            best[rows] = min(best[rows], time_pass(rows))
-    return CostCurve(best, model.max_rows)
+        for rows, samples in times.items():
+            samples.append(time_pass(rows))
+    return CostCurve({rows: statistics.median(t) for rows, t in times.items()}, model.max_rows)

@@ -7,7 +7,7 @@ import logging
 
 from common.messages import Ending, Event, Failed, Finished, Job, SlotReport, Timings, Tokens
 from worker import scheduler
-from worker.costs import Clock, CostCurve
+from worker.costs import Clock
 from worker.kv import Feed, KvPool
 from worker.metrics import WorkerMetrics
 from worker.model import Logits
@@ -22,7 +22,6 @@ class Engine:
         self,
         *,
         target: KvPool,
-        costs: CostCurve,
         speculator: Speculator | None,
         lexicon: Lexicon,
         slot_count: int,
@@ -30,7 +29,6 @@ class Engine:
     ) -> None:
         self.metrics = WorkerMetrics()
         self._target = target
-        self._costs = costs
         self._speculator = speculator
         self._lexicon = lexicon
         self._slot_count = slot_count
@@ -69,7 +67,7 @@ class Engine:
         drafts = self._draft(decoding, running)
         decode_rows = len(decoding) + sum(map(len, drafts.values()))
         chunks = scheduler.prompt_chunks(
-            reading, self._costs, len(decoding), decode_rows, self._target.model.max_rows
+            reading, self._target.costs, len(decoding), decode_rows, self._target.model.max_rows
         )
         feeds = {slot: _feed(slot, 1, drafts.get(slot, [])) for slot in decoding}
         feeds |= {slot: _feed(slot, count, []) for slot, count in chunks.items()}
@@ -102,7 +100,7 @@ class Engine:
         # Drafts get only what is spare: no request is ever paused for their sake.
         spare_outputs = self._target.model.max_outputs - len(running)
         room = min(scheduler.spare_cells(running, self._target), spare_outputs)
-        return self._speculator.propose(decoding, room)
+        return self._speculator.propose(decoding, room, prompts_wait=len(running) > len(decoding))
 
     def _commit(self, slot: Slot, rows: Logits, draft: list[int]) -> None:
         """Accept if equal. Each row gives the target's own token; the next row is valid only if

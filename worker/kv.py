@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from worker.costs import Clock, CostCurve
 from worker.model import Logits, Model, Span
 
 
@@ -22,10 +23,13 @@ class Feed(NamedTuple):
 
 
 class KvPool:
-    """Every change to the model's memory goes through here, so the accounts cannot drift."""
+    """Every pass and every change to the model's memory goes through here, so neither the
+    accounts nor the cost curve can drift."""
 
-    def __init__(self, model: Model, sequence_count: int) -> None:
+    def __init__(self, model: Model, sequence_count: int, costs: CostCurve, clock: Clock) -> None:
         self.model = model
+        self.costs = costs
+        self._clock = clock
         self.free_cells = model.cells
         self._free_ids = list(reversed(range(sequence_count)))
 
@@ -34,12 +38,15 @@ class KvPool:
 
     def run(self, feeds: Sequence[Feed]) -> list[Logits]:
         """One pass over all feeds. Returns each one's logits, valid until the next pass."""
+        start = self._clock()
         logits = self.model.decode(
             [
                 Span(feed.sequence.id, feed.sequence.length, feed.tokens, feed.outputs)
                 for feed in feeds
             ]
         )
+        if all(feed.outputs for feed in feeds):  # the curve is not about chunks of a prompt
+            self.costs.observe(sum(len(feed.tokens) for feed in feeds), self._clock() - start)
         by_feed, row = [], 0
         for feed in feeds:
             feed.sequence.length += len(feed.tokens)

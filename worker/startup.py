@@ -4,6 +4,7 @@ import functools
 import logging
 import signal
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 import redis
@@ -13,7 +14,7 @@ from common.card import ModelCard
 from common.gguf_header import GgufHeader
 from common.vocabulary import Vocabulary
 from worker.config import ModelConfig, WorkerConfig
-from worker.costs import COARSE_ROWS, FINE_ROWS, CostCurve, measure_costs
+from worker.costs import COARSE_ROWS, FINE_ROWS, measure_costs
 from worker.engine import Engine
 from worker.kv import KvPool
 from worker.link import Link
@@ -45,19 +46,18 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     vocabulary = Vocabulary(header)
     log.info("target: %s", _describe(config.target, target))
 
-    plans_by_cost = draft is not None and config.speculate == "auto"
     log.info("measuring what a pass costs, which takes a few seconds")
-    costs = measure_costs(target, FINE_ROWS if plans_by_cost else COARSE_ROWS, time.perf_counter)
+    plans_by_cost = draft is not None and config.speculate == "auto"
+    pool = _measured_pool(target, config, FINE_ROWS if plans_by_cost else COARSE_ROWS)
     if draft and config.draft:
         log.info("draft model: %s", _describe(config.draft, draft))
-        speculator = _speculator(config, target, costs, draft)
+        speculator = _speculator(config, pool, _measured_pool(draft, config, COARSE_ROWS))
     else:
         log.info("nothing will draft: %s", no_draft_reason)
         speculator = None
 
     engine = Engine(
-        target=KvPool(target, config.target.sequences),
-        costs=costs,
+        target=pool,
         speculator=speculator,
         lexicon=Lexicon(
             functools.cache(vocabulary.piece), vocabulary.end_tokens, vocabulary.suppressed_tokens
@@ -84,12 +84,14 @@ def _load_draft(config: WorkerConfig, target: LlamaModel) -> tuple[LlamaModel | 
     return draft, ""
 
 
-def _speculator(
-    config: WorkerConfig, target: LlamaModel, costs: CostCurve, draft: LlamaModel
-) -> Speculator:
-    draft_costs = measure_costs(draft, COARSE_ROWS, time.perf_counter)
-    pool = KvPool(draft, config.target.sequences)
-    drafter = DraftModel(pool, draft_costs, costs, target.vocabulary_size)
+def _measured_pool(model: LlamaModel, config: WorkerConfig, row_counts: Sequence[int]) -> KvPool:
+    costs = measure_costs(model, row_counts, time.perf_counter)
+    return KvPool(model, config.target.sequences, costs, time.perf_counter)
+
+
+def _speculator(config: WorkerConfig, target: KvPool, draft: KvPool) -> Speculator:
+    costs = target.costs
+    drafter = DraftModel(draft, costs, target.model.vocabulary_size)
     planner: Planner
     if isinstance(config.speculate, int):
         planner, longest = FixedPlanner(), config.speculate
@@ -100,7 +102,7 @@ def _speculator(
             "the draft model will propose up to %d tokens a step, when that pays: its pass takes "
             "%.1f ms, and the target's %s ms for 1, 2, 4 and 8 rows",
             longest,
-            1000 * draft_costs.seconds(1),
+            1000 * draft.costs.seconds(1),
             ", ".join(f"{1000 * costs.seconds(rows):.1f}" for rows in (1, 2, 4, 8)),
         )
     return Speculator(drafter, planner, longest)

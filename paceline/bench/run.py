@@ -59,7 +59,7 @@ def _body(messages: Messages, seed: int, settings: BenchSettings) -> dict[str, A
 def _ratio(ratio: Ratio | None) -> str:
     if ratio is None:
         return "-"
-    spread = "" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})"
+    spread = "" if ratio.low is None else f"\n{ratio.low:.2f} to {ratio.high:.2f}"
     return f"{ratio.value:.2f}x{spread}"
 
 
@@ -70,9 +70,9 @@ def _milliseconds(*seconds: float) -> str:
 _ROWS: dict[str, Callable[[Figures], str]] = {
     "requests / tokens": lambda f: f"{f.requests} / {f.tokens}",
     "decode tokens/s": lambda f: f"{f.decode_tps:.2f}",
-    "  ratio (90% interval)": lambda f: _ratio(f.decode_ratio),
+    "  ratio\n  90% interval": lambda f: _ratio(f.decode_ratio),
     "total tokens/s": lambda f: f"{f.total_tps:.2f}",
-    "  ratio (90% interval) ": lambda f: _ratio(f.total_ratio),
+    "  ratio\n  90% interval ": lambda f: _ratio(f.total_ratio),
     "first token ms: median / p95": lambda f: _milliseconds(f.median_ttft_s, f.p95_ttft_s),
     "gap ms: median / p99 / longest": lambda f: _milliseconds(
         f.median_gap_s, f.p99_gap_s, f.longest_gap_s

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import sentencepiece
 from gguf import TokenType
+from google.protobuf.message import DecodeError
+from sentencepiece import sentencepiece_model_pb2
 
 from common.errors import SetupError
 
@@ -92,32 +93,20 @@ class Tokenizer:
             self._define(token, text, TokenType.NORMAL)
 
     def _read_sentencepiece(self) -> None:
+        model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         try:
-            model = sentencepiece.SentencePieceProcessor(str(self._folder / "tokenizer.model"))
-        except (RuntimeError, OSError, ValueError):
+            model.ParseFromString((self._folder / "tokenizer.model").read_bytes())
+        except DecodeError:
             raise NotConvertibleError("its tokenizer.model is not SentencePiece") from None
-        for token in range(model.vocab_size()):
-            kinds = {
-                TokenType.UNKNOWN: model.is_unknown(token),
-                TokenType.CONTROL: model.is_control(token),
-                TokenType.UNUSED: model.is_unused(token),
-                TokenType.BYTE: model.is_byte(token),
-            }
-            kind = next((kind for kind, applies in kinds.items() if applies), TokenType.NORMAL)
-            self._define(token, model.id_to_piece(token), kind)
-            self._scores[token] = model.get_score(token)
-        # BPE's scores are merge ranks; a unigram model's are log probabilities.
-        is_bpe = all(score.is_integer() for score in self._scores)
-        probe = "\N{LATIN SMALL LIGATURE FI}  A"
-        if (
-            not is_bpe
-            or TokenType.BYTE not in self._types
-            or model.decode(model.encode(probe)) != probe
-        ):
-            raise NotConvertibleError(
-                "its SentencePiece tokenizer is not plain BPE with byte fallback"
-            )
-        self._adds_space = model.encode("a", out_type=str)[0].startswith("\u2581")
+        training, normalizer = model.trainer_spec, model.normalizer_spec
+        if training.model_type != training.BPE or not training.byte_fallback:
+            raise NotConvertibleError("its SentencePiece tokenizer is not BPE with byte fallback")
+        if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
+            raise NotConvertibleError("its SentencePiece tokenizer normalizes text")
+        for token, piece in enumerate(model.pieces):
+            self._define(token, piece.piece, TokenType(piece.type))  # GGUF took these numbers over
+            self._scores[token] = piece.score
+        self._adds_space: bool = normalizer.add_dummy_prefix
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         if self._pre_tokenizer is None:

@@ -1,5 +1,6 @@
 """Learns, while serving, how likely the target is to agree with a drafter."""
 
+import math
 from bisect import bisect
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ _PRIOR_WEIGHT = 5.0
 # each of its steps, so that a request that has stopped drafting drifts back to the overall rate.
 _OVERALL_DECAY = 0.99
 _REQUEST_DECAY = 0.95
+_HOPE = 0.5  # in standard deviations
 _CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
 
 
@@ -37,7 +39,7 @@ class Acceptance:
     """Every chance here is that of one token, given that the ones before it were accepted."""
 
     def __init__(self) -> None:
-        self._overall = _Tally()
+        self._overall = _Tally(_FIRST_GUESS * _PRIOR_WEIGHT, _PRIOR_WEIGHT)
         self._by_confidence = [_Tally() for _ in range(len(_CONFIDENCE_EDGES) + 1)]
         self._by_request: dict[Slot, _Tally] = {}
 
@@ -45,7 +47,13 @@ class Acceptance:
         return self._by_confidence[bisect(_CONFIDENCE_EDGES, confidence)].rate(confidence)
 
     def of_undrafted(self, slot: Slot) -> float:
-        return self._by_request.get(slot, _Tally()).rate(self._overall.rate(_FIRST_GUESS))
+        """On the hopeful side, the more so the less is known of this request. Hope that fails
+        costs a draft step, whose confidence is seen before any row is spent on it. Doubt that is
+        wrong would never be found out."""
+        request = self._by_request.get(slot, _Tally())
+        rate = request.rate(self._overall.hits / self._overall.trials)
+        deviation = math.sqrt(rate * (1 - rate) / (request.trials + _PRIOR_WEIGHT + 1))
+        return min(rate + _HOPE * deviation, 1.0)
 
     def observe(self, slot: Slot, outcomes: list[tuple[float, bool]]) -> None:
         """Takes a step's (confidence, was right) pairs for a slot, which may be none."""

@@ -19,11 +19,9 @@ _USUAL_LAG = 2
 class DraftModel:
     name = "draft_model"
 
-    def __init__(
-        self, pool: KvPool, costs: CostCurve, target_costs: CostCurve, target_vocabulary_size: int
-    ) -> None:
+    def __init__(self, pool: KvPool, target_costs: CostCurve, target_vocabulary_size: int) -> None:
         self._pool = pool
-        self._costs = costs
+        self._costs = pool.costs
         self._target_costs = target_costs
         # Vocabularies of a pair may differ by padding. Only the shared ids are proposed.
         self._shared_ids = min(pool.model.vocabulary_size, target_vocabulary_size)

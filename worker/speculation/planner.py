@@ -87,7 +87,8 @@ class CostPlanner:
 
     def to_verify(self, proposals: Sequence[Proposal], room: int) -> list[int]:
         streams = len(proposals)
-        plan = self._best_plan([self._survival(proposal) for proposal in proposals], room)
+        survivals = [self._survival(proposal) for proposal in proposals]
+        plan = self._best_plan(survivals, room, self._tokens_per_second(proposals, room))
         plain_tokens = (
             streams * (plan.seconds + self._drafting_seconds) / self._costs.seconds(streams)
         )
@@ -105,16 +106,20 @@ class CostPlanner:
     def forget(self, slot: Slot) -> None:
         self._acceptance.forget(slot)
 
-    def _tokens_per_second(self, streams: int) -> float:
+    def _tokens_per_second(self, proposals: Sequence[Proposal], room: int) -> float:
+        """The price of time: the recent rate, but no more than these proposals could reach."""
+        streams = len(proposals)
         tokens, plain_tokens = self._recent.get(streams, (1.0, 1.0))
-        return max(tokens / plain_tokens, 1.0) * streams / self._costs.seconds(streams)
+        recent = max(tokens / plain_tokens, 1.0) * streams / self._costs.seconds(streams)
+        rows = streams + np.arange(1 + min(room, sum(proposal.limit for proposal in proposals)))
+        return min(recent, float((rows / self._costs.by_rows[rows]).max()))
 
     def _survival(self, proposal: Proposal) -> list[float]:
         """For each token, the chance that it and all before it are accepted."""
         chances = map(self._acceptance.of_drafted, proposal.confidences[: proposal.limit])
         return list(accumulate(chances, mul))
 
-    def _best_plan(self, survivals: list[list[float]], room: int) -> _Plan:
+    def _best_plan(self, survivals: list[list[float]], room: int, rate: float) -> _Plan:
         """Ranks the tokens of all slots together and tries every count, since the curve has steps.
         Survival only falls along a proposal, so the best tokens always form prefixes."""
         streams = len(survivals)
@@ -123,23 +128,23 @@ class CostPlanner:
         ranking = np.argsort(-chances, kind="stable")[:room]
         tokens = streams + np.concatenate([[0.0], np.cumsum(chances[ranking])])
         seconds = self._costs.by_rows[streams : streams + len(tokens)]
-        best = int(np.argmax(tokens - self._tokens_per_second(streams) * seconds))
+        best = int(np.argmax(tokens - rate * seconds))
         counts = np.bincount(owners[ranking[:best]], minlength=streams)
         return _Plan(counts.tolist(), float(tokens[best]), float(seconds[best]))
 
     def _worth_extending(self, proposals: Sequence[Proposal], room: int) -> list[Proposal]:
         """Imagines more draft steps at each request's usual acceptance. Returns the proposals that
         grow in the best plan found, if that beats verifying what there is."""
-        rate = self._tokens_per_second(len(proposals))
+        rate = self._tokens_per_second(proposals, room)
         survivals = [self._survival(proposal) for proposal in proposals]
         chances = [self._acceptance.of_undrafted(proposal.slot) for proposal in proposals]
-        now = self._best_plan(survivals, room)
+        now = self._best_plan(survivals, room, rate)
         best_gain, growing = 0.0, {}
         for depth in range(1, _LOOKAHEAD + 1):
             for proposal, survival, chance in zip(proposals, survivals, chances, strict=True):
                 if len(survival) < proposal.limit:
                     survival.append(chance * (survival[-1] if survival else 1.0))
-            plan = self._best_plan(survivals, room)
+            plan = self._best_plan(survivals, room, rate)
             grown = {
                 proposal: 1 + sum(survival[:count])
                 for proposal, survival, count in zip(proposals, survivals, plan.counts, strict=True)

@@ -15,10 +15,16 @@ class Speculator:
         self._longest = longest
         self._unsettled: dict[Slot, Proposal] = {}
 
-    def propose(self, slots: Sequence[Slot], room: int) -> dict[Slot, list[int]]:
+    def propose(
+        self, slots: Sequence[Slot], room: int, *, prompts_wait: bool
+    ) -> dict[Slot, list[int]]:
         """The tokens to verify for each slot: at most `room` in all."""
         # The target adds a token of its own, so a draft stays one short of `max_tokens`.
         proposals = [Proposal(slot, min(self._longest, slot.remaining - 1, room)) for slot in slots]
+        for proposal in proposals:
+            # Catching up now would delay another request's first token.
+            if prompts_wait and self._drafter.catch_up_seconds(proposal.slot):
+                proposal.limit = 0
         while growing := self._planner.to_extend(proposals, room):
             self._drafter.extend(growing, streams=len(slots))
         counts = self._planner.to_verify(proposals, room)

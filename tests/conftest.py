@@ -1,0 +1,72 @@
+"""Real parts that tests share. Whatever is missing fails the tests that need it."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from hypothesis import HealthCheck, settings
+
+from paceline.models.pull import pull
+from paceline.models.reference import parse_reference
+from paceline.settings import CacheSettings
+from tests.support.checkpoints import write_checkpoint
+from tests.support.processes import RedisServer
+
+# No test is timed, and each run tries the same cases.
+settings.register_profile(
+    "steady", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("steady")
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def _pull(reference):
+    return pull(parse_reference(reference), CacheSettings(cache_dir=None).cache)
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    return _pull(f"{SMALL}:Q8_0")
+
+
+@pytest.fixture(scope="session")
+def medium_model():
+    return _pull(f"{MEDIUM}:Q8_0")
+
+
+@pytest.fixture(scope="session")
+def small_checkpoint():
+    return Path(snapshot_download(SMALL, allow_patterns=["*.json", "model.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def make_tiny_model(tmp_path_factory):
+    """Makes a GGUF of random weights with a SentencePiece vocabulary."""
+
+    def make(**options):
+        folder = tmp_path_factory.mktemp("tiny")
+        write_checkpoint(folder / "checkpoint", **options)
+        return pull(parse_reference(f"{folder}/checkpoint:F32"), folder / "cache")
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_model(make_tiny_model):
+    return make_tiny_model()
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def redis_server():
+    server = RedisServer()
+    yield server
+    server.close()

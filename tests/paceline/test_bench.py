@@ -1,0 +1,67 @@
+import argparse
+import json
+
+import pytest
+
+from common.errors import SetupError
+from paceline import flags
+from paceline.bench import run
+from paceline.bench.client import Sample
+from paceline.bench.figures import Round, paired_ratio, summarize
+from paceline.bench.workload import read_workload
+from paceline.settings import BenchSettings
+from tests.support.requests import user
+
+
+def test_figures_come_from_the_clients_times():
+    samples = [
+        Sample(0.0, 4.0, [1.0, 2.0, 4.0], tokens=7, proposed=8, accepted=4),
+        Sample(1.0, 5.0, [4.0, 5.0], tokens=3, proposed=2, accepted=2),
+    ]
+    figures = summarize("s", [Round(samples)], None)
+    assert (figures.decode_tps, figures.total_tps) == ((6 + 2) / (3 + 1), 10 / 5)
+    assert (figures.median_ttft_s, figures.longest_gap_s, figures.acceptance) == (2.0, 2.0, 0.6)
+
+
+def test_a_drift_that_both_servers_share_does_not_widen_the_ratio():
+    theirs = [(100, seconds) for seconds in (1, 5, 2, 9)]
+    steady = paired_ratio([(100, seconds / 2) for _, seconds in theirs], theirs)
+    assert (steady.low, steady.value, steady.high) == pytest.approx((2, 2, 2))
+    noisy = paired_ratio([(100, 2)] * 4, theirs)
+    assert noisy.low < 1.5 < noisy.value < 3 < noisy.high
+
+
+def test_servers_take_turns_in_rotating_order(monkeypatch, capsys):
+    turns = []
+
+    class Recorder:
+        def __init__(self, name, model):
+            self.name = name
+
+        def time_reply(self, body):
+            turns.append(f"{self.name}{body['seed']}")
+            return Sample(0.0, 2.0, [1.0], tokens=5)
+
+    monkeypatch.setattr(run, "Server", Recorder)
+    none_given = argparse.Namespace(**dict.fromkeys(flags.flags_of(BenchSettings)))
+    run.run_bench(list("abc"), flags.resolve(BenchSettings, none_given, {"PACELINE_REQUESTS": "3"}))
+    assert " ".join(turns[3:]) == "a0 b0 c0 b1 c1 a1 c2 a2 b2"
+    assert "1.00 to 1.00" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_workload_may_come_from_any_editor(tmp_path, encoding):
+    lines = [{"messages": user("é\u2028")}, {"prompt": "two"}]
+    text = "\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines)
+    (tmp_path / "w.jsonl").write_bytes(text.encode(encoding))
+    assert read_workload(tmp_path / "w.jsonl") == [user("é\u2028"), user("two")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "no prompts"), ('{"prompt": "a"}\n{', "line 2 is not"), ("{}", "line 1 has neither")],
+)
+def test_a_bad_workload_names_its_line(tmp_path, text, message):
+    (tmp_path / "w.jsonl").write_text(text)
+    with pytest.raises(SetupError, match=message):
+        read_workload(tmp_path / "w.jsonl")

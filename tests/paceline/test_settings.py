@@ -1,0 +1,66 @@
+import argparse
+
+import pytest
+
+from common.errors import SetupError
+from paceline import flags
+from paceline.settings import DEFAULT_DRAFT, DEFAULT_TARGET, WorkerSettings
+from paceline.worker_config import worker_config
+
+
+def parse(line):
+    parser = argparse.ArgumentParser()
+    flags.add_flags(parser, WorkerSettings)
+    return parser.parse_args(line.split())
+
+
+def settings(line="", **environment):
+    return flags.resolve(WorkerSettings, parse(line), environment)
+
+
+def test_a_flag_beats_a_variable_which_beats_the_default():
+    assert settings().slots == settings(PACELINE_PARALLEL="").slots == 4
+    assert settings(PACELINE_PARALLEL="2").slots == 2
+    assert settings("-np 3", PACELINE_PARALLEL="2").slots == 3
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(SetupError, match="PACELINE_CTX_SIZE must be a whole number"):
+        settings(PACELINE_CTX_SIZE="8k")
+
+
+def test_flags_reach_a_child_process_unchanged():
+    line = "-m a -fa -ngl -1 -ts 3,1 -dev A,B -ctk Q8_0 --speculate 3"
+    assert settings(**flags.given_as_variables(WorkerSettings, parse(line))) == settings(line)
+
+
+@pytest.fixture
+def config(monkeypatch, tiny_model, tmp_path):
+    pulled = []
+    monkeypatch.setattr(
+        "paceline.worker_config.pull", lambda ref, cache: pulled.append(ref) or tiny_model
+    )
+    return lambda line: (worker_config(settings(line), tmp_path), pulled)
+
+
+@pytest.mark.parametrize(
+    ("line", "references"),
+    [
+        ("", [DEFAULT_TARGET, DEFAULT_DRAFT]),
+        ("--speculate off", [DEFAULT_TARGET]),
+        ("-m a/b:q4_0", ["a/b:Q4_0"]),
+        ("-md c/d:F16", [DEFAULT_TARGET, "c/d:F16"]),
+    ],
+)
+def test_only_the_default_target_has_a_default_draft(config, line, references):
+    _, pulled = config(line)
+    assert [f"{reference.id}:{reference.quant}" for reference in pulled] == references
+
+
+def test_the_draft_follows_the_target_except_where_it_has_its_own_flag(config):
+    built, _ = config("-ctk q8_0 -ctv q4_0 -ctkd f32 -ngl 9 -ngld 3 -ts 2/1 -devd none")
+    shown = [
+        (model.key_type, model.value_type, model.gpu_layers, model.devices, model.tensor_split)
+        for model in (built.target, built.draft)
+    ]
+    assert shown == [("q8_0", "q4_0", 9, None, (2, 1)), ("f32", "q4_0", 3, (), None)]

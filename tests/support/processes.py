@@ -1,0 +1,108 @@
+"""Real Redis and Paceline processes for tests."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx2
+import openai
+
+from common.broker.connection import connect
+from common.errors import SetupError
+from paceline.redis_server import private_redis_command
+from tests.support.waiting import DEADLINE_SECONDS, wait_for
+
+PACELINE = [sys.executable, "-m", "paceline"]
+
+
+def environment(**variables):
+    return {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")} | variables
+
+
+def run_paceline(*arguments, **variables):
+    command = [*PACELINE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment(**variables))
+
+
+class RedisServer:
+    def __init__(self):
+        self._folder = Path(tempfile.mkdtemp())  # short enough for a socket's path
+        self.url = f"unix://{self._folder}/redis.sock"
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(private_redis_command(self._folder / "redis.sock"))
+        self.client = wait_for(self._try_to_connect)
+
+    def _try_to_connect(self):
+        try:
+            return connect(self.url)
+        except SetupError:
+            return None
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        self.kill()
+        shutil.rmtree(self._folder)
+
+
+class Process:
+    """A `paceline` command in the background."""
+
+    def __init__(self, *arguments):
+        descriptor, name = tempfile.mkstemp()
+        self._log = Path(name)
+        command = [*PACELINE, *map(str, arguments)]
+        self.process = subprocess.Popen(
+            command, stdout=descriptor, stderr=descriptor, env=environment()
+        )
+        os.close(descriptor)
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for_line(self, pattern):
+        def find():
+            assert self.process.poll() is None, self.output
+            return re.search(pattern, self.output)
+
+        return wait_for(find, 100)
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait(DEADLINE_SECONDS)
+        output = self.output
+        self._log.unlink()
+        assert "Traceback" not in output, output
+
+
+class Server(Process):
+    """A gateway, or all of `up`, with clients for it."""
+
+    def __init__(self, command, *arguments):
+        super().__init__(command, "--port", "0", *arguments)
+        ready = "ready at" if command == "up" else "listening on"
+        self.url = self.wait_for_line(rf"{ready} (\S+)\n")[1]
+        self.http = httpx2.Client(base_url=self.url, timeout=DEADLINE_SECONDS * 2)
+        self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def get(self, path):
+        return self.http.get(path).json()
+
+    def busy_slots(self):
+        return [slot for slot in self.get("/slots") if slot["is_processing"]]
+
+    def state_of(self, request_id):
+        return self.get(f"/v1/requests/{request_id}").get("state")
+
+    def wait_for_workers(self, count):
+        wait_for(lambda: len({slot["worker"] for slot in self.get("/slots")}) == count)
+        self.http.get("/health")

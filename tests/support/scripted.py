@@ -1,0 +1,218 @@
+"""A model whose logits come from a function of its context, and an engine built around it.
+
+It keeps its own copy of every sequence and checks each call as llama.cpp would, so a mistake in
+the KV accounts fails a test, or changes the text.
+"""
+
+import zlib
+from collections import defaultdict
+
+import numpy as np
+
+from common.messages import Job, Sampling, Tokens
+from worker.costs import CostCurve
+from worker.engine import Engine
+from worker.kv import KvPool
+from worker.slot import Lexicon
+from worker.speculation.draft_model import DraftModel
+from worker.speculation.planner import CostPlanner, FixedPlanner
+from worker.speculation.speculator import Speculator
+
+# A token is a byte. Then come the end of a reply, and tokens of several bytes.
+EOS = 256
+LONG_PIECES = {257: b"?\n", 258: b"STOP", 259: "한".encode()[:2], 260: b"ST", 261: b"OP!"}
+SIZE = 262
+BYTES = Lexicon(
+    lambda token: bytes([token]) if token < EOS else LONG_PIECES.get(token, b""), frozenset([EOS])
+)
+
+
+def sure_of(token, size=SIZE):
+    logits = np.zeros(size, np.float32)
+    logits[token] = 30
+    return logits
+
+
+def babble(context, size=SIZE, salt=0):
+    """Endless lower-case letters that depend on every token of the context."""
+    rng = np.random.default_rng([salt, zlib.crc32(np.array(context, np.int32).tobytes())])
+    logits = np.full(size, -30, np.float32)
+    logits[ord("a") : ord("z") + 1] = rng.normal(0, 3, 26)
+    return logits
+
+
+def says(reply, prompt_length=1, size=SIZE, end=EOS):
+    def script(context):
+        at = len(context) - prompt_length
+        return sure_of(reply[at] if 0 <= at < len(reply) else end, size)
+
+    return script
+
+
+def perfect(script):
+    return lambda context: sure_of(script(context).argmax())
+
+
+def always_wrong(context):
+    return sure_of(ord("#"))
+
+
+def right_sometimes(script, share):
+    """Right on this share of contexts, and as sure of itself when it is wrong."""
+
+    def draft(context):
+        luck = zlib.crc32(bytes(token % 256 for token in context)) / 2**32
+        return perfect(script)(context) if luck < share else always_wrong(context)
+
+    return draft
+
+
+def cpu_cost(rows):
+    return 0.06 + 0.1 * -(-rows // 4) if rows > 1 else 0.1
+
+
+def flat_cost(rows):
+    return 0.1 + 0.0005 * rows
+
+
+def draft_cost(rows):
+    return 0.006 + 0.003 * rows
+
+
+class FakeClock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class ScriptedModel:
+    def __init__(self, script, *, cells=4096, size=SIZE, cost=cpu_cost, clock=None, max_rows=128):
+        self.script = script
+        self.cells = cells
+        self.vocabulary_size = size
+        self.max_rows = self.max_outputs = max_rows
+        self.cost = cost
+        self.clock = clock or FakeClock()
+        self.sequences = defaultdict(list)
+        self.passes = []
+        self.during_pass = lambda: None
+
+    @property
+    def used_cells(self):
+        return sum(map(len, self.sequences.values()))
+
+    @property
+    def curve(self):
+        measured = {rows: self.cost(rows) for rows in range(1, self.max_rows + 1)}
+        return CostCurve(measured, self.max_rows)
+
+    def decode(self, spans):
+        count = sum(len(span.tokens) for span in spans)
+        assert 0 < count <= self.max_rows
+        assert self.used_cells + count <= self.cells
+        assert len({span.sequence for span in spans}) == len(spans)
+        self.passes.append(list(spans))
+        self.during_pass()
+        rows = []
+        for span in spans:
+            context = self.sequences[span.sequence]
+            assert span.position == len(context)
+            assert all(0 <= token < self.vocabulary_size for token in span.tokens)
+            context += span.tokens
+            ends = range(len(context) - span.outputs + 1, len(context) + 1)
+            rows += [self.script(context[:end]) for end in ends]
+        self.clock.now += self.cost(count)
+        return np.array(rows, np.float32).reshape(-1, self.vocabulary_size)
+
+    def truncate(self, sequence, length):
+        del self.sequences[sequence][length:]
+
+
+def build_engine(target, draft=None, *, speculate=4, slots=4, lexicon=BYTES):
+    def pool(model):
+        return KvPool(model, slots, model.curve, model.clock)
+
+    speculator, target_pool = None, pool(target)
+    if draft:
+        drafter = DraftModel(pool(draft), target_pool.costs, target.vocabulary_size)
+        if speculate == "auto":
+            speculator = Speculator(drafter, CostPlanner(target_pool.costs, drafter), 16)
+        else:
+            speculator = Speculator(drafter, FixedPlanner(), speculate)
+    return Engine(
+        target=target_pool,
+        speculator=speculator,
+        lexicon=lexicon,
+        slot_count=slots,
+        clock=target.clock,
+    )
+
+
+def job(id="a", prompt=b">", max_tokens=40, stop=(), ignore_eos=False, **sampling):
+    return Job(
+        id=id,
+        prompt=list(prompt),
+        max_tokens=max_tokens,
+        stop=list(stop),
+        ignore_eos=ignore_eos,
+        sampling=Sampling(**sampling),
+    )
+
+
+class Result:
+    def __init__(self):
+        self.ids, self.text, self.ending, self.steps = [], "", None, 0
+
+
+class Driver:
+    """Steps an engine, and collects what it says for each request."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.results = defaultdict(Result)
+
+    def admit(self, *jobs):
+        for each in jobs:
+            self.engine.admit(each)
+        self._collect()
+
+    def cancel(self, request_id):
+        self.engine.cancel(request_id)
+        self._collect()
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.engine.step()
+            self._collect()
+
+    def run(self, *jobs):
+        """Runs everything to its end, and returns the first job's result."""
+        self.admit(*jobs)
+        while not self.engine.is_idle:
+            self.step()
+        return self.results[jobs[0].id] if jobs else None
+
+    def _collect(self):
+        for request_id, event in self.engine.take_events():
+            result = self.results[request_id]
+            assert result.ending is None, "an event came after the ending"
+            if isinstance(event, Tokens):
+                result.ids += event.ids
+                result.text += event.text
+                result.steps += 1
+            else:
+                result.ending = event
+
+
+class Rig(Driver):
+    """A scripted target, perhaps a scripted draft, and one fake clock."""
+
+    def __init__(
+        self, script=babble, draft=None, *, cells=4096, cost=cpu_cost, sizes=(SIZE, SIZE), **options
+    ):
+        self.clock = FakeClock()
+        shared = {"cells": cells, "clock": self.clock}
+        self.target = ScriptedModel(script, size=sizes[0], cost=cost, **shared)
+        self.draft = draft and ScriptedModel(draft, size=sizes[1], cost=draft_cost, **shared)
+        super().__init__(build_engine(self.target, self.draft, **options))

@@ -1,0 +1,113 @@
+"""A real worker loop and Redis link around a scripted model with a real vocabulary.
+
+It runs on a thread, where a test can hold its passes, or as a process that a test can kill.
+"""
+
+import functools
+import sys
+import threading
+import time
+from pathlib import Path
+
+from common.broker.connection import connect
+from common.broker.worker_side import WorkerBroker
+from common.card import ModelCard
+from common.gguf_header import GgufHeader
+from common.vocabulary import Vocabulary
+from tests.support.scripted import ScriptedModel, build_engine, sure_of
+from tests.support.waiting import DEADLINE_SECONDS, wait_for
+from worker.link import Link
+from worker.loop import serve
+from worker.naming import new_name
+from worker.slot import Lexicon
+
+MODEL_NAME = "scripted"
+CELLS = 2048
+START = 1  # <|im_start|>, which opens each turn
+
+
+@functools.cache
+def load_vocabulary(path):
+    header = GgufHeader.read(path)
+    return header, Vocabulary(header)
+
+
+class ScriptedWorker:
+    """Replies with what `say` was given. Until then it echoes its prompt's tokens without end."""
+
+    def __init__(self, redis_url, model_path, *, slots=4, lease=5.0, name=MODEL_NAME, cells=CELLS):
+        header, self.vocabulary = load_vocabulary(model_path)
+        size = self.vocabulary.size
+        self._reply = None
+        self._permits = None
+        self._waiting = threading.Event()
+        self.target = ScriptedModel(self._script, size=size, cells=cells)
+        self.target.during_pass = self._wait_for_permit
+        self.draft = ScriptedModel(
+            self._script, size=size, cells=cells, cost=lambda rows: rows / 1e3
+        )
+        lexicon = Lexicon(self.vocabulary.piece, self.vocabulary.end_tokens)
+        self.engine = build_engine(
+            self.target, self.draft, speculate=3, slots=slots, lexicon=lexicon
+        )
+        self.name = new_name()
+        self.card = ModelCard.of(name, header, cells)
+        self.broker = WorkerBroker(connect(redis_url), self.name, self.card, lease)
+        self.link = Link(self.broker, self.engine.report(), self.engine.metrics.text)
+        self._thread = threading.Thread(target=serve, args=(self.engine, self.link), daemon=True)
+
+    def _script(self, context):
+        size = self.vocabulary.size
+        if self._reply is None:
+            return sure_of(1000 + (sum(context) + len(context)) % 1000, size)
+        # A chat prompt ends with START and three tokens of "assistant\n"; a raw one is one token.
+        starts = [at for at, token in enumerate(context) if token == START]
+        at = len(context) - (starts[-1] + 4 if starts else 1)
+        return sure_of(self._reply[at] if at < len(self._reply) else self.vocabulary.eos, size)
+
+    def say(self, text):
+        self._reply = self.vocabulary.tokenize(text, parse_control=False)
+        return self._reply
+
+    def hold(self):
+        """From now on, each target pass waits for `allow`."""
+        self._permits = threading.Semaphore(0)
+
+    def wait_until_held(self):
+        assert self._waiting.wait(DEADLINE_SECONDS)
+
+    def allow(self, passes=1):
+        for _ in range(passes):
+            self.wait_until_held()
+            self._waiting.clear()
+            self._permits.release()
+
+    def release(self):
+        permits, self._permits = self._permits, None
+        self._waiting.clear()
+        if permits:
+            permits.release()
+
+    def wait_for_cancel(self, request_id):
+        wait_for(lambda: request_id in self.link.inbox._mail.cancels)
+
+    def _wait_for_permit(self):
+        if permits := self._permits:
+            self._waiting.set()
+            permits.acquire()
+
+    def start(self):
+        self._thread.start()
+        return self
+
+    def stop(self):
+        self.link.inbox.close()
+        self.release()
+        self._thread.join(DEADLINE_SECONDS)
+        assert not self._thread.is_alive()
+
+
+if __name__ == "__main__":
+    worker = ScriptedWorker(sys.argv[1], Path(sys.argv[2]), slots=1, lease=1.0)
+    worker.target.during_pass = lambda: time.sleep(0.1)
+    serve(worker.engine, worker.link)
