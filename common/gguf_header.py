@@ -8,7 +8,7 @@ import hashlib
 import math
 import mmap
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,9 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from common.errors import SetupError
+
+# "first" if a tokenizer puts its leading space only before a whole text, not after each marker.
+PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
@@ -118,11 +121,16 @@ class GgufHeader:
     def get(self, key: str, default: Any = None) -> Any:
         return _Cursor(self.entries[key]).typed_value() if key in self.entries else default
 
-    def with_integers(self, key: str, values: Sequence[int]) -> "GgufHeader":
-        count = len(values)
-        stored = struct.pack(
-            f"<IIQ{count}i", GGUFValueType.ARRAY, GGUFValueType.INT32, count, *values
-        )
+    def with_value(self, key: str, value: bool | str | list[int]) -> "GgufHeader":
+        match value:
+            case bool():
+                stored = struct.pack("<I?", GGUFValueType.BOOL, value)
+            case str():
+                stored = struct.pack("<IQ", GGUFValueType.STRING, len(value.encode()))
+                stored += value.encode()
+            case list():
+                kinds = GGUFValueType.ARRAY, GGUFValueType.INT32
+                stored = struct.pack(f"<IIQ{len(value)}i", *kinds, len(value), *value)
         return GgufHeader({**self.entries, key: stored})
 
     def to_bytes(self) -> bytes:

@@ -11,7 +11,9 @@ import msgspec
 PROTOCOL_VERSION = 1
 
 FinishReason = Literal["stop", "length", "abort"]
-FailureCode = Literal["worker_lost", "worker_error", "no_worker", "request_lost"]
+FailureCode = Literal[
+    "worker_lost", "worker_error", "no_worker", "request_lost", "context_length_exceeded"
+]
 
 
 class Message(msgspec.Struct, frozen=True, kw_only=True):

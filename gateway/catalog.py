@@ -28,6 +28,7 @@ class Catalog:
         self._encoders = encoders
         self._cards: dict[str, ModelCard] = {}
         self._models: dict[str, ServedModel] = {}
+        self._named_apart: set[str] = set()
         self._warmed: set[str] = set()
         self._only_other_versions = False
 
@@ -47,14 +48,19 @@ class Catalog:
         )
         self._cards = cards
         self._models = {card.name: ServedModel(card_id, card) for card_id, card in ranked}
+        if len(self._models) > 1:
+            self._named_apart.update(self._models)
         self._only_other_versions = bool(fleet.other_versions and not fleet.workers)
         return self._models
 
     async def find(self, name: str | None) -> ServedModel:
-        """With one model served, any name reaches it."""
+        """With one model served, any name reaches it, except that of a model which was served
+        beside it: whoever asks for that one does not mean the other."""
         models = self._models
-        if len(models) != 1 and name not in models:
+        if name not in models and (len(models) != 1 or name in self._named_apart):
             models = await self.refresh()
+        if name in self._named_apart and name not in models:
+            raise RequestError(f"No worker is serving {name}.", status=503, code="no_worker")
         if not models:
             raise self.no_worker()
         if len(models) == 1:

@@ -5,6 +5,7 @@ import codecs
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
+import anyio
 import msgspec
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.requests import Request
@@ -13,7 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from common.errors import RequestError
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 8 * 2**20
 
 
 class JsonResponse(Response):
@@ -80,12 +81,11 @@ class WhileConnected(Response):
                 pass
             work.cancel()
 
-        work = asyncio.create_task(self._handler(lambda response: response(scope, never, send)))
-        listener = asyncio.create_task(cancel_on_disconnect())
-        try:
-            await asyncio.wait([work])
-        finally:
-            listener.cancel()
-            work.cancel()
-        if not work.cancelled():
-            work.result()
+        # Unlike a task's, a scope's cancellation holds until the scope is left. A library that
+        # swallows one cancellation therefore cannot keep the request alive.
+        with anyio.CancelScope() as work:
+            listener = asyncio.create_task(cancel_on_disconnect())
+            try:
+                await self._handler(lambda response: response(scope, never, send))
+            finally:
+                listener.cancel()

@@ -9,6 +9,7 @@ import logging
 import time
 from contextlib import suppress
 
+import anyio
 from redis import RedisError
 
 from common.broker.gateway_side import Delivery, GatewayBroker
@@ -92,8 +93,8 @@ class Relay:
         """Makes sure that no open request hangs, whatever has died or been lost."""
         last_answer = time.monotonic()
         while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._watch_now.wait(), _WATCH_SECONDS)
+            with anyio.move_on_after(_WATCH_SECONDS):
+                await self._watch_now.wait()
             self._watch_now.clear()
             try:
                 await self._look_after_requests()

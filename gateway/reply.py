@@ -8,6 +8,8 @@ from common.messages import Failed, Finished, Job, Tokens
 from gateway.metrics import GatewayMetrics
 from gateway.relay import Mailbox
 
+_STATUS = {"worker_error": 500, "context_length_exceeded": 400}
+
 
 class Reply:
     def __init__(
@@ -34,7 +36,7 @@ class Reply:
                     yield event.text
             self.has_ended_in_redis = True
             if isinstance(event, Failed):
-                status = 500 if event.code == "worker_error" else 503
+                status = _STATUS.get(event.code, 503)
                 raise RequestError(event.message, status=status, code=event.code)
         except RequestError:
             self.outcome = "error"

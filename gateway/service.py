@@ -1,9 +1,10 @@
 """The path of every request through the gateway: reserve, tokenize, enqueue, follow, let go."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+
+import anyio
 
 from common.broker.connection import connect_async
 from common.broker.gateway_side import GatewayBroker
@@ -30,12 +31,11 @@ class Service:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.TaskGroup() as group:
-                duties = (self._relay.listen(), self._relay.watch(), self.catalog.keep_fresh())
-                tasks = [group.create_task(duty) for duty in duties]
+            async with anyio.create_task_group() as duties:
+                for duty in (self._relay.listen, self._relay.watch, self.catalog.keep_fresh):
+                    duties.start_soon(duty)
                 yield
-                for task in tasks:
-                    task.cancel()
+                duties.cancel_scope.cancel()
         finally:
             await self._encoders.close()
             await self.broker.close()
@@ -51,8 +51,10 @@ class Service:
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Reply]:
         """Queues a request. Leaving the block before the reply has ended cancels it."""
         arrived_at = time.monotonic()
-        card_id, card = await self.catalog.find(request.model)
-        await self._reserve(request.id, card.name)
+        # A call to Redis is never cut short: its effect would be unknown, and so not undone.
+        with anyio.CancelScope(shield=True):
+            card_id, card = await self.catalog.find(request.model)
+            await self._reserve(request.id, card.name)
         reply = None
         try:
             mailbox = self._relay.open(request.id)
@@ -60,7 +62,8 @@ class Service:
             job = request.to_job(tokens, card, self.config.sampling_defaults)
             if self._farewell:
                 raise self._farewell
-            await self.broker.enqueue(job, card.queue)
+            with anyio.CancelScope(shield=True):
+                await self.broker.enqueue(job, card.queue)
             reply = Reply(job, card.name, mailbox, self.metrics, arrived_at)
             with self.metrics.open_requests.labels(card.name).track_inprogress():
                 yield reply
@@ -70,8 +73,8 @@ class Service:
                 seconds = time.monotonic() - arrived_at
                 self.metrics.count_request(card.name, reply.outcome or "disconnect", seconds)
             if not (reply and reply.has_ended_in_redis):
-                # Shielded, since this often runs because the task is being cancelled.
-                await asyncio.shield(self._relay.abandon(request.id))
+                with anyio.CancelScope(shield=True):
+                    await self._relay.abandon(request.id)
 
     async def _reserve(self, request_id: str, model: str) -> None:
         if not await self.broker.reserve(request_id, model):

@@ -3,7 +3,9 @@
 import argparse
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from common.errors import SetupError
@@ -11,6 +13,8 @@ from common.errors import SetupError
 _Value = TypeVar("_Value")
 _Settings = TypeVar("_Settings")
 _Number = TypeVar("_Number", int, float)
+
+_YES, _NO = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,12 +122,15 @@ def word_or(words: Mapping[str, Any], parse: Callable[[str], _Value]) -> Callabl
 
 
 def switch(text: str) -> bool:
-    return choice("true", "false", "1", "0", "yes", "no", "on", "off")(text) in (
-        *("true", "1", "yes", "on"),
-    )
+    return choice(*_YES, *_NO)(text) in _YES
 
 
 def not_empty(text: str) -> str:
     if not text.strip():
         raise ValueError("some text")
     return text
+
+
+def expand(text: str) -> Path:
+    """As a shell does: a `~name` that is no user's stays as it is, where `Path` would raise."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.flags import choice, not_empty, number, setting, switch, word_or
+from paceline.flags import choice, expand, not_empty, number, setting, switch, word_or
 from worker.config import KV_TYPES, FlashAttention, Speculate
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
@@ -20,7 +20,7 @@ _fraction = number(float, 0, 1)
 
 
 def _path(text: str) -> Path:
-    return Path(not_empty(text)).expanduser()
+    return expand(not_empty(text))
 
 
 def _devices(text: str) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ import httpx2
 from common.broker.connection import connect
 from common.errors import SetupError
 from gateway.server import url_of
-from paceline.redis_server import private_redis_command
+from paceline.redis_server import last_log_line, private_redis_command
 from paceline.supervisor import Child, Supervisor
 from worker.naming import is_name_of
 
@@ -54,7 +54,10 @@ class Stack:
             raise SetupError(f"{path} is too long for a socket: set TMPDIR to a shorter folder")
         url = f"unix://{quote(str(path))}"
         redis = Child("Redis", private_redis_command(path), self._environment)
-        supervisor.start(redis, partial(_answers, url))
+        try:
+            supervisor.start(redis, partial(_answers, url))
+        except SetupError as error:
+            raise SetupError(f"{error}: {last_log_line(path) or 'it logged nothing'}") from None
         return url
 
     def _child(self, name: str, *arguments: str) -> Child:

@@ -28,8 +28,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     target_reference = parse_reference(settings.model or DEFAULT_TARGET)
     draft_text = settings.draft_model or (None if settings.model else DEFAULT_DRAFT)
     draft_reference = parse_reference(draft_text) if draft_text else None
-    longest = {"auto": settings.draft_max, "off": 0}.get(str(settings.speculate))
-    longest = int(settings.speculate) if longest is None else longest
+    longest = _longest_draft(settings)
     _check(settings, has_draft=draft_reference is not None)
 
     target = ModelConfig(
@@ -51,12 +50,19 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     if draft_reference and longest:
         draft = _draft_config(settings, target, pull(draft_reference, cache))
     return WorkerConfig(
-        model_name=settings.alias or target_reference.name,
+        # A file's name need not be UTF-8, but JSON must.
+        model_name=os.fsencode(settings.alias or target_reference.name).decode(errors="replace"),
         target=target,
         draft=draft,
         speculate=settings.speculate if longest else "off",
         draft_max=settings.draft_max,
     )
+
+
+def _longest_draft(settings: WorkerSettings) -> int:
+    if isinstance(settings.speculate, int):
+        return settings.speculate
+    return settings.draft_max if settings.speculate == "auto" else 0
 
 
 def _draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> ModelConfig:

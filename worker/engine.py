@@ -5,6 +5,8 @@ The engine does no I/O and starts no thread. It takes jobs and cancels, and give
 
 import logging
 
+from msgspec.structs import replace
+
 from common.messages import Ending, Event, Failed, Finished, Job, SlotReport, Timings, Tokens
 from worker import scheduler
 from worker.costs import Clock
@@ -46,9 +48,12 @@ class Engine:
 
     def admit(self, job: Job) -> None:
         """Puts a job into a free slot, of which there must be one."""
-        if problem := self._problem_with(job):
-            self._events.append((job.id, Failed("worker_error", f"Cannot run this job: {problem}")))
+        if refusal := self._refusal_of(job):
+            self._events.append((job.id, refusal))
             return
+        # The job may have been queued for a worker with a larger pool.
+        room = self._target.model.cells - len(job.prompt)
+        job = replace(job, max_tokens=min(job.max_tokens, room))
         index = min(set(range(self._slot_count)) - {slot.index for slot in self._slots.values()})
         self._slots[job.id] = Slot(index, job, self._lexicon, self._clock())
         self._share_cells()
@@ -166,16 +171,17 @@ class Engine:
             accepted=slot.accepted,
         )
 
-    def _problem_with(self, job: Job) -> str | None:
+    def _refusal_of(self, job: Job) -> Failed | None:
         """A gateway checks all this. But one bad job must not take its batch mates with it."""
         model = self._target.model
+        if len(job.prompt) >= model.cells:
+            counts = f"{len(job.prompt)} tokens, but the worker's context holds {model.cells}"
+            return Failed("context_length_exceeded", f"The prompt has {counts}, reply included.")
         if not job.prompt or job.max_tokens < 1 or "" in job.stop:
-            return "it has no prompt, no room for a reply, or an empty stop string."
-        if (needed := len(job.prompt) + job.max_tokens) > model.cells:
-            return f"it needs {needed} KV cells, and this worker has {model.cells}."
+            return Failed("worker_error", "The job has an empty prompt, reply or stop string.")
         ids = [*job.prompt, *job.sampling.logit_bias, *job.sampling.banned]
         if min(ids) < 0 or max(ids) >= model.vocabulary_size:
-            return "it has a token id outside the vocabulary."
+            return Failed("worker_error", "The job has a token id outside the vocabulary.")
         return None
 
 

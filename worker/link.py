@@ -17,7 +17,6 @@ from common.broker.worker_side import COURTESY_SECONDS, Entry, WorkerBroker
 from common.messages import Event, Failed, Job, SlotReport
 from worker.inbox import Inbox
 
-_BEATS_PER_LEASE = 5
 _RETRY_SECONDS = 0.2
 _LISTEN_SECONDS = 1.0
 
@@ -121,7 +120,7 @@ class Link:
         """Does all that is due. Returns the time until more is."""
         if time.monotonic() >= self._next_beat:
             self._broker.heartbeat(self._reported, self._metrics())
-            self._next_beat = time.monotonic() + self._broker.lease_seconds / _BEATS_PER_LEASE
+            self._next_beat = time.monotonic() + self._broker.beat_seconds
             self._queue_may_have_jobs.set()
         self._commit()
         if self._room() and self._queue_may_have_jobs.is_set():

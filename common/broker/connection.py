@@ -9,7 +9,7 @@ import redis.asyncio
 from common.errors import SetupError
 
 TIMEOUT_SECONDS = 5.0
-_OLDEST_SERVER = (6, 2)
+OLDEST_SERVER = "6.2"
 _ASYNC_CONNECTIONS = 32
 
 # Clients come from `from_url`, which never retries: a blind retry can run a command twice.
@@ -30,9 +30,16 @@ def connect(url: str) -> redis.Redis:
         version = str(client.info("server")["redis_version"])
     except (redis.RedisError, TypeError) as error:
         raise SetupError(f"cannot reach Redis at {_without_secrets(url)}: {error}") from None
-    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_SERVER:
-        raise SetupError(f"Redis at {_without_secrets(url)} is {version}; Paceline needs 6.2")
+    if not is_new_enough(version):
+        raise SetupError(
+            f"Redis at {_without_secrets(url)} is {version}; Paceline needs {OLDEST_SERVER}"
+        )
     return client
+
+
+def is_new_enough(version: str) -> bool:
+    found, oldest = ([int(n) for n in text.split(".")[:2]] for text in (version, OLDEST_SERVER))
+    return found >= oldest
 
 
 def connect_async(url: str) -> redis.asyncio.Redis:

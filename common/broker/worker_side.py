@@ -11,11 +11,14 @@ from common.broker import rq_records, scripts
 from common.card import ModelCard
 from common.messages import Event, SlotReport, Tokens, WorkerReport, encode, outcome_of
 
-LEASE_SECONDS = 5.0
+LEASE_SECONDS = 4.0
+_BEATS_PER_LEASE = 4
+# How long a worker whose lease has run out has to come back, in beats.
+_GRACE_BEATS = 1.5
 # How long a new job is left to a worker that has less to do.
 COURTESY_SECONDS = 0.02
 # How long jobs wait after a queue's last worker has gone, in leases: enough for a restart.
-_PATIENCE_LEASES = 4
+_PATIENCE_LEASES = 5
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -45,7 +48,8 @@ class WorkerBroker:
         self, client: redis.Redis, name: str, card: ModelCard, lease_seconds: float = LEASE_SECONDS
     ) -> None:
         self.name = name
-        self.lease_seconds = lease_seconds
+        self.beat_seconds = lease_seconds / _BEATS_PER_LEASE
+        self._lease_seconds = lease_seconds
         self._client = client
         self._model, self._queue = card.name, card.queue
         self._card_id, self._packed_card = card.pack()
@@ -61,7 +65,7 @@ class WorkerBroker:
             "report": self._report(slots),
             "metrics": metrics,
             "record": self._record | {"last_heartbeat": rq_records.timestamp()},
-            "patience": self.lease_seconds * _PATIENCE_LEASES,
+            "patience": self._lease_seconds * _PATIENCE_LEASES,
         }
         if not self._run("heartbeat", arguments):
             self._run("heartbeat", arguments, self._packed_card)
@@ -70,6 +74,7 @@ class WorkerBroker:
         arguments = {
             "room": room,
             "held": list(held),
+            "grace": self.beat_seconds * _GRACE_BEATS,
             "courtesy": COURTESY_SECONDS,
             "timestamp": rq_records.timestamp(),
         }
@@ -98,5 +103,5 @@ class WorkerBroker:
         return encode(report).decode()
 
     def _run(self, script: str, arguments: dict[str, Any], *binary: bytes) -> Any:
-        identity = {"worker": self.name, "queue": self._queue, "lease": self.lease_seconds}
+        identity = {"worker": self.name, "queue": self._queue, "lease": self._lease_seconds}
         return self._scripts[script](args=[encode(identity | arguments), *binary])

@@ -13,7 +13,7 @@ from gateway.request import ChatPrompt, GenerationRequest, Prompt, RawPrompt
 
 _MOST_STOPS = 64
 _LONGEST_STOP = 1024
-_MOST_BIASES = 4096
+_MOST_ITEMS = 4096  # of a list or object, and of all messages' parts together
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _ROLES = {"developer": "system", **{r: r for r in ("system", "user", "assistant", "tool")}}
 
@@ -40,6 +40,16 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "chat_template_kwargs": ({},),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
+    "structured_outputs": ({},),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "include_stop_str_in_output": (False,),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
     "min_tokens": (0,),
     "stop_token_ids": ([],),
     "typical_p": (1,),
@@ -117,14 +127,14 @@ class OpenAiRequest:
 
 
 def parse_chat(body: dict[str, Any]) -> OpenAiRequest:
-    fields = _without_nulls(body)
+    fields = _given_fields(body)
     messages = _convert(fields, _Chat).messages
     prompt = ChatPrompt([_message(m, f"messages[{i}]") for i, m in enumerate(messages)])
     return _request(fields, prompt, "chatcmpl")
 
 
 def parse_completion(body: dict[str, Any]) -> OpenAiRequest:
-    fields = _without_nulls(body)
+    fields = _given_fields(body)
     match _convert(fields, _Completion).prompt:
         case str(text) | [str(text)]:
             return _request(fields, RawPrompt(text), "cmpl")
@@ -214,8 +224,6 @@ def _stops(stop: str | list[str | None]) -> list[str]:
 
 def _bias(entries: dict[str, Any] | list[tuple[Any, Any]]) -> dict[str, Any]:
     """Takes OpenAI's object, or llama-server's pairs. A bias of `false` bans the token."""
-    if len(entries) > _MOST_BIASES:
-        raise _invalid("logit_bias", f"takes up to {_MOST_BIASES} entries")
     bias, banned = {}, []
     for key, value in entries.items() if isinstance(entries, dict) else entries:
         try:
@@ -231,7 +239,15 @@ def _bias(entries: dict[str, Any] | list[tuple[Any, Any]]) -> dict[str, Any]:
     return {"logit_bias": bias, "banned": banned}
 
 
-def _without_nulls(body: dict[str, Any]) -> dict[str, Any]:
+def _given_fields(body: dict[str, Any]) -> dict[str, Any]:
+    """Drops nulls. Refuses long lists first, since walking them would stall every stream."""
+    for name in ("messages", "prompt", "stop", "logit_bias"):
+        if isinstance(body.get(name), list | dict) and len(body[name]) > _MOST_ITEMS:
+            raise _invalid(name, f"takes up to {_MOST_ITEMS} entries")
+    if isinstance(messages := body.get("messages"), list):
+        contents = (message.get("content") for message in messages if isinstance(message, dict))
+        if sum(len(content) for content in contents if isinstance(content, list)) > _MOST_ITEMS:
+            raise _invalid("messages", f"takes up to {_MOST_ITEMS} content parts in all")
     return {name: value for name, value in body.items() if value is not None}
 
 

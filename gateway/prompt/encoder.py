@@ -14,7 +14,7 @@ from gguf import TokenType
 
 from common.card import ModelCard
 from common.errors import RequestError
-from common.gguf_header import GgufHeader
+from common.gguf_header import PREPEND_SCHEME_KEY, GgufHeader
 from common.vocabulary import Vocabulary
 from gateway.prompt.template import ChatTemplate
 from gateway.request import ChatPrompt, Prompt, too_long
@@ -40,10 +40,14 @@ class PromptEncoder:
         ]
         for token in tags:
             types[token] = TokenType.CONTROL
-        vocabulary = Vocabulary(
-            header.with_integers("tokenizer.ggml.token_type", types) if tags else header
-        )
-        self._vocabulary = vocabulary
+        if tags:
+            header = header.with_value("tokenizer.ggml.token_type", types)
+        # llama.cpp's SentencePiece puts a space after every marker, whatever the scheme says.
+        self._has_one_leading_space = header.get(PREPEND_SCHEME_KEY) == "first"
+        if self._has_one_leading_space:
+            header = header.with_value("tokenizer.ggml.add_space_prefix", False)
+            header = header.with_value(PREPEND_SCHEME_KEY, "never")
+        self._vocabulary = vocabulary = Vocabulary(header)
 
         self._markers = {
             vocabulary.text(token): token
@@ -63,10 +67,13 @@ class PromptEncoder:
             masks = self._masks_for(prompt.messages)
             text = self._template.render([self._masked(m, masks) for m in prompt.messages])
             self._refuse_hopeless(prompt, text)
-            tokens = self._tokenize_chat(text, {ord(mask): chr(c) for c, mask in masks.items()})
+            unmasks = {ord(mask): chr(code) for code, mask in masks.items()}
+            tokens = self._tokenize_chat(self._with_leading_space(text), unmasks)
         else:
             self._refuse_hopeless(prompt, prompt.text)
-            tokens = self._vocabulary.tokenize(prompt.text, parse_control=True)
+            tokens = self._vocabulary.tokenize(
+                self._with_leading_space(prompt.text), parse_control=True
+            )
         bos = self._vocabulary.bos
         if self._vocabulary.adds_bos and bos is not None and tokens[:1] != [bos]:
             tokens.insert(0, bos)
@@ -83,6 +90,10 @@ class PromptEncoder:
             for token in (self._vocabulary.bos, self._vocabulary.eos)
         )
         return ChatTemplate(self._card.chat_template, bos, eos)
+
+    def _with_leading_space(self, text: str) -> str:
+        needs_one = text[:1] not in ("", " ", "\u2581") and not self._any_marker.match(text)
+        return f" {text}" if self._has_one_leading_space and needs_one else text
 
     def _refuse_hopeless(self, prompt: Prompt, text: str) -> None:
         """Megabytes of text would take seconds to count exactly."""

@@ -18,6 +18,10 @@ _REQUIRED = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "max_position_embeddings", "rms_norm_eps"),
 )
+_LAYER = (
+    *("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output"),
+    *("ffn_norm", "ffn_gate", "ffn_up", "ffn_down"),
+)
 
 
 class Checkpoint:
@@ -61,9 +65,12 @@ class Checkpoint:
 
     def write_gguf(self, path: Path) -> None:
         writer = gguf.GGUFWriter(path, "llama")
-        self._describe(writer)
-        self._tokenizer.describe(writer)
-        tensors = self._tensors()
+        try:
+            self._describe(writer)
+            self._tokenizer.describe(writer)
+            tensors = self._tensors()
+        except KeyError as key:
+            raise SetupError(f"cannot convert {self.name}: its description lacks {key}") from None
         for name, tensor in tensors.items():
             stored = tensor.stored
             writer.add_tensor_info(name, stored.shape, stored.dtype, stored.nbytes, tensor.kind)
@@ -96,7 +103,7 @@ class Checkpoint:
             writer.add_rope_scaling_factor(self._rope["factor"])
         for key, add in (
             ("temperature", writer.add_sampling_temp),
-            ("top_k", writer.add_sampling_top_k),
+            ("top_k", lambda count: writer.add_sampling_top_k(int(count))),
             ("top_p", writer.add_sampling_top_p),
             ("min_p", writer.add_sampling_min_p),
             ("repetition_penalty", writer.add_sampling_penalty_repeat),
@@ -119,8 +126,16 @@ class Checkpoint:
                     )
                 # llama.cpp computes with vectors in float32 only.
                 tensors[name] = _float32(tensor.as_float32()) if tensor.stored.ndim == 1 else tensor
-        if self._config.get("tie_word_embeddings") and "token_embd.weight" in tensors:
+        needed = ["token_embd", "output_norm"]
+        needed += [
+            f"blk.{n}.{part}" for n in range(self._config["num_hidden_layers"]) for part in _LAYER
+        ]
+        if self._config.get("tie_word_embeddings"):
             tensors.pop("output.weight", None)
+        else:
+            needed.append("output")
+        if missing := [name for name in needed if f"{name}.weight" not in tensors]:
+            raise SetupError(f"cannot convert {self.name}: its weights lack {missing[0]}")
         if self._rope_type == "llama3":
             tensors["rope_freqs.weight"] = _float32(self._llama3_frequency_divisors())
         return tensors

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
 from common.errors import SetupError
+from common.gguf_header import PREPEND_SCHEME_KEY
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+"
@@ -112,8 +113,9 @@ class Tokenizer:
         if self._pre_tokenizer is None:
             writer.add_tokenizer_model("llama")
             writer.add_token_scores(self._scores)
-            adds_space = self._options.get("add_prefix_space")
-            writer.add_add_space_prefix(self._adds_space if adds_space is None else adds_space)
+            scheme = self._prepend_scheme()
+            writer.add_add_space_prefix(scheme != "never")
+            writer.add_string(PREPEND_SCHEME_KEY, scheme)
         else:
             merges = self._definition["model"]["merges"]
             writer.add_tokenizer_model("gpt2")
@@ -127,6 +129,18 @@ class Tokenizer:
             writer.add_chat_template(template_file.read_text(encoding="utf-8"))
         elif self._options.get("chat_template"):
             writer.add_chat_template(self._options["chat_template"])
+
+    def _prepend_scheme(self) -> str:
+        """Where SentencePiece's leading space goes: "always" means after each marker too."""
+        for step in self._splitters():
+            if step.get("type") == "Metaspace" and "prepend_scheme" in step:
+                return str(step["prepend_scheme"])
+        if not self._adds_space or self._options.get("add_prefix_space") is False:
+            return "never"
+        # An older tokenizer.json adds the space in its normalizer, whatever `legacy` says.
+        return (
+            "first" if self._options.get("legacy") is False and not self._definition else "always"
+        )
 
     def _describe_special_tokens(self, writer: gguf.GGUFWriter) -> None:
         for token in self._special("bos")[:1]:

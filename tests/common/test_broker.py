@@ -180,10 +180,23 @@ def test_a_queued_request_fails_once_no_worker_has_come_back(fleet):
     assert (fleet.events("a")[0].code, fleet.queue.count) == ("no_worker", 0)
 
 
-def test_a_request_that_an_operator_removes_with_rq_fails(fleet):
+def test_a_worker_that_beats_again_after_a_stall_of_redis_keeps_its_request(fleet):
+    worker = fleet.worker("w")
+    fleet.enqueue("a")
+    worker.claim(1, [])
+    for _ in range(2):
+        fleet.redis.delete(key("report", "w"))  # as when its lease ran out during the stall
+        assert fleet.run(fleet.gateway.watch(["a", "a"])) == [0, 0]
+        worker.heartbeat(SLOTS, "")
+        assert not fleet.redis.hexists(key("request", "a"), "missed_at")
+    assert commit(worker, "a", Tokens([1], "x")) == []
+
+
+@pytest.mark.parametrize("how", ["empty", "cancel"])
+def test_a_request_that_an_operator_removes_with_rq_fails(fleet, how):
     fleet.worker("w")
     fleet.enqueue("a")
-    fleet.queue.empty()
+    fleet.queue.empty() if how == "empty" else fleet.queue.fetch_job("a").cancel()
     fleet.run(fleet.gateway.watch(["a"]))
     assert fleet.events("a")[0].code == "request_lost"
 

@@ -90,7 +90,7 @@ def test_characters_that_span_tokens_arrive_whole_wherever_the_reply_is_cut(gate
     assert Stream(gateway, chat()).finish().text == FAMILY
 
 
-@pytest.mark.parametrize(("words", "count"), [(3000, "3030"), (2_000_000, r"at least \d+")])
+@pytest.mark.parametrize(("words", "count"), [(3000, "3030"), (1_000_000, r"at least \d+")])
 def test_a_prompt_that_is_too_long_is_a_400_with_both_counts(gateway, worker, words, count):
     with pytest.raises(openai.BadRequestError, match=rf"{count} tokens.* holds 2048") as caught:
         gateway.sdk.chat.completions.create(model="x", messages=user(" cat" * words), stream=True)
@@ -116,7 +116,7 @@ def test_filling_the_context_ends_with_length(gateway, worker):
         (b'{"messages": [{"role": "user", "content": "\\ud83d"}]}', 400),
         (b'{"a":' + b"[" * 100_000, 400),
         (b'{"messages": [{"role": "user", "content": "x"}], "temperature": 1e999}', 400),
-        (b" " * (16 * 2**20 + 1), 413),
+        (b" " * (8 * 2**20 + 1), 413),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -196,10 +196,16 @@ def test_health_says_why_no_request_could_be_served(gateway, start_worker):
 
 def test_with_two_models_the_name_picks_one(gateway, start_worker):
     start_worker().say("One.")
-    start_worker(name="other").say("Two.")
+    other = start_worker(name="other")
+    other.say("Two.")
     assert Stream(gateway, chat(model="other")).finish().text == "Two."
     with pytest.raises(openai.NotFoundError, match="other, scripted"):
         gateway.sdk.chat.completions.create(model="gpt", messages=user("Hi"))
+
+    other.stop()
+    gateway.wait_for_workers(1)
+    assert gateway.http.post(CHAT, json=chat(model="other")).status_code == 503
+    assert Stream(gateway, chat(model="gpt")).finish().text == "One."
 
 
 def test_both_metrics_pages_count_a_request(gateway, worker):

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from paceline.redis_server import find_redis_server
 from tests.support.processes import Process, Server, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.waiting import wait_for
@@ -116,6 +117,8 @@ def assert_one_line(done, pattern):
         ("up -ctv q8_0 -fa off", "needs flash attention"),
         ("up -devd NOPE7", "no device 'NOPE7'; this build has"),
         ("up -m models/missing.gguf", "no model at models/missing.gguf"),
+        ("up -m ~nobody-here/m.gguf", "no model at ~nobody-here"),
+        (f"pull {'x' * 300}", "File name too long"),
         ("up -m TINY --speculate 3", "needs a draft model"),
         ("up -m CUT", "is truncated"),
         ("up -m TINY -md SMALL", "does not share the target's vocabulary"),
@@ -141,6 +144,14 @@ def test_a_busy_port_gets_one_line(command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert_one_line(run_paceline(command, "--port", port), f"cannot listen on 127.0.0.1:{port}")
+
+
+def test_a_redis_that_is_too_old_is_passed_over(tmp_path, monkeypatch):
+    for name, version in (("redis-server", "6.0.16"), ("valkey-server", "8.1.0")):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho server v={version}")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert find_redis_server() == str(tmp_path / "valkey-server")
 
 
 def test_up_ends_with_the_line_of_a_worker_that_cannot_start(tiny_model):

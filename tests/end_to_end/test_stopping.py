@@ -1,5 +1,6 @@
 """Stop and disconnect in every phase. The test holds the worker's passes, to be exact."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,6 +37,32 @@ def test_no_pass_begins_after_a_cancel_and_all_is_free(gateway, worker, phase, h
     assert len(worker.target.passes) == passes + 1  # the one that was under way
     assert worker.target.used_cells == worker.draft.used_cells == 0
     assert gateway.busy_slots() == []
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_at_any_early_moment_leaves_nothing_open(gateway, worker, stream):
+    worker.hold()
+    blockers = [Stream(gateway, chat()) for _ in range(4)]  # so that the others stay queued
+    ids = [new_id() for _ in range(80)]
+    for number, request_id in enumerate(ids):
+        with send_on_raw_socket(gateway, chat(request_id=request_id, stream=stream)):
+            time.sleep(number * 50e-6)  # a sweep over reserving, tokenizing and queueing
+        gateway.http.get("/livez")
+    wait_for(lambda: {gateway.state_of(request_id) for request_id in ids} <= {None, "finished"})
+    assert not any(gateway.get(f"/v1/requests/{each.id}")["cancelled"] for each in blockers)
+
+
+def test_a_plain_request_that_leaves_the_queue_is_never_evaluated(gateway, start_worker):
+    worker = start_worker(slots=1)
+    worker.hold()
+    first, request_id = Stream(gateway, chat(max_tokens=1)), new_id()
+    with send_on_raw_socket(gateway, chat(request_id=request_id)):
+        wait_for(lambda: gateway.state_of(request_id) == "queued")
+    wait_for(lambda: gateway.state_of(request_id) == "finished")
+    worker.release()
+    first.finish()
+    assert Stream(gateway, chat(max_tokens=1)).finish().finish_reason == "length"
+    assert sum(span.position == 0 for spans in worker.target.passes for span in spans) == 2
 
 
 def test_a_stopped_stream_ends_cleanly_and_stopping_again_is_harmless(gateway, worker):

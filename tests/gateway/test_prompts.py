@@ -1,6 +1,7 @@
 """Chat prompts against the reference tokenizers: `tokenizers` and `sentencepiece`."""
 
 import asyncio
+import json
 import re
 from datetime import datetime
 
@@ -18,7 +19,9 @@ from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.pool import EncoderPool
 from gateway.prompt.template import ChatTemplate
 from gateway.request import ChatPrompt, RawPrompt
-from tests.support.checkpoints import TAGS, sentencepiece_model
+from paceline.models.pull import pull
+from paceline.models.reference import parse_reference
+from tests.support.checkpoints import TAGS, sentencepiece_model, write_checkpoint
 from tests.support.requests import user
 
 TEXTS = [
@@ -74,6 +77,36 @@ def test_a_sentencepiece_chat_gets_the_reference_ids(tiny_model, pieces, text):
     encoder = PromptEncoder(card_of(tiny_model, chat_template=template))
     first, second = pieces.encode([f"[INST] {text} [/INST] {text} ", f"[INST] {text} [/INST]"])
     assert encoder.encode(ChatPrompt(conversation(text)[1:])) == [1, *first, 2, 1, *second]
+
+
+@pytest.mark.parametrize("start", ["", "<s>"])
+@pytest.mark.parametrize("scheme", ["first", "never"])
+def test_a_sentencepiece_chat_follows_its_tokenizers_rule_for_the_leading_space(
+    tmp_path, pieces, scheme, start
+):
+    write_checkpoint(tmp_path / "model")
+    vocabulary = {pieces.id_to_piece(token): token for token in range(pieces.vocab_size())}
+    cuts = ([text[:n], text[n:]] for text in vocabulary for n in range(1, len(text)))
+    merges = [pair for pair in cuts if all(part in vocabulary for part in pair)]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    splitter = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    definition = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": vocabulary[text], "content": text, "special": True, **flags}
+            for text in ("<s>", "</s>")
+        ],
+        "pre_tokenizer": splitter,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True},
+    }
+    (tmp_path / "model/tokenizer.json").write_text(json.dumps(definition))
+    path = pull(parse_reference(f"{tmp_path}/model:F32"), tmp_path)
+    template = start + "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    encoder = PromptEncoder(card_of(path, chat_template=template))
+    reference = Tokenizer.from_str(json.dumps(definition)).compile()
+    for text in ("the object", " the name", "안녕 the\nclass"):
+        expected = reference.encode(f"{start}{text}</s>{text}</s>").ids
+        assert encoder.encode(ChatPrompt(user(text) * 2)) == ([] if start else [1]) + expected
 
 
 @pytest.mark.parametrize("role", ["system", "user", "tool", "assistant"])

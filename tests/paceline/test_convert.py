@@ -141,7 +141,7 @@ def test_a_sentencepiece_tokenizer_gives_the_ids_of_its_library(tiny_model):
 
 def test_the_checkpoints_own_sampling_and_end_tokens_are_kept(tmp_path):
     write_checkpoint(tmp_path / "model")
-    generation = {"temperature": 0.5, "top_k": 7, "eos_token_id": [2, 300]}
+    generation = {"temperature": 0.5, "top_k": 7.0, "eos_token_id": [2, 300]}
     (tmp_path / "model/generation_config.json").write_text(json.dumps(generation))
     header = GgufHeader.read(convert(tmp_path / "model"))
     assert ModelCard.of("m", header, 9).recommended_sampling == {"temperature": 0.5, "top_k": 7}
@@ -169,6 +169,19 @@ def test_other_tokenizers_need_a_gguf(tmp_path, small_checkpoint):
     for name in ("unigram", "words"):
         with pytest.raises(SetupError, match=r"a GGUF is needed: .*tokenizer"):
             convert(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("options", "lacking"),
+    [
+        ({"num_hidden_layers": 3}, "blk.2"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "original_max"),
+    ],
+)
+def test_what_a_checkpoint_lacks_is_named(tmp_path, options, lacking):
+    write_checkpoint(tmp_path / "model", **options)
+    with pytest.raises(SetupError, match=f"lack.*{lacking}"):
+        convert(tmp_path / "model")
 
 
 def test_cut_weights_are_named_and_nothing_is_cached(tmp_path):

@@ -162,8 +162,9 @@ def test_a_full_pool_pauses_the_younger_request_and_fails_none():
     assert "paceline_num_preemptions_total 1.0" in rig.engine.metrics.text()
 
 
-def test_a_request_may_fill_the_whole_pool():
-    result = Rig(draft=perfect(babble), cells=64).run(job(prompt=b"x" * 24, max_tokens=40))
+@pytest.mark.parametrize("max_tokens", [40, 5000])
+def test_a_request_may_fill_the_whole_pool_and_then_ends_with_length(max_tokens):
+    result = Rig(draft=perfect(babble), cells=64).run(job(prompt=b"x" * 24, max_tokens=max_tokens))
     assert (len(result.ids), result.ending.reason) == (40, "length")
 
 
@@ -185,7 +186,7 @@ def test_a_long_prompt_is_read_in_chunks_beside_a_running_stream():
     [
         job("bad", []),
         job("bad", [SIZE]),
-        job("bad", max_tokens=5000),
+        job("bad", b"x" * 4096),
         job("bad", logit_bias={SIZE: 1.0}),
         job("bad", banned=list(range(SIZE))),
     ],

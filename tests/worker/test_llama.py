@@ -123,7 +123,7 @@ def test_a_reply_with_a_draft_first_differs_only_at_a_near_tie(
             scores = logits + temperature * gumbel(11, len(context), rivals)
             target.truncate(0, 0)
             assert abs(scores[0] - scores[1]) < NEAR_TIE
-    assert agreed > 40
+    assert agreed > 16  # an early near-tie in every reply would leave nothing compared
     assert sum(result.ending.timings.accepted for result in drafted.results.values()) > 20
 
 

@@ -37,7 +37,7 @@ while #jobs < args.room do
   end
   call('LPOP', queue_key)
   if is_waiting then
-    call('HSET', key('request', id), 'state', 'running', 'worker', worker)
+    call('HSET', key('request', id), 'state', 'running', 'worker', worker, 'grace', args.grace)
     call('HSET', rq_key('job', id),
       'status', 'started', 'worker_name', worker, 'started_at', args.timestamp)
     lease(id, worker, args.queue, args.lease)

@@ -28,7 +28,7 @@ for _, execution in ipairs(call('ZRANGEBYSCORE', rq_key('leases', queue), 0, now
   local request = load(id)
   if not is_owner(owner, request) then
     call('ZREM', rq_key('leases', queue), execution)
-  elseif not is_alive(owner) then
+  elseif is_orphaned(request) then
     give_up(request, 'worker_lost')
   end
 end

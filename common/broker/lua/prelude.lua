@@ -22,6 +22,14 @@ end
 
 local function is_alive(worker) return call('EXISTS', key('report', worker)) == 1 end
 
+-- A stall of Redis itself lets every lease run out. So a running request counts as orphaned only
+-- when its worker has also let the chance to beat again pass.
+local function is_orphaned(request)
+  if is_alive(request.worker) then return false end
+  call('HSETNX', key('request', request.id), 'missed_at', now())
+  return request.missed_at ~= nil and now() - request.missed_at > tonumber(request.grace)
+end
+
 local function is_owner(worker, request)
   return request.state == 'running' and request.worker == worker
 end
@@ -64,6 +72,7 @@ local function lease(id, worker, queue, seconds)
       rq_key('worker_executions', worker), rq_key('execution', execution)}) do
     call('EXPIRE', name, OPEN_SECONDS)
   end
+  call('HDEL', key('request', id), 'missed_at')
   keep_open(id)
 end
 

@@ -3,10 +3,10 @@
 local last_events = {}
 for i, id in ipairs(args.ids) do
   local request = load(id)
-  if request.state == 'running' and not is_alive(request.worker) then
+  if request.state == 'running' and is_orphaned(request) then
     give_up(request, 'worker_lost')
-  elseif request.state == 'queued' and call('EXISTS', rq_key('job', id)) == 0 then
-    give_up(request, 'request_lost')
+  elseif request.state == 'queued' and call('HGET', rq_key('job', id), 'status') ~= 'queued' then
+    give_up(request, 'request_lost') -- deleted or cancelled through RQ
   elseif request.state == 'queued' and call('EXISTS', key('served', request.queue)) == 0 then
     give_up(request, 'no_worker')
   elseif request.state ~= 'finished' then
