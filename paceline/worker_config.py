@@ -29,13 +29,13 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     draft_text = settings.draft_model or (None if settings.model else DEFAULT_DRAFT)
     draft_reference = parse_reference(draft_text) if draft_text else None
     longest = _longest_draft(settings)
-    _check(settings, has_draft=draft_reference is not None)
+    _check(settings)
 
     target = ModelConfig(
         path=pull(target_reference, cache),
         cells=settings.cells,
         sequences=settings.slots,
-        max_outputs=settings.slots * (1 + longest if draft_reference else 1),
+        max_outputs=settings.slots * (1 + longest),
         batch_size=settings.batch_size,
         micro_batch_size=settings.micro_batch_size,
         threads=settings.threads or usable_cores(),
@@ -81,9 +81,7 @@ def _draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> 
     )
 
 
-def _check(settings: WorkerSettings, *, has_draft: bool) -> None:
-    if isinstance(settings.speculate, int) and not has_draft:
-        raise SetupError(f"--speculate {settings.speculate} needs a draft model: add -md")
+def _check(settings: WorkerSettings) -> None:
     for flag, kind in (("-ctv", settings.value_type), ("-ctvd", settings.draft_value_type)):
         if settings.flash_attention == "off" and kind and kind not in _UNQUANTIZED:
             raise SetupError(f"{flag} {kind} needs flash attention, which -fa off forbids")

@@ -14,6 +14,7 @@ from worker.kv import Feed, KvPool
 from worker.metrics import WorkerMetrics
 from worker.model import Logits
 from worker.slot import Lexicon, Slot
+from worker.speculation.proposal import Guess
 from worker.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
@@ -99,7 +100,7 @@ class Engine:
             )
         return reports
 
-    def _draft(self, decoding: list[Slot], running: list[Slot]) -> dict[Slot, list[int]]:
+    def _draft(self, decoding: list[Slot], running: list[Slot]) -> dict[Slot, list[Guess]]:
         if self._speculator is None or not decoding:
             return {}
         # Drafts get only what is spare: no request is ever paused for their sake.
@@ -107,25 +108,26 @@ class Engine:
         room = min(scheduler.spare_cells(running, self._target), spare_outputs)
         return self._speculator.propose(decoding, room, prompts_wait=len(running) > len(decoding))
 
-    def _commit(self, slot: Slot, rows: Logits, draft: list[int]) -> None:
+    def _commit(self, slot: Slot, rows: Logits, draft: list[Guess]) -> None:
         """Accept if equal. Each row gives the target's own token; the next row is valid only if
         the draft held that same token. So the reply never depends on what was drafted."""
         known, text, accepted = len(slot.tokens), "", 0
-        for row, drafted in zip(rows, [*draft, None], strict=True):
+        for row, guess in zip(rows, [*draft, None], strict=True):
             try:
                 token = slot.sampler.pick(row, slot.tokens)
             except ValueError as error:
                 return self._end(slot, Failed("worker_error", f"Cannot sample: {error}"))
             text += slot.append(token)
-            accepted += token == drafted
-            if token != drafted or slot.finish_reason:
+            is_accepted = guess is not None and guess.token == token
+            accepted += is_accepted
+            if not is_accepted or slot.finish_reason:
                 break
 
         assert slot.sequence is not None
         self._target.roll_back(slot.sequence, len(slot.tokens) - 1)
         if self._speculator:
             self._speculator.settle(slot, known)
-            self.metrics.count_draft(self._speculator.drafter_name, len(draft), accepted)
+        self.metrics.count_draft([guess.drafter for guess in draft], accepted)
         slot.proposed += len(draft)
         slot.accepted += accepted
         if slot.first_token_at is None:
@@ -185,8 +187,8 @@ class Engine:
         return None
 
 
-def _feed(slot: Slot, count: int, draft: list[int]) -> Feed:
+def _feed(slot: Slot, count: int, draft: list[Guess]) -> Feed:
     """A slot's next `count` unread tokens and its draft. Logits start at its newest token."""
     assert slot.sequence is not None
-    tokens = slot.tokens[slot.cells : slot.cells + count] + draft
+    tokens = slot.tokens[slot.cells : slot.cells + count] + [guess.token for guess in draft]
     return Feed(slot.sequence, tokens, outputs=1 + len(draft) if count == slot.unread else 0)

@@ -42,10 +42,11 @@ class WorkerMetrics:
     def count_tokens(self, count: int) -> None:
         self._generated.inc(count)
 
-    def count_draft(self, drafter: str, proposed: int, accepted: int) -> None:
-        if proposed:
-            self._proposed.labels(drafter).inc(proposed)
-            self._accepted.labels(drafter).inc(accepted)
+    def count_draft(self, drafters: list[str], accepted: int) -> None:
+        """Takes the drafter of each verified token. The first `accepted` of them were kept."""
+        for drafter in set(drafters):
+            self._proposed.labels(drafter).inc(drafters.count(drafter))
+            self._accepted.labels(drafter).inc(drafters[:accepted].count(drafter))
 
     def count_pause(self) -> None:
         self._pauses.inc()

@@ -22,9 +22,9 @@ from worker.llama.model import LlamaModel
 from worker.loop import serve
 from worker.naming import new_name
 from worker.slot import Lexicon
-from worker.speculation.draft_model import DraftModel
-from worker.speculation.planner import CostPlanner, FixedPlanner, Planner
-from worker.speculation.speculator import Speculator
+from worker.speculation.speculator import build_speculator
+
+_RECURRENT = "is recurrent, and cannot take back a rejected token"
 
 log = logging.getLogger(__name__)
 
@@ -42,19 +42,21 @@ def run_worker(config: WorkerConfig, client: redis.Redis) -> None:
 def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     header = GgufHeader.read(config.target.path)
     target = LlamaModel(config.target)
-    draft, no_draft_reason = _load_draft(config, target)
+    speculate = config.speculate if target.can_roll_back else "off"
+    draft = None if speculate == "off" else _load_draft(config, target)
     vocabulary = Vocabulary(header)
     log.info("target: %s", _describe(config.target, target))
 
     log.info("measuring what a pass costs, which takes a few seconds")
-    plans_by_cost = draft is not None and config.speculate == "auto"
-    pool = _measured_pool(target, config, FINE_ROWS if plans_by_cost else COARSE_ROWS)
-    if draft and config.draft:
-        log.info("draft model: %s", _describe(config.draft, draft))
-        speculator = _speculator(config, pool, _measured_pool(draft, config, COARSE_ROWS))
-    else:
-        log.info("nothing will draft: %s", no_draft_reason)
+    pool = _measured_pool(target, config, FINE_ROWS if speculate == "auto" else COARSE_ROWS)
+    if speculate == "off":
+        reason = "speculation is off" if config.speculate == "off" else f"the target {_RECURRENT}"
+        log.info("nothing will draft: %s", reason)
         speculator = None
+    else:
+        draft_pool = _measured_pool(draft, config, COARSE_ROWS) if draft else None
+        speculator = build_speculator(speculate, config.draft_max, pool, draft_pool)
+        log.info("%s", _describe_drafting(config, pool, draft_pool))
 
     engine = Engine(
         target=pool,
@@ -69,19 +71,16 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     return engine, ModelCard.of(config.model_name, header, context_limit)
 
 
-def _load_draft(config: WorkerConfig, target: LlamaModel) -> tuple[LlamaModel | None, str]:
-    """The draft model, or why there is none."""
-    if config.speculate == "off":
-        return None, "speculation is off"
+def _load_draft(config: WorkerConfig, target: LlamaModel) -> LlamaModel | None:
     if config.draft is None:
-        return None, "there is no draft model (-md)"
-    if not target.can_roll_back:
-        return None, "the target is recurrent, and cannot take back a rejected token"
+        return None
     draft = LlamaModel(replace(config.draft, cells=target.cells))
     if not draft.can_roll_back:
+        log.warning("the draft model is not used: it %s", _RECURRENT)
         draft.close()
-        return None, "the draft model is recurrent, and cannot take back a rejected token"
-    return draft, ""
+        return None
+    log.info("draft model: %s", _describe(config.draft, draft))
+    return draft
 
 
 def _measured_pool(model: LlamaModel, config: WorkerConfig, row_counts: Sequence[int]) -> KvPool:
@@ -89,23 +88,17 @@ def _measured_pool(model: LlamaModel, config: WorkerConfig, row_counts: Sequence
     return KvPool(model, config.target.sequences, costs, time.perf_counter)
 
 
-def _speculator(config: WorkerConfig, target: KvPool, draft: KvPool) -> Speculator:
-    costs = target.costs
-    drafter = DraftModel(draft, costs, target.model.vocabulary_size)
-    planner: Planner
-    if isinstance(config.speculate, int):
-        planner, longest = FixedPlanner(), config.speculate
-        log.info("the draft model will propose %d tokens a step", longest)
-    else:
-        planner, longest = CostPlanner(costs, drafter), config.draft_max
-        log.info(
-            "the draft model will propose up to %d tokens a step, when that pays: its pass takes "
-            "%.1f ms, and the target's %s ms for 1, 2, 4 and 8 rows",
-            longest,
-            1000 * draft.costs.seconds(1),
-            ", ".join(f"{1000 * costs.seconds(rows):.1f}" for rows in (1, 2, 4, 8)),
-        )
-    return Speculator(drafter, planner, longest)
+def _describe_drafting(config: WorkerConfig, target: KvPool, draft: KvPool | None) -> str:
+    if config.speculate != "auto":
+        drafter = "the draft model" if draft else "lookup"
+        return f"{drafter} will propose {config.speculate} tokens a step"
+    times = ", ".join(f"{1000 * target.costs.seconds(rows):.1f}" for rows in (1, 2, 4, 8))
+    return (
+        f"{'lookup and the draft model' if draft else 'lookup'} will propose up to "
+        f"{config.draft_max} tokens a step, when that pays: a pass takes {times} ms for 1, 2, 4 "
+        "and 8 rows"
+        + (f", and the draft's {1000 * draft.costs.seconds(1):.1f} ms" if draft else "")
+    )
 
 
 def _describe(config: ModelConfig, model: LlamaModel) -> str:

@@ -60,7 +60,7 @@ def test_a_seed_gives_the_same_text_with_speculation_on_and_off(up, tiny_model):
 
 def test_up_restarts_each_child_that_dies(up):
     server = up()
-    assert "nothing will draft: there is no draft model" in server.output
+    assert ": lookup will propose" in server.output
     text = reply(server).text
     for word in ("worker", "gateway", "-server"):
         children = psutil.Process(server.process.pid).children()
@@ -119,7 +119,6 @@ def assert_one_line(done, pattern):
         ("up -m models/missing.gguf", "no model at models/missing.gguf"),
         ("up -m ~nobody-here/m.gguf", "no model at ~nobody-here"),
         (f"pull {'x' * 300}", "File name too long"),
-        ("up -m TINY --speculate 3", "needs a draft model"),
         ("up -m CUT", "is truncated"),
         ("up -m TINY -md SMALL", "does not share the target's vocabulary"),
         ("gateway --redis-url localhost", "not a Redis URL"),

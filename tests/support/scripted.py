@@ -14,9 +14,7 @@ from worker.costs import CostCurve
 from worker.engine import Engine
 from worker.kv import KvPool
 from worker.slot import Lexicon
-from worker.speculation.draft_model import DraftModel
-from worker.speculation.planner import CostPlanner, FixedPlanner
-from worker.speculation.speculator import Speculator
+from worker.speculation.speculator import build_speculator
 
 # A token is a byte. Then come the end of a reply, and tokens of several bytes.
 EOS = 256
@@ -129,17 +127,14 @@ class ScriptedModel:
         del self.sequences[sequence][length:]
 
 
-def build_engine(target, draft=None, *, speculate=4, slots=4, lexicon=BYTES):
+def build_engine(target, draft=None, *, speculate=None, slots=4, lexicon=BYTES):
+    """Unless `speculate` is given, a draft proposes four tokens, and without one nothing does."""
+
     def pool(model):
         return KvPool(model, slots, model.curve, model.clock)
 
-    speculator, target_pool = None, pool(target)
-    if draft:
-        drafter = DraftModel(pool(draft), target_pool.costs, target.vocabulary_size)
-        if speculate == "auto":
-            speculator = Speculator(drafter, CostPlanner(target_pool.costs, drafter), 16)
-        else:
-            speculator = Speculator(drafter, FixedPlanner(), speculate)
+    target_pool, speculate = pool(target), speculate or (4 if draft else None)
+    speculator = speculate and build_speculator(speculate, 16, target_pool, draft and pool(draft))
     return Engine(
         target=target_pool,
         speculator=speculator,

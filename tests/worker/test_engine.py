@@ -13,6 +13,7 @@ from tests.support.scripted import (
     always_wrong,
     babble,
     cpu_cost,
+    flat_cost,
     job,
     perfect,
     right_sometimes,
@@ -49,6 +50,19 @@ def test_no_draft_changes_the_text(sampling, draft, speculate):
     assert len(result.ids) == 60
 
 
+@pytest.mark.parametrize("speculate", [5, "auto"])
+@pytest.mark.parametrize("draft", [None, always_wrong])
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_lookup_does_not_change_the_text(sampling, draft, speculate):
+    def repetitive(context):
+        return 3 * babble(context[-2:])
+
+    request = job(max_tokens=200, **SAMPLINGS[sampling])
+    result = Rig(repetitive, draft, speculate=speculate, cost=flat_cost).run(request)
+    assert result.text == Rig(repetitive).run(request).text
+    assert result.ending.timings.proposed > 0
+
+
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_a_draft_with_the_targets_logits_is_always_accepted(sampling):
     """So the drafter uses the same noise, penalties and bias as the target."""
@@ -78,10 +92,15 @@ def test_the_draft_reads_no_prompt_while_another_request_waits_for_its_first_tok
     assert rig.draft.passes == []
 
 
-def test_rejected_tokens_leave_both_models():
-    rig = Rig(draft=right_sometimes(babble, 0.6), speculate=5)
-    rig.admit(job(max_tokens=200))
-    for _ in range(20):
+@pytest.mark.parametrize("speculate", [5, "auto"])
+def test_rejected_tokens_leave_both_models(speculate):
+    def script(context):
+        """It mostly repeats itself, so that lookup and the draft model take turns."""
+        return babble(context if len(context) % 23 < 4 else context[-1:])
+
+    rig = Rig(script, right_sometimes(script, 0.8), speculate=speculate, cost=flat_cost)
+    rig.admit(job(max_tokens=1000))
+    for _ in range(50):
         rig.step()
         text = [*b">", *rig.results["a"].ids]
         assert rig.target.sequences[0] == text[:-1]

@@ -17,9 +17,7 @@ from worker.llama.model import LlamaModel
 from worker.model import Span
 from worker.noise import gumbel
 from worker.slot import Lexicon
-from worker.speculation.draft_model import DraftModel
-from worker.speculation.planner import FixedPlanner
-from worker.speculation.speculator import Speculator
+from worker.speculation.speculator import build_speculator
 
 # Logits of a Q8_0 model move by a few tenths with the shape of the batch.
 NEAR_TIE = 0.5
@@ -43,10 +41,9 @@ def driver(path, target, draft=None):
         return KvPool(model, 4, CostCurve({1: 1.0, 64: 1.1}, model.max_rows), time.perf_counter)
 
     target_pool = pool(target)
-    drafter = draft and DraftModel(pool(draft), target_pool.costs, target.vocabulary_size)
     engine = Engine(
         target=target_pool,
-        speculator=drafter and Speculator(drafter, FixedPlanner(), 3),
+        speculator=draft and build_speculator(3, 3, target_pool, pool(draft)),
         lexicon=Lexicon(vocabulary.piece, vocabulary.end_tokens),
         slot_count=4,
         clock=time.perf_counter,

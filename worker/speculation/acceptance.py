@@ -1,12 +1,18 @@
-"""Learns, while serving, how likely the target is to agree with a drafter."""
+"""Learns, while serving, how likely the target is to agree with the drafters.
+
+Each rate is kept over all requests, and for each request with the overall one as its prior.
+"""
 
 import math
 from bisect import bisect
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from worker.slot import Slot
+from worker.speculation.proposal import Guess
 
-# Until there is evidence, a drafter is taken to be as good as a usual small model.
+# Until there is evidence, a draft model is taken to be as good as a usual small one.
 _FIRST_GUESS = 0.75
 # A prior counts as this many observations.
 _PRIOR_WEIGHT = 5.0
@@ -16,6 +22,8 @@ _OVERALL_DECAY = 0.99
 _REQUEST_DECAY = 0.95
 _HOPE = 0.5  # in standard deviations
 _CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
+# A token that lookup got right with this confidence left nothing for a draft model to add.
+_COVERED_CONFIDENCE = 0.9
 
 
 @dataclass
@@ -35,44 +43,68 @@ class _Tally:
         self.trials *= factor
 
 
+def _kind(guess: Guess) -> Hashable:
+    return guess.drafter, guess.second_opinion, bisect(_CONFIDENCE_EDGES, guess.confidence)
+
+
+_DRAFT_STEP, _COVERED = "draft step", "covered by lookup"
+_NOTHING = _Tally()
+
+
 class Acceptance:
     """Every chance here is that of one token, given that the ones before it were accepted."""
 
     def __init__(self) -> None:
-        self._overall = _Tally(_FIRST_GUESS * _PRIOR_WEIGHT, _PRIOR_WEIGHT)
-        self._by_confidence = [_Tally() for _ in range(len(_CONFIDENCE_EDGES) + 1)]
-        self._by_request: dict[Slot, _Tally] = {}
+        self._overall = defaultdict[Hashable, _Tally](_Tally)
+        # This prior is entered as evidence, so that it fades: a useless draft must reach zero.
+        self._overall[_DRAFT_STEP] = _Tally(_FIRST_GUESS * _PRIOR_WEIGHT, _PRIOR_WEIGHT)
+        self._by_request = defaultdict[Slot, dict[Hashable, _Tally]](dict)
 
-    def of_drafted(self, confidence: float) -> float:
-        return self._by_confidence[bisect(_CONFIDENCE_EDGES, confidence)].rate(confidence)
+    def of_guess(self, slot: Slot, guess: Guess) -> float:
+        kind = _kind(guess)
+        return self._own(slot, kind).rate(self._overall[kind].rate(guess.confidence))
 
-    def of_undrafted(self, slot: Slot) -> float:
+    def of_draft_step(self, slot: Slot) -> float:
         """On the hopeful side, the more so the less is known of this request. Hope that fails
         costs a draft step, whose confidence is seen before any row is spent on it. Doubt that is
         wrong would never be found out."""
-        request = self._by_request.get(slot, _Tally())
-        rate = request.rate(self._overall.hits / self._overall.trials)
-        deviation = math.sqrt(rate * (1 - rate) / (request.trials + _PRIOR_WEIGHT + 1))
+        overall, own = self._overall[_DRAFT_STEP], self._own(slot, _DRAFT_STEP)
+        rate = own.rate(overall.hits / overall.trials)
+        deviation = math.sqrt(rate * (1 - rate) / (own.trials + _PRIOR_WEIGHT + 1))
         return min(rate + _HOPE * deviation, 1.0)
 
-    def observe(self, slot: Slot, outcomes: list[tuple[float, bool]]) -> None:
-        """Takes a step's (confidence, was right) pairs for a slot, which may be none."""
-        request = self._by_request.setdefault(slot, _Tally())
-        request.scale(_REQUEST_DECAY)
-        for confidence, hit in outcomes:
-            request.add(hit)
-            for tally in (
-                self._overall,
-                self._by_confidence[bisect(_CONFIDENCE_EDGES, confidence)],
-            ):
-                tally.scale(_OVERALL_DECAY)
-                tally.add(hit)
+    def share_covered_by_lookup(self, slot: Slot) -> float:
+        return self._own(slot, _COVERED).rate(self._overall[_COVERED].rate(0.0))
 
-    def doubt(self) -> None:
+    def observe(self, slot: Slot, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
+        """Takes a step's proposal, and the tokens that the reply gained. The last of those also
+        judges the first guess that was not verified."""
+        for tally in self._by_request[slot].values():
+            tally.scale(_REQUEST_DECAY)
+        for guess, token in zip(guesses, tokens, strict=False):
+            hit = guess.token == token
+            self._add(slot, _kind(guess), hit)
+            if guess.took_draft_step:
+                self._add(slot, _DRAFT_STEP, hit)
+            is_sure = not guess.took_draft_step and guess.confidence >= _COVERED_CONFIDENCE
+            self._add(slot, _COVERED, hit and is_sure)
+        if not guesses:
+            self._add(slot, _COVERED, False)
+
+    def doubt_draft_model(self) -> None:
         """Makes old evidence light enough for a few new observations to outweigh it."""
-        for tally in (self._overall, *self._by_confidence):
-            if tally.trials > _PRIOR_WEIGHT:
+        for kind, tally in self._overall.items():
+            is_lookup = kind == _COVERED or (isinstance(kind, tuple) and kind[0] == "lookup")
+            if tally.trials > _PRIOR_WEIGHT and not is_lookup:
                 tally.scale(_PRIOR_WEIGHT / tally.trials)
 
     def forget(self, slot: Slot) -> None:
         self._by_request.pop(slot, None)
+
+    def _own(self, slot: Slot, kind: Hashable) -> _Tally:
+        return self._by_request[slot].get(kind, _NOTHING)
+
+    def _add(self, slot: Slot, kind: Hashable, hit: bool) -> None:
+        self._by_request[slot].setdefault(kind, _Tally()).add(hit)
+        self._overall[kind].scale(_OVERALL_DECAY)
+        self._overall[kind].add(hit)

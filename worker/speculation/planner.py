@@ -6,7 +6,7 @@ would have given otherwise. A plan of no drafts is always among those compared.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from operator import mul
 from typing import NamedTuple, Protocol
 
@@ -15,30 +15,33 @@ import numpy as np
 from worker.costs import CostCurve
 from worker.slot import Slot
 from worker.speculation.acceptance import Acceptance
-from worker.speculation.drafter import Drafter, Proposal
+from worker.speculation.draft_model import DraftModel
+from worker.speculation.probe import Probe
+from worker.speculation.proposal import Guess, Proposal
 
 # How many draft steps ahead to look. One is too few: a row may pay only with those after it.
 _LOOKAHEAD = 8
 # A reply is expected to go on for as long as it has, and for at least this many tokens.
 _EXPECTED_REPLY = 128
 _SPEEDUP_DECAY = 0.9
-# While drafting does not pay, this share of the time goes to finding out whether it does again,
-# in bursts of this many steps.
-_PROBE_SHARE = 0.01
-_PROBE_STEPS = 8
+# Below this chance, a looked-up guess is no reason to spare even a poor draft model a probe.
+_LEAST_TRUSTED = 0.5
 
 
 class Planner(Protocol):
     """`proposals` has one entry for each decoding slot; `room` is the most rows for drafts."""
 
+    def needs_no_draft_step(self, proposal: Proposal) -> int:
+        """How many guesses at the start of the tail the draft model should just pass over."""
+
     def to_extend(self, proposals: Sequence[Proposal], room: int) -> list[Proposal]:
-        """The open proposals that should get another token. None ends the step's drafting."""
+        """The open proposals that should get a draft step. None ends the step's drafting."""
 
     def to_verify(self, proposals: Sequence[Proposal], room: int) -> list[int]:
-        """How many tokens of each proposal go into the target pass."""
+        """How many guesses of each proposal go into the target pass."""
 
-    def observe(self, slot: Slot, outcomes: list[tuple[float, bool]]) -> None:
-        """Takes the confidence of each token whose fate is known, and whether it was right."""
+    def observe(self, slot: Slot, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
+        """Takes what was proposed for a slot, and what its reply then gained."""
 
     def forget(self, slot: Slot) -> None: ...
 
@@ -46,14 +49,21 @@ class Planner(Protocol):
 class FixedPlanner:
     """Drafts and verifies all that a proposal's limit and the room allow."""
 
+    def needs_no_draft_step(self, proposal: Proposal) -> int:
+        return 0
+
     def to_extend(self, proposals: Sequence[Proposal], room: int) -> list[Proposal]:
-        left = room - sum(proposal.verifiable for proposal in proposals)
+        left = room - sum(len(proposal.head) for proposal in proposals)
         return [proposal for proposal in proposals if proposal.is_open][:left]
 
     def to_verify(self, proposals: Sequence[Proposal], room: int) -> list[int]:
-        return [proposal.verifiable for proposal in proposals]
+        counts = []
+        for proposal in proposals:
+            counts.append(min(len(proposal.verifiable), room))
+            room -= counts[-1]
+        return counts
 
-    def observe(self, slot: Slot, outcomes: list[tuple[float, bool]]) -> None:
+    def observe(self, slot: Slot, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
         pass
 
     def forget(self, slot: Slot) -> None:
@@ -67,22 +77,29 @@ class _Plan(NamedTuple):
 
 
 class CostPlanner:
-    def __init__(self, costs: CostCurve, drafter: Drafter) -> None:
+    def __init__(self, costs: CostCurve, model: DraftModel | None) -> None:
         self._costs = costs
-        self._drafter = drafter
+        self._model = model
         self._acceptance = Acceptance()
+        self._probe = model and Probe(model, self._acceptance)
         # By number of streams: recent tokens, and what plain decoding gives in the same time.
         self._recent: dict[int, tuple[float, float]] = {}
         self._drafting_seconds = 0.0
-        self._probe_credit = 0.0
-        self._probe_steps = 0
-        self._probed: Slot | None = None
+
+    def needs_no_draft_step(self, proposal: Proposal) -> int:
+        """Those that are as likely to be right as the draft model would be."""
+        slot, acceptance = proposal.slot, self._acceptance
+        bar = max(acceptance.of_draft_step(slot), _LEAST_TRUSTED)
+        trusted = takewhile(lambda guess: acceptance.of_guess(slot, guess) >= bar, proposal.tail)
+        return len(list(trusted))
 
     def to_extend(self, proposals: Sequence[Proposal], room: int) -> list[Proposal]:
-        chosen = self._worth_extending(proposals, room)
+        if not (self._model and self._probe):
+            return []
+        chosen = self._worth_extending(self._model, proposals, room)
         if not chosen and not self._drafting_seconds:
-            chosen = self._probe(proposals)
-        self._drafting_seconds += self._drafter.step_seconds(len(chosen))
+            chosen = self._probe.to_extend(proposals, self._costs.seconds(len(proposals)))
+        self._drafting_seconds += self._model.step_seconds(len(chosen))
         return chosen
 
     def to_verify(self, proposals: Sequence[Proposal], room: int) -> list[int]:
@@ -100,8 +117,8 @@ class CostPlanner:
         self._drafting_seconds = 0.0
         return plan.counts
 
-    def observe(self, slot: Slot, outcomes: list[tuple[float, bool]]) -> None:
-        self._acceptance.observe(slot, outcomes)
+    def observe(self, slot: Slot, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
+        self._acceptance.observe(slot, guesses, tokens)
 
     def forget(self, slot: Slot) -> None:
         self._acceptance.forget(slot)
@@ -116,7 +133,7 @@ class CostPlanner:
 
     def _survival(self, proposal: Proposal) -> list[float]:
         """For each token, the chance that it and all before it are accepted."""
-        chances = map(self._acceptance.of_drafted, proposal.confidences[: proposal.limit])
+        chances = (self._acceptance.of_guess(proposal.slot, guess) for guess in proposal.verifiable)
         return list(accumulate(chances, mul))
 
     def _best_plan(self, survivals: list[list[float]], room: int, rate: float) -> _Plan:
@@ -132,57 +149,60 @@ class CostPlanner:
         counts = np.bincount(owners[ranking[:best]], minlength=streams)
         return _Plan(counts.tolist(), float(tokens[best]), float(seconds[best]))
 
-    def _worth_extending(self, proposals: Sequence[Proposal], room: int) -> list[Proposal]:
+    def _worth_extending(
+        self, model: DraftModel, proposals: Sequence[Proposal], room: int
+    ) -> list[Proposal]:
         """Imagines more draft steps at each request's usual acceptance. Returns the proposals that
-        grow in the best plan found, if that beats verifying what there is."""
+        gain from them in the best plan found, if that beats verifying what there is."""
+        chances = {p: self._acceptance.of_draft_step(p.slot) for p in proposals if p.is_open}
+        if not chances:
+            return []
         rate = self._tokens_per_second(proposals, room)
-        survivals = [self._survival(proposal) for proposal in proposals]
-        chances = [self._acceptance.of_undrafted(proposal.slot) for proposal in proposals]
-        now = self._best_plan(survivals, room, rate)
+        survivals = {proposal: self._survival(proposal) for proposal in proposals}
+        now = self._best_plan(list(survivals.values()), room, rate)
         best_gain, growing = 0.0, {}
+        first_gain: dict[Proposal, int] = {}  # the first position at which a step would help
         for depth in range(1, _LOOKAHEAD + 1):
-            for proposal, survival, chance in zip(proposals, survivals, chances, strict=True):
-                if len(survival) < proposal.limit:
-                    survival.append(chance * (survival[-1] if survival else 1.0))
-            plan = self._best_plan(survivals, room, rate)
+            for proposal, chance in chances.items():
+                if _imagine_step(proposal, survivals[proposal], chance, depth):
+                    first_gain.setdefault(proposal, len(proposal.head) + depth)
+            plan = self._best_plan(list(survivals.values()), room, rate)
             grown = {
-                proposal: 1 + sum(survival[:count])
-                for proposal, survival, count in zip(proposals, survivals, plan.counts, strict=True)
-                if count > len(proposal.tokens)
+                proposal: 1 + sum(survivals[proposal][:count])
+                for proposal, count in zip(proposals, plan.counts, strict=True)
+                if count >= first_gain.get(proposal, count + 1)
             }
-            seconds = plan.seconds - now.seconds + depth * self._drafter.step_seconds(len(grown))
+            seconds = plan.seconds - now.seconds + depth * model.step_seconds(len(grown))
             gain = plan.tokens - now.tokens - rate * seconds
             if grown and gain > best_gain:
                 best_gain, growing = gain, grown
         return [
             proposal
             for proposal, tokens_a_step in growing.items()
-            if self._repays_catch_up(proposal.slot, best_gain / rate / len(growing) / tokens_a_step)
+            if self._repays_reading(
+                model, proposal.slot, best_gain / rate / len(growing) / tokens_a_step
+            )
         ]
 
-    def _repays_catch_up(self, slot: Slot, saving_per_token: float) -> bool:
+    def _repays_reading(self, model: DraftModel, slot: Slot, saving_per_token: float) -> bool:
+        """The draft model saves time only on tokens that lookup does not cover, and to get at
+        those it must read all the others too."""
+        catch_up = model.catch_up_seconds(slot)
+        if not catch_up:
+            return True
         to_come = min(slot.remaining, max(slot.generated, _EXPECTED_REPLY))
-        return self._drafter.catch_up_seconds(slot) < saving_per_token * to_come
+        covered = round(to_come * self._acceptance.share_covered_by_lookup(slot))
+        return catch_up + model.step_seconds(covered) < saving_per_token * (to_come - covered)
 
-    def _probe(self, proposals: Sequence[Proposal]) -> list[Proposal]:
-        """Drafts one token a step for one slot, once a burst has been saved up for. The target's
-        own pick shows whether it was right, so a probe needs no row in the target pass."""
-        self._probe_credit += _PROBE_SHARE * self._costs.seconds(len(proposals))
-        candidates = {proposal.slot: proposal for proposal in proposals if proposal.is_open}
-        if not candidates:
-            return []
-        if self._probed not in candidates or not self._probe_steps:
-            slot = min(candidates, key=self._drafter.catch_up_seconds)
-            cost = self._drafter.catch_up_seconds(slot) + _PROBE_STEPS * self._drafter.step_seconds(
-                1
-            )
-            if cost > self._probe_credit:
-                return []
-            self._probe_credit -= cost
-            self._probed, self._probe_steps = slot, _PROBE_STEPS
-            self._acceptance.doubt()
-        assert self._probed is not None
-        # The steps of catching up are paid for apart from the burst.
-        if not self._drafter.catch_up_seconds(self._probed):
-            self._probe_steps -= 1
-        return [candidates[self._probed]]
+
+def _imagine_step(proposal: Proposal, survival: list[float], chance: float, depth: int) -> bool:
+    """Enters the hope of one more draft step into `survival`, if it beats what lookup has there."""
+    start = len(proposal.head)
+    position = start + depth - 1
+    if position >= proposal.limit or position > len(survival):
+        return False
+    hope = (survival[start - 1] if start else 1.0) * chance**depth
+    if position < len(survival) and hope <= survival[position]:
+        return False
+    survival[position : position + 1] = [hope]
+    return True

@@ -25,8 +25,13 @@ def seconds(draft=None, *, clients=1, rounds=4, prompt=40, max_tokens=128, **opt
 
 @pytest.mark.parametrize("clients", [1, 4])
 def test_a_useless_draft_costs_next_to_nothing(clients):
-    auto = seconds(always_wrong, speculate="auto", clients=clients, rounds=6)
-    assert auto < 1.025 * seconds(clients=clients, rounds=6)
+    def first_and_later(draft, **options):
+        first, all_nine = (seconds(draft, clients=clients, rounds=n, **options) for n in (1, 9))
+        return first, all_nine - first
+
+    auto, plain = first_and_later(always_wrong, speculate="auto"), first_and_later(None)
+    assert auto[0] < 1.12 * plain[0]  # finding out
+    assert auto[1] < 1.02 * plain[1]
 
 
 @pytest.mark.parametrize("cost", [cpu_cost, flat_cost])
