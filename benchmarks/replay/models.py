@@ -1,0 +1,92 @@
+"""Stand-ins for a target and a draft model, which answer from traces on a simulated clock."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.replay.traces import Trace
+from worker.costs import CostCurve
+from worker.model import Logits, Span
+
+MAX_ROWS = 512
+# Ids below this stand for no token: they name a trace, or hold a draft's spare probability.
+RESERVED_IDS = 256
+
+
+@dataclass
+class SimulatedClock:
+    now: float = 0.0
+
+    def __call__(self) -> float:
+        return self.now
+
+
+def compact(traces: Sequence[Trace]) -> tuple[list[Trace], int]:
+    """The traces over a vocabulary of only their own tokens, and its size. Each prompt's first
+    token is replaced by the trace's number."""
+    ids: dict[int, int] = {}
+
+    def new(token: int) -> int:
+        return ids.setdefault(token, RESERVED_IDS + len(ids))
+
+    renumbered = [
+        Trace(
+            [number, *map(new, trace.prompt[1:])],
+            list(map(new, trace.reply)),
+            [(new(token), confidence) for token, confidence in trace.guesses],
+        )
+        for number, trace in enumerate(traces[:RESERVED_IDS])
+    ]
+    return renumbered, RESERVED_IDS + len(ids)
+
+
+class TraceModel:
+    """Answers by position alone. After a wrong guess, the true text's next guess stands in for
+    what the draft model would say: it is rejected either way, and only its confidence counts."""
+
+    cells = 2**20
+    max_rows = max_outputs = MAX_ROWS
+
+    def __init__(
+        self,
+        traces: Sequence[Trace],
+        vocabulary_size: int,
+        answer: Callable[[Trace, int], tuple[int, float]],
+        costs: CostCurve,
+        clock: SimulatedClock,
+        noise: float,
+    ) -> None:
+        self.vocabulary_size = vocabulary_size
+        self._traces = traces
+        self._answer = answer
+        self._costs = costs
+        self._clock = clock
+        self._noise = noise
+        self._random = random.Random(0)
+        self._trace_of: dict[int, Trace] = {}
+
+    def decode(self, spans: Sequence[Span]) -> Logits:
+        answers = []
+        for span in spans:
+            if span.position == 0:
+                self._trace_of[span.sequence] = self._traces[span.tokens[0]]
+            trace = self._trace_of[span.sequence]
+            last = span.position + len(span.tokens) - len(trace.prompt)
+            positions = range(last - span.outputs + 1, last + 1)
+            answers += [
+                self._answer(trace, min(max(n, 0), len(trace.reply) - 1)) for n in positions
+            ]
+        logits = np.full((len(answers), self.vocabulary_size), -np.inf, np.float32)
+        for row, (token, confidence) in zip(logits, answers, strict=True):
+            confidence = max(confidence, 2 / RESERVED_IDS)
+            row[:RESERVED_IDS] = math.log(max(1 - confidence, 1e-9) / RESERVED_IDS)
+            row[token] = math.log(confidence)
+        seconds = self._costs.seconds(sum(len(span.tokens) for span in spans))
+        self._clock.now += seconds * self._random.lognormvariate(-(self._noise**2) / 2, self._noise)
+        return logits
+
+    def truncate(self, sequence: int, length: int) -> None:
+        pass

@@ -1,0 +1,133 @@
+"""Replays a recording under each way of speculating, and prints the speed-ups over none."""
+
+import argparse
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from benchmarks.replay.models import MAX_ROWS, SimulatedClock, TraceModel, compact
+from benchmarks.replay.traces import Recording, Trace
+from common.messages import Finished, Job
+from worker.config import Speculate
+from worker.costs import COARSE_ROWS, FINE_ROWS, CostCurve, measure_costs
+from worker.engine import Engine
+from worker.kv import KvPool
+from worker.slot import Lexicon
+from worker.speculation.lookup import SuffixIndex
+from worker.speculation.speculator import build_speculator
+
+_DRAFT_MAX = 16
+_FIXED_LENGTHS = (1, 2, 3, 7, 15)
+# An invented GPU: a pass is nearly flat up to 32 rows, and then rises. No GPU was measured.
+_GPU_TARGET = {1: 0.0060, 32: 0.0070, 64: 0.0100, 512: 0.0600}
+_GPU_DRAFT = {1: 0.0012, 64: 0.0016, 512: 0.0080}
+
+
+class Times(NamedTuple):
+    decode: float  # summed over replies, after each one's first token
+    total: float
+
+
+@dataclass(frozen=True)
+class Replay:
+    recording: Recording
+    noise: float = 0.0
+
+    def run(self, speculate: Speculate, clients: int, *, with_draft_model: bool = True) -> Times:
+        traces, size = compact(self.recording.traces)
+        clock = SimulatedClock()
+
+        def pool(is_target: bool) -> KvPool:
+            true = self.recording.target_costs if is_target else self.recording.draft_costs
+            answer = _reply if is_target else _guess
+            model = TraceModel(traces, size, answer, CostCurve(true, MAX_ROWS), clock, self.noise)
+            measured = measure_costs(model, FINE_ROWS if is_target else COARSE_ROWS, clock)
+            return KvPool(model, clients, measured, clock)
+
+        target, draft = pool(True), pool(False) if with_draft_model else None
+        engine = Engine(
+            target=target,
+            speculator=None
+            if speculate == "off"
+            else build_speculator(speculate, _DRAFT_MAX, target, draft),
+            lexicon=Lexicon(lambda _: b"", frozenset()),
+            slot_count=clients,
+            clock=clock,
+        )
+        waiting = list(enumerate(islice(cycle(traces), max(2 * len(traces), 3 * clients))))[::-1]
+        start, decode, running = clock.now, 0.0, 0
+        while waiting or running:
+            while waiting and running < clients:
+                number, trace = waiting.pop()
+                engine.admit(Job(id=str(number), prompt=trace.prompt, max_tokens=len(trace.reply)))
+                running += 1
+            engine.step()
+            for _, event in engine.take_events():
+                if isinstance(event, Finished):
+                    decode, running = decode + event.timings.decode_seconds, running - 1
+        return Times(decode, clock.now - start)
+
+    def ceiling(self) -> float:
+        """The decoding speed-up, for one client, of a planner that knows which guesses will be
+        right, and whose draft model reads for free."""
+        target = CostCurve(self.recording.target_costs, MAX_ROWS)
+        draft_step = self.recording.draft_costs[1]
+        traces = self.recording.traces
+        plain = sum(len(trace.reply) - 1 for trace in traces) * target.seconds(1)
+        return plain / sum(_least_seconds(trace, target, draft_step) for trace in traces)
+
+
+def _reply(trace: Trace, position: int) -> tuple[int, float]:
+    return trace.reply[position], 1.0
+
+
+def _guess(trace: Trace, position: int) -> tuple[int, float]:
+    return trace.guesses[position]
+
+
+def _least_seconds(trace: Trace, target: CostCurve, draft_step: float) -> float:
+    text = list(trace.prompt)
+    index, prices = SuffixIndex(text), []
+    for token, (guess, _) in zip(trace.reply, trace.guesses, strict=True):
+        is_free = [found.token for found in index.continuation([], 1)] == [token]
+        prices.append(0.0 if is_free else draft_step if guess == token else float("inf"))
+        text.append(token)
+    count = len(trace.reply)
+    to_go = [0.0] * (count + 1)  # from having this many tokens
+    for known in reversed(range(1, count)):
+        to_go[known] = min(
+            sum(prices[known : known + rows - 1]) + target.seconds(rows) + to_go[known + rows]
+            for rows in range(1, min(_DRAFT_MAX + 1, count - known) + 1)
+        )
+    return to_go[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recording", type=Path)
+    parser.add_argument("--clients", type=int, nargs="+", default=[1])
+    parser.add_argument("--noise", type=float, default=0.0, help="of a pass's time, such as 0.15")
+    parser.add_argument("--gpu", action="store_true", help="use invented, GPU-shaped cost curves")
+    arguments = parser.parse_args()
+    recording = msgspec.json.decode(arguments.recording.read_bytes(), type=Recording)
+    if arguments.gpu:
+        recording = Recording(recording.traces, _GPU_TARGET, _GPU_DRAFT)
+    replay = Replay(recording, arguments.noise)
+
+    print("Simulated speed-up: of decoding for one client, and in total for more.")
+    for clients in arguments.clients:
+        runs = {f"fixed {length}": replay.run(length, clients) for length in _FIXED_LENGTHS}
+        runs["lookup alone"] = replay.run("auto", clients, with_draft_model=False)
+        runs["auto"] = replay.run("auto", clients)
+        plain, figure = replay.run("off", clients), 0 if clients == 1 else 1
+        cells = [f"{name} {plain[figure] / times[figure]:.2f}" for name, times in runs.items()]
+        if clients == 1:
+            cells.append(f"ceiling {replay.ceiling():.2f}")
+        print(f"{clients:3} clients: {', '.join(cells)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

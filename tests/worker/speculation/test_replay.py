@@ -1,0 +1,26 @@
+"""The replay simulator, on traces whose answer is known."""
+
+import pytest
+
+from benchmarks.replay.simulate import Replay
+from benchmarks.replay.traces import Recording, Trace
+
+
+def replay(is_right):
+    reply = list(range(1000, 1065))
+    guesses = [(token if is_right else 7, 0.99) for token in reply]
+    return Replay(
+        Recording([Trace([1, 2], reply, guesses)], {1: 1.0, 512: 1.0}, {1: 0.1, 512: 0.1})
+    )
+
+
+def test_a_right_draft_on_a_flat_curve_gains_what_arithmetic_says():
+    right = replay(is_right=True)
+    plain, drafted = right.run("off", 1), right.run(3, 1)
+    assert plain.decode / drafted.decode == pytest.approx(4 / 1.3)
+    assert right.ceiling() == pytest.approx(64 / (4 + 6.0))
+    assert drafted.decode > right.run("auto", 1).decode >= plain.decode / right.ceiling() - 1e-6
+
+
+def test_a_wrong_draft_has_no_ceiling_to_reach():
+    assert replay(is_right=False).ceiling() == pytest.approx(1)
