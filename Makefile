@@ -23,7 +23,7 @@ setup: .venv/base.installed redis
 redis: .venv/base.installed
 	@sh scripts/ensure-redis.sh .venv
 
-.venv/base.installed: pyproject.toml constraints.txt
+.venv/base.installed: pyproject.toml constraints.txt scripts/llama-build.cmake
 	@sh scripts/install.sh "$(PYTHON)" .venv
 	@touch $@
 
