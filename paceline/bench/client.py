@@ -27,8 +27,8 @@ class Sample:
         return (self.arrivals[0] if self.arrivals else self.ended_at) - self.sent_at
 
     @property
-    def decode_seconds(self) -> float:
-        return self.ended_at - self.sent_at - self.first_token_seconds
+    def seconds(self) -> float:
+        return self.ended_at - self.sent_at
 
     @property
     def gaps(self) -> list[float]:

@@ -24,6 +24,9 @@ def run_bench(urls: list[str], settings: BenchSettings) -> None:
     prompts = list(islice(cycle(prompts), settings.requests or len(prompts)))
     bodies = [_body(messages, seed, settings) for seed, messages in enumerate(prompts)]
     servers = [Server(url, settings.model_name) for url in urls]
+    for number, server in enumerate(servers):
+        if any(server.name == other.name for other in servers[:number]):
+            server.name += f" #{number + 1}"
     for server in servers:  # what a first request costs is not the server's speed
         server.time_reply(
             _body([{"role": "user", "content": "Hi"}], 0, settings) | {"max_tokens": 4}
@@ -39,10 +42,7 @@ def run_bench(urls: list[str], settings: BenchSettings) -> None:
             for server in servers[first:] + servers[:first]:
                 rounds[server].append(Round(list(clients.map(server.time_reply, group))))
 
-    figures = [
-        summarize(server.name, rounds[server], rounds[servers[0]] if index else None)
-        for index, server in enumerate(servers)
-    ]
+    figures = summarize({server.name: rounds[server] for server in servers})
     if settings.json:
         print(msgspec.json.format(msgspec.json.encode(figures)).decode())
     else:
@@ -50,9 +50,10 @@ def run_bench(urls: list[str], settings: BenchSettings) -> None:
 
 
 def _body(messages: Messages, seed: int, settings: BenchSettings) -> dict[str, Any]:
-    """Sampling is spelled out, since servers' defaults differ."""
+    """Sampling is spelled out, since servers' defaults differ. llama-server's prompt cache is
+    turned off, since what it holds depends on earlier runs."""
     body = {"messages": messages, "max_tokens": settings.max_tokens, "seed": seed}
-    body["temperature"] = settings.temperature
+    body |= {"temperature": settings.temperature, "cache_prompt": False}
     return body | ({"top_k": 40, "top_p": 1.0, "min_p": 0.0} if settings.temperature else {})
 
 
@@ -69,10 +70,6 @@ def _milliseconds(*seconds: float) -> str:
 
 _ROWS: dict[str, Callable[[Figures], str]] = {
     "requests / tokens": lambda f: f"{f.requests} / {f.tokens}",
-    "decode tokens/s": lambda f: f"{f.decode_tps:.2f}",
-    "  ratio\n  90% interval": lambda f: _ratio(f.decode_ratio),
-    "total tokens/s": lambda f: f"{f.total_tps:.2f}",
-    "  ratio\n  90% interval ": lambda f: _ratio(f.total_ratio),
     "first token ms: median / p95": lambda f: _milliseconds(f.median_ttft_s, f.p95_ttft_s),
     "gap ms: median / p99 / longest": lambda f: _milliseconds(
         f.median_gap_s, f.p99_gap_s, f.longest_gap_s
@@ -85,7 +82,14 @@ def _table(figures: list[Figures]) -> Table:
     table = Table("", box=box.SIMPLE_HEAD)
     for column in figures:
         table.add_column(Text(column.server), justify="right", overflow="fold")
-    for label, cell in _ROWS.items():
-        if len(figures) > 1 or "ratio" not in label:
-            table.add_row(label, *map(cell, figures))
+    for kind, rates, ratios in (
+        ("decode", [f.decode_tps for f in figures], [f.decode_ratios for f in figures]),
+        ("total", [f.total_tps for f in figures], [f.total_ratios for f in figures]),
+    ):
+        table.add_row(f"{kind} tokens/s", *(f"{rate:.2f}" for rate in rates))
+        for other in figures[:-1]:
+            label = Text(f"  over {other.server}\n  90% interval")
+            table.add_row(label, *(_ratio(column.get(other.server)) for column in ratios))
+    for name, cell in _ROWS.items():
+        table.add_row(name, *map(cell, figures))
     return table

@@ -18,9 +18,18 @@ def test_figures_come_from_the_clients_times():
         Sample(0.0, 4.0, [1.0, 2.0, 4.0], tokens=7, proposed=8, accepted=4),
         Sample(1.0, 5.0, [4.0, 5.0], tokens=3, proposed=2, accepted=2),
     ]
-    figures = summarize("s", [Round(samples)], None)
+    (figures,) = summarize({"s": [Round(samples)]})
     assert (figures.decode_tps, figures.total_tps) == ((6 + 2) / (3 + 1), 10 / 5)
     assert (figures.median_ttft_s, figures.longest_gap_s, figures.acceptance) == (2.0, 2.0, 0.6)
+
+
+def test_time_spent_before_the_first_token_beyond_the_baselines_counts_as_decoding():
+    def turn(first_token_at, end):
+        return [Round([Sample(0.0, end, [first_token_at], tokens=9)])]
+
+    _, eager, lazy = summarize({"plain": turn(1, 9), "eager": turn(3, 5), "lazy": turn(1, 5)})
+    assert eager.decode_tps == lazy.decode_tps == 2
+    assert {name: r.value for name, r in lazy.decode_ratios.items()} == {"plain": 2, "eager": 1}
 
 
 def test_a_drift_that_both_servers_share_does_not_widen_the_ratio():
