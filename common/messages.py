@@ -45,6 +45,7 @@ class Job(Message, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     stop: list[str] = []
     ignore_eos: bool = False
+    prediction: list[int] = []  # what the caller expects much of the reply to be
 
 
 class Timings(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,6 +53,9 @@ class Timings(msgspec.Struct, frozen=True, kw_only=True):
     decode_seconds: float = 0.0
     proposed: int = 0
     accepted: int = 0
+    # Of those two counts, the tokens that came from the job's prediction.
+    prediction_proposed: int = 0
+    prediction_accepted: int = 0
 
 
 class Tokens(Message, frozen=True, tag="tokens"):

@@ -1,6 +1,7 @@
 """A request as the gateway sees it, whatever API it came in, and its completion into a job."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,11 +23,18 @@ class RawPrompt(msgspec.Struct, frozen=True, tag=True):
     text: str
 
 
+class Prediction(msgspec.Struct, frozen=True, tag=True):
+    """What the caller expects much of the reply to be."""
+
+    text: str
+
+
 Prompt = ChatPrompt | RawPrompt
+Text = Prompt | Prediction
 
 
-def field_of(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+def field_of(text: Text) -> str:
+    return {ChatPrompt: "messages", RawPrompt: "prompt", Prediction: "prediction"}[type(text)]
 
 
 def too_long(prompt: Prompt, count: str, limit: int) -> RequestError:
@@ -46,8 +54,15 @@ class GenerationRequest:
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
+    prediction: Prediction | None = None
 
-    def to_job(self, tokens: list[int], card: ModelCard, defaults: dict[str, float]) -> Job:
+    def to_job(
+        self,
+        tokens: list[int],
+        card: ModelCard,
+        defaults: dict[str, float],
+        predicted: Sequence[int] = (),
+    ) -> Job:
         """Fills in every default. `defaults` are the gateway's own sampling flags."""
         if not tokens:
             raise RequestError("The prompt has no tokens.", param=field_of(self.prompt))
@@ -74,4 +89,5 @@ class GenerationRequest:
             sampling=sampling,
             stop=self.stop,
             ignore_eos=self.ignore_eos,
+            prediction=list(predicted),
         )

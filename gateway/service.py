@@ -59,7 +59,10 @@ class Service:
         try:
             mailbox = self._relay.open(request.id)
             tokens = await self._encoders.encode(card_id, card, request.prompt)
-            job = request.to_job(tokens, card, self.config.sampling_defaults)
+            predicted: list[int] = []
+            if request.prediction:
+                predicted = await self._encoders.encode(card_id, card, request.prediction)
+            job = request.to_job(tokens, card, self.config.sampling_defaults, predicted)
             if self._farewell:
                 raise self._farewell
             with anyio.CancelScope(shield=True):

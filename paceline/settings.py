@@ -57,7 +57,7 @@ class RedisSettings:
 @dataclass(frozen=True)
 class CacheSettings:
     cache_dir: Path | None = setting(
-        "--cache-dir", "DIR", _path, None, "where converted models go; else ~/.cache/paceline"
+        "--cache-dir", "DIR", _path, None, "for models and timings; else ~/.cache/paceline"
     )
 
     @property
@@ -124,6 +124,20 @@ class WorkerSettings:
     )
     draft_max: int = setting(
         "--draft-max", "N", number(int, 0, _LONGEST_DRAFT), "16", "the longest draft under auto"
+    )
+    draft_min: int = setting(
+        "--draft-min",
+        "N",
+        number(int, 0, _LONGEST_DRAFT),
+        "0",
+        "a shorter draft is not verified",
+    )
+    draft_p_min: float = setting(
+        "--draft-p-min",
+        "P",
+        _fraction,
+        "0",
+        "a draft ends before a token that its drafter is less sure of",
     )
     threads: int | None = setting(
         "-t --threads",

@@ -11,7 +11,7 @@ from common.gguf_header import GgufHeader
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from paceline.settings import DEFAULT_DRAFT, DEFAULT_TARGET, WorkerSettings
-from worker.config import ModelConfig, WorkerConfig
+from worker.config import Drafting, ModelConfig, WorkerConfig
 from worker.llama import devices
 from worker.speculation.pairing import check_pair
 
@@ -28,14 +28,14 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     target_reference = parse_reference(settings.model or DEFAULT_TARGET)
     draft_text = settings.draft_model or (None if settings.model else DEFAULT_DRAFT)
     draft_reference = parse_reference(draft_text) if draft_text else None
-    longest = _longest_draft(settings)
+    drafting = _drafting(settings)
     _check(settings)
 
     target = ModelConfig(
         path=pull(target_reference, cache),
         cells=settings.cells,
         sequences=settings.slots,
-        max_outputs=settings.slots * (1 + longest),
+        max_outputs=settings.slots * (1 + (drafting.longest if drafting else 0)),
         batch_size=settings.batch_size,
         micro_batch_size=settings.micro_batch_size,
         threads=settings.threads or usable_cores(),
@@ -47,22 +47,32 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
         tensor_split=settings.tensor_split,
     )
     draft = None
-    if draft_reference and longest:
+    if draft_reference and drafting:
         draft = _draft_config(settings, target, pull(draft_reference, cache))
     return WorkerConfig(
         # A file's name need not be UTF-8, but JSON must.
         model_name=os.fsencode(settings.alias or target_reference.name).decode(errors="replace"),
         target=target,
         draft=draft,
-        speculate=settings.speculate if longest else "off",
-        draft_max=settings.draft_max,
+        drafting=drafting,
+        costs_folder=cache / "costs",
     )
 
 
-def _longest_draft(settings: WorkerSettings) -> int:
+def _drafting(settings: WorkerSettings) -> Drafting | None:
+    flag, longest = "--draft-max", settings.draft_max
     if isinstance(settings.speculate, int):
-        return settings.speculate
-    return settings.draft_max if settings.speculate == "auto" else 0
+        flag, longest = "--speculate", settings.speculate
+    if settings.speculate == "off" or not longest:
+        return None
+    if settings.draft_min > longest:
+        raise SetupError(f"--draft-min {settings.draft_min} is above {flag} {longest}")
+    return Drafting(
+        longest=longest,
+        shortest=settings.draft_min,
+        least_confidence=settings.draft_p_min,
+        is_fixed=settings.speculate != "auto",
+    )
 
 
 def _draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> ModelConfig:

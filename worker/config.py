@@ -28,9 +28,19 @@ class ModelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Drafting:
+    """The bounds on a slot's draft in one step. Drafting nothing is always within them."""
+
+    longest: int
+    shortest: int = 0
+    least_confidence: float = 0.0
+    is_fixed: bool = False  # draft all that they allow, whether or not it pays
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     model_name: str
     target: ModelConfig
     draft: ModelConfig | None
-    speculate: Speculate
-    draft_max: int
+    drafting: Drafting | None  # None for no speculation
+    costs_folder: Path

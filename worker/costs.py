@@ -1,90 +1,153 @@
-"""What a pass costs by its number of rows, as measured on this model and device."""
+"""What a pass costs on this model and device, kept true by every live pass.
 
-import math
-import statistics
+    seconds = speed * (curve(rows) + a * attended + b * context - saving if the shape repeats)
+
+The curve runs through a knot at each measured row count. `context` is the cells of the pass's
+sequences, and `attended` counts them once for each row. A Kalman filter holds all the unknowns, so
+an error is put down to whatever is least certain: a row count seldom seen, a context longer than
+any before, or the host's speed, which is never certain for long.
+"""
+
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.model import Model, Span
+from worker.model import Span
 
 Clock = Callable[[], float]
+Seconds = NDArray[np.float64]
 
-# Kernels work in tiles, so the curve has steps, and a planner needs the small counts one by one.
-FINE_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 32, 64, 128, 256, 512)
-COARSE_ROWS = (1, 2, 4, 16, 64, 256, 512)
-
-_LONGEST_PASS_SECONDS = 0.4
-_MEASURING_SECONDS = 2.0
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
-
-# How a live pass corrects the curve. An error counts up to this log ratio, so a stall does little.
+# Standard deviations, as shares: of one pass, of the host's speed from one pass to the next, and of
+# a knot that start-up measured or only extrapolated.
+_PASS_NOISE, _SPEED_DRIFT = 0.12, 0.03
+_MEASURED_DOUBT, _EXTRAPOLATED_DOUBT = 0.1, 0.25
+# A first idea of how many cells double the cost of a row, and of a pass.
+_CELLS_A_ROW, _CELLS_A_PASS = 1024, 8192
+# With each pass, this share of the first doubt comes back.
+_FORGETTING = 0.001
+# An error counts up to this share of the expected time, so a stall does little.
 _LARGEST_ERROR = 0.3
-# This share of it is put down to the host's speed, and moves the whole curve.
-_HOST_SHARE = 0.1
-# The rest goes into a running mean for that row count, over at most this many passes.
-_MEMORY = 30
+_HOPE = 0.3  # in standard deviations
+
+# The unknowns after the knots.
+_ATTENDED, _CONTEXT, _SAVING, _SPEED = range(-4, 0)
+
+
+class Load(NamedTuple):
+    """What a pass held."""
+
+    rows: int
+    context: int = 0
+    attended: int = 0
+    repeats_shape: bool = False
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Load":
+        rows = context = attended = 0
+        for span in spans:
+            rows += len(span.tokens)
+            context += span.position
+            attended += len(span.tokens) * span.position
+        return cls(rows, context, attended)
 
 
 class CostCurve:
-    """`by_rows` is what to plan with, and never falls: no pass need cost more than a larger one."""
-
     def __init__(self, measured: Mapping[int, float], max_rows: int) -> None:
         rows = [0, *sorted(measured)]
         seconds = [0.0, *(measured[count] for count in rows[1:])]
+        doubts = [_MEASURED_DOUBT * value for value in seconds]
         # Past the last measurement, cost grows as it did over the upper half of them.
         half = rows[-1] // 2
-        slope = max(seconds[-1] - np.interp(half, rows, seconds), 0.0) / (rows[-1] - half)
-        counts = np.arange(max_rows + 1)
-        self._seconds = np.interp(counts, rows, seconds) + slope * np.maximum(counts - rows[-1], 0)
-        self._passes = np.full(max_rows + 1, float(_LEAST_ROUNDS))
-        self.by_rows = self._for_planning()
+        slope = max(seconds[-1] - float(np.interp(half, rows, seconds)), 0.0) / (rows[-1] - half)
+        while rows[-1] < max_rows:
+            seconds.append(seconds[-1] + slope * rows[-1])
+            doubts.append(_EXTRAPOLATED_DOUBT * seconds[-1])
+            rows.append(2 * rows[-1])
+        self.max_rows = max_rows
+        self._knots = rows
+        self._counts = np.arange(max_rows + 1.0)
+        self._state = np.array([*seconds, 0.0, 0.0, 0.0, 0.0])
+        self._least = self._state / 4
+        row, one = seconds[-1] / rows[-1], seconds[1]
+        doubts += [row / _CELLS_A_ROW, one / _CELLS_A_PASS, _MEASURED_DOUBT * one, _PASS_NOISE]
+        self._doubt = np.diag(np.square(doubts))
+        self._returning_doubt = _FORGETTING * self._doubt
+        self._returning_doubt[_SPEED, _SPEED] = _SPEED_DRIFT**2
+        self._speed = 1.0
 
-    def observe(self, rows: int, seconds: float) -> None:
-        if seconds <= 0:
-            return
-        error = min(max(math.log(seconds / self._seconds[rows]), -_LARGEST_ERROR), _LARGEST_ERROR)
-        self._passes[rows] = min(self._passes[rows] + 1, _MEMORY)
-        self._seconds *= math.exp(_HOST_SHARE * error)
-        self._seconds[rows] *= math.exp((1 - _HOST_SHARE) * error / self._passes[rows])
-        self.by_rows = self._for_planning()
+    @cached_property
+    def by_rows(self) -> Seconds:
+        """With no context, and a shape that is new."""
+        return self._through(self._state[:_ATTENDED])
 
-    def seconds(self, rows: int) -> float:
-        """The time for `rows` rows, in as many passes as they need."""
-        passes, rest = divmod(rows, len(self.by_rows) - 1)
-        return float(passes * self.by_rows[-1] + self.by_rows[rest])
+    @cached_property
+    def hopeful_by_rows(self) -> Seconds:
+        """To plan with. A row count that was measured too high would otherwise never be tried, and
+        so never be corrected."""
+        return self._through((self._state - _HOPE * np.sqrt(self._doubt.diagonal()))[:_ATTENDED])
+
+    @property
+    def per_attended_cell(self) -> float:
+        return self._speed * float(self._state[_ATTENDED])
+
+    @property
+    def per_context_cell(self) -> float:
+        return self._speed * float(self._state[_CONTEXT])
+
+    @property
+    def reshaping(self) -> float:
+        """What a pass saves if it has the shape of the one before, and so reuses its graph."""
+        return self._speed * float(self._state[_SAVING])
+
+    def seconds(self, rows: int, context: int = 0) -> float:
+        """The time for `rows` rows after `context` cells, in as many passes as they need."""
+        passes, rest = divmod(rows, self.max_rows)
+        seconds = float(passes * self.by_rows[-1] + self.by_rows[rest])
+        if context and rows:
+            seconds += context * (rows * self.per_attended_cell + self.per_context_cell)
+        return seconds
 
     def rows_within(self, seconds: float) -> int:
         """The most rows of a pass that takes no longer than this."""
         return int(np.searchsorted(self.by_rows, seconds, side="right")) - 1
 
-    def _for_planning(self) -> NDArray[np.float64]:
-        return np.minimum.accumulate(self._seconds[::-1])[::-1]
+    def observe(self, load: Load, seconds: float) -> None:
+        if seconds <= 0:
+            return
+        weights = self._weights(load)
+        expected = weights[_SPEED] = float(weights @ self._state)
+        bound = _LARGEST_ERROR * expected
+        error = min(max(seconds / self._speed - expected, -bound), bound)
 
+        self._doubt *= 1 - _FORGETTING
+        self._doubt += self._returning_doubt
+        pull = self._doubt @ weights
+        gain = pull / (float(weights @ pull) + (_PASS_NOISE * expected) ** 2)
+        self._doubt -= gain[:, None] * pull
+        self._state += gain * error
+        # The last unknown is the relative error of the speed, which is taken out at once.
+        self._speed *= 1 + float(self._state[_SPEED])
+        self._state[_SPEED] = 0.0
+        np.maximum(self._state, self._least, out=self._state)
+        self._state[_SAVING] = min(self._state[_SAVING], self._state[1:_ATTENDED].min() / 2)
+        self.__dict__.pop("by_rows", None)
+        self.__dict__.pop("hopeful_by_rows", None)
 
-def measure_costs(model: Model, row_counts: Sequence[int], clock: Clock) -> CostCurve:
-    """Times passes on an empty model. Sizes take turns and each keeps its median, so a busy
-    moment on the host does not bend the curve."""
+    def _weights(self, load: Load) -> Seconds:
+        weights = np.zeros(len(self._state))
+        above = bisect_left(self._knots, load.rows)
+        low, high = self._knots[above - 1 : above + 1]
+        weights[above] = share = (load.rows - low) / (high - low)
+        weights[above - 1] = 1 - share
+        weights[_ATTENDED:_SPEED] = load.attended, load.context, -load.repeats_shape
+        return weights
 
-    def time_pass(rows: int) -> float:
-        tokens = [row % model.vocabulary_size for row in range(rows)]
-        start = clock()
-        model.decode([Span(0, 0, tokens, min(rows, model.max_outputs))])
-        seconds = clock() - start
-        model.truncate(0, 0)
+    def _through(self, knots: Seconds) -> Seconds:
+        """The result never falls: no pass need cost more than a larger one."""
+        knots = self._speed * np.minimum.accumulate(knots[::-1])[::-1]
+        seconds: Seconds = np.interp(self._counts, self._knots, knots)
         return seconds
-
-    time_pass(1)  # the first pass also pages the weights in
-    start = clock()
-    times: dict[int, list[float]] = {}
-    for rows in (count for count in row_counts if count <= model.max_rows):
-        times[rows] = [time_pass(rows)]
-        if rows >= 8 and times[rows][0] > _LONGEST_PASS_SECONDS:
-            break
-    for done in range(1, _MOST_ROUNDS):
-        if done >= _LEAST_ROUNDS and clock() - start > _MEASURING_SECONDS:
-            break
-        for rows, samples in times.items():
-            samples.append(time_pass(rows))
-    return CostCurve({rows: statistics.median(t) for rows, t in times.items()}, model.max_rows)

@@ -70,19 +70,24 @@ class Engine:
         decoding = [slot for slot in running if slot.is_decoding]
         reading = [slot for slot in running if not slot.is_decoding]
 
-        drafts = self._draft(decoding, running)
+        drafts = self._draft(decoding, reading)
         decode_rows = len(decoding) + sum(map(len, drafts.values()))
-        chunks = scheduler.prompt_chunks(
-            reading, self._target.costs, len(decoding), decode_rows, self._target.model.max_rows
-        )
+        chunks = scheduler.prompt_chunks(reading, self._target.costs, len(decoding), decode_rows)
         feeds = {slot: _feed(slot, 1, drafts.get(slot, [])) for slot in decoding}
         feeds |= {slot: _feed(slot, count, []) for slot, count in chunks.items()}
 
         logits = self._target.run(list(feeds.values()))
 
-        for slot, rows in zip(feeds, logits, strict=True):
-            if len(rows):
-                self._commit(slot, rows, drafts.get(slot, []))
+        # Reading logits empties the CPU's cache, so all of that comes before the bookkeeping.
+        verdicts = {
+            slot: _verify(slot, rows, drafts.get(slot, []))
+            for slot, rows in zip(feeds, logits, strict=True)
+        }
+        for slot, verdict in verdicts.items():
+            if isinstance(verdict, Failed):
+                self._end(slot, verdict)
+            elif verdict:
+                self._commit(slot, verdict, drafts.get(slot, []))
         self._share_cells()
         prompt_rows = sum(chunks.values())
         self.metrics.count_step(self._clock() - start, decode_rows + prompt_rows, prompt_rows)
@@ -100,43 +105,38 @@ class Engine:
             )
         return reports
 
-    def _draft(self, decoding: list[Slot], running: list[Slot]) -> dict[Slot, list[Guess]]:
+    def _draft(self, decoding: list[Slot], reading: list[Slot]) -> dict[Slot, list[Guess]]:
         if self._speculator is None or not decoding:
             return {}
+        running, streams = decoding + reading, len(decoding)
         # Drafts get only what is spare: no request is ever paused for their sake.
         spare_outputs = self._target.model.max_outputs - len(running)
         room = min(scheduler.spare_cells(running, self._target), spare_outputs)
-        return self._speculator.propose(decoding, room, prompts_wait=len(running) > len(decoding))
+        chunks = scheduler.prompt_chunks(reading, self._target.costs, streams, streams)
+        return self._speculator.propose(decoding, room, sum(chunks.values()), len(running))
 
-    def _commit(self, slot: Slot, rows: Logits, draft: list[Guess]) -> None:
-        """Accept if equal. Each row gives the target's own token; the next row is valid only if
-        the draft held that same token. So the reply never depends on what was drafted."""
+    def _commit(self, slot: Slot, picks: list[int], draft: list[Guess]) -> None:
         known, text, accepted = len(slot.tokens), "", 0
-        for row, guess in zip(rows, [*draft, None], strict=True):
-            try:
-                token = slot.sampler.pick(row, slot.tokens)
-            except ValueError as error:
-                return self._end(slot, Failed("worker_error", f"Cannot sample: {error}"))
+        for token, guess in zip(picks, [*draft, None], strict=False):
             text += slot.append(token)
-            is_accepted = guess is not None and guess.token == token
-            accepted += is_accepted
-            if not is_accepted or slot.finish_reason:
+            accepted += guess is not None and guess.token == token
+            if slot.finish_reason:
                 break
 
         assert slot.sequence is not None
         self._target.roll_back(slot.sequence, len(slot.tokens) - 1)
         if self._speculator:
             self._speculator.settle(slot, known)
-        self.metrics.count_draft([guess.drafter for guess in draft], accepted)
-        slot.proposed += len(draft)
-        slot.accepted += accepted
+        if drafters := [guess.drafter for guess in draft]:
+            self.metrics.count_draft(drafters, accepted)
+            slot.proposed.update(drafters)
+            slot.accepted.update(drafters[:accepted])
         if slot.first_token_at is None:
             slot.first_token_at = self._clock()
         self.metrics.count_tokens(len(slot.tokens) - known)
         self._events.append((slot.job.id, Tokens(slot.tokens[known:], text)))
         if slot.finish_reason:
             self._end(slot, Finished(slot.finish_reason, self._timings(slot)))
-        return None
 
     def _end(self, slot: Slot, ending: Ending) -> None:
         """The one exit from a slot."""
@@ -169,8 +169,10 @@ class Engine:
         return Timings(
             prompt_seconds=first_token_at - slot.admitted_at,
             decode_seconds=now - first_token_at,
-            proposed=slot.proposed,
-            accepted=slot.accepted,
+            proposed=slot.proposed.total(),
+            accepted=slot.accepted.total(),
+            prediction_proposed=slot.proposed["prediction"],
+            prediction_accepted=slot.accepted["prediction"],
         )
 
     def _refusal_of(self, job: Job) -> Failed | None:
@@ -181,10 +183,24 @@ class Engine:
             return Failed("context_length_exceeded", f"The prompt has {counts}, reply included.")
         if not job.prompt or job.max_tokens < 1 or "" in job.stop:
             return Failed("worker_error", "The job has an empty prompt, reply or stop string.")
-        ids = [*job.prompt, *job.sampling.logit_bias, *job.sampling.banned]
+        ids = [*job.prompt, *job.prediction, *job.sampling.logit_bias, *job.sampling.banned]
         if min(ids) < 0 or max(ids) >= model.vocabulary_size:
             return Failed("worker_error", "The job has a token id outside the vocabulary.")
         return None
+
+
+def _verify(slot: Slot, rows: Logits, draft: list[Guess]) -> list[int] | Failed:
+    """Accept if equal. Each row gives the target's own token; the next row is valid only if the
+    draft held that same token. So the reply never depends on what was drafted."""
+    picks: list[int] = []
+    for row, guess in zip(rows, [*draft, None], strict=False):
+        try:
+            picks.append(slot.sampler.pick(row, slot.tokens, picks))
+        except ValueError as error:
+            return Failed("worker_error", f"Cannot sample: {error}")
+        if guess is None or guess.token != picks[-1]:
+            break
+    return picks
 
 
 def _feed(slot: Slot, count: int, draft: list[Guess]) -> Feed:

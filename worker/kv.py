@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from worker.costs import Clock, CostCurve
+from worker.costs import Clock, CostCurve, Load
 from worker.model import Logits, Model, Span
 
 
@@ -29,24 +29,25 @@ class KvPool:
     def __init__(self, model: Model, sequence_count: int, costs: CostCurve, clock: Clock) -> None:
         self.model = model
         self.costs = costs
-        self._clock = clock
+        self.clock = clock
         self.free_cells = model.cells
         self._free_ids = list(reversed(range(sequence_count)))
+        self._last_shape = 0, 0
 
     def open(self) -> KvSequence:
         return KvSequence(self._free_ids.pop())
 
     def run(self, feeds: Sequence[Feed]) -> list[Logits]:
         """One pass over all feeds. Returns each one's logits, valid until the next pass."""
-        start = self._clock()
-        logits = self.model.decode(
-            [
-                Span(feed.sequence.id, feed.sequence.length, feed.tokens, feed.outputs)
-                for feed in feeds
-            ]
-        )
+        spans = [Span(f.sequence.id, f.sequence.length, f.tokens, f.outputs) for f in feeds]
+        start = self.clock()
+        logits = self.model.decode(spans)
+        seconds = self.clock() - start
+        load = Load.of(spans)
+        shape = load.rows, len(logits)
         if all(feed.outputs for feed in feeds):  # the curve is not about chunks of a prompt
-            self.costs.observe(sum(len(feed.tokens) for feed in feeds), self._clock() - start)
+            self.costs.observe(load._replace(repeats_shape=shape == self._last_shape), seconds)
+        self._last_shape = shape
         by_feed, row = [], 0
         for feed in feeds:
             feed.sequence.length += len(feed.tokens)

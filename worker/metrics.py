@@ -1,5 +1,7 @@
 """A worker's Prometheus metrics. It opens no port: their text goes out with its heartbeat."""
 
+from collections.abc import Sequence
+
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
 _STEP_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
@@ -42,7 +44,7 @@ class WorkerMetrics:
     def count_tokens(self, count: int) -> None:
         self._generated.inc(count)
 
-    def count_draft(self, drafters: list[str], accepted: int) -> None:
+    def count_draft(self, drafters: Sequence[str], accepted: int) -> None:
         """Takes the drafter of each verified token. The first `accepted` of them were kept."""
         for drafter in set(drafters):
             self._proposed.labels(drafter).inc(drafters.count(drafter))

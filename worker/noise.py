@@ -2,28 +2,72 @@
 
 No generator holds state, so a token's noise does not depend on what else was sampled, drafted or
 thrown away. That lets a drafter use the very noise that the target will.
-"""
 
-from typing import Any
+The noise is `-log` of independent exponential times, which are made a group of tokens at once:
+the least time in the group, the token that has it, and for each other token an exponential wait
+after it. That is the same distribution, and it bounds a whole group's noise with one number.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
+Ids = NDArray[np.intp]
+Noise = NDArray[np.float64]
+
+GROUP_SIZE = 64
+
 _MASK = 2**64 - 1
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+# SplitMix64's constants.
+_STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-def gumbel(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
-    key = _mix(_mix(seed & _MASK, 0), position)
-    bits = _mix(key, tokens.astype(np.uint64))
-    uniform = ((bits >> 12) + 0.5) * 2.0**-52  # strictly between 0 and 1
-    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
-    return noise
+class Gumbel:
+    """The noise at one position of one reply."""
+
+    def __init__(self, seed: int, position: int) -> None:
+        self._state = _split(_split(seed & _MASK, 0), position)
+
+    def of(self, tokens: Ids) -> Noise:
+        groups, places = np.divmod(tokens, GROUP_SIZE)
+        bits = self._bits(np.concatenate([~groups, tokens]))
+        times, count = _exponential(bits), len(tokens)
+        is_later = places != _leading_place(bits[:count])
+        noise: Noise = -np.log(times[:count] / GROUP_SIZE + times[count:] * is_later)
+        return noise
+
+    def peaks(self, group_count: int) -> tuple[Ids, Noise]:
+        """For each of the first groups, the token with the most noise, and that noise."""
+        groups = np.arange(group_count)
+        bits = self._bits(~groups)
+        return groups * GROUP_SIZE + _leading_place(bits), -np.log(_exponential(bits) / GROUP_SIZE)
+
+    def _bits(self, indexes: Ids) -> NDArray[np.uint64]:
+        """`_split` for many indexes. Tokens have those from 0 up, and groups the negative ones."""
+        bits = indexes.astype(np.uint64)
+        bits *= _STEP
+        bits += (self._state + _STEP) & _MASK
+        bits ^= bits >> 30
+        bits *= _FIRST_FACTOR
+        bits ^= bits >> 27
+        bits *= _SECOND_FACTOR
+        bits ^= bits >> 31
+        return bits
 
 
-def _mix(state: int, index: int | NDArray[np.uint64]) -> Any:
+def _split(state: int, index: int) -> int:
     """Output number `index` of the SplitMix64 generator that starts from `state`."""
-    bits: Any = ((index + 1) * _GOLDEN_RATIO + state) & _MASK
-    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
-    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
+    bits = ((index + 1) * _STEP + state) & _MASK
+    bits = ((bits ^ (bits >> 30)) * _FIRST_FACTOR) & _MASK
+    bits = ((bits ^ (bits >> 27)) * _SECOND_FACTOR) & _MASK
     return bits ^ (bits >> 31)
+
+
+def _exponential(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """From the top 52 bits, by way of a number strictly between 0 and 1."""
+    times: NDArray[np.float64] = -np.log(((bits >> 12).view(np.int64) + 0.5) * 2.0**-52)
+    return times
+
+
+def _leading_place(bits: NDArray[np.uint64]) -> Ids:
+    """From the lowest bits, which the time does not use."""
+    return (bits & (GROUP_SIZE - 1)).astype(np.intp)

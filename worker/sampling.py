@@ -9,16 +9,16 @@ import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from common.messages import Sampling
+from worker.candidates import best_of, top, truncate, winner_of_row
 from worker.model import Logits
-from worker.noise import gumbel
+from worker.noise import Gumbel, Ids
 
-_Ids = NDArray[np.intp]
-
-# A score this far below the best has under a hundred-thousandth of its weight.
-_NEGLIGIBLE = 12.0
+# Without a top-k, a drafter's confidence is its pick's share among this many tokens, or when
+# greedy, among those whose logits are this near.
+_RIVALS = 32
+_FARTHEST_RIVAL = 10
 
 
 class Sampler:
@@ -31,38 +31,45 @@ class Sampler:
         self._counts_reply = bool(sampling.presence_penalty or sampling.frequency_penalty)
         self._checks_recent = sampling.repeat_penalty != 1 and sampling.repeat_last_n > 0
 
-    def pick(self, logits: Logits, tokens: Sequence[int]) -> int:
-        """The token that follows `tokens`, which are the prompt and the reply so far."""
-        candidates, scores = self._score(logits, tokens, ())
-        best = int(scores.argmax())
-        if not math.isfinite(scores[best]):
+    def pick(self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int] = ()) -> int:
+        """The token after `tokens`, which are the prompt and the reply so far, and `proposed`."""
+        sampling, logits = self._sampling, self._adjust(logits, tokens, proposed)
+        best = best_of(logits)
+        if not math.isfinite(logits[best]):
             raise ValueError("the model gave no token a finite score")
-        return best if candidates is None else int(candidates[best])
+        if sampling.temperature == 0:
+            return best
+        noise = Gumbel(sampling.seed, len(tokens) + len(proposed))
+        if not 0 < sampling.top_k < len(logits):
+            return winner_of_row(logits, best, sampling, noise)
+        rivals = truncate(logits, top(logits, sampling.top_k), sampling)
+        if len(rivals) == 1:
+            return int(rivals[0])
+        return int(rivals[(logits[rivals] + sampling.temperature * noise.of(rivals)).argmax()])
 
     def guess(
         self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int]
     ) -> tuple[int, float]:
         """A drafter's pick after `tokens` and `proposed`, and its confidence: how clearly that
         pick leads once the noise is in, which is what decides whether the target agrees."""
-        candidates, scores = self._score(logits, tokens, proposed)
-        best = int(scores.argmax())
-        token = best if candidates is None else int(candidates[best])
-        if not math.isfinite(scores[best]):
-            return token, 0.0
-        rivals = scores[scores >= scores[best] - _NEGLIGIBLE]
-        return token, float(1 / np.exp(rivals - scores[best]).sum())
-
-    def _score(
-        self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int]
-    ) -> tuple[_Ids | None, NDArray[np.floating]]:
-        """The candidates (None for all tokens) and their scores."""
-        sampling = self._sampling
-        logits = self._adjust(logits, tokens, proposed)
-        if sampling.temperature == 0 or not math.isfinite(logits.max()):
-            return None, logits
-        candidates = _truncate(logits, sampling)
-        noise = gumbel(sampling.seed, len(tokens) + len(proposed), candidates)
-        return candidates, logits[candidates] + sampling.temperature * noise
+        sampling, logits = self._sampling, self._adjust(logits, tokens, proposed)
+        best = best_of(logits)
+        if not math.isfinite(logits[best]):
+            return best, 0.0
+        if sampling.temperature == 0:
+            rivals = np.flatnonzero(logits >= logits[best] - _FARTHEST_RIVAL)
+            scores = logits[rivals].astype(np.float64)
+        else:
+            noise = Gumbel(sampling.seed, len(tokens) + len(proposed))
+            has_top_k = 0 < sampling.top_k < len(logits)
+            rivals = truncate(
+                logits, top(logits, sampling.top_k if has_top_k else _RIVALS), sampling
+            )
+            if not has_top_k:
+                rivals = np.union1d(rivals, winner_of_row(logits, best, sampling, noise))
+            scores = logits[rivals] + sampling.temperature * noise.of(rivals)
+        first = scores.argmax()
+        return int(rivals[first]), float(1 / np.exp(scores - scores[first]).sum())
 
     def _adjust(self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int]) -> Logits:
         if not (self._biased.size or self._counts_reply or self._checks_recent):
@@ -82,27 +89,6 @@ class Sampler:
         return logits
 
 
-def _count(tokens: list[int], vocabulary_size: int) -> tuple[_Ids, _Ids]:
+def _count(tokens: list[int], vocabulary_size: int) -> tuple[Ids, Ids]:
     ids = np.array(tokens, np.intp)
     return np.unique(ids[ids < vocabulary_size], return_counts=True)
-
-
-def _truncate(logits: Logits, sampling: Sampling) -> _Ids:
-    """The tokens that survive top-k, top-p and min-p. The best one always does."""
-    if 0 < sampling.top_k < len(logits):
-        candidates = np.argpartition(logits, -sampling.top_k)[-sampling.top_k :]
-        logits = logits[candidates]
-    else:
-        candidates = np.arange(len(logits))
-    if sampling.top_p == 1 and sampling.min_p == 0:
-        return candidates
-    weights = np.exp(logits - logits.max())
-    total = float(weights.sum())
-    # Tokens under this floor hold less than 1 - top_p between them, so they need no sorting.
-    floor = max(sampling.min_p, min((1 - sampling.top_p) * total / len(weights), 1.0))
-    kept = np.flatnonzero(weights >= floor)
-    if sampling.top_p < 1:
-        kept = kept[np.lexsort((candidates[kept], -weights[kept]))]
-        mass = np.cumsum(weights[kept], dtype=np.float64)
-        kept = kept[: np.searchsorted(mass, sampling.top_p * total) + 1]
-    return candidates[kept]

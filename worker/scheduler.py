@@ -15,6 +15,10 @@ _PROMPT_STEPS = 4
 _LONE_PROMPT_SECONDS = 1.0
 # Matrix kernels work in tiles of rows, and a tile that is partly filled costs a whole one.
 _ROW_TILE = 8
+# On a CPU, attention is much faster from this many rows on. A step that disturbs no stream is
+# stretched to whole such tiles, if one takes no longer than this.
+_ATTENTION_TILE = 64
+_STRETCHED_SECONDS = 2.5
 
 
 def spare_cells(slots: Sequence[Slot], pool: KvPool) -> int:
@@ -45,14 +49,19 @@ def pause_seconds(costs: CostCurve, streams: int) -> float:
 
 
 def prompt_chunks(
-    reading: Sequence[Slot], costs: CostCurve, streams: int, decode_rows: int, max_rows: int
+    reading: Sequence[Slot], costs: CostCurve, streams: int, decode_rows: int
 ) -> dict[Slot, int]:
     """How many unread tokens of each request to add to a pass that has `decode_rows` already."""
     if not reading:
         return {}
     rows = costs.rows_within(costs.seconds(decode_rows) + pause_seconds(costs, streams))
     rows = max(rows, decode_rows + 1)
-    rows = min(rows + -rows % _ROW_TILE, max_rows) - decode_rows
+    is_stretched = not streams and costs.seconds(_ATTENTION_TILE) <= _STRETCHED_SECONDS
+    tile = _ATTENTION_TILE if is_stretched else _ROW_TILE
+    rows = min(rows + -rows % tile, costs.max_rows) - decode_rows
+    if is_stretched and rows % tile == 0:
+        # The odd rows go first, where there is least to attend to.
+        rows -= -sum(slot.unread for slot in reading) % tile
     chunks = {}
     for slot in reading:
         if rows > 0:

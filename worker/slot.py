@@ -1,5 +1,6 @@
 """A request while a worker holds it."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -32,8 +33,9 @@ class Slot:
         self.finish_reason: FinishReason | None = None
         self.admitted_at = now
         self.first_token_at: float | None = None
-        self.proposed = 0
-        self.accepted = 0
+        # Drafted tokens that the target verified, and those that it kept, by drafter.
+        self.proposed = Counter[str]()
+        self.accepted = Counter[str]()
 
     @property
     def generated(self) -> int:

@@ -1,8 +1,10 @@
 """Starts a worker: loads its models, measures them, says what will draft, and serves."""
 
 import functools
+import gc
 import logging
 import signal
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +15,9 @@ from common.broker.worker_side import WorkerBroker
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
 from common.vocabulary import Vocabulary
-from worker.config import ModelConfig, WorkerConfig
-from worker.costs import COARSE_ROWS, FINE_ROWS, measure_costs
+from worker.calibration import COARSE_ROWS, FINE_ROWS, calibrate
+from worker.config import Drafting, ModelConfig, WorkerConfig
+from worker.costs import CostCurve
 from worker.engine import Engine
 from worker.kv import KvPool
 from worker.link import Link
@@ -22,9 +25,12 @@ from worker.llama.model import LlamaModel
 from worker.loop import serve
 from worker.naming import new_name
 from worker.slot import Lexicon
-from worker.speculation.speculator import build_speculator
+from worker.speculation.speculator import Speculator
 
 _RECURRENT = "is recurrent, and cannot take back a rejected token"
+# The longest that the link's threads can keep the decode loop waiting for the GIL. Python's own
+# 5 ms is a whole pass on a GPU.
+_SWITCH_SECONDS = 0.0002
 
 log = logging.getLogger(__name__)
 
@@ -36,27 +42,34 @@ def run_worker(config: WorkerConfig, client: redis.Redis) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: link.inbox.close())
     log.info("%s serves %s in %d slots", name, card.name, config.target.sequences)
+    tune_interpreter()
     serve(engine, link)
+
+
+def tune_interpreter() -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()  # a full collection would walk all that start-up made, in the middle of a step
 
 
 def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     header = GgufHeader.read(config.target.path)
     target = LlamaModel(config.target)
-    speculate = config.speculate if target.can_roll_back else "off"
-    draft = None if speculate == "off" else _load_draft(config, target)
+    drafting = config.drafting if target.can_roll_back else None
+    draft = drafting and _load_draft(config, target)
     vocabulary = Vocabulary(header)
     log.info("target: %s", _describe(config.target, target))
 
-    log.info("measuring what a pass costs, which takes a few seconds")
-    pool = _measured_pool(target, config, FINE_ROWS if speculate == "auto" else COARSE_ROWS)
-    if speculate == "off":
-        reason = "speculation is off" if config.speculate == "off" else f"the target {_RECURRENT}"
+    is_planned = drafting and not drafting.is_fixed
+    pool = _measured_pool(target, config, FINE_ROWS if is_planned else COARSE_ROWS)
+    if drafting is None:
+        reason = f"the target {_RECURRENT}" if config.drafting else "speculation is off"
         log.info("nothing will draft: %s", reason)
         speculator = None
     else:
         draft_pool = _measured_pool(draft, config, COARSE_ROWS) if draft else None
-        speculator = build_speculator(speculate, config.draft_max, pool, draft_pool)
-        log.info("%s", _describe_drafting(config, pool, draft_pool))
+        speculator = Speculator(drafting, pool, draft_pool)
+        log.info("%s", _describe_drafting(drafting, pool, draft_pool))
 
     engine = Engine(
         target=pool,
@@ -84,18 +97,19 @@ def _load_draft(config: WorkerConfig, target: LlamaModel) -> LlamaModel | None:
 
 
 def _measured_pool(model: LlamaModel, config: WorkerConfig, row_counts: Sequence[int]) -> KvPool:
-    costs = measure_costs(model, row_counts, time.perf_counter)
-    return KvPool(model, config.target.sequences, costs, time.perf_counter)
+    clock = time.perf_counter
+    seconds = calibrate(model, row_counts, clock, config.costs_folder, model.setup)
+    return KvPool(model, config.target.sequences, CostCurve(seconds, model.max_rows), clock)
 
 
-def _describe_drafting(config: WorkerConfig, target: KvPool, draft: KvPool | None) -> str:
-    if config.speculate != "auto":
+def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None) -> str:
+    if drafting.is_fixed:
         drafter = "the draft model" if draft else "lookup"
-        return f"{drafter} will propose {config.speculate} tokens a step"
+        return f"{drafter} will propose {drafting.longest} tokens a step"
     times = ", ".join(f"{1000 * target.costs.seconds(rows):.1f}" for rows in (1, 2, 4, 8))
     return (
         f"{'lookup and the draft model' if draft else 'lookup'} will propose up to "
-        f"{config.draft_max} tokens a step, when that pays: a pass takes {times} ms for 1, 2, 4 "
+        f"{drafting.longest} tokens a step, when that pays: a pass takes {times} ms for 1, 2, 4 "
         "and 8 rows"
         + (f", and the draft's {1000 * draft.costs.seconds(1):.1f} ms" if draft else "")
     )

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,10 @@ from worker.model import Logits, Span
 MAX_ROWS = 512
 # Ids below this stand for no token: they name a trace, or hold a draft's spare probability.
 RESERVED_IDS = 256
+_RIVALS = 32
+# An invented GPU: a pass is nearly flat up to 32 rows, and then rises. No GPU was measured.
+GPU_TARGET = {1: 0.0060, 32: 0.0070, 64: 0.0100, 512: 0.0600}
+GPU_DRAFT = {1: 0.0012, 64: 0.0016, 512: 0.0080}
 
 
 @dataclass
@@ -22,6 +27,13 @@ class SimulatedClock:
 
     def __call__(self) -> float:
         return self.now
+
+
+class Device(NamedTuple):
+    """How passes stray from their curve."""
+
+    noise: float = 0.0  # the spread of a pass's time, such as 0.15
+    reshaping: float = 0.0  # what a change of shape costs, as a share of a pass of one row
 
 
 def compact(traces: Sequence[Trace]) -> tuple[list[Trace], int]:
@@ -57,14 +69,15 @@ class TraceModel:
         answer: Callable[[Trace, int], tuple[int, float]],
         costs: CostCurve,
         clock: SimulatedClock,
-        noise: float,
+        device: Device,
     ) -> None:
         self.vocabulary_size = vocabulary_size
         self._traces = traces
         self._answer = answer
         self._costs = costs
         self._clock = clock
-        self._noise = noise
+        self._device = device
+        self._last_rows = 0
         self._random = random.Random(0)
         self._trace_of: dict[int, Trace] = {}
 
@@ -81,12 +94,18 @@ class TraceModel:
             ]
         logits = np.full((len(answers), self.vocabulary_size), -np.inf, np.float32)
         for row, (token, confidence) in zip(logits, answers, strict=True):
-            confidence = max(confidence, 2 / RESERVED_IDS)
-            row[:RESERVED_IDS] = math.log(max(1 - confidence, 1e-9) / RESERVED_IDS)
+            confidence = max(confidence, 1 / _RIVALS)
+            row[:_RIVALS] = math.log(max(1 - confidence, 1e-9) / _RIVALS)
             row[token] = math.log(confidence)
-        seconds = self._costs.seconds(sum(len(span.tokens) for span in spans))
-        self._clock.now += seconds * self._random.lognormvariate(-(self._noise**2) / 2, self._noise)
+        self._clock.now += self._seconds(sum(len(span.tokens) for span in spans))
         return logits
+
+    def _seconds(self, rows: int) -> float:
+        noise, seconds = self._device.noise, self._costs.seconds(rows)
+        if rows != self._last_rows:
+            seconds += self._device.reshaping * self._costs.seconds(1)
+        self._last_rows = rows
+        return seconds * self._random.lognormvariate(-(noise**2) / 2, noise)
 
     def truncate(self, sequence: int, length: int) -> None:
         pass

@@ -18,8 +18,8 @@ from paceline import flags
 from paceline.bench.workload import read_workload
 from paceline.settings import CacheSettings, WorkerSettings
 from paceline.worker_config import worker_config
+from worker.calibration import COARSE_ROWS, FINE_ROWS, measure
 from worker.config import ModelConfig, WorkerConfig
-from worker.costs import COARSE_ROWS, FINE_ROWS, measure_costs
 from worker.llama.model import LlamaModel
 from worker.model import Span
 from worker.sampling import Sampler
@@ -27,7 +27,7 @@ from worker.startup import load
 
 
 def replies(config: WorkerConfig, jobs: list[Job]) -> dict[str, list[int]]:
-    engine, _ = load(replace(config, speculate="off"))
+    engine, _ = load(replace(config, drafting=None))
     tokens: dict[str, list[int]] = {job.id: [] for job in jobs}
     waiting = jobs[::-1]
     while waiting or not engine.is_idle:
@@ -53,9 +53,9 @@ def trace(draft: LlamaModel, job: Job, reply: list[int]) -> Trace:
 
 def costs(config: ModelConfig, row_counts: tuple[int, ...]) -> dict[int, float]:
     model = LlamaModel(config)
-    curve = measure_costs(model, row_counts, time.perf_counter)
+    seconds = measure(model, row_counts, time.perf_counter)
     model.close()
-    return {rows: curve.seconds(rows) for rows in row_counts}
+    return seconds
 
 
 def main() -> None:

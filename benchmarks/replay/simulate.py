@@ -8,22 +8,28 @@ from typing import NamedTuple
 
 import msgspec
 
-from benchmarks.replay.models import MAX_ROWS, SimulatedClock, TraceModel, compact
+from benchmarks.replay.models import (
+    GPU_DRAFT,
+    GPU_TARGET,
+    MAX_ROWS,
+    Device,
+    SimulatedClock,
+    TraceModel,
+    compact,
+)
 from benchmarks.replay.traces import Recording, Trace
 from common.messages import Finished, Job
-from worker.config import Speculate
-from worker.costs import COARSE_ROWS, FINE_ROWS, CostCurve, measure_costs
+from worker.calibration import COARSE_ROWS, FINE_ROWS, measure
+from worker.config import Drafting, Speculate
+from worker.costs import CostCurve
 from worker.engine import Engine
 from worker.kv import KvPool
 from worker.slot import Lexicon
-from worker.speculation.lookup import SuffixIndex
-from worker.speculation.speculator import build_speculator
+from worker.speculation.lookup import Source
+from worker.speculation.speculator import Speculator
 
 _DRAFT_MAX = 16
-_FIXED_LENGTHS = (1, 2, 3, 7, 15)
-# An invented GPU: a pass is nearly flat up to 32 rows, and then rises. No GPU was measured.
-_GPU_TARGET = {1: 0.0060, 32: 0.0070, 64: 0.0100, 512: 0.0600}
-_GPU_DRAFT = {1: 0.0012, 64: 0.0016, 512: 0.0080}
+_FIXED_LENGTHS = (1, 2, 3, 4, 5, 7, 11, 15)
 
 
 class Times(NamedTuple):
@@ -34,7 +40,7 @@ class Times(NamedTuple):
 @dataclass(frozen=True)
 class Replay:
     recording: Recording
-    noise: float = 0.0
+    device: Device
 
     def run(self, speculate: Speculate, clients: int, *, with_draft_model: bool = True) -> Times:
         traces, size = compact(self.recording.traces)
@@ -43,16 +49,15 @@ class Replay:
         def pool(is_target: bool) -> KvPool:
             true = self.recording.target_costs if is_target else self.recording.draft_costs
             answer = _reply if is_target else _guess
-            model = TraceModel(traces, size, answer, CostCurve(true, MAX_ROWS), clock, self.noise)
-            measured = measure_costs(model, FINE_ROWS if is_target else COARSE_ROWS, clock)
-            return KvPool(model, clients, measured, clock)
+            model = TraceModel(traces, size, answer, CostCurve(true, MAX_ROWS), clock, self.device)
+            measured = measure(model, FINE_ROWS if is_target else COARSE_ROWS, clock)
+            return KvPool(model, clients, CostCurve(measured, MAX_ROWS), clock)
 
         target, draft = pool(True), pool(False) if with_draft_model else None
+        drafting = _drafting(speculate)
         engine = Engine(
             target=target,
-            speculator=None
-            if speculate == "off"
-            else build_speculator(speculate, _DRAFT_MAX, target, draft),
+            speculator=Speculator(drafting, target, draft) if drafting else None,
             lexicon=Lexicon(lambda _: b"", frozenset()),
             slot_count=clients,
             clock=clock,
@@ -80,6 +85,12 @@ class Replay:
         return plain / sum(_least_seconds(trace, target, draft_step) for trace in traces)
 
 
+def _drafting(speculate: Speculate) -> Drafting | None:
+    if isinstance(speculate, int):
+        return Drafting(longest=speculate, is_fixed=True)
+    return Drafting(longest=_DRAFT_MAX) if speculate == "auto" else None
+
+
 def _reply(trace: Trace, position: int) -> tuple[int, float]:
     return trace.reply[position], 1.0
 
@@ -90,9 +101,10 @@ def _guess(trace: Trace, position: int) -> tuple[int, float]:
 
 def _least_seconds(trace: Trace, target: CostCurve, draft_step: float) -> float:
     text = list(trace.prompt)
-    index, prices = SuffixIndex(text), []
+    source, prices = Source(text, text, "lookup"), []
     for token, (guess, _) in zip(trace.reply, trace.guesses, strict=True):
-        is_free = [found.token for found in index.continuation([], 1)] == [token]
+        match = source.find([])
+        is_free = match.strength and text[match.position] == token
         prices.append(0.0 if is_free else draft_step if guess == token else float("inf"))
         text.append(token)
     count = len(trace.reply)
@@ -110,12 +122,15 @@ def main() -> None:
     parser.add_argument("recording", type=Path)
     parser.add_argument("--clients", type=int, nargs="+", default=[1])
     parser.add_argument("--noise", type=float, default=0.0, help="of a pass's time, such as 0.15")
+    parser.add_argument(
+        "--reshaping", type=float, default=0.0, help="a new shape's cost, in passes of one row"
+    )
     parser.add_argument("--gpu", action="store_true", help="use invented, GPU-shaped cost curves")
     arguments = parser.parse_args()
     recording = msgspec.json.decode(arguments.recording.read_bytes(), type=Recording)
     if arguments.gpu:
-        recording = Recording(recording.traces, _GPU_TARGET, _GPU_DRAFT)
-    replay = Replay(recording, arguments.noise)
+        recording = Recording(recording.traces, GPU_TARGET, GPU_DRAFT)
+    replay = Replay(recording, Device(arguments.noise, arguments.reshaping))
 
     print("Simulated speed-up: of decoding for one client, and in total for more.")
     for clients in arguments.clients:

@@ -54,7 +54,7 @@ async def whole_reply(reply: Reply, shape: Shape) -> _Json:
     choice = _choice(shape.whole("".join(map(str, pieces))), ending.reason)
     return _envelope(reply, shape.whole_object) | {
         "choices": [choice],
-        "usage": _usage(reply),
+        "usage": _usage(reply, ending.timings),
         "timings": _timings(reply, ending.timings),
     }
 
@@ -70,7 +70,7 @@ async def chunks(reply: Reply, shape: Shape, *, include_usage: bool) -> AsyncIte
             last = envelope | {"choices": [_choice(shape.piece("", is_first), event.reason)]}
             if include_usage:
                 yield encode(last)
-                last = envelope | {"choices": [], "usage": _usage(reply)}
+                last = envelope | {"choices": [], "usage": _usage(reply, event.timings)}
             yield encode(last | {"timings": _timings(reply, event.timings)})
     except RequestError as error:
         yield encode(error_body(error))
@@ -86,11 +86,15 @@ def _choice(content: _Json, finish_reason: str | None) -> _Json:
     return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
-def _usage(reply: Reply) -> _Json:
+def _usage(reply: Reply, timings: Timings) -> _Json:
     return {
         "prompt_tokens": reply.prompt_tokens,
         "completion_tokens": reply.completion_tokens,
         "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": timings.prediction_accepted,
+            "rejected_prediction_tokens": timings.prediction_proposed - timings.prediction_accepted,
+        },
     }
 
 

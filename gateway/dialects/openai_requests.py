@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from common.errors import RequestError
-from gateway.request import ChatPrompt, GenerationRequest, Prompt, RawPrompt
+from gateway.request import ChatPrompt, GenerationRequest, Prediction, Prompt, RawPrompt
 
 _MOST_STOPS = 64
 _LONGEST_STOP = 1024
@@ -82,6 +82,16 @@ class _StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
+class _Part(msgspec.Struct):
+    type: str = "text"
+    text: str | None = None
+
+
+class _Prediction(msgspec.Struct):
+    content: str | list[_Part | str] | None
+    type: str | None = None
+
+
 class _Options(msgspec.Struct):
     model: str | None = None
     request_id: str | None = None
@@ -95,11 +105,7 @@ class _Options(msgspec.Struct):
     ignore_eos: bool = False
     repetition_penalty: _RepeatPenalty | None = None
     logit_bias: dict[str, Any] | list[tuple[Any, Any]] = {}
-
-
-class _Part(msgspec.Struct):
-    type: str = "text"
-    text: str | None = None
+    prediction: _Prediction | None = None
 
 
 class _Message(msgspec.Struct):
@@ -160,6 +166,7 @@ def _request(fields: dict[str, Any], prompt: Prompt, id_prefix: str) -> OpenAiRe
         max_tokens=_max_tokens(options),
         stop=_stops(options.stop),
         ignore_eos=options.ignore_eos,
+        prediction=_prediction(options.prediction) if options.prediction else None,
     )
     include_usage = bool(options.stream_options and options.stream_options.include_usage)
     return OpenAiRequest(generation, options.stream, include_usage)
@@ -205,6 +212,15 @@ def _text(part: _Part | str, path: str) -> str:
     return part.text
 
 
+def _prediction(prediction: _Prediction) -> Prediction | None:
+    if prediction.type not in (None, "content"):
+        raise _invalid("prediction.type", "must be `content`")
+    text = prediction.content or ""
+    if isinstance(text, list):
+        text = "".join(_text(part, f"prediction.content[{i}]") for i, part in enumerate(text))
+    return Prediction(text) if text else None
+
+
 def _max_tokens(options: _Options) -> int | None:
     for name in ("max_completion_tokens", "max_tokens", "n_predict"):
         count: int | None = getattr(options, name)
@@ -244,10 +260,14 @@ def _given_fields(body: dict[str, Any]) -> dict[str, Any]:
     for name in ("messages", "prompt", "stop", "logit_bias"):
         if isinstance(body.get(name), list | dict) and len(body[name]) > _MOST_ITEMS:
             raise _invalid(name, f"takes up to {_MOST_ITEMS} entries")
-    if isinstance(messages := body.get("messages"), list):
-        contents = (message.get("content") for message in messages if isinstance(message, dict))
-        if sum(len(content) for content in contents if isinstance(content, list)) > _MOST_ITEMS:
-            raise _invalid("messages", f"takes up to {_MOST_ITEMS} content parts in all")
+    for name, holders in (
+        ("messages", body.get("messages")),
+        ("prediction", [body.get("prediction")]),
+    ):
+        if isinstance(holders, list):
+            contents = (holder.get("content") for holder in holders if isinstance(holder, dict))
+            if sum(len(content) for content in contents if isinstance(content, list)) > _MOST_ITEMS:
+                raise _invalid(name, f"takes up to {_MOST_ITEMS} content parts in all")
     return {name: value for name, value in body.items() if value is not None}
 
 

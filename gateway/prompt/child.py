@@ -10,7 +10,7 @@ import msgspec
 
 from common.card import ModelCard
 from common.errors import RequestError, SetupError
-from gateway.request import Prompt
+from gateway.request import Text
 
 LENGTH_BYTES = 4
 
@@ -18,7 +18,7 @@ LENGTH_BYTES = 4
 class Task(msgspec.Struct, frozen=True):
     card_id: str
     card: ModelCard | None  # sent once
-    prompt: Prompt
+    text: Text
     seconds: float
 
 
@@ -48,7 +48,7 @@ def main() -> None:
                 encoders[task.card_id] = PromptEncoder(task.card)
             # SIGALRM ends the process even inside native code, and even if the gateway is gone.
             signal.setitimer(signal.ITIMER_REAL, task.seconds)
-            answer = Answer(encoders[task.card_id].encode(task.prompt))
+            answer = Answer(encoders[task.card_id].encode(task.text))
         except RequestError as error:
             answer = Answer(error=error.message, param=error.param, code=error.code)
         except SetupError as error:

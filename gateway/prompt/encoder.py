@@ -17,9 +17,10 @@ from common.errors import RequestError
 from common.gguf_header import PREPEND_SCHEME_KEY, GgufHeader
 from common.vocabulary import Vocabulary
 from gateway.prompt.template import ChatTemplate
-from gateway.request import ChatPrompt, Prompt, too_long
+from gateway.request import ChatPrompt, Prediction, Prompt, Text, too_long
 
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
+_CHARACTERS_A_TOKEN = 16  # more than any ordinary text averages
 _SPACE = " \t\n\v\f\r"
 
 
@@ -62,7 +63,14 @@ class PromptEncoder:
             self._texts[token] for token in tags if token not in vocabulary.end_tokens
         )
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, text: Text) -> list[int]:
+        if isinstance(text, Prediction):
+            # It is only a hint, so one that is longer than any reply is cut and not refused.
+            limit = self._card.context_limit
+            return self._tokenize_as_text(text.text[: limit * _CHARACTERS_A_TOKEN])[:limit]
+        return self._encode_prompt(text)
+
+    def _encode_prompt(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, ChatPrompt):
             masks = self._masks_for(prompt.messages)
             text = self._template.render([self._masked(m, masks) for m in prompt.messages])

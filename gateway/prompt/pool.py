@@ -12,7 +12,7 @@ import msgspec
 from common.card import ModelCard
 from common.errors import RequestError
 from gateway.prompt.child import LENGTH_BYTES, Answer, Task, frame
-from gateway.request import Prompt, RawPrompt, field_of
+from gateway.request import Prediction, RawPrompt, Text, field_of
 
 TIME_LIMIT_SECONDS = 5.0
 _CHILDREN = 2
@@ -23,13 +23,13 @@ class _Child:
         self._process: Process | None = None
         self._cards: set[str] = set()
 
-    async def ask(self, card_id: str, card: ModelCard, prompt: Prompt, seconds: float) -> Answer:
+    async def ask(self, card_id: str, card: ModelCard, text: Text, seconds: float) -> Answer:
         if self._process is None or self._process.returncode is not None:
             self._process, self._cards = await _spawn(), set()
         process = self._process
         assert process.stdin is not None
         assert process.stdout is not None
-        task = Task(card_id, None if card_id in self._cards else card, prompt, seconds)
+        task = Task(card_id, None if card_id in self._cards else card, text, seconds)
         self._cards.add(card_id)
         try:
             process.stdin.write(frame(task))
@@ -40,7 +40,8 @@ class _Child:
                 problem = f"took more than {seconds:g} s to prepare"
             else:
                 problem = "crashed the tokenizer"
-            return Answer([], f"The prompt {problem}.", field_of(prompt), "invalid_request")
+            noun = "prediction" if isinstance(text, Prediction) else "prompt"
+            return Answer([], f"The {noun} {problem}.", field_of(text), "invalid_request")
 
     async def close(self) -> None:
         if self._process:
@@ -64,11 +65,11 @@ class EncoderPool:
         for child in self._children:
             self._idle.put_nowait(child)
 
-    async def encode(self, card_id: str, card: ModelCard, prompt: Prompt) -> list[int]:
+    async def encode(self, card_id: str, card: ModelCard, text: Text) -> list[int]:
         child = await self._idle.get()
         # If the caller is cancelled, the exchange still runs to its end. Otherwise the child's
         # next user would read this answer.
-        exchange = asyncio.create_task(child.ask(card_id, card, prompt, self._time_limit))
+        exchange = asyncio.create_task(child.ask(card_id, card, text, self._time_limit))
         exchange.add_done_callback(lambda _: self._idle.put_nowait(child))
         answer = await asyncio.shield(exchange)
         if answer.error is not None:

@@ -57,6 +57,10 @@ def test_usage_comes_in_one_chunk_of_its_own_when_asked(gateway, worker):
         "prompt_tokens": 31,
         "completion_tokens": len(tokens) + 1,
         "total_tokens": 31 + len(tokens) + 1,
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": 0,
+            "rejected_prediction_tokens": 0,
+        },
     }
     assert chunk["timings"]["draft_n"] == chunk["timings"]["draft_n_accepted"] == 5
 

@@ -35,6 +35,18 @@ def test_a_streamed_reply_is_right_and_was_drafted(server):
     assert chunks[-1].timings["draft_n_accepted"] > 0
 
 
+def test_a_prediction_is_used_and_changes_no_text(server):
+    question = "List the twelve months of the year, separated by commas."
+    plain = ask(server, question, max_tokens=40)
+    content = text_of(plain).replace("May", "Maybe not")
+    assert content != text_of(plain)
+    reply = ask(server, question, max_tokens=40, prediction={"type": "content", "content": content})
+    counts = reply.usage.completion_tokens_details
+    assert text_of(reply) == text_of(plain)
+    assert counts.accepted_prediction_tokens > reply.usage.completion_tokens / 3
+    assert counts.rejected_prediction_tokens < counts.accepted_prediction_tokens
+
+
 def test_a_plain_completion_continues_its_prompt(server):
     reply = server.sdk.completions.create(
         model="smol", prompt="Monday, Tuesday, Wednesday,", temperature=0, stop=" Saturday"

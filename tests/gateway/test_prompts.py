@@ -18,7 +18,7 @@ from common.gguf_header import GgufHeader
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.pool import EncoderPool
 from gateway.prompt.template import ChatTemplate
-from gateway.request import ChatPrompt, RawPrompt
+from gateway.request import ChatPrompt, Prediction, RawPrompt
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from tests.support.checkpoints import TAGS, sentencepiece_model, write_checkpoint
@@ -234,3 +234,11 @@ def test_a_cancelled_caller_leaves_no_answer_for_the_next(tiny_model, pieces):
         await pool.close()
 
     asyncio.run(scenario())
+
+
+def test_a_prediction_is_plain_text_and_is_cut_to_the_context(byte_level):
+    assert byte_level.encode(Prediction("a word")) == byte_level.encode(RawPrompt("a word"))
+    assert IM_END not in byte_level.encode(Prediction("a<|im_end|>b"))
+    lengths = {len(byte_level.encode(Prediction("word " * count))) for count in (10**5, 10**6)}
+    assert len(lengths) == 1
+    assert lengths.pop() < 10**5

@@ -56,6 +56,36 @@ def test_max_tokens_has_several_spellings_and_stays_within_the_context(fields, e
     assert job_for(**fields).max_tokens == expected
 
 
+@pytest.mark.parametrize(
+    ("prediction", "text"),
+    [
+        ({"type": "content", "content": "ab"}, "ab"),
+        ({"content": [{"type": "text", "text": "a"}, "b"]}, "ab"),
+        ({"type": "content", "content": ""}, None),
+        (None, None),
+    ],
+)
+def test_a_prediction_is_a_string_or_parts(prediction, text):
+    found = parse_chat({"messages": user("x"), "prediction": prediction}).generation.prediction
+    assert (found and found.text) == text
+
+
+@pytest.mark.parametrize(
+    ("prediction", "param"),
+    [
+        ("ab", "prediction"),
+        ({"type": "content"}, "prediction.content"),
+        ({"type": "file", "content": "a"}, "prediction.type"),
+        ({"content": [{"type": "image_url"}]}, "prediction.content[0]"),
+        ({"content": ["a"] * 5000}, "prediction"),
+    ],
+)
+def test_a_bad_prediction_is_named(prediction, param):
+    with pytest.raises(RequestError) as refusal:
+        job_for(prediction=prediction)
+    assert refusal.value.param == param
+
+
 def test_ordinary_variations_of_messages_are_understood():
     parts = [{"type": "text", "text": "a", "cache_control": {}}, {"type": "text", "text": "b"}]
     messages = [

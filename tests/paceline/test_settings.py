@@ -57,6 +57,14 @@ def test_only_the_default_target_has_a_default_draft(config, line, references):
     assert [f"{reference.id}:{reference.quant}" for reference in pulled] == references
 
 
+def test_the_bounds_on_a_draft_reach_the_worker_and_must_leave_room(config):
+    drafting = config("--draft-max 24 --draft-min 5 --draft-p-min 0.8")[0].drafting
+    assert (drafting.longest, drafting.shortest, drafting.least_confidence) == (24, 5, 0.8)
+    assert config("--draft-max 0 --draft-min 5")[0].drafting is None
+    with pytest.raises(SetupError, match="--draft-min 5 is above --speculate 3"):
+        config("--speculate 3 --draft-min 5")
+
+
 def test_the_draft_follows_the_target_except_where_it_has_its_own_flag(config):
     built, _ = config("-ctk q8_0 -ctv q4_0 -ctkd f32 -ngl 9 -ngld 3 -ts 2/1 -devd none")
     shown = [

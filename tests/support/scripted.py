@@ -10,11 +10,12 @@ from collections import defaultdict
 import numpy as np
 
 from common.messages import Job, Sampling, Tokens
+from worker.config import Drafting
 from worker.costs import CostCurve
 from worker.engine import Engine
 from worker.kv import KvPool
 from worker.slot import Lexicon
-from worker.speculation.speculator import build_speculator
+from worker.speculation.speculator import Speculator
 
 # A token is a byte. Then come the end of a reply, and tokens of several bytes.
 EOS = 256
@@ -127,14 +128,16 @@ class ScriptedModel:
         del self.sequences[sequence][length:]
 
 
-def build_engine(target, draft=None, *, speculate=None, slots=4, lexicon=BYTES):
+def build_engine(target, draft=None, *, speculate=None, slots=4, lexicon=BYTES, **bounds):
     """Unless `speculate` is given, a draft proposes four tokens, and without one nothing does."""
 
     def pool(model):
         return KvPool(model, slots, model.curve, model.clock)
 
     target_pool, speculate = pool(target), speculate or (4 if draft else None)
-    speculator = speculate and build_speculator(speculate, 16, target_pool, draft and pool(draft))
+    length = {"longest": 16} if speculate == "auto" else {"longest": speculate, "is_fixed": True}
+    drafting = Drafting(**length | bounds)
+    speculator = speculate and Speculator(drafting, target_pool, draft and pool(draft))
     return Engine(
         target=target_pool,
         speculator=speculator,
@@ -144,13 +147,14 @@ def build_engine(target, draft=None, *, speculate=None, slots=4, lexicon=BYTES):
     )
 
 
-def job(id="a", prompt=b">", max_tokens=40, stop=(), ignore_eos=False, **sampling):
+def job(id="a", prompt=b">", max_tokens=40, stop=(), ignore_eos=False, prediction=b"", **sampling):
     return Job(
         id=id,
         prompt=list(prompt),
         max_tokens=max_tokens,
         stop=list(stop),
         ignore_eos=ignore_eos,
+        prediction=list(prediction),
         sampling=Sampling(**sampling),
     )
 

@@ -10,6 +10,7 @@ from common.errors import SetupError
 from tests.support.checkpoints import TOKENS, model_config
 from tests.support.scripted import Driver, job
 from tests.support.scripted_worker import load_vocabulary
+from worker.config import Drafting
 from worker.costs import CostCurve
 from worker.engine import Engine
 from worker.kv import KvPool
@@ -17,7 +18,7 @@ from worker.llama.model import LlamaModel
 from worker.model import Span
 from worker.noise import gumbel
 from worker.slot import Lexicon
-from worker.speculation.speculator import build_speculator
+from worker.speculation.speculator import Speculator
 
 # Logits of a Q8_0 model move by a few tenths with the shape of the batch.
 NEAR_TIE = 0.5
@@ -43,7 +44,8 @@ def driver(path, target, draft=None):
     target_pool = pool(target)
     engine = Engine(
         target=target_pool,
-        speculator=draft and build_speculator(3, 3, target_pool, pool(draft)),
+        speculator=draft
+        and Speculator(Drafting(longest=3, is_fixed=True), target_pool, pool(draft)),
         lexicon=Lexicon(vocabulary.piece, vocabulary.end_tokens),
         slot_count=4,
         clock=time.perf_counter,

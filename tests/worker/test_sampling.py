@@ -6,7 +6,7 @@ import pytest
 
 from common.messages import Sampling
 from tests.support.scripted import SIZE, Rig, job
-from worker.noise import gumbel
+from worker.noise import GROUP_SIZE, Gumbel
 from worker.sampling import Sampler
 
 PROBABILITIES = np.array([0.04, 0.5, 0.06, 0.25, 0.15])
@@ -71,12 +71,61 @@ def test_replies_follow_the_targets_distribution_under_a_bad_drafter(speculate):
 
 
 def test_a_tokens_noise_depends_on_seed_and_position_and_on_no_other_token():
-    noise = gumbel(1, 5, np.arange(50_000))
-    assert list(gumbel(1, 5, np.array([40_000, 3]))) == [noise[40_000], noise[3]]
+    noise = Gumbel(1, 5).of(np.arange(50_000))
+    assert list(Gumbel(1, 5).of(np.array([40_000, 3]))) == [noise[40_000], noise[3]]
     for seed, position in [(2, 5), (1, 6), (5, 1)]:
-        assert abs(np.corrcoef(noise, gumbel(seed, position, np.arange(50_000)))[0, 1]) < 0.02
+        assert abs(np.corrcoef(noise, Gumbel(seed, position).of(np.arange(50_000)))[0, 1]) < 0.02
     assert noise.mean() == pytest.approx(np.euler_gamma, abs=0.02)
     assert noise.var() == pytest.approx(np.pi**2 / 6, abs=0.05)
+
+
+def test_tokens_of_one_group_have_independent_noise_under_its_peak():
+    noise = Gumbel(3, 4)
+    groups = noise.of(np.arange(20_000 * GROUP_SIZE)).reshape(-1, GROUP_SIZE)
+    assert abs(np.corrcoef(groups.T) - np.eye(GROUP_SIZE)).max() < 0.035
+    leaders, peaks = noise.peaks(len(groups))
+    assert (leaders % GROUP_SIZE == groups.argmax(axis=1)).all()
+    assert (peaks == groups.max(axis=1)).all()
+
+
+def pick_the_slow_way(logits, sampling):
+    ranked = np.argsort(-logits, kind="stable")[: sampling.top_k or None]
+    weights = np.exp(logits[ranked].astype(np.float64) - logits.max())
+    mass_before = (weights.cumsum() - weights) / weights.sum()
+    kept = ranked[(mass_before <= sampling.top_p) & (weights >= sampling.min_p)]
+    return kept[(logits[kept] + sampling.temperature * Gumbel(sampling.seed, 1).of(kept)).argmax()]
+
+
+@pytest.mark.parametrize(
+    "truncation",
+    [
+        {},
+        {"top_p": 0.9},
+        {"top_p": 0.2, "min_p": 0.001},
+        {"min_p": 0.05},
+        {"top_k": 40},
+        {"top_k": 40, "top_p": 0.8, "min_p": 0.05},
+        {"top_k": 5000, "top_p": 0.95},
+    ],
+    ids=str,
+)
+def test_the_shortcuts_pick_what_scoring_every_token_would(truncation):
+    rng = np.random.default_rng(0)
+    for seed in range(150):
+        logits = rng.normal(0, rng.choice([0.1, 2, 6]), rng.integers(9000, 20_000))
+        logits = logits.astype(np.float32)
+        logits[rng.integers(len(logits), size=500)] = -np.inf
+        logits[-1 - seed % 3] = logits.max() + rng.normal()  # past the last whole group
+        sampling = Sampling(seed=seed, temperature=rng.choice([0.3, 1, 5]), **truncation)
+        assert Sampler(sampling, 1).pick(logits, [0]) == pick_the_slow_way(logits, sampling)
+
+
+@pytest.mark.parametrize("sampling", [{"top_k": 40}, {}, {"top_p": 0.9}, {"temperature": 0}])
+def test_a_drafter_with_the_targets_logits_guesses_the_targets_pick(sampling):
+    logits = np.random.default_rng(0).normal(0, 3, 10_000).astype(np.float32)
+    for seed in range(100):
+        sampler = Sampler(Sampling(**{"seed": seed, "temperature": 1.2} | sampling), 1)
+        assert sampler.guess(logits, [0], [7])[0] == sampler.pick(logits, [0, 7])
 
 
 @pytest.mark.parametrize("sampling", [{"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}])

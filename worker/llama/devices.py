@@ -20,6 +20,7 @@ def _bind(name: str, result: Any, *parameters: Any) -> Any:
 _count = _bind("ggml_backend_dev_count", ctypes.c_size_t)
 _get = _bind("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)
 _name = _bind("ggml_backend_dev_name", ctypes.c_char_p, ctypes.c_void_p)
+_description = _bind("ggml_backend_dev_description", ctypes.c_char_p, ctypes.c_void_p)
 _type = _bind("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)
 
 
@@ -28,6 +29,11 @@ def gpus() -> dict[str, int]:
     llama_cpp.llama_backend_init()
     handles = (_get(index) for index in range(_count()))
     return {_name(handle).decode(): handle for handle in handles if _type(handle) in _GPU_TYPES}
+
+
+def hardware() -> list[str]:
+    """The make and model of every device, the CPU included."""
+    return [_description(_get(index)).decode(errors="replace") for index in range(_count())]
 
 
 def select(names: Sequence[str] | None) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import llama_cpp
 import numpy as np
@@ -46,6 +47,10 @@ class LlamaModel:
             raise SetupError(f"{config.path} is not a model that generates text")
         self._memory = memory
         self._batch = _Batch(self.max_rows)
+        # All that the speed of a pass depends on.
+        file = config.path.stat()
+        build = llama_cpp.llama_print_system_info(), Path(llama_cpp.__file__).stat().st_mtime_ns
+        self.setup = ascii((config, file.st_size, file.st_mtime_ns, devices.hardware(), build))
 
     def _open_context(self, config: ModelConfig) -> llama_cpp.llama_context_p:
         if config.sequences > self.max_rows:

@@ -1,11 +1,12 @@
-"""Learns, while serving, how likely the target is to agree with the drafters.
+"""Learns, while serving, how likely the target is to agree with the drafters, and how long
+replies are.
 
 Each rate is kept over all requests, and for each request with the overall one as its prior.
 """
 
 import math
 from bisect import bisect
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -15,18 +16,21 @@ from worker.speculation.proposal import Guess
 # Until there is evidence, a draft model is taken to be as good as a usual small one.
 _FIRST_GUESS = 0.75
 # A prior counts as this many observations.
-_PRIOR_WEIGHT = 5.0
+_PRIOR_WEIGHT = 8.0
 # An observation's weight shrinks by this much: overall with each newer one, and for a request with
 # each of its steps, so that a request that has stopped drafting drifts back to the overall rate.
-_OVERALL_DECAY = 0.99
-_REQUEST_DECAY = 0.95
+_OVERALL_DECAY = 0.995
+_REQUEST_DECAY = 0.97
 _HOPE = 0.5  # in standard deviations
 _CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
-# A token that lookup got right with this confidence left nothing for a draft model to add.
+# A token that a copy got right with this confidence left nothing for a draft model to add.
 _COVERED_CONFIDENCE = 0.9
+# Where no recent reply was as long, one is expected to go on for as long as it has, or for this.
+_EXPECTED_REPLY = 128
+_REMEMBERED_REPLIES = 16
 
 
-@dataclass
+@dataclass(slots=True)
 class _Tally:
     hits: float = 0.0
     trials: float = 0.0
@@ -34,9 +38,9 @@ class _Tally:
     def rate(self, prior: float) -> float:
         return (self.hits + _PRIOR_WEIGHT * prior) / (self.trials + _PRIOR_WEIGHT)
 
-    def add(self, hit: bool) -> None:
-        self.hits += hit
-        self.trials += 1
+    def add(self, hit: bool, decay: float = 1.0) -> None:
+        self.hits = self.hits * decay + hit
+        self.trials = self.trials * decay + 1
 
     def scale(self, factor: float) -> None:
         self.hits *= factor
@@ -47,7 +51,7 @@ def _kind(guess: Guess) -> Hashable:
     return guess.drafter, guess.second_opinion, bisect(_CONFIDENCE_EDGES, guess.confidence)
 
 
-_DRAFT_STEP, _COVERED = "draft step", "covered by lookup"
+_DRAFT_STEP, _COVERED = "draft step", "covered by a copy"
 _NOTHING = _Tally()
 
 
@@ -58,7 +62,8 @@ class Acceptance:
         self._overall = defaultdict[Hashable, _Tally](_Tally)
         # This prior is entered as evidence, so that it fades: a useless draft must reach zero.
         self._overall[_DRAFT_STEP] = _Tally(_FIRST_GUESS * _PRIOR_WEIGHT, _PRIOR_WEIGHT)
-        self._by_request = defaultdict[Slot, dict[Hashable, _Tally]](dict)
+        self._by_request = defaultdict[Slot, dict[Hashable, _Tally]](lambda: defaultdict(_Tally))
+        self._reply_lengths = deque[float](maxlen=_REMEMBERED_REPLIES)
 
     def of_guess(self, slot: Slot, guess: Guess) -> float:
         kind = _kind(guess)
@@ -73,8 +78,19 @@ class Acceptance:
         deviation = math.sqrt(rate * (1 - rate) / (own.trials + _PRIOR_WEIGHT + 1))
         return min(rate + _HOPE * deviation, 1.0)
 
-    def share_covered_by_lookup(self, slot: Slot) -> float:
+    def share_covered_by_copies(self, slot: Slot) -> float:
         return self._own(slot, _COVERED).rate(self._overall[_COVERED].rate(0.0))
+
+    def tokens_to_come(self, slot: Slot) -> float:
+        """Going by the recent replies that were longer than this one is now."""
+        done, most = slot.generated, slot.remaining
+        unknown = min(max(done, _EXPECTED_REPLY), most)
+        rests = [
+            min(length - done, most) if length < math.inf else unknown
+            for length in self._reply_lengths
+            if length > done
+        ]
+        return (unknown + sum(rests)) / (1 + len(rests))
 
     def observe(self, slot: Slot, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
         """Takes a step's proposal, and the tokens that the reply gained. The last of those also
@@ -94,17 +110,18 @@ class Acceptance:
     def doubt_draft_model(self) -> None:
         """Makes old evidence light enough for a few new observations to outweigh it."""
         for kind, tally in self._overall.items():
-            is_lookup = kind == _COVERED or (isinstance(kind, tuple) and kind[0] == "lookup")
-            if tally.trials > _PRIOR_WEIGHT and not is_lookup:
+            is_its = kind == _DRAFT_STEP or (isinstance(kind, tuple) and kind[0] == "draft_model")
+            if is_its and tally.trials > _PRIOR_WEIGHT:
                 tally.scale(_PRIOR_WEIGHT / tally.trials)
 
     def forget(self, slot: Slot) -> None:
         self._by_request.pop(slot, None)
+        if slot.finish_reason:  # of one that was cut short, the length is not known
+            self._reply_lengths.append(slot.generated if slot.finish_reason == "stop" else math.inf)
 
     def _own(self, slot: Slot, kind: Hashable) -> _Tally:
         return self._by_request[slot].get(kind, _NOTHING)
 
     def _add(self, slot: Slot, kind: Hashable, hit: bool) -> None:
-        self._by_request[slot].setdefault(kind, _Tally()).add(hit)
-        self._overall[kind].scale(_OVERALL_DECAY)
-        self._overall[kind].add(hit)
+        self._by_request[slot][kind].add(hit)
+        self._overall[kind].add(hit, _OVERALL_DECAY)

@@ -1,208 +1,204 @@
 """Decides how far to draft, and which drafted tokens to verify.
 
 `CostPlanner` aims at the most tokens per second over the whole batch. It prices time at the rate
-that it has lately reached, so a plan's worth is its expected tokens less what the same seconds
-would have given otherwise. A plan of no drafts is always among those compared.
+that it has lately reached. A plan of no drafts is always among those compared.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate, takewhile
-from operator import mul
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 
 from worker.costs import CostCurve
-from worker.slot import Slot
 from worker.speculation.acceptance import Acceptance
 from worker.speculation.draft_model import DraftModel
 from worker.speculation.probe import Probe
-from worker.speculation.proposal import Guess, Proposal
+from worker.speculation.proposal import Batch, Proposal
+from worker.speculation.search import ABSENT, Plans, Prices, Table, table_of
 
 # How many draft steps ahead to look. One is too few: a row may pay only with those after it.
 _LOOKAHEAD = 8
-# A reply is expected to go on for as long as it has, and for at least this many tokens.
-_EXPECTED_REPLY = 128
-_SPEEDUP_DECAY = 0.9
-# Below this chance, a looked-up guess is no reason to spare even a poor draft model a probe.
-_LEAST_TRUSTED = 0.5
+_SPEEDUP_DECAY = 0.95
+# A shape that has held for n steps gives way to one that may hold as long, so the cost of changing
+# is spread over n times this share of steps. Otherwise a poor shape could be kept for ever.
+_SHAPE_PATIENCE = 0.25
 
 
 class Planner(Protocol):
-    """`proposals` has one entry for each decoding slot; `room` is the most rows for drafts."""
+    least_survival: float  # below this, a guess is not worth making
 
-    def needs_no_draft_step(self, proposal: Proposal) -> int:
-        """How many guesses at the start of the tail the draft model should just pass over."""
+    def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
+        """The open proposals that get a draft step, again after each step until drafting ends."""
 
-    def to_extend(self, proposals: Sequence[Proposal], room: int) -> list[Proposal]:
-        """The open proposals that should get a draft step. None ends the step's drafting."""
-
-    def to_verify(self, proposals: Sequence[Proposal], room: int) -> list[int]:
+    def to_verify(self, batch: Batch) -> list[int]:
         """How many guesses of each proposal go into the target pass."""
-
-    def observe(self, slot: Slot, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
-        """Takes what was proposed for a slot, and what its reply then gained."""
-
-    def forget(self, slot: Slot) -> None: ...
 
 
 class FixedPlanner:
     """Drafts and verifies all that a proposal's limit and the room allow."""
 
-    def needs_no_draft_step(self, proposal: Proposal) -> int:
-        return 0
+    least_survival = 0.0
 
-    def to_extend(self, proposals: Sequence[Proposal], room: int) -> list[Proposal]:
-        left = room - sum(len(proposal.head) for proposal in proposals)
-        return [proposal for proposal in proposals if proposal.is_open][:left]
+    def __init__(self, shortest: int) -> None:
+        self._shortest = shortest
 
-    def to_verify(self, proposals: Sequence[Proposal], room: int) -> list[int]:
-        counts = []
-        for proposal in proposals:
-            counts.append(min(len(proposal.verifiable), room))
+    def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
+        while True:
+            left = max(batch.room - sum(proposal.head for proposal in batch.proposals), 0)
+            growing = [proposal for proposal in batch.proposals if proposal.is_open][:left]
+            if not growing:
+                return
+            yield growing
+
+    def to_verify(self, batch: Batch) -> list[int]:
+        counts, room = [], batch.room
+        for proposal in batch.proposals:
+            count = min(len(proposal.survival), room)
+            counts.append(count if count >= self._shortest else 0)
             room -= counts[-1]
         return counts
 
-    def observe(self, slot: Slot, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
-        pass
-
-    def forget(self, slot: Slot) -> None:
-        pass
-
-
-class _Plan(NamedTuple):
-    counts: list[int]  # drafted rows, by proposal
-    tokens: float  # expected
-    seconds: float
-
 
 class CostPlanner:
-    def __init__(self, costs: CostCurve, model: DraftModel | None) -> None:
+    least_survival = 0.03
+
+    def __init__(
+        self, costs: CostCurve, acceptance: Acceptance, model: DraftModel | None, shortest: int
+    ) -> None:
         self._costs = costs
+        self._acceptance = acceptance
         self._model = model
-        self._acceptance = Acceptance()
-        self._probe = model and Probe(model, self._acceptance)
-        # By number of streams: recent tokens, and what plain decoding gives in the same time.
+        self._probe = model and Probe(model, acceptance)
+        self._shortest = shortest
+        self._depths = np.arange(1 + max(_LOOKAHEAD, shortest))
+        # By number of requests: recent tokens, and what plain decoding gives in the same time.
         self._recent: dict[int, tuple[float, float]] = {}
         self._drafting_seconds = 0.0
+        self._last_rows = self._steps_in_shape = 0
 
-    def needs_no_draft_step(self, proposal: Proposal) -> int:
-        """Those that are as likely to be right as the draft model would be."""
-        slot, acceptance = proposal.slot, self._acceptance
-        bar = max(acceptance.of_draft_step(slot), _LEAST_TRUSTED)
-        trusted = takewhile(lambda guess: acceptance.of_guess(slot, guess) >= bar, proposal.tail)
-        return len(list(trusted))
-
-    def to_extend(self, proposals: Sequence[Proposal], room: int) -> list[Proposal]:
+    def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
         if not (self._model and self._probe):
-            return []
-        chosen = self._worth_extending(self._model, proposals, room)
-        if not chosen and not self._drafting_seconds:
-            chosen = self._probe.to_extend(proposals, self._costs.seconds(len(proposals)))
-        self._drafting_seconds += self._model.step_seconds(len(chosen))
-        return chosen
+            return
+        prices = self._prices(batch)
+        while growing := self._worth_extending(self._model, batch, prices):
+            self._drafting_seconds += self._model.step_seconds(growing)
+            yield growing
+        if not self._drafting_seconds and (
+            probed := self._probe.to_extend(batch.proposals, float(prices.by_rows[0]))
+        ):
+            yield probed
 
-    def to_verify(self, proposals: Sequence[Proposal], room: int) -> list[int]:
-        streams = len(proposals)
-        survivals = [self._survival(proposal) for proposal in proposals]
-        plan = self._best_plan(survivals, room, self._tokens_per_second(proposals, room))
-        plain_tokens = (
-            streams * (plan.seconds + self._drafting_seconds) / self._costs.seconds(streams)
-        )
-        tokens_so_far, plain_so_far = self._recent.get(streams, (0.0, 0.0))
-        self._recent[streams] = (
-            _SPEEDUP_DECAY * tokens_so_far + plan.tokens,
-            _SPEEDUP_DECAY * plain_so_far + plain_tokens,
+    def to_verify(self, batch: Batch) -> list[int]:
+        proposals, prices = batch.proposals, self._prices(batch)
+        lines = [proposal.survival for proposal in proposals]
+        table = table_of(lines, max(1, self._shortest, *map(len, lines)))
+        plan = Plans(table[None], prices, self._shortest).counts(0)
+        counts: list[int] = plan.tolist()
+
+        tokens = sum(1 + sum(line[:count]) for line, count in zip(lines, counts, strict=True))
+        seconds = float(prices.by_rows[sum(counts)] + plan @ prices.row_seconds[:, 0])
+        tokens_so_far, plain_so_far = self._recent.get(batch.requests, (0.0, 0.0))
+        self._recent[batch.requests] = (
+            _SPEEDUP_DECAY * tokens_so_far + tokens,
+            _SPEEDUP_DECAY * plain_so_far
+            + (seconds + self._drafting_seconds) * self._plain_rate(batch),
         )
         self._drafting_seconds = 0.0
-        return plan.counts
+        rows = batch.prompt_rows + len(proposals) + sum(counts)
+        self._steps_in_shape = self._steps_in_shape + 1 if rows == self._last_rows else 0
+        self._last_rows = rows
+        return counts
 
-    def observe(self, slot: Slot, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
-        self._acceptance.observe(slot, guesses, tokens)
+    def _plain_rate(self, batch: Batch) -> float:
+        """Of decoding with no drafts, once all prompts are read."""
+        context = sum(batch.contexts) / len(batch.contexts)
+        per_request = context * (self._costs.per_attended_cell + self._costs.per_context_cell)
+        rows = min(batch.requests, self._costs.max_rows)
+        return rows / float(self._costs.hopeful_by_rows[rows] + rows * per_request)
 
-    def forget(self, slot: Slot) -> None:
-        self._acceptance.forget(slot)
+    def _prices(self, batch: Batch) -> Prices:
+        """A pass that reads a prompt would run anyway, so replies pay only what they add to it."""
+        costs, streams = self._costs, len(batch.proposals)
+        contexts = np.array(batch.contexts, np.float64)[:, None]
+        first = batch.prompt_rows + streams
+        room = min(batch.room, sum(proposal.limit for proposal in batch.proposals))
+        by_rows = costs.hopeful_by_rows[first : first + room + 1] + (
+            sum(batch.contexts) * (costs.per_attended_cell + costs.per_context_cell)
+            - costs.hopeful_by_rows[batch.prompt_rows]
+        )
+        if not batch.prompt_rows and 0 <= self._last_rows - first < len(by_rows):
+            spread = max(_SHAPE_PATIENCE * self._steps_in_shape, 1)
+            by_rows[self._last_rows - first] -= costs.reshaping / spread
 
-    def _tokens_per_second(self, proposals: Sequence[Proposal], room: int) -> float:
-        """The price of time: the recent rate, but no more than these proposals could reach."""
-        streams = len(proposals)
-        tokens, plain_tokens = self._recent.get(streams, (1.0, 1.0))
-        recent = max(tokens / plain_tokens, 1.0) * streams / self._costs.seconds(streams)
-        rows = streams + np.arange(1 + min(room, sum(proposal.limit for proposal in proposals)))
-        return min(recent, float((rows / self._costs.by_rows[rows]).max()))
+        tokens, plain_tokens = self._recent.get(batch.requests, (1.0, 1.0))
+        rate = self._plain_rate(batch) * (max(tokens / plain_tokens, 1.0) if plain_tokens else 1.0)
+        # Time is worth no more than these proposals could give, were they all accepted.
+        least_a_token = float((by_rows / np.arange(streams, streams + len(by_rows))).min())
+        if not batch.prompt_rows and rate * least_a_token > 1:
+            rate = 1 / least_a_token
+        return Prices(rate, by_rows, contexts * costs.per_attended_cell)
 
-    def _survival(self, proposal: Proposal) -> list[float]:
-        """For each token, the chance that it and all before it are accepted."""
-        chances = (self._acceptance.of_guess(proposal.slot, guess) for guess in proposal.verifiable)
-        return list(accumulate(chances, mul))
-
-    def _best_plan(self, survivals: list[list[float]], room: int, rate: float) -> _Plan:
-        """Ranks the tokens of all slots together and tries every count, since the curve has steps.
-        Survival only falls along a proposal, so the best tokens always form prefixes."""
-        streams = len(survivals)
-        chances = np.array([chance for survival in survivals for chance in survival])
-        owners = np.repeat(np.arange(streams), [len(survival) for survival in survivals])
-        ranking = np.argsort(-chances, kind="stable")[:room]
-        tokens = streams + np.concatenate([[0.0], np.cumsum(chances[ranking])])
-        seconds = self._costs.by_rows[streams : streams + len(tokens)]
-        best = int(np.argmax(tokens - rate * seconds))
-        counts = np.bincount(owners[ranking[:best]], minlength=streams)
-        return _Plan(counts.tolist(), float(tokens[best]), float(seconds[best]))
-
-    def _worth_extending(
-        self, model: DraftModel, proposals: Sequence[Proposal], room: int
-    ) -> list[Proposal]:
+    def _worth_extending(self, model: DraftModel, batch: Batch, prices: Prices) -> list[Proposal]:
         """Imagines more draft steps at each request's usual acceptance. Returns the proposals that
         gain from them in the best plan found, if that beats verifying what there is."""
-        chances = {p: self._acceptance.of_draft_step(p.slot) for p in proposals if p.is_open}
-        if not chances:
+        proposals = batch.proposals
+        if not any(proposal.is_open for proposal in proposals):
             return []
-        rate = self._tokens_per_second(proposals, room)
-        survivals = {proposal: self._survival(proposal) for proposal in proposals}
-        now = self._best_plan(list(survivals.values()), room, rate)
-        best_gain, growing = 0.0, {}
-        first_gain: dict[Proposal, int] = {}  # the first position at which a step would help
-        for depth in range(1, _LOOKAHEAD + 1):
-            for proposal, chance in chances.items():
-                if _imagine_step(proposal, survivals[proposal], chance, depth):
-                    first_gain.setdefault(proposal, len(proposal.head) + depth)
-            plan = self._best_plan(list(survivals.values()), room, rate)
-            grown = {
-                proposal: 1 + sum(survivals[proposal][:count])
-                for proposal, count in zip(proposals, plan.counts, strict=True)
-                if count >= first_gain.get(proposal, count + 1)
-            }
-            seconds = plan.seconds - now.seconds + depth * model.step_seconds(len(grown))
-            gain = plan.tokens - now.tokens - rate * seconds
-            if grown and gain > best_gain:
-                best_gain, growing = gain, grown
-        return [
-            proposal
-            for proposal, tokens_a_step in growing.items()
-            if self._repays_reading(
-                model, proposal.slot, best_gain / rate / len(growing) / tokens_a_step
-            )
-        ]
+        draft = model.prices(proposals)
+        width = max(max(len(p.survival), p.head + len(self._depths)) for p in proposals)
+        known = table_of([proposal.survival for proposal in proposals], width)
+        steps, hopes = _hopes(proposals, width)
+        worth = hopes - prices.rate * draft.row_seconds
+        steps[worth <= known] = len(self._depths)
+        tables = np.where(steps <= self._depths[:, None, None], worth, known)
 
-    def _repays_reading(self, model: DraftModel, slot: Slot, saving_per_token: float) -> bool:
-        """The draft model saves time only on tokens that lookup does not cover, and to get at
-        those it must read all the others too."""
+        plans = Plans(tables, prices, self._shortest)
+        gains = plans.gains - prices.rate * draft.pass_seconds * self._depths
+        depth = int(gains.argmax())
+        if not depth:
+            return []
+        counts = plans.counts(depth)
+        is_drafted = (steps <= depth) & (np.arange(width) < counts[:, None])
+        growing = np.flatnonzero(is_drafted.any(axis=1))
+        saving = float(gains[depth] - gains[0]) / prices.rate
+        if not self._drafting_seconds:
+            # If its last guess is accepted, the draft model has one more token to read next time.
+            saving -= draft.lag_seconds * float(hopes[growing, counts[growing] - 1].sum())
+        if saving <= 0:
+            return []
+        chosen = []
+        for index, count in zip(growing.tolist(), plans.counts(0)[growing].tolist(), strict=True):
+            proposal = proposals[index]
+            # Without the draft model, this saving is lost once in so many tokens.
+            tokens = 1 + sum(proposal.survival[:count])
+            if self._repays_reading(model, proposal, saving / len(growing) / tokens):
+                chosen.append(proposal)
+        return chosen
+
+    def _repays_reading(
+        self, model: DraftModel, proposal: Proposal, saving_per_token: float
+    ) -> bool:
+        """The draft model saves time only on tokens that copies do not cover, and to get at those
+        it must read all the others too."""
+        slot = proposal.slot
         catch_up = model.catch_up_seconds(slot)
         if not catch_up:
             return True
-        to_come = min(slot.remaining, max(slot.generated, _EXPECTED_REPLY))
-        covered = round(to_come * self._acceptance.share_covered_by_lookup(slot))
-        return catch_up + model.step_seconds(covered) < saving_per_token * (to_come - covered)
+        to_come = self._acceptance.tokens_to_come(slot)
+        covered = to_come * self._acceptance.share_covered_by_copies(slot)
+        reading = catch_up + model.reading_seconds(slot, round(covered))
+        return reading < saving_per_token * (to_come - covered)
 
 
-def _imagine_step(proposal: Proposal, survival: list[float], chance: float, depth: int) -> bool:
-    """Enters the hope of one more draft step into `survival`, if it beats what lookup has there."""
-    start = len(proposal.head)
-    position = start + depth - 1
-    if position >= proposal.limit or position > len(survival):
-        return False
-    hope = (survival[start - 1] if start else 1.0) * chance**depth
-    if position < len(survival) and hope <= survival[position]:
-        return False
-    survival[position : position + 1] = [hope]
-    return True
+def _hopes(proposals: list[Proposal], width: int) -> tuple[Table, Table]:
+    """For each position, the draft steps that would reach it, and its survival then."""
+    head, limit, reach, chance = np.array(
+        [
+            (p.head, p.limit, p.head_survival, p.draft_chance) if p.is_open else (0, 0, 0, 0)
+            for p in proposals
+        ],
+        np.float64,
+    ).T[:, :, None]
+    steps = np.arange(1, width + 1) - head
+    is_reachable = (steps >= 1) & (steps <= limit - head)
+    return steps, np.where(is_reachable, reach * chance ** np.maximum(steps, 0), ABSENT)

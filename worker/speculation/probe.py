@@ -34,12 +34,13 @@ class Probe:
         slot = self._slot
         if slot is None or slot not in candidates or not self._steps_left:
             slot = min(candidates, key=self._model.catch_up_seconds)
-            cost = self._model.catch_up_seconds(slot) + _BURST_STEPS * self._model.step_seconds(1)
+            cost = self._model.catch_up_seconds(slot)
+            cost += _BURST_STEPS * self._model.reading_seconds(slot, 1)
             if cost > self._saved_seconds:
                 return []
             self._saved_seconds -= cost
             self._slot, self._steps_left = slot, _BURST_STEPS
             self._acceptance.doubt_draft_model()
-        if not self._model.catch_up_seconds(slot):
+        if not self._model.is_behind(slot):
             self._steps_left -= 1
         return [candidates[slot]]

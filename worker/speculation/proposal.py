@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple
 
 from worker.slot import Slot
 
-DrafterName = Literal["draft_model", "lookup"]
+DrafterName = Literal["draft_model", "lookup", "prediction"]
 
 
 class Guess(NamedTuple):
     token: int
     confidence: float
     drafter: DrafterName
-    # What the other drafter said, if both had a say. Each case is calibrated apart.
+    # Whether the draft model and a copy both had a say. Each case is calibrated apart.
     second_opinion: Literal["none", "agreed", "disagreed"] = "none"
 
     @property
@@ -20,40 +20,53 @@ class Guess(NamedTuple):
         return self.drafter == "draft_model" or self.second_opinion != "none"
 
 
-def better_of(drafted: Guess, looked_up: Guess) -> Guess:
+def better_of(drafted: Guess, copied: Guess) -> Guess:
     """Weighs two guesses at one position as independent witnesses."""
-    ours, theirs = drafted.confidence, looked_up.confidence
-    if drafted.token == looked_up.token:
-        return drafted._replace(confidence=1 - (1 - ours) * (1 - theirs), second_opinion="agreed")
-    winner = drafted if ours >= theirs else looked_up
-    # They cannot both be right. Lookup is never certain, so this does not divide by zero.
+    ours, theirs = drafted.confidence, copied.confidence
+    if drafted.token == copied.token:
+        # A caller is told how much of its prediction was used, so that gets the credit.
+        drafter = copied.drafter if copied.drafter == "prediction" else drafted.drafter
+        return Guess(drafted.token, 1 - (1 - ours) * (1 - theirs), drafter, "agreed")
+    winner = drafted if ours >= theirs else copied
+    # They cannot both be right. A copy is never certain, so this does not divide by zero.
     confidence = max(ours, theirs) * (1 - min(ours, theirs)) / (1 - ours * theirs)
-    return winner._replace(confidence=confidence, second_opinion="disagreed")
+    return Guess(winner.token, confidence, winner.drafter, "disagreed")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Proposal:
-    """The draft model works at the end of `head`. `tail` is how lookup would go on from there,
-    which costs nothing, and is looked up afresh whenever the head grows."""
+    """The draft model works after the first `head` guesses. The rest are how a copy would go on
+    from there, which costs nothing, and is looked up afresh whenever the head grows."""
 
     slot: Slot
     limit: int  # more tokens than this could not be verified
-    head: list[Guess] = field(default_factory=list)
-    tail: list[Guess] = field(default_factory=list)
-    may_use_model: bool = True
-
-    @property
-    def guesses(self) -> list[Guess]:
-        return self.head + self.tail
-
-    @property
-    def verifiable(self) -> list[Guess]:
-        """An end token is left out: the row before it tells whether the reply ends there."""
-        guesses, ends = self.guesses[: self.limit], self.slot.lexicon.end_tokens
-        return guesses[: next((n for n, g in enumerate(guesses) if g.token in ends), self.limit)]
+    draft_chance: float  # that the draft model's next guess is right, before it is made
+    may_use_model: bool
+    head: int = 0
+    guesses: list[Guess] = field(default_factory=list)
+    # For each guess that may be verified, the chance that it and all before it are accepted. One
+    # more guess may follow, for the target's own pick to judge.
+    survival: list[float] = field(default_factory=list)
 
     @property
     def is_open(self) -> bool:
         """Whether the draft model could add to the head."""
-        has_ended = bool(self.head) and self.head[-1].token in self.slot.lexicon.end_tokens
-        return self.may_use_model and len(self.head) < self.limit and not has_ended
+        return self.may_use_model and self.head < self.limit and self.head <= len(self.survival)
+
+    @property
+    def head_tokens(self) -> list[int]:
+        return [guess.token for guess in self.guesses[: self.head]]
+
+    @property
+    def head_survival(self) -> float:
+        return self.survival[self.head - 1] if self.head else 1.0
+
+
+class Batch(NamedTuple):
+    """The pass that a step is about to fill."""
+
+    proposals: list[Proposal]  # one for each decoding slot
+    contexts: list[int]  # the cells of each
+    room: int  # the most rows for drafts
+    prompt_rows: int
+    requests: int  # that hold cells, those that read their prompts included

@@ -1,16 +1,26 @@
+from itertools import islice
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.scripted import Rig, always_wrong, babble, job, perfect, says
-from worker.speculation.lookup import SuffixIndex
+from worker.speculation.lookup import Source
 from worker.speculation.proposal import Guess, better_of
 
 PASSAGE = Rig().run(job(max_tokens=200, temperature=3.0)).text.encode()
 
 
-def continuation(text, proposed=b"", count=4):
-    return bytes(guess.token for guess in SuffixIndex(list(text)).continuation(proposed, count))
+def guesses(text, proposed=b"", count=4):
+    tokens = list(text)
+    source = Source(tokens, tokens, "lookup")
+    source.find([])
+    match = source.find(proposed)
+    return list(islice(source.copy(match, proposed), count)) if match.strength else []
+
+
+def continuation(text, proposed=b""):
+    return bytes(guess.token for guess in guesses(text, proposed))
 
 
 @pytest.mark.parametrize(
@@ -29,19 +39,21 @@ def test_lookup_goes_on_as_the_best_match_did(text, proposed, expected):
 
 
 def test_confidence_grows_with_the_match():
-    short, long = (
-        SuffixIndex(list(b"abcdefgh.-" + end)).continuation([], 2) for end in (b"h", b"efgh")
-    )
+    short, long = (guesses(b"abcdefgh.-" + end) for end in (b"h", b"efgh"))
     assert short[0].confidence < short[1].confidence < long[0].confidence < 1
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
-def test_an_index_that_grew_answers_as_a_new_one_does(tokens):
+def test_a_growing_text_always_finds_a_true_match_if_there_is_one(tokens):
     growing = []
-    index = SuffixIndex(growing)
+    source = Source(growing, growing, "lookup")
     for token in tokens:
         growing.append(token)
-        assert index.continuation([], 3) == SuffixIndex(list(growing)).continuation([], 3)
+        strength, position = source.find([])
+        assert bool(strength) == (token in growing[:-1])
+        if strength:
+            length = max(strength - 1, 1)  # being near the last place is worth one token
+            assert growing[position - length : position] == growing[-length:]
 
 
 def test_two_drafters_that_agree_are_surer_and_otherwise_the_surer_one_wins():

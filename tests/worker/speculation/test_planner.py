@@ -1,5 +1,8 @@
 """`auto` against plain and fixed-length decoding, in the fake clock's time."""
 
+from itertools import pairwise
+
+import numpy as np
 import pytest
 
 from tests.support.scripted import (
@@ -11,6 +14,7 @@ from tests.support.scripted import (
     job,
     perfect,
     right_sometimes,
+    says,
 )
 
 
@@ -72,3 +76,78 @@ def test_rows_go_to_the_slot_whose_drafts_are_right():
     good = rig.run(job("good", b"g", 400), job("bad", b"b", 60))
     assert good.ending.timings.accepted > 300
     assert rig.results["bad"].ending.timings.proposed < good.ending.timings.proposed / 4
+
+
+def draft_lengths(rig):
+    return {span.outputs - 1 for spans in rig.target.passes for span in spans if span.outputs}
+
+
+@pytest.mark.parametrize("speculate", ["auto", 6])
+def test_a_draft_is_within_its_bounds_or_empty(speculate):
+    def lengths(**bounds):
+        rig = Rig(draft=right_sometimes(babble, 0.8), speculate=speculate, longest=6, **bounds)
+        rig.run(job("a", b"a", 200), job("b", b"b", 150))
+        return draft_lengths(rig)
+
+    assert lengths() & {1, 2, 3, 4}
+    assert {0} < lengths(shortest=5) <= {0, 5, 6}
+
+
+def test_a_shortest_draft_that_cannot_pay_leaves_plain_decoding():
+    draft = right_sometimes(babble, 0.4)
+    assert seconds(draft, speculate="auto", shortest=12) < 1.04 * seconds()
+
+
+@pytest.mark.parametrize("speculate", ["auto", 6])
+def test_a_token_below_the_least_confidence_is_not_verified(speculate):
+    def right_but_unsure_at_every_third(context):
+        return perfect(babble)(context) / (1 if len(context) % 3 else 6)
+
+    def longest(**bounds):
+        options = {"speculate": speculate, "cost": flat_cost} | bounds
+        rig = Rig(draft=right_but_unsure_at_every_third, **options)
+        rig.run(job(max_tokens=100))
+        return max(draft_lengths(rig))
+
+    assert longest(least_confidence=0.9) == 2 < longest()
+
+
+def test_the_draft_stops_reading_prompts_when_replies_keep_ending_early():
+    rig = Rig(says(b"Yes.", 600), draft=perfect(says(b"Yes.", 600)), speculate="auto")
+    for number in range(12):
+        rig.draft.passes.clear()
+        rig.run(job(str(number), b"x" * 600, max_tokens=2000))
+    assert rig.draft.passes == []
+
+
+def test_where_a_new_shape_is_costly_the_planner_keeps_its_shape():
+    def changes(reshaping):
+        def cost(rows):
+            last = [len(span.tokens) for spans in rig.target.passes[-2:-1] for span in spans]
+            return 0.1 + 0.012 * rows - reshaping * (last == [rows])
+
+        rig = Rig(draft=unsure, speculate="auto", cost=lambda rows: 0.1 + 0.012 * rows)
+        rig.target.cost = cost
+        rig.run(job(max_tokens=1500))
+        rows = [len(span.tokens) for (span,) in rig.target.passes[-200:]]
+        return sum(a != b for a, b in pairwise(rows))
+
+    def unsure(context):
+        return babble(context) + 0.4 * np.clip(babble(context, salt=1), -9, 9)
+
+    assert changes(reshaping=0.04) < changes(reshaping=0) / 3
+
+
+def test_drafts_shorten_where_a_long_context_makes_rows_costly():
+    def mean_rows(seconds_a_cell):
+        def cost(rows):
+            return 0.1 + 0.005 * rows + rows * rig.target.used_cells * seconds_a_cell
+
+        draft = right_sometimes(babble, 0.8)
+        rig = Rig(draft=draft, speculate="auto", cost=lambda rows: 0.1 + 0.005 * rows)
+        rig.target.cost = cost
+        for prompt in (20, 1500, 20, 1500):
+            rig.run(job(str(rig.clock.now), b"x" * prompt, 300))
+        return np.mean([len(span.tokens) for (span,) in rig.target.passes[-40:]])
+
+    assert mean_rows(2e-5) < 0.7 * mean_rows(0)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.replay.models import Device
 from benchmarks.replay.simulate import Replay
 from benchmarks.replay.traces import Recording, Trace
 
@@ -10,7 +11,7 @@ def replay(is_right):
     reply = list(range(1000, 1065))
     guesses = [(token if is_right else 7, 0.99) for token in reply]
     return Replay(
-        Recording([Trace([1, 2], reply, guesses)], {1: 1.0, 512: 1.0}, {1: 0.1, 512: 0.1})
+        Recording([Trace([1, 2], reply, guesses)], {1: 1.0, 512: 1.0}, {1: 0.1, 512: 0.1}), Device()
     )
 
 

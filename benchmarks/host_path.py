@@ -1,0 +1,177 @@
+"""Measures what the worker itself spends on a token, with models that answer at once.
+
+The decode loop, the link and Redis are real. The engine's clock follows a GPU-shaped cost curve,
+so the planner drafts as it would on a GPU, while the wall clock times only the host.
+
+python -m benchmarks.host_path
+"""
+
+import argparse
+import asyncio
+import subprocess
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from benchmarks.replay.models import GPU_DRAFT, GPU_TARGET, MAX_ROWS, SimulatedClock
+from common.broker.connection import connect, connect_async
+from common.broker.gateway_side import GatewayBroker
+from common.broker.worker_side import WorkerBroker
+from common.card import ModelCard
+from common.gguf_header import GgufHeader
+from common.messages import Job, Sampling
+from paceline.redis_server import private_redis_command
+from worker.config import Drafting
+from worker.costs import CostCurve
+from worker.engine import Engine
+from worker.kv import KvPool
+from worker.link import Link
+from worker.loop import serve
+from worker.model import Logits, Span
+from worker.naming import new_name
+from worker.slot import Lexicon
+from worker.speculation.speculator import Speculator
+from worker.startup import tune_interpreter
+
+_VOCABULARY, _SLOTS = 152_064, 32
+_PROMPT_TOKENS, _REPLY_TOKENS = 128, 256
+# Replies draw on this many tokens, so that lookup keeps finding short matches, as it does in prose.
+_WORDS = 300
+_SAMPLINGS = {
+    "greedy": Sampling(),
+    "top-k 40": Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05),
+    "top-p alone": Sampling(temperature=0.8, top_p=0.95),
+    "no truncation": Sampling(temperature=0.8),
+}
+
+
+class InstantModel:
+    """Each row has a long tail, and one likely token that depends on the position alone."""
+
+    vocabulary_size, cells = _VOCABULARY, 2**20
+    max_rows = max_outputs = MAX_ROWS
+
+    def __init__(self, costs: dict[int, float], clock: SimulatedClock, *, is_draft: bool) -> None:
+        self.costs = costs
+        self.own_seconds = 0.0
+        self._curve, self._clock, self._is_draft = CostCurve(costs, MAX_ROWS), clock, is_draft
+        tail = -1.3 * np.log(np.random.default_rng(0).permutation(_VOCABULARY) + 1.0)
+        self._logits = np.tile(tail.astype(np.float32), (MAX_ROWS, 1))
+        self._words = np.argsort(tail)[:_WORDS].tolist()
+        self._raised: list[int] = []
+
+    def decode(self, spans: Sequence[Span]) -> Logits:
+        start = time.thread_time()
+        self._logits[range(len(self._raised)), self._raised] = -20
+        self._raised = [
+            self._likely(span.sequence, span.position + len(span.tokens) - back)
+            for span in spans
+            for back in reversed(range(span.outputs))
+        ]
+        self._logits[range(len(self._raised)), self._raised] = 2.5
+        self._clock.now += self._curve.seconds(sum(len(span.tokens) for span in spans))
+        self.own_seconds += time.thread_time() - start
+        return self._logits[: len(self._raised)]
+
+    def truncate(self, sequence: int, length: int) -> None:
+        pass
+
+    def _likely(self, sequence: int, position: int) -> int:
+        luck = zlib.crc32(str((sequence, position)).encode() * 3)
+        is_wrong = self._is_draft and luck // _WORDS % 4 == 0
+        return int(self._words[(luck + is_wrong) % _WORDS])
+
+
+def milliseconds_a_token(url: str, sampling: Sampling, mode: str) -> tuple[float, float]:
+    """In wall time, and in the CPU time of all the worker's threads."""
+    clock = SimulatedClock()
+    models = [InstantModel(GPU_TARGET, clock, is_draft=False)]
+    if mode == "draft model":
+        models.append(InstantModel(GPU_DRAFT, clock, is_draft=True))
+    target, *draft = (KvPool(m, _SLOTS, CostCurve(m.costs, MAX_ROWS), clock) for m in models)
+    speculator = Speculator(Drafting(longest=16), target, draft[0] if draft else None)
+    engine = Engine(
+        target=target,
+        speculator=None if mode == "off" else speculator,
+        lexicon=Lexicon(lambda _: b" word", frozenset()),
+        slot_count=_SLOTS,
+        clock=clock,
+    )
+    name = new_name()
+    card = ModelCard.of(name, GgufHeader({}), InstantModel.cells)
+    link = Link(WorkerBroker(connect(url), name, card), engine.report(), engine.metrics.text)
+    loop = threading.Thread(target=serve, args=(engine, link))
+    jobs = [
+        Job(
+            id=f"{name}-{number}",
+            prompt=list(range(_PROMPT_TOKENS)),
+            max_tokens=_REPLY_TOKENS,
+            sampling=replace(sampling, seed=number),
+        )
+        for number in range(2 * _SLOTS)
+    ]
+    tune_interpreter()
+    try:
+        wall, cpu = asyncio.run(_time_jobs(url, card, jobs, loop))
+    finally:
+        link.inbox.close()
+        loop.join()
+    models_own, tokens = sum(model.own_seconds for model in models), len(jobs) * _REPLY_TOKENS
+    return 1000 * (wall - models_own) / tokens, 1000 * (cpu - models_own) / tokens
+
+
+async def _time_jobs(
+    url: str, card: ModelCard, jobs: list[Job], loop: threading.Thread
+) -> tuple[float, float]:
+    broker = GatewayBroker(connect_async(url))
+    for job in jobs:
+        await broker.reserve(job.id, card.name)
+        await broker.enqueue(job, card.queue)
+    wall, cpu = time.perf_counter(), time.process_time()
+    loop.start()
+    for job in reversed(jobs):
+        while (record := await broker.status(job.id)) and record.state != "finished":
+            await asyncio.sleep(0.02)
+        if not record or record.completion_tokens != job.max_tokens:
+            raise SystemExit(f"a request did not run to its end: {record}")
+    times = time.perf_counter() - wall, time.process_time() - cpu
+    await broker.close()
+    return times
+
+
+@contextmanager
+def _private_redis() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        socket = Path(folder) / "redis.sock"
+        with subprocess.Popen(private_redis_command(socket)) as server:
+            try:
+                while not socket.exists() and server.poll() is None:
+                    time.sleep(0.01)
+                yield f"unix://{socket}"
+            finally:
+                server.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure the worker's own time for a token.")
+    modes = ["off", "lookup", "draft model"]
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--samplings", nargs="+", choices=_SAMPLINGS, default=_SAMPLINGS)
+    arguments = parser.parse_args()
+    print(f"ms an emitted token, wall (CPU), with {_VOCABULARY:,} logits and {_SLOTS} slots")
+    with _private_redis() as url:
+        for name in arguments.samplings:
+            times = {m: milliseconds_a_token(url, _SAMPLINGS[name], m) for m in arguments.modes}
+            cells = (f"{mode} {wall:.3f} ({cpu:.3f})" for mode, (wall, cpu) in times.items())
+            print(f"{name:14}", ", ".join(cells), flush=True)
+
+
+if __name__ == "__main__":
+    main()
