@@ -109,11 +109,15 @@ class Engine:
         if self._speculator is None or not decoding:
             return {}
         running, streams = decoding + reading, len(decoding)
-        # Drafts get only what is spare: no request is ever paused for their sake.
-        spare_outputs = self._target.model.max_outputs - len(running)
-        room = min(scheduler.spare_cells(running, self._target), spare_outputs)
         chunks = scheduler.prompt_chunks(reading, self._target.costs, streams, streams)
-        return self._speculator.propose(decoding, room, sum(chunks.values()), len(running))
+        prompt_rows = sum(chunks.values())
+        # Drafts get only what is spare: no request is ever paused or held up for their sake.
+        room = min(
+            scheduler.spare_cells(running, self._target),
+            self._target.model.max_outputs - len(running),
+            self._target.model.max_rows - streams - prompt_rows,
+        )
+        return self._speculator.propose(decoding, room, prompt_rows, len(running))
 
     def _commit(self, slot: Slot, picks: list[int], draft: list[Guess]) -> None:
         known, text, accepted = len(slot.tokens), "", 0
@@ -126,7 +130,7 @@ class Engine:
         assert slot.sequence is not None
         self._target.roll_back(slot.sequence, len(slot.tokens) - 1)
         if self._speculator:
-            self._speculator.settle(slot, known)
+            self._speculator.settle(slot, len(draft), known)
         if drafters := [guess.drafter for guess in draft]:
             self.metrics.count_draft(drafters, accepted)
             slot.proposed.update(drafters)

@@ -1,4 +1,6 @@
-from tests.support.scripted import Rig, job
+from itertools import count
+
+from tests.support.scripted import Rig, always_wrong, flat_cost, job
 
 
 def chunks(rig):
@@ -15,3 +17,14 @@ def test_a_slow_model_keeps_its_steps_short_instead():
     rig = Rig(cost=lambda rows: 0.1 + 0.1 * rows)
     rig.run(job(prompt=b"x" * 150, max_tokens=1))
     assert max(chunks(rig)) <= 16
+
+
+def test_long_fixed_drafts_do_not_hold_up_a_waiting_prompt():
+    def steps_to_first_token(**options):
+        rig = Rig(cost=flat_cost, slots=9, **options)
+        rig.admit(*(job(str(number), [number], 400) for number in range(8)))
+        rig.step(2)
+        rig.admit(job("late", b"x" * 400))
+        return next(steps for steps in count(1) if rig.step() or rig.results["late"].ids)
+
+    assert steps_to_first_token(draft=always_wrong, speculate=16) == steps_to_first_token()

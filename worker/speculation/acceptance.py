@@ -10,6 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from worker.config import Drafting
 from worker.slot import Slot
 from worker.speculation.proposal import Guess
 
@@ -58,7 +59,8 @@ _NOTHING = _Tally()
 class Acceptance:
     """Every chance here is that of one token, given that the ones before it were accepted."""
 
-    def __init__(self) -> None:
+    def __init__(self, drafting: Drafting) -> None:
+        self._drafting = drafting
         self._overall = defaultdict[Hashable, _Tally](_Tally)
         # This prior is entered as evidence, so that it fades: a useless draft must reach zero.
         self._overall[_DRAFT_STEP] = _Tally(_FIRST_GUESS * _PRIOR_WEIGHT, _PRIOR_WEIGHT)
@@ -76,7 +78,8 @@ class Acceptance:
         overall, own = self._overall[_DRAFT_STEP], self._own(slot, _DRAFT_STEP)
         rate = own.rate(overall.hits / overall.trials)
         deviation = math.sqrt(rate * (1 - rate) / (own.trials + _PRIOR_WEIGHT + 1))
-        return min(rate + _HOPE * deviation, 1.0)
+        # Where a draft needs several steps before it may be verified, they share one hope.
+        return min(rate + _HOPE * deviation / max(self._drafting.shortest, 1), 1.0)
 
     def share_covered_by_copies(self, slot: Slot) -> float:
         return self._own(slot, _COVERED).rate(self._overall[_COVERED].rate(0.0))
@@ -92,16 +95,22 @@ class Acceptance:
         ]
         return (unknown + sum(rests)) / (1 + len(rests))
 
-    def observe(self, slot: Slot, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
+    def observe(
+        self, slot: Slot, guesses: Sequence[Guess], verified: int, tokens: Sequence[int]
+    ) -> None:
         """Takes a step's proposal, and the tokens that the reply gained. The last of those also
         judges the first guess that was not verified."""
         for tally in self._by_request[slot].values():
             tally.scale(_REQUEST_DECAY)
+        # A draft step whose guess the bounds forbid was wasted, however right it was.
+        is_too_short = self._drafting.shortest > 1 and not verified and len(guesses) > 1
+        is_abandoned = is_too_short and guesses[1].took_draft_step
         for guess, token in zip(guesses, tokens, strict=False):
             hit = guess.token == token
             self._add(slot, _kind(guess), hit)
             if guess.took_draft_step:
-                self._add(slot, _DRAFT_STEP, hit)
+                is_allowed = guess.confidence >= self._drafting.least_confidence
+                self._add(slot, _DRAFT_STEP, hit and is_allowed and not is_abandoned)
             is_sure = not guess.took_draft_step and guess.confidence >= _COVERED_CONFIDENCE
             self._add(slot, _COVERED, hit and is_sure)
         if not guesses:

@@ -91,6 +91,10 @@ class DraftModel:
     def is_behind(self, slot: Slot) -> bool:
         return len(slot.tokens) - self.cells(slot) > _USUAL_LAG
 
+    def is_far_behind(self, slot: Slot) -> bool:
+        """Whether catching up would take longer than a draft step does."""
+        return self.is_behind(slot) and self.catch_up_seconds(slot) > self._costs.seconds(1)
+
     def catch_up_seconds(self, slot: Slot) -> float:
         """What it costs, on top of a step, to read the slot's text that it has not seen."""
         if not self.is_behind(slot):

@@ -14,7 +14,7 @@ from worker.speculation.proposal import DrafterName, Guess
 # Runs of these lengths are indexed, so work per token is constant.
 _RUN_LENGTHS = (1, 2, 4, 12)
 _LONGEST_MATCH = 32
-# A long source is indexed over several steps, so that no step waits long for it.
+# A long source is indexed from its end over several steps, so that no step waits long for it.
 _TOKENS_A_STEP = 512
 # A match of this strength marks the text's place in the source.
 _ANCHORING = 6
@@ -42,7 +42,7 @@ class Source:
         self._tokens = tokens
         self._text = text
         self._drafter = drafter
-        self._indexed = 1
+        self._indexed = range(len(tokens), len(tokens))
         # A run's hash -> the position after its latest occurrence. A collision costs a guess.
         self._after: dict[int, int] = {}
         # The position here and the length of the text at which the two last ran together.
@@ -78,17 +78,23 @@ class Source:
 
     def _catch_up(self) -> None:
         tokens, text = self._tokens, self._text
-        stop = min(len(tokens), self._indexed + _TOKENS_A_STEP)
-        for position in range(self._indexed, stop):
-            run = tuple(tokens[max(position - _RUN_LENGTHS[-1], 0) : position])
-            for length in _RUN_LENGTHS:
-                self._after[hash(run[-length:])] = position
-        self._indexed = max(stop, 1)
+        start = max(self._indexed.start - _TOKENS_A_STEP, 0)
+        for position in range(self._indexed.start - 1, start - 1, -1):
+            for key in self._keys_before(position):
+                self._after.setdefault(key, position)
+        for position in range(self._indexed.stop, len(tokens)):
+            for key in self._keys_before(position):
+                self._after[key] = position
+        self._indexed = range(start, len(tokens))
         if self._place:
             here, there = self._place
             while there < len(text) and here < len(tokens) and tokens[here] == text[there]:
                 here, there = here + 1, there + 1
             self._place = here, there
+
+    def _keys_before(self, position: int) -> list[int]:
+        run = tuple(self._tokens[max(position - _RUN_LENGTHS[-1], 0) : position])
+        return [hash(run[-length:]) for length in _RUN_LENGTHS]
 
     def _find_near(self, suffix: list[int], proposed_count: int) -> Match:
         best = _NO_MATCH
@@ -131,7 +137,8 @@ class Lookup:
         self._sources: dict[Slot, list[Source]] = {}
 
     def copies(self, slot: Slot, proposed: Sequence[int]) -> list[Iterator[Guess]]:
-        """For each of the slot's sources that has a match, what follows `proposed` there."""
+        """For each of the slot's sources that has a match, what follows `proposed` there. The
+        prediction comes first. A copy from the slot's own text has no end."""
         if slot not in self._sources:
             self._sources[slot] = self._sources_of(slot)
         return [

@@ -1,7 +1,7 @@
 """Drafting for one step. Copies go first, since they are free. Then the draft model extends the
 proposals of all slots together, for as long as the planner says."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from worker.config import Drafting
@@ -20,7 +20,7 @@ _LEAST_TRUSTED = 0.5
 class Speculator:
     def __init__(self, drafting: Drafting, target: KvPool, draft: KvPool | None) -> None:
         self._drafting = drafting
-        self._acceptance = Acceptance()
+        self._acceptance = Acceptance(drafting)
         self._model = DraftModel(draft, target) if draft else None
         # A fixed length is for comparing with other servers, so a draft model then works alone.
         self._lookup = Lookup(searches_own_text=not (drafting.is_fixed and draft))
@@ -45,10 +45,10 @@ class Speculator:
         self._unsettled = {proposal.slot: proposal for proposal in proposals}
         return {p.slot: p.guesses[:count] for p, count in zip(proposals, counts, strict=True)}
 
-    def settle(self, slot: Slot, known: int) -> None:
+    def settle(self, slot: Slot, verified: int, known: int) -> None:
         """Compares a proposal with what the slot gained after its first `known` tokens."""
         if proposal := self._unsettled.pop(slot, None):
-            self._acceptance.observe(slot, proposal.guesses, slot.tokens[known:])
+            self._acceptance.observe(slot, proposal.guesses, verified, slot.tokens[known:])
             if self._model:
                 # All but the newest token were proposed, so it has read nothing wrong up to there.
                 self._model.keep(slot, len(slot.tokens) - 1)
@@ -68,8 +68,8 @@ class Speculator:
         proposal = Proposal(slot, limit, draft_chance=0.0, may_use_model=False)
         if self._model:
             proposal.draft_chance = self._acceptance.of_draft_step(slot)
-            # Catching up would delay another request's first token.
-            proposal.may_use_model = not (prompts_wait and self._model.is_behind(slot))
+            # A long catching up would delay another request's first token.
+            proposal.may_use_model = not (prompts_wait and self._model.is_far_behind(slot))
         self._copy(proposal)
         return proposal
 
@@ -86,12 +86,24 @@ class Speculator:
         """Goes on from the head with the likeliest copy."""
         slot = proposal.slot
         copies = self._lookup.copies(slot, proposal.head_tokens) if proposal.limit else []
-        if len(copies) > 1:
-            rests = {next(copy): copy for copy in copies}
-            first = max(rests, key=lambda guess: self._acceptance.of_guess(slot, guess))
-            copies = [chain([first], rests[first])]
         if copies:
-            self._add(proposal, copies[0])
+            self._add(proposal, self._likelier(slot, *copies) if len(copies) > 1 else copies[0])
+
+    def _likelier(
+        self, slot: Slot, predicted: Iterator[Guess], looked_up: Iterator[Guess]
+    ) -> Iterator[Guess]:
+        """While the two agree, the prediction gets the credit, since its caller is told of it."""
+        for ours in predicted:
+            theirs = next(looked_up)
+            if ours.token != theirs.token:
+                chances = [self._acceptance.of_guess(slot, guess) for guess in (ours, theirs)]
+                if chances[0] >= chances[1]:
+                    yield from chain([ours], predicted)
+                    return
+                yield theirs
+                break
+            yield ours._replace(confidence=max(ours.confidence, theirs.confidence))
+        yield from looked_up
 
     def _add(self, proposal: Proposal, guesses: Iterable[Guess]) -> None:
         """Adds guesses while they could be verified. The head passes over those that are as likely

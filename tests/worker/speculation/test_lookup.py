@@ -96,3 +96,7 @@ def test_lookup_that_is_never_right_costs_next_to_nothing():
     for rig in (plain, auto):
         rig.run(job(prompt=PASSAGE, max_tokens=500, temperature=5.0))
     assert auto.clock.now < 1.01 * plain.clock.now
+
+
+def test_the_end_of_a_long_prompt_is_found_at_once():
+    assert continuation(b"." * 20_000 + b"abcdef-ab") == b"cdef"

@@ -112,6 +112,15 @@ def test_a_token_below_the_least_confidence_is_not_verified(speculate):
     assert longest(least_confidence=0.9) == 2 < longest()
 
 
+@pytest.mark.parametrize(("period", "shortest"), [(1, 0), (3, 4)])
+def test_a_right_draft_that_the_bounds_keep_forbidding_is_given_up(period, shortest):
+    def draft(context):
+        return perfect(babble)(context) / (1 if len(context) % period else 5)
+
+    bounded = seconds(draft, speculate="auto", least_confidence=0.75, shortest=shortest)
+    assert bounded < 1.04 * seconds()
+
+
 def test_the_draft_stops_reading_prompts_when_replies_keep_ending_early():
     rig = Rig(says(b"Yes.", 600), draft=perfect(says(b"Yes.", 600)), speculate="auto")
     for number in range(12):

@@ -1,4 +1,4 @@
-"""A caller's prediction as drafter. The prompt holds none of the reply, so lookup cannot help."""
+"""A caller's prediction as drafter."""
 
 import pytest
 
@@ -62,3 +62,11 @@ def test_a_wrong_prediction_changes_no_text_and_costs_next_to_nothing():
 
 def test_a_prediction_outside_the_vocabulary_is_refused():
     assert "vocabulary" in Rig(speculate="auto").run(job(prediction=[1, SIZE])).ending.message
+
+
+def test_a_prediction_that_is_also_in_the_prompt_gets_the_credit():
+    rig = Rig(says(PASSAGE, len(PASSAGE)), speculate="auto")
+    for name in "ab":  # lookup earns its trust first
+        rig.run(job(name, PASSAGE, 300))
+    timings = rig.run(job("c", PASSAGE, 300, prediction=PASSAGE)).ending.timings
+    assert timings.prediction_accepted == timings.accepted > 0.8 * len(PASSAGE)

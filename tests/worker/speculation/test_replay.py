@@ -1,8 +1,10 @@
 """The replay simulator, on traces whose answer is known."""
 
+import random
+
 import pytest
 
-from benchmarks.replay.models import Device
+from benchmarks.replay.models import GPU_DRAFT, GPU_TARGET, Device
 from benchmarks.replay.simulate import Replay
 from benchmarks.replay.traces import Recording, Trace
 
@@ -25,3 +27,18 @@ def test_a_right_draft_on_a_flat_curve_gains_what_arithmetic_says():
 
 def test_a_wrong_draft_has_no_ceiling_to_reach():
     assert replay(is_right=False).ceiling() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("clients", [1, 8, 32])
+def test_on_a_gpu_shaped_curve_auto_is_level_with_the_best_fixed_length(clients):
+    rng, traces = random.Random(0), []
+    for _ in range(4):
+        reply = rng.sample(range(1000, 1400), 96)  # nothing repeats, so lookup cannot help
+        confidences = [rng.betavariate(1.5, 0.5) for _ in reply]
+        guesses = [
+            (t if rng.random() < c else 7, c) for t, c in zip(reply, confidences, strict=True)
+        ]
+        traces.append(Trace(list(range(2000, 2040)), reply, guesses))
+    gpu = Replay(Recording(traces, GPU_TARGET, GPU_DRAFT), Device())
+    best_fixed = min(gpu.run(length, clients).total for length in (1, 2, 3, 5))
+    assert gpu.run("auto", clients).total < 1.02 * best_fixed
