@@ -81,13 +81,13 @@ class CostCurve:
 
     @cached_property
     def by_rows(self) -> Seconds:
-        """With no context, and a shape that is new."""
-        return self._through(self._state[:_ATTENDED])
+        """With no context, and a shape that is new. It never falls, and so can be searched."""
+        return self._through(np.minimum.accumulate(self._state[:_ATTENDED][::-1])[::-1])
 
     @cached_property
     def hopeful_by_rows(self) -> Seconds:
         """To plan with. A row count that was measured too high would otherwise never be tried, and
-        so never be corrected."""
+        so never be corrected. It may fall: a whole tile can be quicker than part of one."""
         return self._through((self._state - _HOPE * np.sqrt(self._doubt.diagonal()))[:_ATTENDED])
 
     @property
@@ -147,7 +147,5 @@ class CostCurve:
         return weights
 
     def _through(self, knots: Seconds) -> Seconds:
-        """The result never falls: no pass need cost more than a larger one."""
-        knots = self._speed * np.minimum.accumulate(knots[::-1])[::-1]
-        seconds: Seconds = np.interp(self._counts, self._knots, knots)
+        seconds: Seconds = np.interp(self._counts, self._knots, self._speed * knots)
         return seconds

@@ -122,9 +122,10 @@ class CostPlanner:
         contexts = np.array(batch.contexts, np.float64)[:, None]
         first = batch.prompt_rows + streams
         room = min(batch.room, sum(proposal.limit for proposal in batch.proposals))
-        by_rows = costs.hopeful_by_rows[first : first + room + 1] + (
+        curve = costs.by_rows if batch.prompt_rows else costs.hopeful_by_rows
+        by_rows = curve[first : first + room + 1] + (
             sum(batch.contexts) * (costs.per_attended_cell + costs.per_context_cell)
-            - costs.hopeful_by_rows[batch.prompt_rows]
+            - curve[batch.prompt_rows]
         )
         if not batch.prompt_rows and 0 <= self._last_rows - first < len(by_rows):
             spread = max(_SHAPE_PATIENCE * self._steps_in_shape, 1)

@@ -53,6 +53,15 @@ def test_a_pass_ends_at_the_top_of_a_step_in_the_cost_curve():
     assert {len(span.tokens) % 4 for (span,) in rig.target.passes[1:-1]} == {0}
 
 
+def test_a_row_count_that_costs_more_than_a_larger_one_is_avoided():
+    def cost(rows):
+        return 0.3 if rows == 3 else 0.06 + 0.04 * rows
+
+    rig = Rig(draft=right_sometimes(babble, 0.7), speculate="auto", cost=cost, longest=2)
+    rig.run(job(max_tokens=200))
+    assert draft_lengths(rig) == {0, 1}
+
+
 def test_the_draft_reads_no_prompt_that_the_reply_cannot_repay():
     rig = Rig(draft=perfect(babble), speculate="auto")
     rig.run(job(prompt=b"x" * 2000, max_tokens=16))
