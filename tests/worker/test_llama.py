@@ -16,7 +16,7 @@ from worker.engine import Engine
 from worker.kv import KvPool
 from worker.llama.model import LlamaModel
 from worker.model import Span
-from worker.noise import gumbel
+from worker.noise import Gumbel
 from worker.slot import Lexicon
 from worker.speculation.speculator import Speculator
 
@@ -119,7 +119,7 @@ def test_a_reply_with_a_draft_first_differs_only_at_a_near_tie(
         if same is not None:
             context, rivals = request.prompt + ids[:same], np.array([ids[same], other[same]])
             logits = target.decode([Span(0, 0, context, 1)])[0, rivals]
-            scores = logits + temperature * gumbel(11, len(context), rivals)
+            scores = logits + temperature * Gumbel(11, len(context)).of(rivals)
             target.truncate(0, 0)
             assert abs(scores[0] - scores[1]) < NEAR_TIE
     assert agreed > 16  # an early near-tie in every reply would leave nothing compared
