@@ -102,9 +102,9 @@ def test_bench_compares_two_servers(server, tmp_path):
         "bench", *urls, "--workload", workload, "--requests=3", "--max-tokens=8", "--json"
     )
     first, second = json.loads(done.stdout)
-    assert (first["server"], first["tokens"], first["decode_ratio"]) == ("a", 24, None)
+    assert (first["server"], first["tokens"], first["decode_ratios"]) == ("a", 24, {})
     assert 0 < second["acceptance"] <= 1
-    assert second["decode_ratio"]["value"] == pytest.approx(
+    assert second["decode_ratios"]["a"]["value"] == pytest.approx(
         second["decode_tps"] / first["decode_tps"]
     )
     table = run_paceline(
