@@ -1,16 +1,21 @@
 # make run ARGS="-m model.gguf"    serve
 # make test                        run the tests
+# make dist                        build a wheel and an sdist
 # make check                       run ruff, mypy and import-linter
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check setup redis
+.PHONY: run test dist check setup redis
 
 run: setup
 	@exec $(BIN)/paceline up $(ARGS)
 
 test: .venv/dev.installed redis
+	@sh scripts/ensure-test-tools.sh .venv
 	$(BIN)/pytest $(ARGS)
+
+dist: .venv/dev.installed
+	$(BIN)/python -m build
 
 check: .venv/dev.installed
 	$(BIN)/ruff check .

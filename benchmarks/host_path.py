@@ -106,7 +106,7 @@ def milliseconds_a_token(url: str, sampling: Sampling, mode: str) -> tuple[float
     )
     name = new_name()
     card = ModelCard.of(name, GgufHeader({}), InstantModel.cells)
-    link = Link(WorkerBroker(connect(url), name, card), engine.report(), engine.metrics.text)
+    link = Link(WorkerBroker(connect(url), name, card), engine.report(), engine.metrics)
     loop = threading.Thread(target=serve, args=(engine, link))
     jobs = [
         Job(

@@ -15,9 +15,11 @@ class RequestError(Exception):
         param: str | None = None,
         status: int = 400,
         code: str = "invalid_request",
+        request_id: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
         self.status = status
         self.code = code
+        self.request_id = request_id  # if the request had been queued

@@ -11,6 +11,9 @@ import msgspec
 PROTOCOL_VERSION = 1
 
 FinishReason = Literal["stop", "length", "abort"]
+DrafterName = Literal["draft_model", "lookup", "prediction"]
+Origin = Literal["target"] | DrafterName
+SlotState = Literal["idle", "prompt", "decode", "paused"]
 FailureCode = Literal[
     "worker_lost", "worker_error", "no_worker", "request_lost", "context_length_exceeded"
 ]
@@ -46,9 +49,11 @@ class Job(Message, frozen=True, kw_only=True):
     stop: list[str] = []
     ignore_eos: bool = False
     prediction: list[int] = []  # what the caller expects much of the reply to be
+    token_origins: bool = False
 
 
 class Timings(msgspec.Struct, frozen=True, kw_only=True):
+    queue_seconds: float = 0.0
     prompt_seconds: float = 0.0
     decode_seconds: float = 0.0
     proposed: int = 0
@@ -58,11 +63,19 @@ class Timings(msgspec.Struct, frozen=True, kw_only=True):
     prediction_accepted: int = 0
 
 
+class TokenOrigin(msgspec.Struct, frozen=True):
+    """Who first proposed a token, and the text that the token made certain."""
+
+    origin: Origin
+    text: str
+
+
 class Tokens(Message, frozen=True, tag="tokens"):
     """What one step added to a reply. The text lags while a stop string or character is open."""
 
     ids: list[int]
     text: str
+    origins: list[TokenOrigin] = []  # if the job asks; their texts add up to `text`
 
 
 class Finished(Message, frozen=True, tag="finished"):
@@ -84,7 +97,8 @@ def outcome_of(ending: Ending) -> str:
 
 
 class SlotReport(msgspec.Struct, frozen=True, kw_only=True):
-    is_processing: bool = False
+    state: SlotState = "idle"
+    n_ctx: int = 0  # the cells of the pool that it shares with its worker's other slots
     kv_cells: int = 0
     draft_kv_cells: int = 0
 

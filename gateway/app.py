@@ -5,31 +5,50 @@ import logging
 from redis import RedisError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from common.errors import RequestError
 from gateway.control import ControlRoutes
 from gateway.dialects.openai import OpenAiRoutes
 from gateway.dialects.openai_replies import error_body
 from gateway.http import JsonResponse
+from gateway.page import page_routes
 from gateway.relay import redis_unavailable
+from gateway.request_log import log_refusal
 from gateway.service import Service
 
 log = logging.getLogger(__name__)
 
 
-def create_app(service: Service) -> Starlette:
+def create_app(service: Service) -> ASGIApp:
     async def respond(request: Request, cause: Exception) -> Response:
         error = _explain(request, cause)
-        service.metrics.refusals.labels(error.status).inc()
         headers = cause.headers if isinstance(cause, HTTPException) else None
+        if error.request_id:  # it has been counted and logged, with its outcome
+            headers = {"X-Request-Id": error.request_id}
+        elif request.method == "POST":  # probes and polls would drown the rest
+            service.metrics.refusals.labels(error.status).inc()
+            log_refusal(request.scope["path"], error)
         return JsonResponse(error_body(error), error.status, headers)
 
     handled = (RequestError, HTTPException, RedisError, ClientDisconnect, Exception)
-    return Starlette(
-        routes=[*OpenAiRoutes(service).routes, *ControlRoutes(service).routes],
+    app = Starlette(
+        routes=[*OpenAiRoutes(service).routes, *ControlRoutes(service).routes, *page_routes()],
         exception_handlers=dict.fromkeys(handled, respond),
+    )
+    if not service.config.cors_origins:
+        return app
+    # Around the application, not in its stack, so that a page can read a 500 as well.
+    return CORSMiddleware(
+        app,
+        allow_origins=service.config.cors_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["X-Request-Id"],
     )
 
 

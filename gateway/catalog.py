@@ -32,6 +32,10 @@ class Catalog:
         self._warmed: set[str] = set()
         self._only_other_versions = False
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._models)
+
     async def refresh(self) -> dict[str, ServedModel]:
         fleet = await self._broker.fleet()
         workers = Counter(worker.card_id for worker in fleet.workers)

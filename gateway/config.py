@@ -8,3 +8,5 @@ class GatewayConfig:
     redis_url: str
     keep_alive_seconds: float
     sampling_defaults: dict[str, float]  # only those that the operator set
+    cors_origins: tuple[str, ...]
+    log_prompts: bool

@@ -46,6 +46,7 @@ class ControlRoutes:
         return JsonResponse(
             [
                 {"id": index, "worker": worker.name, "model": worker.model}
+                | {"is_processing": slot.state != "idle"}
                 | msgspec.structs.asdict(slot)
                 for worker in fleet.workers
                 for index, slot in enumerate(worker.slots)
@@ -63,8 +64,9 @@ class ControlRoutes:
         return JsonResponse({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:
-        text = generate_latest(self._service.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        metrics = self._service.metrics
+        metrics.expect(self._service.catalog.names)
+        return Response(metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _fleet_metrics(self, request: Request) -> Response:
         fleet = await self._broker.fleet(with_metrics=True)

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from common.broker.gateway_side import Fleet
+from common.messages import SlotState
+from common.metrics import PREFIX
 
 
 class FleetCollector(Collector):
@@ -24,27 +27,27 @@ class FleetCollector(Collector):
         for name, description, counts in (
             ("workers", "Live workers", workers),
             ("num_requests_waiting", "Jobs in the queue", self._fleet.waiting),
+            ("queue_oldest_age_seconds", "The oldest job's wait so far", self._fleet.longest_wait),
         ):
-            gauge = GaugeMetricFamily(f"paceline_{name}", description, labels=["model"])
+            gauge = _gauge(name, description)
             for model in sorted({*workers, *self._fleet.waiting}):
-                gauge.add_metric([model], counts[model])
+                gauge.add_metric([model], counts.get(model, 0))
             yield gauge
 
     def _by_worker(self) -> Iterator[Metric]:
-        slots, running, cells = (
-            GaugeMetricFamily(f"paceline_{name}", description, labels=["model", "worker"])
-            for name, description in (
-                ("slots", "Slots, busy or free"),
-                ("num_requests_running", "Busy slots"),
-                ("kv_cells_used", "Cells of the target's KV pool that requests hold"),
-            )
-        )
+        running = _gauge("num_requests_running", "Busy slots", "worker")
+        slots = _gauge("slots", "Slots, by what they do", "worker", "state")
+        cells = _gauge("kv_cells", "Cells of the target's KV pool", "worker", "state")
         for worker in self._fleet.workers:
             labels = [worker.model, worker.name]
-            slots.add_metric(labels, len(worker.slots))
-            running.add_metric(labels, sum(slot.is_processing for slot in worker.slots))
-            cells.add_metric(labels, sum(slot.kv_cells for slot in worker.slots))
-        yield from (slots, running, cells)
+            states = Counter(slot.state for slot in worker.slots)
+            running.add_metric(labels, states.total() - states["idle"])
+            for state in get_args(SlotState):
+                slots.add_metric([*labels, state], states[state])
+            used = sum(slot.kv_cells for slot in worker.slots)
+            cells.add_metric([*labels, "used"], used)
+            cells.add_metric([*labels, "free"], worker.slots[0].n_ctx - used)
+        yield from (running, slots, cells)
 
     def _published(self) -> Iterator[Metric]:
         merged: dict[str, Metric] = {}
@@ -58,3 +61,7 @@ class FleetCollector(Collector):
                         sample.name, sample.labels | origin, sample.value
                     )
         return iter(merged.values())
+
+
+def _gauge(name: str, description: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(PREFIX + name, description, labels=["model", *labels])

@@ -1,38 +1,47 @@
 """This gateway's own Prometheus metrics: what its clients saw."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from collections.abc import Iterable
+from typing import get_args
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+from prometheus_client import Gauge
+
+from common.messages import FinishReason
+from common.metrics import PREFIX, Metrics
+
+_OUTCOMES = (*get_args(FinishReason), "disconnect", "error")
+_ERROR_STATUSES = (400, 404, 405, 409, 413, 500, 503)
 
 
-class GatewayMetrics:
+class GatewayMetrics(Metrics):
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
+        super().__init__()
+        counter, histogram = self._counter, self._histogram
         self.open_requests = Gauge(
-            "paceline_open_requests",
+            f"{PREFIX}open_requests",
             "Requests that are queued or running",
             ["model"],
-            registry=self.registry,
+            registry=self._registry,
         )
-        self.refusals = Counter(
-            "paceline_error_responses",
-            "Responses with an error status",
-            ["status"],
-            registry=self.registry,
+        self.refusals = counter(
+            "error_responses", "Posted requests that were answered with an error status", "status"
         )
-        self._requests = Counter(
-            "paceline_requests",
-            "Queued requests that have ended: stop, length, abort, disconnect or error",
-            ["model", "outcome"],
-            registry=self.registry,
+        self.first_token = histogram(
+            "time_to_first_token_seconds", "From arrival to the first token", "model"
         )
-        self.first_token = self._seconds("time_to_first_token", "From arrival to the first token")
-        self.inter_token = self._seconds("inter_token_latency", "Between two steps of a reply")
-        self._duration = self._seconds("e2e_request_latency", "From arrival to the end")
+        self.inter_token = histogram(
+            "inter_token_latency_seconds", "Between two steps of a reply", "model"
+        )
+        self._duration = histogram("e2e_request_latency_seconds", "From arrival to end", "model")
+        self._requests = counter("requests", "Queued requests that have ended", "model", "outcome")
+        for status in _ERROR_STATUSES:
+            self.refusals.labels(status)
 
-    def _seconds(self, name: str, description: str) -> Histogram:
-        name = f"paceline_{name}_seconds"
-        return Histogram(name, description, ["model"], buckets=_SECONDS, registry=self.registry)
+    def expect(self, models: Iterable[str]) -> None:
+        for model in models:
+            for metric in (self.open_requests, self.first_token, self.inter_token, self._duration):
+                metric.labels(model)
+            for outcome in _OUTCOMES:
+                self._requests.labels(model, outcome)
 
     def count_request(self, model: str, outcome: str, seconds: float) -> None:
         self._requests.labels(model, outcome).inc()

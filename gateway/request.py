@@ -55,6 +55,7 @@ class GenerationRequest:
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
     prediction: Prediction | None = None
+    token_origins: bool = False
 
     def to_job(
         self,
@@ -90,4 +91,5 @@ class GenerationRequest:
             stop=self.stop,
             ignore_eos=self.ignore_eos,
             prediction=list(predicted),
+            token_origins=self.token_origins,
         )

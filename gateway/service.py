@@ -16,6 +16,7 @@ from gateway.prompt.pool import EncoderPool
 from gateway.relay import Relay
 from gateway.reply import Reply
 from gateway.request import GenerationRequest
+from gateway.request_log import log_reply
 
 
 class Service:
@@ -74,7 +75,8 @@ class Service:
             self._relay.close(request.id)
             if reply:
                 seconds = time.monotonic() - arrived_at
-                self.metrics.count_request(card.name, reply.outcome or "disconnect", seconds)
+                self.metrics.count_request(card.name, reply.outcome, seconds)
+                log_reply(reply, seconds, request.prompt if self.config.log_prompts else None)
             if not (reply and reply.has_ended_in_redis):
                 with anyio.CancelScope(shield=True):
                     await self._relay.abandon(request.id)

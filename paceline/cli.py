@@ -2,21 +2,23 @@
 
 import argparse
 import difflib
-import logging
 import os
 import signal
 import sys
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import NamedTuple, NoReturn
 
 from common.errors import SetupError
 from paceline import commands, flags
+from paceline.logs import set_up_logging
 from paceline.settings import (
     BenchSettings,
     CacheSettings,
     GatewaySettings,
     LogSettings,
     RedisSettings,
+    StatusSettings,
     UpSettings,
     WorkerSettings,
 )
@@ -39,6 +41,7 @@ _COMMANDS = {
     "worker": _Command(
         "run a worker alone", commands.worker, (WorkerSettings, RedisSettings, CacheSettings)
     ),
+    "status": _Command("show the fleet", commands.status, (StatusSettings, RedisSettings)),
     "pull": _Command("fetch a model and print its GGUF's path", commands.pull, (CacheSettings,)),
     "bench": _Command("compare OpenAI-compatible servers", commands.bench, (BenchSettings,)),
 }
@@ -56,11 +59,15 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> _Parser:
     parser = _Parser(prog="paceline", description="Serve GGUF models to many users at once.")
+    parser.add_argument("--version", action="version", version=f"paceline {version('paceline')}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.summary, description=command.summary)
         for settings in (*command.settings, LogSettings):
             flags.add_flags(subparser, settings)
+    subparsers.choices["status"].add_argument(
+        "url", metavar="URL", nargs="?", help="a gateway; else --redis-url, else the one at --port"
+    )
     subparsers.choices["pull"].add_argument(
         "reference", metavar="REF", help="a GGUF file, a safetensors folder, or OWNER/REPO[:QUANT]"
     )
@@ -81,23 +88,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return arguments
 
 
-def _set_up_logging(command: str, *, verbose: bool) -> None:
-    logging.basicConfig(format=f"%(asctime)s {command}: %(message)s", datefmt="%H:%M:%S")
-    for package in ("common", "gateway", "paceline", "worker"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    logging.getLogger("gguf").setLevel(logging.ERROR)
-    if verbose:
-        logging.getLogger("llama.cpp").setLevel(logging.DEBUG)
-
-
 def main() -> None:
     # Python's own handler would wait for a native call to end, which may take minutes.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    os.environ.setdefault("PROMETHEUS_DISABLE_CREATED_SERIES", "true")
     try:
         arguments = _parse(sys.argv[1:])
-        verbose = flags.resolve(LogSettings, arguments, os.environ).verbose
-        _set_up_logging(arguments.command, verbose=verbose)
+        set_up_logging(arguments.command, flags.resolve(LogSettings, arguments, os.environ))
         _COMMANDS[arguments.command].run(arguments)
     except SetupError as error:
         print("paceline:", *str(error).splitlines(), file=sys.stderr)

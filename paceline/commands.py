@@ -4,16 +4,17 @@
 import os
 import socket
 from argparse import Namespace
+from functools import partial
 from typing import TypeVar
 
 from paceline import flags
 from paceline.settings import (
-    LOCAL_REDIS,
     BenchSettings,
     CacheSettings,
     GatewaySettings,
     LogSettings,
     RedisSettings,
+    StatusSettings,
     UpSettings,
     WorkerSettings,
 )
@@ -34,7 +35,8 @@ def up(arguments: Namespace) -> None:
 
     network, settings = _read(GatewaySettings, arguments), _read(WorkerSettings, arguments)
     workers, cache = _read(UpSettings, arguments).workers, _read(CacheSettings, arguments).cache
-    redis_url = _read(RedisSettings, arguments).redis_url
+    redis = _read(RedisSettings, arguments)
+    redis_url = redis.url if redis.redis_url else None
     # What fails at once is tried before the models, whose first fetch takes minutes.
     listener = bind(network.host, network.port)
     if redis_url:
@@ -57,9 +59,11 @@ def gateway(arguments: Namespace) -> None:
     settings = _read(GatewaySettings, arguments)
     given = {name: getattr(settings, name) for name in FALLBACK_SAMPLING}
     config = GatewayConfig(
-        redis_url=_read(RedisSettings, arguments).redis_url or LOCAL_REDIS,
+        redis_url=_read(RedisSettings, arguments).url,
         keep_alive_seconds=settings.keep_alive,
         sampling_defaults={name: value for name, value in given.items() if value is not None},
+        cors_origins=settings.cors_origins or (),
+        log_prompts=settings.log_prompts,
     )
     if settings.listen_fd is None:
         run_gateway(config, bind(settings.host, settings.port))
@@ -74,8 +78,21 @@ def worker(arguments: Namespace) -> None:
     from worker.startup import run_worker
 
     settings, cache = _read(WorkerSettings, arguments), _read(CacheSettings, arguments).cache
-    client = connect(_read(RedisSettings, arguments).redis_url or LOCAL_REDIS)
+    client = connect(_read(RedisSettings, arguments).url)
     run_worker(worker_config(settings, cache), client)
+
+
+def status(arguments: Namespace) -> None:
+    from paceline.status import from_gateway, from_redis, show, watch
+
+    settings, redis = _read(StatusSettings, arguments), _read(RedisSettings, arguments)
+    if redis.redis_url and not arguments.url:
+        look = partial(from_redis, redis.url)
+    else:
+        look = partial(from_gateway, arguments.url or f"127.0.0.1:{settings.port}")
+    if settings.watch:
+        watch(look)
+    show(look, require_local=settings.require_local)
 
 
 def pull(arguments: Namespace) -> None:

@@ -2,8 +2,10 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote, urlsplit
 
 from paceline.flags import choice, expand, not_empty, number, setting, switch, word_or
 from worker.config import KV_TYPES, FlashAttention, Speculate
@@ -17,6 +19,7 @@ _kv_type = choice(*KV_TYPES)
 _layers = word_or({"all": -1, "auto": -1}, number(int, -1, 2**31 - 1))
 _size = number(int, 1, 2**31 - 1)
 _fraction = number(float, 0, 1)
+_port = number(int, 0, 65535)
 
 
 def _path(text: str) -> Path:
@@ -38,9 +41,30 @@ def _split(text: str) -> tuple[float, ...]:
     raise ValueError("proportions such as 3,1")
 
 
+def _origins(text: str) -> tuple[str, ...]:
+    return tuple(_origin(part) for part in re.split(r"[,\s]+", text) if part)
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it in the Origin header."""
+    with suppress(ValueError):
+        url = urlsplit(text.lower())
+        if url.scheme and url.hostname and url.path in ("", "/") and not re.search("[*@?#]", text):
+            host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
+            is_default = url.port in (None, {"http": 80, "https": 443}.get(url.scheme))
+            port = "" if is_default else f":{url.port}"
+            return f"{url.scheme}://{host.encode('idna').decode()}{port}"
+    if text != "*":
+        raise ValueError("*, or origins such as https://chat.example,http://localhost:3000")
+    return text
+
+
 @dataclass(frozen=True)
 class LogSettings:
     verbose: bool = setting("-v --verbose", None, switch, "false", "also print llama.cpp's log")
+    log_format: str = setting(
+        "--log-format", "text|json", choice("text", "json"), "text", "the form of log lines"
+    )
 
 
 @dataclass(frozen=True)
@@ -52,6 +76,18 @@ class RedisSettings:
         None,
         f"the fleet's Redis; without it `up` starts a private one, and others use {LOCAL_REDIS}",
     )
+    redis_password: str | None = setting(
+        "--redis-password", "TEXT", str, None, "its password, which needs no escaping here"
+    )
+
+    @property
+    def url(self) -> str:
+        """With the password in it."""
+        url = self.redis_url or LOCAL_REDIS
+        if not self.redis_password:
+            return url
+        password = quote(os.fsencode(self.redis_password), safe="")
+        return re.sub(r"(?<=://)(?:([^:/@]*)[^/]*@)?", rf"\g<1>:{password}@", url, count=1)
 
 
 @dataclass(frozen=True)
@@ -69,7 +105,13 @@ class CacheSettings:
 @dataclass(frozen=True)
 class GatewaySettings:
     host: str = setting("--host", "HOST", not_empty, "127.0.0.1", "the address to listen on")
-    port: int = setting("--port", "PORT", number(int, 0, 65535), "8080", "0 takes a free port")
+    port: int = setting("--port", "PORT", _port, "8080", "0 takes a free port")
+    cors_origins: tuple[str, ...] | None = setting(
+        "--cors-origins", "A,B", _origins, None, "other sites whose pages may call the API, or *"
+    )
+    log_prompts: bool = setting(
+        "--log-prompts", None, switch, "false", "put each request's prompt in its log line"
+    )
     keep_alive: float = setting(
         "--sse-keep-alive",
         "SECONDS",
@@ -192,6 +234,19 @@ class WorkerSettings:
 @dataclass(frozen=True)
 class UpSettings:
     workers: int = setting("--workers", "N", number(int, 1, 256), "1", "workers to start")
+
+
+@dataclass(frozen=True)
+class StatusSettings:
+    port: int = setting("--port", "PORT", _port, "8080", "of a gateway on this machine")
+    watch: bool = setting("--watch", None, switch, "false", "keep the table up to date")
+    require_local: bool = setting(
+        "--require-local",
+        None,
+        switch,
+        "false",
+        "fail unless a worker of this host is serving, as a health check",
+    )
 
 
 @dataclass(frozen=True)

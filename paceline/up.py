@@ -34,7 +34,7 @@ class Stack:
     def run(self, workers: int) -> None:
         with Supervisor() as supervisor:
             redis_url = self._redis_url or self._start_redis(supervisor)
-            self._environment["PACELINE_REDIS_URL"] = redis_url
+            self._environment |= {"PACELINE_REDIS_URL": redis_url, "PACELINE_REDIS_PASSWORD": ""}
 
             descriptor = self._listener.fileno()
             gateway = self._child("the gateway", "gateway", "--listen-fd", str(descriptor))
@@ -87,7 +87,7 @@ def _welcome(url: str, private_redis_url: str | None) -> str:
     body = json.dumps({"stream": True, "messages": [{"role": "user", "content": "Hello!"}]})
     queue = f"To see the queue:  rq info --url {private_redis_url}\n" if private_redis_url else ""
     return (
-        f"\nPaceline is ready at {url}\n\n"
+        f"\nPaceline is ready at {url}\n\nOpen that in a browser to chat, or:\n\n"
         f"  curl -N {url}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'\n\n"
         f"{queue}Ctrl-C stops it."
     )

@@ -8,13 +8,15 @@ pass takes now is measured again and replaced.
 
 import hashlib
 import logging
-import os
+import secrets
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from filelock import FileLock
 
 from worker.costs import Clock
 from worker.model import Model, Span
@@ -27,6 +29,7 @@ COARSE_ROWS = (1, 2, 4, 8, 16, 64, 256, 512)
 
 _LONGEST_PASS_SECONDS = 0.4
 _MEASURING_SECONDS = 2.0
+_LONGEST_WAIT_SECONDS = 60.0
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
 # A kept curve is used while a pass is within this factor of it. Live passes correct the rest.
 _STALE_FACTOR = 1.5
@@ -64,14 +67,24 @@ def calibrate(
     """`measure`, unless `folder` has its result. `setup` names all that the result depends on."""
     setup = f"{setup}; rows {tuple(row_counts)}"
     path = folder / f"{hashlib.sha256(setup.encode()).hexdigest()[:16]}.json"
-    if kept := _read(path):
-        now = statistics.median(_time_pass(model, 1, clock) for _ in range(_LEAST_ROUNDS))
-        if kept[1] / _STALE_FACTOR < now < kept[1] * _STALE_FACTOR:
-            return kept
-    log.info("measuring what a pass costs, which takes a few seconds")
-    seconds = measure(model, row_counts, clock)
-    _write(path, _Kept(FORMAT, setup, seconds))
+    with _turn_to_measure(folder):
+        if kept := _read(path):
+            now = statistics.median(_time_pass(model, 1, clock) for _ in range(_LEAST_ROUNDS))
+            if kept[1] / _STALE_FACTOR < now < kept[1] * _STALE_FACTOR:
+                return kept
+        log.info("measuring what a pass costs, which takes a few seconds")
+        seconds = measure(model, row_counts, clock)
+        _write(path, _Kept(FORMAT, setup, seconds))
     return seconds
+
+
+@contextmanager
+def _turn_to_measure(folder: Path) -> Iterator[None]:
+    """Workers that start together would measure each other. No lock is no reason to fail."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(FileLock(folder.with_suffix(".lock"), _LONGEST_WAIT_SECONDS))
+        yield
 
 
 def _time_pass(model: Model, rows: int, clock: Clock) -> float:
@@ -92,7 +105,7 @@ def _read(path: Path) -> dict[int, float] | None:
 
 
 def _write(path: Path, kept: _Kept) -> None:
-    scratch = path.with_suffix(f".{os.getpid()}")
+    scratch = path.with_suffix(f".{secrets.token_hex(4)}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch.write_bytes(msgspec.json.encode(kept))

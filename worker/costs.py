@@ -111,6 +111,11 @@ class CostCurve:
             seconds += context * (rows * self.per_attended_cell + self.per_context_cell)
         return seconds
 
+    def plain_step_seconds(self, contexts: Sequence[int]) -> float:
+        """One of a run of passes that add one token to each of these sequences."""
+        per_cell = self.per_attended_cell + self.per_context_cell
+        return self.seconds(len(contexts)) + sum(contexts) * per_cell - self.reshaping
+
     def rows_within(self, seconds: float) -> int:
         """The most rows of a pass that takes no longer than this."""
         return int(np.searchsorted(self.by_rows, seconds, side="right")) - 1

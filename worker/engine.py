@@ -4,10 +4,22 @@ The engine does no I/O and starts no thread. It takes jobs and cancels, and give
 """
 
 import logging
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from common.messages import Ending, Event, Failed, Finished, Job, SlotReport, Timings, Tokens
+from common.messages import (
+    Ending,
+    Event,
+    Failed,
+    Finished,
+    Job,
+    Origin,
+    SlotReport,
+    Timings,
+    TokenOrigin,
+    Tokens,
+)
 from worker import scheduler
 from worker.costs import Clock
 from worker.kv import Feed, KvPool
@@ -77,19 +89,26 @@ class Engine:
         feeds |= {slot: _feed(slot, count, []) for slot, count in chunks.items()}
 
         logits = self._target.run(list(feeds.values()))
+        model_seconds = self._clock() - start
 
         # Reading logits empties the CPU's cache, so all of that comes before the bookkeeping.
         verdicts = {
             slot: _verify(slot, rows, drafts.get(slot, []))
             for slot, rows in zip(feeds, logits, strict=True)
         }
+        gained = 0
         for slot, verdict in verdicts.items():
             if isinstance(verdict, Failed):
                 self._end(slot, verdict)
             elif verdict:
-                self._commit(slot, verdict, drafts.get(slot, []))
+                gained += self._commit(slot, verdict, drafts.get(slot, []))
         self._share_cells()
+
         prompt_rows = sum(chunks.values())
+        if not prompt_rows:
+            plain_step = self._target.costs.plain_step_seconds([len(s.tokens) for s in decoding])
+            self.metrics.count_decoding(model_seconds, plain_step * gained / len(decoding))
+        self.metrics.generated.inc(gained)
         self.metrics.count_step(self._clock() - start, decode_rows + prompt_rows, prompt_rows)
 
     def take_events(self) -> list[tuple[str, Event]]:
@@ -97,11 +116,12 @@ class Engine:
         return events
 
     def report(self) -> list[SlotReport]:
-        reports = [SlotReport()] * self._slot_count
+        pool = self._target.model.cells
+        reports = [SlotReport(n_ctx=pool)] * self._slot_count
         for slot in self._slots.values():
             draft_cells = self._speculator.cells(slot) if self._speculator else 0
             reports[slot.index] = SlotReport(
-                is_processing=True, kv_cells=slot.cells, draft_kv_cells=draft_cells
+                state=slot.state, n_ctx=pool, kv_cells=slot.cells, draft_kv_cells=draft_cells
             )
         return reports
 
@@ -119,10 +139,11 @@ class Engine:
         )
         return self._speculator.propose(decoding, room, prompt_rows, len(running))
 
-    def _commit(self, slot: Slot, picks: list[int], draft: list[Guess]) -> None:
-        known, text, accepted = len(slot.tokens), "", 0
+    def _commit(self, slot: Slot, picks: list[int], draft: list[Guess]) -> int:
+        """Returns how many tokens the reply gained."""
+        known, texts, accepted = len(slot.tokens), [], 0
         for token, guess in zip(picks, [*draft, None], strict=False):
-            text += slot.append(token)
+            texts.append(slot.append(token))
             accepted += guess is not None and guess.token == token
             if slot.finish_reason:
                 break
@@ -137,17 +158,28 @@ class Engine:
             slot.accepted.update(drafters[:accepted])
         if slot.first_token_at is None:
             slot.first_token_at = self._clock()
-        self.metrics.count_tokens(len(slot.tokens) - known)
-        self._events.append((slot.job.id, Tokens(slot.tokens[known:], text)))
+        self._emit(slot, slot.tokens[known:], texts, drafters[:accepted])
         if slot.finish_reason:
             self._end(slot, Finished(slot.finish_reason, self._timings(slot)))
+        return len(texts)
+
+    def _emit(
+        self, slot: Slot, ids: list[int], texts: list[str], drafters: Sequence[Origin] = ()
+    ) -> None:
+        """`drafters` proposed the first tokens. One more may follow, which is the target's own."""
+        origins = []
+        if slot.job.token_origins:
+            origins = list(map(TokenOrigin, [*drafters, "target"], texts))
+        self._events.append((slot.job.id, Tokens(ids, "".join(texts), origins)))
 
     def _end(self, slot: Slot, ending: Ending) -> None:
         """The one exit from a slot."""
         self._free_cells(slot)
         del self._slots[slot.job.id]
         if held := slot.text.flush():
-            self._events.append((slot.job.id, Tokens([], held)))
+            self._emit(slot, [], [held])
+        if isinstance(ending, Finished) and slot.generated:
+            self.metrics.count_reply(ending.timings)
         self._events.append((slot.job.id, ending))
 
     def _share_cells(self) -> None:
@@ -156,7 +188,7 @@ class Engine:
         while slot := scheduler.youngest_to_pause(slots, self._target):
             log.info("the KV pool is full: pausing %s", slot.job.id)
             self._free_cells(slot)
-            self.metrics.count_pause()
+            self.metrics.pauses.inc()
         while slot := scheduler.oldest_to_start(slots, self._target):
             slot.sequence = self._target.open()
 

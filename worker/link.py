@@ -10,12 +10,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
 from redis import RedisError
 
 from common.broker.rq_records import read_job
 from common.broker.worker_side import COURTESY_SECONDS, Entry, WorkerBroker
-from common.messages import Event, Failed, Job, SlotReport
+from common.messages import Event, Failed, Finished, Job, SlotReport
 from worker.inbox import Inbox
+from worker.metrics import WorkerMetrics
 
 _RETRY_SECONDS = 0.2
 _LISTEN_SECONDS = 1.0
@@ -25,7 +27,7 @@ log = logging.getLogger(__name__)
 
 class Link:
     def __init__(
-        self, broker: WorkerBroker, slots: list[SlotReport], metrics: Callable[[], str]
+        self, broker: WorkerBroker, slots: list[SlotReport], metrics: WorkerMetrics
     ) -> None:
         self.inbox = Inbox()
         self._broker = broker
@@ -45,6 +47,7 @@ class Link:
 
         # The sender's own.
         self._last_event: dict[str, int] = {}  # of each held request
+        self._queue_seconds: dict[str, float] = {}  # likewise
         self._unconfirmed: list[Entry] = []
         self._reported = slots
         self._next_beat = 0.0
@@ -119,7 +122,7 @@ class Link:
     def _exchange(self) -> float:
         """Does all that is due. Returns the time until more is."""
         if time.monotonic() >= self._next_beat:
-            self._broker.heartbeat(self._reported, self._metrics())
+            self._broker.heartbeat(self._reported, self._metrics.text())
             self._next_beat = time.monotonic() + self._broker.beat_seconds
             self._queue_may_have_jobs.set()
         self._commit()
@@ -137,15 +140,20 @@ class Link:
         with self._lock:
             events, self._outbox, slots = self._outbox, [], self._slots
         for request_id, event in events:
+            if isinstance(event, Finished):
+                timings = replace(event.timings, queue_seconds=self._queue_seconds[request_id])
+                event = replace(event, timings=timings)
             self._last_event[request_id] += 1
             self._unconfirmed.append(Entry.of(request_id, self._last_event[request_id], event))
         if not self._unconfirmed and slots == self._reported:
             return
         # If this fails, the same entries go again under the same numbers.
-        unwanted = self._broker.commit(self._unconfirmed, self._last_event, slots)
+        unwanted, cancel_seconds = self._broker.commit(self._unconfirmed, self._last_event, slots)
+        for seconds in cancel_seconds:
+            self._metrics.cancel_latency.observe(seconds)
         for entry in self._unconfirmed:
             if entry.outcome:
-                del self._last_event[entry.id]
+                del self._last_event[entry.id], self._queue_seconds[entry.id]
         self._unconfirmed, self._reported = [], slots
         self.inbox.cancel(request_id for request_id in unwanted if request_id in self._last_event)
 
@@ -155,8 +163,9 @@ class Link:
         if claim.ask_again or len(claim.jobs) == room:
             self._queue_may_have_jobs.set()
         jobs = []
-        for request_id, data in claim.jobs.items():
-            self._last_event[request_id] = 0
+        for request_id, (data, waited) in claim.jobs.items():
+            self._last_event[request_id], self._queue_seconds[request_id] = 0, waited
+            self._metrics.queue_wait.observe(waited)
             try:
                 jobs.append(read_job(data))
             except ValueError as error:

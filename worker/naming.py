@@ -15,5 +15,13 @@ def is_name_of(name: str, pid: int) -> bool:
     return name.startswith(_stem(pid))
 
 
+def is_on_this_host(name: str) -> bool:
+    return name.rsplit("-", 2)[0] == _host()
+
+
 def _stem(pid: int) -> str:
-    return f"{re.sub(r'[^A-Za-z0-9.-]', '-', socket.gethostname())}-{pid}-"
+    return f"{_host()}-{pid}-"
+
+
+def _host() -> str:
+    return re.sub(r"[^A-Za-z0-9.-]", "-", socket.gethostname())

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from common.messages import FinishReason, Job
+from common.messages import FinishReason, Job, SlotState
 from worker.kv import KvSequence
 from worker.sampling import Sampler
 from worker.text import ReplyText
@@ -57,6 +57,12 @@ class Slot:
     @property
     def is_decoding(self) -> bool:
         return self.sequence is not None and self.generated > 0 and self.unread == 1
+
+    @property
+    def state(self) -> SlotState:
+        if self.sequence is None:
+            return "paused"
+        return "decode" if self.is_decoding else "prompt"
 
     def append(self, token: int) -> str:
         """Adds a token to the reply, and returns the text that it makes certain."""

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 def run_worker(config: WorkerConfig, client: redis.Redis) -> None:
     engine, card = load(config)
     name = new_name()
-    link = Link(WorkerBroker(client, name, card), engine.report(), engine.metrics.text)
+    link = Link(WorkerBroker(client, name, card), engine.report(), engine.metrics)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: link.inbox.close())
     log.info("%s serves %s in %d slots", name, card.name, config.target.sequences)

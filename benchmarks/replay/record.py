@@ -31,7 +31,7 @@ def replies(config: WorkerConfig, jobs: list[Job]) -> dict[str, list[int]]:
     tokens: dict[str, list[int]] = {job.id: [] for job in jobs}
     waiting = jobs[::-1]
     while waiting or not engine.is_idle:
-        while waiting and not all(slot.is_processing for slot in engine.report()):
+        while waiting and any(slot.state == "idle" for slot in engine.report()):
             engine.admit(waiting.pop())
         engine.step()
         for request_id, event in engine.take_events():

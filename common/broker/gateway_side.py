@@ -44,6 +44,7 @@ class Delivery(NamedTuple):
 class Fleet:
     workers: list[WorkerReport]
     waiting: Counter[str]  # jobs by model
+    longest_wait: dict[str, float]  # the age in seconds of each model's oldest waiting job
     metrics: dict[str, str]  # Prometheus text by worker, if asked for
     other_versions: int  # workers that speak another protocol version
 
@@ -103,11 +104,13 @@ class GatewayBroker:
                 worker = msgspec.json.decode(report, type=WorkerReport)
                 workers.append(worker)
                 metrics[worker.name] = text.decode()
-        waiting = Counter[str]()
-        for model, count in queues:
-            waiting[model.decode()] += count
+        waiting, longest_wait = Counter[str](), dict[str, float]()
+        for name, count, seconds in queues:
+            model = name.decode()
+            waiting[model] += count
+            longest_wait[model] = max(float(seconds), longest_wait.get(model, 0.0))
         workers.sort(key=lambda worker: worker.name)
-        return Fleet(workers, waiting, metrics, other_versions=len(entries) - len(workers))
+        return Fleet(workers, waiting, longest_wait, metrics, len(entries) - len(workers))
 
     async def card(self, card_id: str) -> ModelCard | None:
         packed: Any = await self._client.get(scripts.key("card", card_id))

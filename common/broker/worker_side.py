@@ -38,9 +38,19 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
         return cls(request_id, number, payload, outcome=outcome_of(event))
 
 
+class ClaimedJob(NamedTuple):
+    data: bytes  # for `rq_records.read_job`
+    queue_seconds: float
+
+
 class Claim(NamedTuple):
-    jobs: dict[str, bytes]  # request id -> data for `rq_records.read_job`
+    jobs: dict[str, ClaimedJob]  # by request id
     ask_again: bool
+
+
+class Receipt(NamedTuple):
+    unwanted: list[str]  # held requests that are cancelled, ended, or no longer this worker's
+    cancel_seconds: list[float]  # from each cancel to this commit, which frees its slot
 
 
 class WorkerBroker:
@@ -79,14 +89,15 @@ class WorkerBroker:
             "timestamp": rq_records.timestamp(),
         }
         jobs, ask_again = self._run("claim", arguments)
-        return Claim({request_id.decode(): data for request_id, data in jobs}, bool(ask_again))
+        claimed = {name.decode(): ClaimedJob(data, float(waited)) for name, data, waited in jobs}
+        return Claim(claimed, bool(ask_again))
 
     def commit(
         self, entries: Sequence[Entry], held: Collection[str], slots: list[SlotReport]
-    ) -> list[str]:
-        """Returns the held requests that are cancelled, ended, or no longer this worker's."""
+    ) -> Receipt:
         arguments = {"entries": entries, "held": list(held), "report": self._report(slots)}
-        return [request_id.decode() for request_id in self._run("commit", arguments)]
+        unwanted, cancel_seconds = self._run("commit", arguments)
+        return Receipt([name.decode() for name in unwanted], list(map(float, cancel_seconds)))
 
     def retire(self) -> None:
         self._run("retire", {})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.errors import RequestError
-from common.messages import Finished, Timings, encode
+from common.messages import Finished, Timings, TokenOrigin, Tokens, encode
 from gateway.reply import Reply
 
 _Json = dict[str, Any]
@@ -49,9 +49,11 @@ def error_body(error: RequestError) -> _Json:
 
 
 async def whole_reply(reply: Reply, shape: Shape) -> _Json:
-    *pieces, ending = [event async for event in reply.events()]
+    pieces = [event async for event in reply.events() if isinstance(event, Tokens)]
+    ending = reply.ending
     assert isinstance(ending, Finished)
-    choice = _choice(shape.whole("".join(map(str, pieces))), ending.reason)
+    choice = _choice(shape.whole("".join(piece.text for piece in pieces)), ending.reason)
+    choice |= _origins(reply, [origin for piece in pieces for origin in piece.origins])
     return _envelope(reply, shape.whole_object) | {
         "choices": [choice],
         "usage": _usage(reply, ending.timings),
@@ -63,8 +65,9 @@ async def chunks(reply: Reply, shape: Shape, *, include_usage: bool) -> AsyncIte
     envelope, is_first = _envelope(reply, shape.chunk_object), True
     try:
         async for event in reply.events():
-            if isinstance(event, str):
-                yield encode(envelope | {"choices": [_choice(shape.piece(event, is_first), None)]})
+            if isinstance(event, Tokens):
+                content = shape.piece(event.text, is_first) | _origins(reply, event.origins)
+                yield encode(envelope | {"choices": [_choice(content, None)]})
                 is_first = False
                 continue
             last = envelope | {"choices": [_choice(shape.piece("", is_first), event.reason)]}
@@ -86,6 +89,10 @@ def _choice(content: _Json, finish_reason: str | None) -> _Json:
     return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
+def _origins(reply: Reply, origins: list[TokenOrigin]) -> _Json:
+    return {"origins": origins} if reply.has_origins else {}
+
+
 def _usage(reply: Reply, timings: Timings) -> _Json:
     return {
         "prompt_tokens": reply.prompt_tokens,
@@ -103,6 +110,7 @@ def _timings(reply: Reply, timings: Timings) -> _Json:
     decoded = max(reply.completion_tokens - 1, 0)
     read = reply.prompt_tokens if reply.completion_tokens else 0
     return {
+        "queue_ms": round(1000 * timings.queue_seconds, 3),
         "cache_n": 0,
         "prompt_n": reply.prompt_tokens,
         **_speed("prompt", read, timings.prompt_seconds),

@@ -106,6 +106,7 @@ class _Options(msgspec.Struct):
     repetition_penalty: _RepeatPenalty | None = None
     logit_bias: dict[str, Any] | list[tuple[Any, Any]] = {}
     prediction: _Prediction | None = None
+    token_origins: bool = False
 
 
 class _Message(msgspec.Struct):
@@ -167,6 +168,7 @@ def _request(fields: dict[str, Any], prompt: Prompt, id_prefix: str) -> OpenAiRe
         stop=_stops(options.stop),
         ignore_eos=options.ignore_eos,
         prediction=_prediction(options.prediction) if options.prediction else None,
+        token_origins=options.token_origins,
     )
     include_usage = bool(options.stream_options and options.stream_options.include_usage)
     return OpenAiRequest(generation, options.stream, include_usage)

@@ -58,14 +58,16 @@ def fleet(redis_server):
 
 def commit(worker, request_id, *events, first=1):
     entries = [Entry.of(request_id, number, event) for number, event in enumerate(events, first)]
-    return worker.commit(entries, [request_id], SLOTS)
+    return worker.commit(entries, [request_id], SLOTS).unwanted
 
 
 def test_jobs_are_claimed_whole_in_order_and_only_as_far_as_there_is_room(fleet):
     worker = fleet.worker("w")
     fleet.enqueue("a", "b", "c")
     jobs = worker.claim(2, []).jobs
-    assert [read_job(data) for data in jobs.values()] == [job(i, logit_bias={5: 1.5}) for i in "ab"]
+    assert [read_job(data) for data, _ in jobs.values()] == [
+        job(i, logit_bias={5: 1.5}) for i in "ab"
+    ]
     assert (fleet.status("b").worker, fleet.status("c").queue_position) == ("w", 1)
 
 
@@ -230,4 +232,4 @@ def test_a_job_of_another_protocol_version_is_refused(fleet):
     fleet.run(fleet.gateway.reserve("a", CARD.name))
     fleet.run(fleet.gateway.enqueue(msgspec.structs.replace(job(), version=2), CARD.queue))
     with pytest.raises(ValueError, match="protocol version 2"):
-        read_job(worker.claim(1, []).jobs["a"])
+        read_job(worker.claim(1, []).jobs["a"].data)

@@ -6,7 +6,6 @@ import threading
 
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.requests import CHAT, Stream, chat, new_id, user
 from tests.support.waiting import wait_for
@@ -182,7 +181,8 @@ def test_status_and_slots_follow_a_request(gateway, start_worker):
     }
     assert gateway.get(f"/v1/requests/{waiting.id}")["queue_position"] == 1
     slot = {"id": 0, "worker": worker.name, "model": "scripted", "is_processing": True}
-    assert gateway.get("/slots") == [slot | {"kv_cells": 35, "draft_kv_cells": 34}]
+    cells = {"n_ctx": 2048, "kv_cells": 35, "draft_kv_cells": 34}
+    assert gateway.get("/slots") == [slot | {"state": "decode"} | cells]
     worker.release()
     waiting.finish()
     assert gateway.get(f"/v1/requests/{running.id}")["outcome"] == "length"
@@ -212,21 +212,26 @@ def test_with_two_models_the_name_picks_one(gateway, start_worker):
     assert Stream(gateway, chat(model="gpt")).finish().text == "One."
 
 
-def test_both_metrics_pages_count_a_request(gateway, worker):
-    def value(path, name, **labels):
-        families = text_string_to_metric_families(gateway.http.get(path).text)
-        return sum(
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name == f"paceline_{name}" and labels.items() <= sample.labels.items()
+def test_origins_tell_who_proposed_each_token_and_come_only_when_asked(gateway, worker):
+    worker.say("One two three four five six")
+    expected = list(
+        zip(
+            ["target", *["draft_model"] * 3, "target", "draft_model", "target"],
+            ["One", " two", " three", " four", " five", " six", ""],
+            strict=True,
         )
+    )
+    body = chat(token_origins=True)
+    streamed = [chunk["choices"][0] for chunk in Stream(gateway, body).finish().chunks]
+    for choices in (streamed, gateway.http.post(CHAT, json=body).json()["choices"]):
+        origins = [origin for choice in choices for origin in choice.get("origins", [])]
+        assert [(each["origin"], each["text"]) for each in origins] == expected
+    assert "origins" not in gateway.http.post(CHAT, json=chat(stream=True)).text
 
-    ended = value("/metrics", "requests_total", outcome="length")
-    first_tokens = value("/metrics", "time_to_first_token_seconds_count")
-    Stream(gateway, chat(max_tokens=9)).finish()
-    wait_for(lambda: value("/metrics", "requests_total", outcome="length") == ended + 1)
-    assert value("/metrics", "time_to_first_token_seconds_count") == first_tokens + 1
-    wait_for(lambda: value("/metrics/fleet", "generation_tokens_total", worker=worker.name) == 9)
-    assert value("/metrics/fleet", "spec_decode_num_accepted_tokens_total") == 6
-    assert value("/metrics/fleet", "slots", model="scripted") == 4
+
+@pytest.mark.parametrize("stop", ["요 x", "!?", "하세"])
+def test_origins_add_up_to_the_text_when_some_is_held_back(gateway, worker, stop):
+    worker.say(FAMILY)
+    (choice,) = gateway.http.post(CHAT, json=chat(token_origins=True, stop=stop)).json()["choices"]
+    text = "".join(origin["text"] for origin in choice["origins"])
+    assert text == choice["message"]["content"] == FAMILY.partition(stop)[0]

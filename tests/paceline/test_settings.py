@@ -1,10 +1,17 @@
 import argparse
 
 import pytest
+from redis.connection import parse_url
 
 from common.errors import SetupError
 from paceline import flags
-from paceline.settings import DEFAULT_DRAFT, DEFAULT_TARGET, WorkerSettings
+from paceline.settings import (
+    DEFAULT_DRAFT,
+    DEFAULT_TARGET,
+    GatewaySettings,
+    RedisSettings,
+    WorkerSettings,
+)
 from paceline.worker_config import worker_config
 
 
@@ -32,6 +39,35 @@ def test_a_bad_variable_is_named():
 def test_flags_reach_a_child_process_unchanged():
     line = "-m a -fa -ngl -1 -ts 3,1 -dev A,B -ctk Q8_0 --speculate 3"
     assert settings(**flags.given_as_variables(WorkerSettings, parse(line))) == settings(line)
+
+
+def cors_origins(text):
+    return flags.flags_of(GatewaySettings)["cors_origins"].parse(text)
+
+
+def test_origins_are_written_as_a_browser_sends_them():
+    assert cors_origins("HTTPS://Chat.Example:443/, http://[::1]:3000 http://bücher.test,*,") == (
+        "https://chat.example",
+        "http://[::1]:3000",
+        "http://xn--bcher-kva.test",
+        "*",
+    )
+
+
+@pytest.mark.parametrize(
+    "text", ["localhost:3000", "https://a.test/chat", "https://*.a.test", "http://a:x"]
+)
+def test_an_origin_that_could_never_match_is_refused(text):
+    with pytest.raises(ValueError, match="origins such as"):
+        cors_origins(text)
+
+
+@pytest.mark.parametrize(
+    "url", ["redis://host:1/2", "rediss://me@host", "redis://me:old@host", "unix:///a@b"]
+)
+def test_a_password_joins_any_redis_url(url):
+    password = r"p@ss/w:rd #%41\1é"
+    assert parse_url(RedisSettings(url, password).url) == parse_url(url) | {"password": password}
 
 
 @pytest.fixture

@@ -3,13 +3,16 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
 import httpx2
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from common.broker.connection import connect
 from common.errors import SetupError
@@ -17,6 +20,20 @@ from paceline.redis_server import private_redis_command
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
 
 PACELINE = [sys.executable, "-m", "paceline"]
+ROOT = Path(__file__).parents[2]
+
+
+def find_program(*names):
+    """On the PATH, or where `make test` put it."""
+    for name in names:
+        if found := shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts")):
+            return found
+    raise AssertionError(f"{names[0]} is not installed; `make test` tries to obtain it")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def environment(**variables):
@@ -54,14 +71,18 @@ class RedisServer:
 
 
 class Process:
-    """A `paceline` command in the background."""
+    """A command in the background: `paceline`, unless `program` is given."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, program=PACELINE, cwd=None, variables=None):
         descriptor, name = tempfile.mkstemp()
         self._log = Path(name)
-        command = [*PACELINE, *map(str, arguments)]
+        command = [*program, *map(str, arguments)]
         self.process = subprocess.Popen(
-            command, stdout=descriptor, stderr=descriptor, env=environment()
+            command,
+            stdout=descriptor,
+            stderr=descriptor,
+            cwd=cwd,
+            env=environment(**variables or {}),
         )
         os.close(descriptor)
 
@@ -87,15 +108,23 @@ class Process:
 class Server(Process):
     """A gateway, or all of `up`, with clients for it."""
 
-    def __init__(self, command, *arguments):
-        super().__init__(command, "--port", "0", *arguments)
+    def __init__(self, command, *arguments, **options):
+        super().__init__(command, "--port", "0", *arguments, **options)
         ready = "ready at" if command == "up" else "listening on"
-        self.url = self.wait_for_line(rf"{ready} (\S+)\n")[1]
+        self.url = self.wait_for_line(rf"{ready} ([^\s\"]+)[\n\"]")[1]
         self.http = httpx2.Client(base_url=self.url, timeout=DEADLINE_SECONDS * 2)
         self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def get(self, path):
         return self.http.get(path).json()
+
+    def metric(self, path, name, **labels):
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.http.get(path).text)
+            for sample in family.samples
+            if sample.name == f"paceline_{name}" and labels.items() <= sample.labels.items()
+        )
 
     def busy_slots(self):
         return [slot for slot in self.get("/slots") if slot["is_processing"]]

@@ -53,7 +53,7 @@ class ScriptedWorker:
         self.name = new_name()
         self.card = ModelCard.of(name, header, cells)
         self.broker = WorkerBroker(connect(redis_url), self.name, self.card, lease)
-        self.link = Link(self.broker, self.engine.report(), self.engine.metrics.text)
+        self.link = Link(self.broker, self.engine.report(), self.engine.metrics)
         self._thread = threading.Thread(target=serve, args=(self.engine, self.link), daemon=True)
 
     def _script(self, context):

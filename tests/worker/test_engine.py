@@ -157,7 +157,7 @@ def test_a_cancel_frees_slot_and_sequences_before_the_next_step(prompt_length, s
     rig.cancel("b")
 
     assert rig.results["b"].ending.reason == "abort"
-    assert rig.engine.report()[1] == SlotReport()
+    assert rig.engine.report()[1] == SlotReport(n_ctx=4096)
     assert rig.target.sequences[1] == rig.draft.sequences[1] == []
     passes = len(rig.target.passes)
     rig.run()

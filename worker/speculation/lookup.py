@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
+from common.messages import DrafterName
 from worker.slot import Slot
-from worker.speculation.proposal import DrafterName, Guess
+from worker.speculation.proposal import Guess
 
 # Runs of these lengths are indexed, so work per token is constant.
 _RUN_LENGTHS = (1, 2, 4, 12)

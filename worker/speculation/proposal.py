@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from common.messages import DrafterName
 from worker.slot import Slot
-
-DrafterName = Literal["draft_model", "lookup", "prediction"]
 
 
 class Guess(NamedTuple):

@@ -8,6 +8,7 @@ end
 
 -- The message makes a cancel fast. The flag makes it sure: every commit reads it.
 call('HSET', key('request', args.id), 'cancelled', 1)
+call('HSETNX', key('request', args.id), 'cancelled_at', now())
 if request.state == 'queued' then
   finish(request, ENDING.abort, 'abort')
 elseif request.state == 'running' then

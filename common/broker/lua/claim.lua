@@ -1,12 +1,14 @@
 -- The only place where a worker gets jobs: it picks up to `room` of them, and records their owner
--- and lease in the same moment. Returns {jobs as {id, data}, whether to ask again shortly}.
+-- and lease in the same moment. Returns the jobs as {id, data, seconds waited}, and whether to ask
+-- again shortly.
 local worker, queue_key, jobs = args.worker, rq_key('queue', args.queue), {}
 
 -- A worker that counts as dead would see its new jobs failed at once.
 if not is_alive(worker) then return {jobs, 0} end
 
 local function hand_over(id)
-  table.insert(jobs, {id, call('HGET', rq_key('job', id), 'data') or ''})
+  local data = call('HGET', rq_key('job', id), 'data') or ''
+  table.insert(jobs, {id, data, seconds_since(load(id).queued_at)})
 end
 
 -- If the answer to an earlier claim was lost, the worker owns jobs that it does not know of.

@@ -1,5 +1,5 @@
 -- Returns the report of each live worker (with its metrics if asked), and for each queue that has
--- jobs, their model and number.
+-- jobs, their model, their number, and how long the oldest has waited.
 local workers, queues = {}, {}
 for _, worker_key in ipairs(call('SMEMBERS', RQ_KEY.workers)) do
   local report_key = key('report', name_of(worker_key))
@@ -13,6 +13,9 @@ local ours = rq_key('queue', QUEUE_PREFIX)
 for _, queue_key in ipairs(call('SMEMBERS', RQ_KEY.queues)) do
   local newest = string.sub(queue_key, 1, #ours) == ours and call('LINDEX', queue_key, -1)
   local model = newest and load(newest).model
-  if model then table.insert(queues, {model, call('LLEN', queue_key)}) end
+  if model then
+    local oldest = load(call('LINDEX', queue_key, 0))
+    table.insert(queues, {model, call('LLEN', queue_key), seconds_since(oldest.queued_at)})
+  end
 end
 return {workers, queues}

@@ -12,6 +12,9 @@ local function now()
   return time[1] + time[2] / 1e6
 end
 
+-- As text, since Redis cuts the fraction off a number that a script returns.
+local function seconds_since(time) return tostring(time and math.max(now() - time, 0) or 0) end
+
 -- A request's record as a table, whose `state` is nil if there is none.
 local function load(id)
   local request, flat = {id = id}, call('HGETALL', key('request', id))

@@ -1,0 +1,41 @@
+"""What the gateway's and the worker's Prometheus metrics have in common."""
+
+from collections.abc import Sequence
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
+
+PREFIX = "paceline_"
+
+# One scale for every duration, from a step on a GPU to a long prompt on a CPU.
+_SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+
+
+class Metrics:
+    """One page of metrics.
+
+    Subclasses create each labelled series at zero before it is needed: `rate` misses the first
+    rise of a series that is born with it.
+    """
+
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+
+    def text(self) -> str:
+        return generate_latest(self._registry).decode()
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(PREFIX + name, description, labels, registry=self._registry)
+
+    def _histogram(
+        self, name: str, description: str, *labels: str, buckets: Sequence[float] = _SECONDS
+    ) -> Histogram:
+        return Histogram(
+            PREFIX + name, description, labels, buckets=buckets, registry=self._registry
+        )

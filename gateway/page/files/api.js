@@ -1,0 +1,57 @@
+// Calls to the gateway. Every failure becomes an error whose message a person can read.
+
+const POLL_TIMEOUT_MS = 10_000;
+
+export class ApiError extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
+
+// `crypto.randomUUID` exists only on localhost and over HTTPS.
+export function randomId() {
+  const bytes = crypto.getRandomValues(new Uint8Array(16));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+export class Api {
+  constructor(currentKey) {
+    this.currentKey = currentKey;
+  }
+
+  get = async (path) => (await this.#fetch(path)).json();
+
+  stop = (id) => this.#fetch(`v1/requests/${id}/stop`, { method: "POST" });
+
+  async *chat(body, signal) {
+    const options = { method: "POST", body: JSON.stringify(body), signal };
+    const response = await this.#fetch("v1/chat/completions", options);
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    for (let pending = ""; ; ) {
+      const { value, done } = await reader.read().catch(() => ({ done: true }));
+      if (done) throw new ApiError("The connection was lost before the reply ended.");
+      const lines = (pending + value).split("\n");
+      pending = lines.pop();
+      for (const line of lines.filter((line) => line.startsWith("data: "))) {
+        if (line === "data: [DONE]") return;
+        const chunk = JSON.parse(line.slice("data: ".length));
+        if (chunk.error) throw new ApiError(chunk.error.message);
+        yield chunk;
+      }
+    }
+  }
+
+  async #fetch(path, options = {}) {
+    const headers = options.body ? { "Content-Type": "application/json" } : {};
+    if (this.currentKey()) headers.Authorization = `Bearer ${this.currentKey()}`;
+    const signal = options.signal ?? AbortSignal.timeout(POLL_TIMEOUT_MS);
+    const response = await fetch(path, { ...options, headers, signal }).catch(() => null);
+    if (!response) throw new ApiError("The server cannot be reached.");
+    if (response.ok) return response;
+    const body = await response.json().catch(() => null);
+    const fallback = `The server answered ${response.status} ${response.statusText}`.trim() + ".";
+    const message = response.status === 401 ? "The server needs a valid API key." : fallback;
+    throw new ApiError(body?.error?.message ?? message, response.status);
+  }
+}

@@ -1,0 +1,101 @@
+// A conversation: its messages, and the reply under way if there is one.
+
+import { randomId } from "./api.js";
+import { Reply } from "./reply.js";
+import { deleteChat, saveChat } from "./store.js";
+
+const SAVE_EVERY_MS = 1000;
+
+export class Chat {
+  reply = null;
+  isSaved = true;
+  #replaced = null; // while regenerating, the earlier reply
+  #isDeleted = false;
+
+  constructor(onChange, { id = randomId(), updated = 0, messages = [] } = {}) {
+    Object.assign(this, { onChange, id, updated, messages });
+  }
+
+  get title() {
+    return this.messages[0]?.content.trim().slice(0, 80) ?? "";
+  }
+
+  // Resolves to the error of a request that left nothing in the chat to show it. A message that
+  // the server refuses is taken out again, or every later turn would be refused for its sake.
+  async send(text, api, settings) {
+    const message = { role: "user", content: text };
+    this.messages.push(message);
+    const error = await this.#ask(api, settings);
+    if (!(error?.status >= 400 && error.status < 500)) return null;
+    this.messages.splice(this.messages.indexOf(message));
+    this.save();
+    return error;
+  }
+
+  // Likewise. The earlier reply stays unless the new one has some text.
+  async regenerate(api, settings) {
+    const earlier = this.messages.pop();
+    this.#replaced = earlier.content ? earlier : null;
+    const error = await this.#ask(api, settings);
+    return this.messages.includes(earlier) ? error : null;
+  }
+
+  stop() {
+    this.reply?.stop();
+    this.#endReply();
+  }
+
+  delete() {
+    this.#isDeleted = true;
+    this.stop();
+    deleteChat(this.id);
+  }
+
+  save() {
+    if (this.#isDeleted) return;
+    this.updated = Date.now();
+    const { id, updated } = this;
+    const messages = this.#messagesToKeep();
+    if (messages.length) this.isSaved = saveChat({ id, updated, messages });
+    else deleteChat(id);
+    this.onChange();
+  }
+
+  async #ask(api, settings) {
+    const reply = new Reply(api, () => {
+      if (Date.now() - this.updated > SAVE_EVERY_MS) this.save();
+      this.onChange();
+    });
+    const messages = promptOf(this.messages, settings.system);
+    this.reply = reply;
+    this.messages.push(reply.message);
+    this.save();
+    const error = await reply.run({ ...settings.requestFields, messages });
+    if (this.reply === reply) this.#endReply();
+    else this.save(); // it was stopped, and its figures have come since
+    return error;
+  }
+
+  #messagesToKeep() {
+    const keepsEarlier = this.#replaced && !this.reply.message.content;
+    return keepsEarlier ? [...this.messages.slice(0, -1), this.#replaced] : this.messages;
+  }
+
+  #endReply() {
+    if (!this.reply) return;
+    this.messages = this.#messagesToKeep();
+    this.reply = this.#replaced = null;
+    this.save();
+  }
+}
+
+// Replies with no text are left out. Many templates insist that roles alternate, so the user's
+// messages around such a reply become one.
+function promptOf(messages, system) {
+  const prompt = system ? [{ role: "system", content: system }] : [];
+  for (const { role, content } of messages.filter((message) => message.content)) {
+    if (prompt.at(-1)?.role === role) prompt.at(-1).content += `\n\n${content}`;
+    else prompt.push({ role, content });
+  }
+  return prompt;
+}

@@ -1,0 +1,44 @@
+// The side panel that shows every slot of every worker. It polls only while it can be seen.
+
+import { byId, element, patch } from "./dom.js";
+
+const POLL_MS = 500;
+const STATES = { idle: "Free", prompt: "Reading a prompt", decode: "Writing", paused: "Waiting for memory" };
+
+export async function followFleet(api) {
+  for (;;) {
+    if (!byId("fleet").hidden && !document.hidden) {
+      const failure = (error) => [element("p", { class: "error" }, error.message)];
+      patch(byId("workers"), await api.get("slots").then(fleetParts, failure));
+    }
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  }
+}
+
+function fleetParts(slots) {
+  const busy = slots.filter((slot) => slot.is_processing).length;
+  const summary = slots.length
+    ? `${busy} of ${slots.length} slots busy`
+    : "No worker is serving a model. One may still be loading.";
+  const workers = [...Map.groupBy(slots, (slot) => slot.worker).values()];
+  return [element("p", { class: "hint" }, summary), ...workers.map(workerCard)];
+}
+
+function workerCard(slots) {
+  const { worker, model, n_ctx: cells } = slots[0];
+  const used = slots.reduce((sum, slot) => sum + slot.kv_cells, 0);
+  return element(
+    "section",
+    { class: "worker" },
+    element("h3", {}, model),
+    element("p", { class: "hint" }, worker),
+    element("ul", {}, ...slots.map(slotLine)),
+    element("progress", { value: used, max: cells, "aria-label": "KV cells in use" }),
+    element("span", { class: "hint" }, `${used.toLocaleString()} of ${cells.toLocaleString()} KV cells`),
+  );
+}
+
+function slotLine({ state, kv_cells: cells }) {
+  const count = cells && element("span", { class: "hint" }, `${cells.toLocaleString()} cells`);
+  return element("li", { class: `slot ${state}` }, STATES[state] ?? state, count);
+}

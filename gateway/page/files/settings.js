@@ -1,0 +1,74 @@
+// The settings and their dialog. A field is saved as soon as it holds a valid value.
+
+import { byId, element } from "./dom.js";
+import { loadSettings, onChangeInOtherTab, saveSettings } from "./store.js";
+
+export class Settings {
+  #form = byId("settings-form");
+  #fields = [...this.#form.elements].filter((field) => field.name);
+  #values = loadSettings();
+  #models = [];
+
+  constructor(onChange) {
+    this.onChange = onChange;
+    this.#applyTheme();
+    this.#form.addEventListener("input", ({ target }) => {
+      if (target.validity.valid) this.set(target.name, target.value.trim());
+    });
+    onChangeInOtherTab({ settings: () => this.#replace(loadSettings()) });
+  }
+
+  get(name) {
+    return this.#values[name];
+  }
+
+  set(name, value) {
+    this.#replace({ ...this.#values, [name]: value });
+    saveSettings(this.#values);
+  }
+
+  get system() {
+    return this.get("system");
+  }
+
+  // The number fields have the API's names. An empty one is left to the server.
+  get requestFields() {
+    const numbers = this.#fields
+      .filter(({ type, name }) => type === "number" && this.get(name))
+      .map(({ name }) => [name, Number(this.get(name))]);
+    return { model: this.get("model") || this.#models[0], ...Object.fromEntries(numbers) };
+  }
+
+  async open(api, focus) {
+    this.#listModels();
+    for (const field of this.#fields) field.value = this.get(field.name) ?? "";
+    byId("settings").showModal();
+    this.#form.elements[focus]?.focus();
+    await this.findModels(api);
+  }
+
+  async findModels(api) {
+    const list = await api.get("v1/models").catch(() => null);
+    if (list) this.#models = list.data.map((model) => model.id);
+    this.#listModels();
+  }
+
+  #listModels() {
+    const chosen = this.get("model") ?? "";
+    const options = [["", "The first that is served"], ...this.#models.map((name) => [name, name])];
+    if (chosen && !this.#models.includes(chosen)) options.push([chosen, `${chosen} (not served)`]);
+    const select = this.#form.elements.model;
+    select.replaceChildren(...options.map(([value, label]) => element("option", { value }, label)));
+    select.value = chosen;
+  }
+
+  #replace(values) {
+    this.#values = values;
+    this.#applyTheme();
+    this.onChange();
+  }
+
+  #applyTheme() {
+    document.documentElement.dataset.theme = this.get("theme") ?? "";
+  }
+}

@@ -1,0 +1,59 @@
+"""How log lines look: text for a person, or one JSON object a line."""
+
+import json
+import logging
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+from paceline.settings import LogSettings
+
+
+def set_up_logging(command: str, settings: LogSettings) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json(command) if settings.log_format == "json" else _Text(command))
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    for package in ("common", "gateway", "paceline", "worker"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("gguf").setLevel(logging.ERROR)
+    if settings.verbose:
+        logging.getLogger("llama.cpp").setLevel(logging.DEBUG)
+
+
+class _Text(logging.Formatter):
+    def __init__(self, command: str) -> None:
+        super().__init__(f"%(asctime)s {command}: %(message)s", "%H:%M:%S")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        pairs = (f"{name}={_quoted(value)}" for name, value in _fields(record).items())
+        return " ".join([super().formatMessage(record), *pairs])
+
+
+class _Json(logging.Formatter):
+    def __init__(self, command: str) -> None:
+        super().__init__()
+        self._command = command
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "command": self._command,
+            "message": record.getMessage(),
+        } | _fields(record)
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def _fields(record: logging.LogRecord) -> dict[str, Any]:
+    return getattr(record, "fields", {})
+
+
+def _quoted(value: Any) -> str:
+    """Whatever a client sent stays one value on one line, and sends a terminal no commands."""
+    if isinstance(value, str) and re.fullmatch(r"[\w./:-]+", value, re.ASCII):
+        return value
+    text = json.dumps(value, ensure_ascii=False)
+    return text if text.isprintable() else json.dumps(value)

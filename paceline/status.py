@@ -1,0 +1,148 @@
+"""`paceline status`: the fleet as a table, made from its metrics."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+import httpx2
+from prometheus_client import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from redis import RedisError
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from common.broker.connection import connect, connect_async
+from common.broker.gateway_side import Fleet, GatewayBroker
+from common.errors import SetupError
+from common.metrics import PREFIX
+from gateway.fleet_metrics import FleetCollector
+from worker.naming import is_on_this_host
+
+_WATCH_SECONDS = 2.0
+_TIMEOUT_SECONDS = 10.0
+
+
+class Snapshot:
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._samples = defaultdict(list)
+        for family in families:
+            for sample in family.samples:
+                self._samples[sample.name.removeprefix(PREFIX)].append(sample)
+        self.taken_at = time.monotonic()
+        self.models = sorted(sample.labels["model"] for sample in self._samples["workers"])
+        self.workers = sorted(
+            (sample.labels["model"], sample.labels["worker"])
+            for sample in self._samples["num_requests_running"]
+        )
+
+    def total(self, name: str, **labels: str) -> float:
+        return sum(s.value for s in self._samples[name] if labels.items() <= s.labels.items())
+
+
+def from_gateway(url: str) -> Snapshot:
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    try:
+        response = httpx2.get(f"{url}/metrics/fleet", timeout=_TIMEOUT_SECONDS, trust_env=False)
+    except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+        raise SetupError(f"cannot reach a gateway at {url}: {error}") from None
+    if response.status_code == 503 and "redis_unavailable" in response.text:
+        raise SetupError(f"the gateway at {url} cannot reach Redis")
+    if f"# TYPE {PREFIX}workers" not in response.text:
+        raise SetupError(f"{url} is no Paceline gateway: it answered {response.status_code}")
+    return Snapshot(text_string_to_metric_families(response.text))
+
+
+def from_redis(url: str) -> Snapshot:
+    async def read() -> Fleet:
+        broker = GatewayBroker(connect_async(url))
+        try:
+            return await broker.fleet(with_metrics=True)
+        finally:
+            await broker.close()
+
+    connect(url).close()
+    try:
+        return Snapshot(FleetCollector(asyncio.run(read())).collect())
+    except RedisError as error:
+        raise SetupError(f"Redis failed: {error}") from None
+
+
+def show(look: Callable[[], Snapshot], *, require_local: bool) -> None:
+    snapshot = look()
+    Console().print(_report(snapshot, None))
+    if require_local and not any(is_on_this_host(name) for _, name in snapshot.workers):
+        raise SetupError("no worker of this host is serving")
+
+
+def watch(look: Callable[[], Snapshot]) -> NoReturn:
+    """Redraws a terminal in place, and appends to anything else. It rides out an outage."""
+    console, before = Console(), None
+    # Ctrl-C ends the process at once, so nothing would show a hidden cursor again.
+    with Live(console=console, auto_refresh=False) as live:
+        console.show_cursor()
+        while True:
+            try:
+                now = look()
+                report, before = _report(now, before), now
+            except SetupError as error:
+                report = Text(str(error))
+            if console.is_terminal:
+                live.update(report, refresh=True)
+            else:
+                console.print(report)
+            time.sleep(_WATCH_SECONDS)
+
+
+def _report(now: Snapshot, before: Snapshot | None) -> RenderableType:
+    parts: list[RenderableType] = []
+    for model in now.models:
+        parts.append(_heading(now, model))
+        rows = [_row(now, before, name) for served, name in now.workers if served == model]
+        if rows:
+            table = Table(box=box.SIMPLE_HEAD)
+            for title in rows[0]:
+                table.add_column(
+                    title, justify="left" if title == "worker" else "right", overflow="fold"
+                )
+            for row in rows:
+                table.add_row(*map(Text, row.values()))
+            parts.append(table)
+    return Group(*parts) if parts else Text("No worker is serving a model.")
+
+
+def _heading(now: Snapshot, model: str) -> Text:
+    workers, waiting, age = (
+        now.total(name, model=model)
+        for name in ("workers", "num_requests_waiting", "queue_oldest_age_seconds")
+    )
+    queue = f"{waiting:.0f} waiting" + (f", the oldest for {age:.1f} s" if waiting else "")
+    return Text.assemble((model, "bold"), f": {workers:.0f} worker{'s' * (workers != 1)}, {queue}")
+
+
+def _row(now: Snapshot, before: Snapshot | None, worker: str) -> dict[str, str]:
+    def total(name: str, **labels: str) -> float:
+        return now.total(name, worker=worker, **labels)
+
+    def ratio(above: str, below: str, form: str) -> str:
+        return form.format(total(above) / total(below)) if total(below) else "-"
+
+    tokens = total("generation_tokens_total")
+    row = {
+        "worker": worker,
+        "busy": f"{total('num_requests_running'):.0f}/{total('slots'):.0f}",
+        "KV cells": f"{total('kv_cells', state='used'):.0f}/{total('kv_cells'):.0f}",
+        "tokens": f"{tokens:.0f}",
+        "accepted": ratio(
+            "spec_decode_num_accepted_tokens_total", "spec_decode_num_draft_tokens_total", "{:.0%}"
+        ),
+        "speed-up": ratio("plain_decode_seconds_total", "decode_seconds_total", "{:.2f}x"),
+    }
+    if before:
+        gained = tokens - before.total("generation_tokens_total", worker=worker)
+        row["tokens/s"] = f"{gained / (now.taken_at - before.taken_at):.1f}"
+    return row

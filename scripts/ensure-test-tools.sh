@@ -1,0 +1,35 @@
+#!/bin/sh
+# Usage: ensure-test-tools.sh VENV. Obtains the programs that tests run, where they are missing.
+# One that cannot be had fails the tests that need it, and no others.
+set -u
+venv=$(cd "$1" && pwd)
+. "$(dirname "$0")/packages.sh"
+PATH=$PATH:$venv/bin
+
+get_chromium() { apt_install chromium fonts-dejavu-core; }
+
+# Debian's package is unpacked and not installed, which would start a service.
+get_prometheus() {
+    folder=$venv/prometheus
+    if has apt-get && mkdir -p "$folder" && { as_root apt-get update -qq; cd "$folder"; } &&
+        apt-get download -qq prometheus && dpkg -x prometheus_*.deb .; then
+        link "$folder/usr/bin/prometheus" prometheus && link "$folder/usr/bin/promtool" promtool
+    else
+        has brew && brew install prometheus
+    fi
+}
+
+# Debian's is the old Compose 1.
+get_compose() {
+    conda_install docker-compose &&
+        link "$(find "$venv/docker-compose" -name docker-compose -type f | head -n 1)" docker-compose
+}
+
+obtain() {
+    echo "==> Installing $1 for the tests (about a minute)"
+    ("get_$1") || echo "paceline: could not install $1; put it on PATH" >&2
+}
+
+has chromium || has chromium-browser || has google-chrome || obtain chromium
+{ has prometheus && has promtool; } || obtain prometheus
+[ -x "$venv/bin/docker-compose" ] || docker compose version >/dev/null 2>&1 || obtain compose
