@@ -1,0 +1,17 @@
+# docker compose -f docker-compose.yml -f docker-compose.cuda.yml up --build
+# The gateway keeps the CPU image: a CUDA build of llama.cpp does not load without a driver.
+services:
+  worker:
+    image: paceline-worker:cuda
+    build:
+      context: .
+      args:
+        BUILD_IMAGE: nvidia/cuda:12.8.1-devel-ubuntu24.04
+        RUNTIME_IMAGE: nvidia/cuda:12.8.1-runtime-ubuntu24.04
+        BACKEND: -DGGML_CUDA=on
+    pull_policy: build
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}

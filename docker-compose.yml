@@ -1,0 +1,93 @@
+# docker compose up --build [--scale worker=N]
+# Settings go into a file named .env: see docs/compose.md.
+name: paceline
+
+x-paceline: &paceline
+  build: .
+  init: true
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  env_file:
+    - {path: .env, required: false}
+  depends_on:
+    redis: {condition: service_healthy}
+
+x-redis: &redis
+  PACELINE_REDIS_URL: redis://redis:6379
+  PACELINE_REDIS_PASSWORD: &password ${REDIS_PASSWORD:-paceline}
+
+services:
+  redis:
+    image: redis:8.2.8-alpine
+    # It holds only open requests, so nothing is written to disk.
+    command: [redis-server, --requirepass, *password, --save, "", --appendonly, "no"]
+    user: redis
+    restart: unless-stopped
+    environment:
+      REDISCLI_AUTH: *password
+    healthcheck:
+      test: [CMD-SHELL, "redis-cli -h 127.0.0.1 -p 6379 ping | grep -q PONG"]
+      interval: 5s
+
+  gateway:
+    <<: *paceline
+    command: [gateway, --host, 0.0.0.0, --port, "8080"]
+    environment: *redis
+    ports:
+      - ${GATEWAY_ADDRESS:-127.0.0.1:8080}:8080
+    healthcheck:
+      test: [CMD, paceline, status, "127.0.0.1:8080"]
+      interval: 30s
+      start_period: 30s
+
+  worker:
+    <<: *paceline
+    command: [worker]
+    environment:
+      <<: *redis
+      PACELINE_CACHE_DIR: /cache/paceline
+      HF_HOME: /cache/huggingface
+    volumes:
+      - cache:/cache # one worker fetches a model, under a lock, while the others wait
+      - ./models:/models:ro
+    healthcheck:
+      test: [CMD, paceline, status, --require-local]
+      interval: 30s
+      start_period: 30m # a first download
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    volumes:
+      - ./grafana/prometheus:/etc/prometheus:ro
+      - prometheus:/prometheus
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
+      interval: 10s
+
+  grafana:
+    image: grafana/grafana:12.4.3
+    restart: unless-stopped
+    depends_on: [prometheus]
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:-admin}
+      GF_AUTH_ANONYMOUS_ENABLED: ${GRAFANA_ANONYMOUS:-true} # as a viewer
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/service.json
+    ports:
+      - ${GRAFANA_ADDRESS:-127.0.0.1:3000}:3000
+    volumes:
+      - ./grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ./grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
+      interval: 10s
+      start_period: 1m
+
+volumes:
+  cache:
+  prometheus:
+  grafana:

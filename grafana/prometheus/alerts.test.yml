@@ -1,0 +1,105 @@
+# promtool test rules alerts.test.yml
+# Each case holds a healthy twin, which must stay quiet. Samples are a minute apart.
+rule_files: [alerts.yml]
+
+tests:
+  - name: a dead gateway is told from one that has lost Redis, and neither blames the workers
+    interval: 1m
+    input_series:
+      - {series: 'up{job="paceline-gateway", instance="dead"}', values: 0x10}
+      - {series: 'up{job="paceline-fleet", instance="dead"}', values: 0x10}
+      - {series: 'up{job="paceline-gateway", instance="cut"}', values: 1x10}
+      - {series: 'up{job="paceline-fleet", instance="cut"}', values: 0x10}
+    alert_rule_test:
+      - alertname: PacelineGatewayDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: paceline-gateway, instance: dead}
+            exp_annotations: {summary: The gateway dead does not answer.}
+      - alertname: PacelineRedisUnreachable
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: paceline-fleet, instance: cut}
+            exp_annotations: {summary: The gateway cut cannot reach Redis.}
+      - {alertname: PacelineNoWorker, eval_time: 5m, exp_alerts: []}
+
+  - name: one model loses its workers, and later the other
+    interval: 1m
+    input_series:
+      - {series: 'up{job="paceline-fleet", instance="a"}', values: 1x30}
+      - {series: 'paceline_workers{instance="a", model="chat"}', values: 2x4 stale}
+      - {series: 'paceline_workers{instance="a", model="code"}', values: 1x14 stale}
+    alert_rule_test:
+      - {alertname: PacelineModelUnserved, eval_time: 6m, exp_alerts: []}
+      - alertname: PacelineModelUnserved
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: chat}
+            exp_annotations: {summary: chat has lost its last worker.}
+      - {alertname: PacelineNoWorker, eval_time: 10m, exp_alerts: []}
+      - alertname: PacelineNoWorker
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No worker is serving any model.}
+      - {alertname: PacelineModelUnserved, eval_time: 20m, exp_alerts: []}
+
+  - name: errors count over all gateways
+    interval: 1m
+    input_series:
+      - {series: 'paceline_requests_total{instance="a", model="chat", outcome="error"}', values: 0+10x20}
+      - {series: 'paceline_requests_total{instance="b", model="chat", outcome="stop"}', values: 0+90x20}
+      - {series: 'paceline_requests_total{instance="a", model="code", outcome="error"}', values: 0+1x20}
+      - {series: 'paceline_requests_total{instance="b", model="code", outcome="abort"}', values: 0+99x20}
+    alert_rule_test:
+      - alertname: PacelineRequestsFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: chat}
+            exp_annotations: {summary: Over 5% of requests to chat end with an error.}
+
+  - name: two gateways give one backlog alert, and do not add up to one
+    interval: 1m
+    input_series:
+      - {series: 'paceline_queue_oldest_age_seconds{instance="a", model="chat"}', values: 40x20}
+      - {series: 'paceline_queue_oldest_age_seconds{instance="b", model="chat"}', values: 41x20}
+      - {series: 'paceline_queue_oldest_age_seconds{instance="a", model="code"}', values: 20x20}
+      - {series: 'paceline_queue_oldest_age_seconds{instance="b", model="code"}', values: 20x20}
+    alert_rule_test:
+      - {alertname: PacelineQueueBacklog, eval_time: 3m, exp_alerts: []}
+      - alertname: PacelineQueueBacklog
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: chat}
+            exp_annotations: {summary: Requests wait over 30 s for chat. Add a worker.}
+
+  - name: one burst of pauses is no alert
+    interval: 1m
+    input_series:
+      - {series: 'paceline_num_preemptions_total{model="chat", worker="tight"}', values: 0+1x30}
+      - {series: 'paceline_num_preemptions_total{model="chat", worker="roomy"}', values: 0x15 9x14}
+    alert_rule_test:
+      - alertname: PacelineKvPoolFull
+        eval_time: 19m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: chat, worker: tight}
+            exp_annotations: {summary: "tight keeps pausing requests. Raise -c, or lower -np."}
+
+  - name: only a worker that drafts and loses by it alerts
+    interval: 1m
+    input_series:
+      - {series: 'paceline_plain_decode_seconds_total{model="chat", worker="loses"}', values: 0+20x30}
+      - {series: 'paceline_decode_seconds_total{model="chat", worker="loses"}', values: 0+40x30}
+      - {series: 'paceline_spec_decode_num_draft_tokens_total{model="chat", worker="loses"}', values: 0+99x30}
+      - {series: 'paceline_plain_decode_seconds_total{model="chat", worker="gains"}', values: 0+60x30}
+      - {series: 'paceline_decode_seconds_total{model="chat", worker="gains"}', values: 0+40x30}
+      - {series: 'paceline_spec_decode_num_draft_tokens_total{model="chat", worker="gains"}', values: 0+99x30}
+      - {series: 'paceline_plain_decode_seconds_total{model="chat", worker="plain"}', values: 0+20x30}
+      - {series: 'paceline_decode_seconds_total{model="chat", worker="plain"}', values: 0+40x30}
+      - {series: 'paceline_spec_decode_num_draft_tokens_total{model="chat", worker="plain"}', values: 0x30}
+    alert_rule_test:
+      - alertname: PacelineSpeculationNotPaying
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: info, model: chat, worker: loses}
+            exp_annotations: {summary: Drafting slows loses down. Use --speculate auto with no bounds.}

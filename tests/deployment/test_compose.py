@@ -1,0 +1,142 @@
+"""The Compose files, read by Compose itself. Their services run here as plain processes."""
+
+import json
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import httpx2
+import pytest
+import yaml
+
+from paceline.redis_server import find_redis_server
+from tests.support.checkpoints import write_checkpoint
+from tests.support.processes import ROOT, Process, environment, find_program, free_port
+from tests.support.requests import CHAT, chat
+from tests.support.waiting import wait_for
+
+CPU = ["docker-compose.yml"]
+CUDA = [*CPU, "docker-compose.cuda.yml"]
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+
+
+def services_of(files, folder, settings=""):
+    """As Compose resolves them in a folder whose .env holds `settings`."""
+    (folder / ".env").write_text(settings)
+    for name in files:
+        shutil.copy(ROOT / name, folder)
+    own = SCRIPTS / "docker-compose"
+    program = [own] if own.exists() else [find_program("docker"), "compose"]
+    command = [*program, *(f"--file={name}" for name in files), "config", "--format=json"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=environment())
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)["services"]
+
+
+@pytest.mark.parametrize("files", [CPU, CUDA], ids=["cpu", "cuda"])
+def test_both_variants_are_pinned_checked_and_published_on_loopback_alone(files, tmp_path):
+    services = services_of(files, tmp_path)
+    published = {(n, p["host_ip"]) for n, each in services.items() for p in each.get("ports", [])}
+    assert published == {("gateway", "127.0.0.1"), ("grafana", "127.0.0.1")}
+    assert all(each["healthcheck"]["test"] for each in services.values())
+
+    worker = services["worker"]
+    images = [each["image"] for each in services.values() if "build" not in each]
+    images += re.findall(r"_IMAGE=(\S+)", (ROOT / "Dockerfile").read_text())
+    images += [v for k, v in worker["build"].get("args", {}).items() if k.endswith("_IMAGE")]
+    assert all(re.search(r":.*(\d+\.\d+\.\d+|\d{8})", image) for image in images), images
+    assert ("gpu" in json.dumps(worker.get("deploy"))) == (files == CUDA)
+
+
+def test_the_monitoring_files_agree_with_the_services(tmp_path):
+    services = services_of(CPU, tmp_path)
+
+    def shipped(service, path):
+        """The file of this repository that a service finds at `path`."""
+        (mount,) = (
+            m for m in services[service]["volumes"] if Path(path).is_relative_to(m["target"])
+        )
+        source = ROOT / Path(mount["source"]).relative_to(tmp_path)
+        return source / Path(path).relative_to(mount["target"])
+
+    def read(service, path):
+        return yaml.safe_load(shipped(service, path).read_text())
+
+    port = services["gateway"]["ports"][0]["target"]
+    assert read("prometheus", "/etc/prometheus/gateways.yml") == [{"targets": [f"gateway:{port}"]}]
+    interval = read("prometheus", "/etc/prometheus/prometheus.yml")["global"]["scrape_interval"]
+    (source,) = read("grafana", "/etc/grafana/provisioning/datasources/prometheus.yml")[
+        "datasources"
+    ]
+    assert (source["url"], source["jsonData"]["timeInterval"]) == (
+        "http://prometheus:9090",
+        interval,
+    )
+    (provider,) = read("grafana", "/etc/grafana/provisioning/dashboards/paceline.yml")["providers"]
+    home = services["grafana"]["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
+    assert shipped("grafana", home) in shipped("grafana", provider["options"]["path"]).iterdir()
+
+
+class Host:
+    """Stands in for Docker: the containers' addresses move to loopback, and volumes to a folder."""
+
+    def __init__(self, services, folder):
+        self.services, self.folder = services, folder
+        self.redis_port, self.gateway_port = str(free_port()), str(free_port())
+
+    def _moved(self, text):
+        text = text.replace("//redis:", "//127.0.0.1:").replace("0.0.0.0", "127.0.0.1")
+        ports = {"6379": self.redis_port, "8080": self.gateway_port}
+        text = re.sub("6379|8080", lambda match: ports[match[0]], text)
+        return re.sub("^/(?=cache/|models/)", f"{self.folder}/", text)
+
+    def _variables(self, name):
+        return {key: self._moved(text) for key, text in self.services[name]["environment"].items()}
+
+    def start(self, name):
+        words = list(map(self._moved, self.services[name]["command"]))
+        if name == "redis":
+            program = [find_redis_server()]
+            words = [*words[1:], "--bind", "127.0.0.1", "--port", self.redis_port]
+        else:
+            entry = re.search("ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text())[1]
+            program = [SCRIPTS / word for word in json.loads(entry)]
+        return Process(*words, program=program, cwd=self.folder, variables=self._variables(name))
+
+    def is_healthy(self, name):
+        _, program, *words = map(self._moved, self.services[name]["healthcheck"]["test"])
+        variables = environment(**self._variables(name))
+        done = subprocess.run([SCRIPTS / program, *words], env=variables, capture_output=True)
+        return done.returncode == 0
+
+
+def test_the_services_commands_serve_a_reply_with_workers_that_start_together(tmp_path, cleanup):
+    write_checkpoint(tmp_path / "models/tiny")
+    settings = (
+        "REDIS_PASSWORD='p@ss/w:rd #%41'\nPACELINE_MODEL=/models/tiny:F32\nPACELINE_THREADS=1"
+    )
+    host = Host(services_of(CPU, tmp_path, settings), tmp_path)
+
+    def start(name):
+        process = host.start(name)
+        cleanup.callback(process.close)
+        return process
+
+    start("redis").wait_for_line("Ready to accept")
+    assert not host.is_healthy("gateway")
+    assert not host.is_healthy("worker")
+    start("gateway").wait_for_line("listening on")
+    workers = [start("worker") for _ in range(2)]
+    http = httpx2.Client(base_url=f"http://127.0.0.1:{host.gateway_port}", timeout=60)
+    for worker in workers:
+        worker.wait_for_line("serves tiny")
+    wait_for(lambda: len(http.get("/slots").json()) == 8)
+
+    assert host.is_healthy("gateway")
+    assert host.is_healthy("worker")
+    assert sum("converting" in worker.output for worker in workers) == 1
+    assert list((tmp_path / "cache").rglob("model.gguf"))
+    reply = http.post(CHAT, json=chat(max_tokens=5, ignore_eos=True)).json()
+    assert reply["usage"]["completion_tokens"] == 5
