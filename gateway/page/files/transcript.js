@@ -4,15 +4,23 @@ import { byId, copy, element, patch } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
 
 const ENDINGS = { abort: "Stopped", length: "Cut at the token limit" };
-const FOLLOW_WITHIN_PX = 40;
+const FOLLOW_WITHIN_PX = 8;
 
 export class Transcript {
   #root = byId("transcript");
   #scroller = byId("scroller");
   #messages = [];
   #drawn = []; // what each article was drawn from
+  #isFollowing = true; // until the reader scrolls up, and again once they are back at the end
+  #lastTop = 0;
 
   constructor(onRegenerate) {
+    this.#scroller.addEventListener("scroll", () => {
+      const { scrollHeight, scrollTop, clientHeight } = this.#scroller;
+      const isAtEnd = scrollHeight - scrollTop - clientHeight < FOLLOW_WITHIN_PX;
+      this.#isFollowing = isAtEnd || (this.#isFollowing && scrollTop >= this.#lastTop);
+      this.#lastTop = scrollTop;
+    });
     this.#root.addEventListener("click", ({ target }) => {
       const index = [...this.#root.children].indexOf(target.closest("article"));
       const { action } = target.dataset;
@@ -25,8 +33,6 @@ export class Transcript {
   }
 
   draw({ messages, reply }, showsOrigins) {
-    const { scrollHeight, scrollTop, clientHeight } = this.#scroller;
-    const isFollowing = scrollHeight - scrollTop - clientHeight < FOLLOW_WITHIN_PX;
     this.#messages = messages;
     this.#drawn = messages.map((message, index) => {
       const progress = message === reply?.message ? reply.progress : null;
@@ -35,17 +41,19 @@ export class Transcript {
       const source = [message, JSON.stringify([content.length, figures, finish, view])];
       if (!source.every((part, at) => part === this.#drawn[index]?.[at])) {
         const article = this.#root.children[index] ?? this.#root.appendChild(element("article"));
-        Object.assign(article, { className: message.role, dir: message.role === "user" ? "auto" : "ltr" });
-        patch(article, message.role === "user" ? [new Text(content)] : replyParts(message, view));
+        const isUser = message.role === "user";
+        Object.assign(article, { className: message.role, dir: isUser ? "auto" : "ltr" });
+        patch(article, isUser ? [new Text(content)] : replyParts(message, view));
       }
       return source;
     });
     for (const extra of [...this.#root.children].slice(messages.length)) extra.remove();
     byId("welcome").hidden = messages.length > 0;
-    if (isFollowing) this.scrollToEnd();
+    if (this.#isFollowing) this.scrollToEnd();
   }
 
   scrollToEnd() {
+    this.#isFollowing = true;
     this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
 }

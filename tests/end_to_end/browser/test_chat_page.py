@@ -114,6 +114,20 @@ def test_a_waiting_request_shows_its_place_and_can_leave_the_queue(page, gateway
     assert send(page, "Second")["messages"] == [{"role": "user", "content": "First\n\nSecond"}]
 
 
+def test_the_view_follows_a_reply_until_the_reader_scrolls_up(page, worker):
+    worker.say("".join(f"line {number}\n\n" for number in range(100)))
+    worker.hold()
+    send(page)
+    worker.allow(50)
+    expect(reply(page)).to_contain_text("line 30")
+    expect(figures(page)).to_be_in_viewport()
+    page.locator("#scroller").press("Home")
+    expect(page.locator("article.user")).to_be_in_viewport()
+    worker.release()
+    expect(reply(page)).to_contain_text("line 99")
+    expect(page.locator("article.user")).to_be_in_viewport()
+
+
 def test_no_text_runs_as_html(page, start_worker):
     markup = '<script>window.ran = 1</script> <img src=x onerror="window.ran = 1">'
     links = (
