@@ -3,6 +3,7 @@ ARG BUILD_IMAGE=ubuntu:noble-20251013
 ARG RUNTIME_IMAGE=ubuntu:noble-20251013
 
 FROM ${BUILD_IMAGE} AS build
+ARG DEBIAN_FRONTEND=noninteractive
 RUN apt-get update \
     && apt-get install -y --no-install-recommends build-essential ca-certificates git python3-dev python3-venv
 WORKDIR /source
@@ -17,6 +18,7 @@ COPY . .
 RUN /opt/paceline/bin/pip install --no-cache-dir -c constraints.txt .
 
 FROM ${RUNTIME_IMAGE}
+ARG DEBIAN_FRONTEND=noninteractive
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates libgomp1 python3 \
     && rm -rf /var/lib/apt/lists/* \

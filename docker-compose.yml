@@ -15,7 +15,7 @@ x-paceline: &paceline
 
 x-redis: &redis
   PACELINE_REDIS_URL: redis://redis:6379
-  PACELINE_REDIS_PASSWORD: &password ${REDIS_PASSWORD:-paceline}
+  PACELINE_REDIS_PASSWORD: &password ${PACELINE_REDIS_PASSWORD:-paceline}
 
 services:
   redis:
@@ -37,8 +37,12 @@ services:
     ports:
       - ${GATEWAY_ADDRESS:-127.0.0.1:8080}:8080
     healthcheck:
-      test: [CMD, paceline, status, "127.0.0.1:8080"]
-      interval: 30s
+      test:
+        - CMD
+        - python3
+        - -c
+        - from urllib.request import *; build_opener(ProxyHandler({})).open("http://127.0.0.1:8080/livez")
+      interval: 10s
       start_period: 30s
 
   worker:
@@ -53,7 +57,9 @@ services:
       - ./models:/models:ro
     healthcheck:
       test: [CMD, paceline, status, --require-local]
-      interval: 30s
+      # Seldom, since a check takes a moment of the cores that the model uses.
+      interval: 1m
+      start_interval: 30s
       start_period: 30m # a first download
 
   prometheus:

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import logging
 import os
 import signal
 import sys
@@ -66,7 +67,7 @@ def _parser() -> _Parser:
         for settings in (*command.settings, LogSettings):
             flags.add_flags(subparser, settings)
     subparsers.choices["status"].add_argument(
-        "url", metavar="URL", nargs="?", help="a gateway; else --redis-url, else the one at --port"
+        "url", metavar="URL", nargs="?", help="a gateway; else the one at --port, or --redis-url"
     )
     subparsers.choices["pull"].add_argument(
         "reference", metavar="REF", help="a GGUF file, a safetensors folder, or OWNER/REPO[:QUANT]"
@@ -91,10 +92,15 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def main() -> None:
     # Python's own handler would wait for a native call to end, which may take minutes.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    logs = None
     try:
         arguments = _parse(sys.argv[1:])
-        set_up_logging(arguments.command, flags.resolve(LogSettings, arguments, os.environ))
+        logs = flags.resolve(LogSettings, arguments, os.environ)
+        set_up_logging(arguments.command, logs)
         _COMMANDS[arguments.command].run(arguments)
     except SetupError as error:
-        print("paceline:", *str(error).splitlines(), file=sys.stderr)
+        if logs and logs.log_format == "json":
+            logging.getLogger(__name__).error("%s", error)
+        else:
+            print("paceline:", *str(error).splitlines(), file=sys.stderr)
         sys.exit(SETUP_ERROR_STATUS)

@@ -86,7 +86,7 @@ def status(arguments: Namespace) -> None:
     from paceline.status import from_gateway, from_redis, show, watch
 
     settings, redis = _read(StatusSettings, arguments), _read(RedisSettings, arguments)
-    if redis.redis_url and not arguments.url:
+    if redis.redis_url and not (arguments.url or arguments.port):
         look = partial(from_redis, redis.url)
     else:
         look = partial(from_gateway, arguments.url or f"127.0.0.1:{settings.port}")

@@ -122,7 +122,7 @@ def test_a_second_gateway_doubles_no_figure(prometheus):
         expression = target["expr"]
         if shared & set(re.findall(r"paceline_\w+", expression)):
             # The gateways are scraped at different moments, so their rates differ a little.
-            expression = re.sub(r"rate\((.*?)\[\$__rate_interval\]\)", r"(\1)", expression)
+            expression = re.sub(r"rate\((.*?)\[.*?\]\)", r"(\1)", expression)
             both, single = (
                 sorted(prometheus.values(text))
                 for text in (expression, expression.replace("model=~", alone))

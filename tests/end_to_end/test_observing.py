@@ -136,10 +136,20 @@ def test_status_watch_follows_the_fleet(gateway, start_worker, cleanup):
     watcher.wait_for_line(r"(?s)\[bold\]m: 1 worker, 0 waiting.*tokens/s")
 
 
+def test_a_fatal_error_is_json_too_when_the_log_is():
+    done = run_paceline("worker", "--redis-url", "unix:///nowhere", "--log-format", "json")
+    entry = json.loads(done.stderr)
+    assert (done.returncode, entry["level"], entry["command"]) == (2, "error", "worker")
+    assert "cannot reach Redis" in entry["message"]
+
+
 def test_status_fails_with_the_cause(gateway, broker):
     gateway.wait_for_workers(0)
     for arguments, cause in (
-        (["--port", free_port()], "cannot reach a gateway at http://127.0.0.1:"),
+        (
+            ["--port", free_port(), "--redis-url", broker.url],
+            "cannot reach a gateway at http://127.0.0.1:",
+        ),
         ([f"{gateway.url}/nope"], "is no Paceline gateway: it answered 404"),
         (["--redis-url", broker.url, "--require-local"], "no worker of this host"),
     ):

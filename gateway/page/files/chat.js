@@ -10,7 +10,8 @@ export class Chat {
   reply = null;
   isSaved = true;
   #replaced = null; // while regenerating, the earlier reply
-  #isDeleted = false;
+  #isRetired = false;
+  #savedAt = 0;
 
   constructor(onChange, { id = randomId(), updated = 0, messages = [] } = {}) {
     Object.assign(this, { onChange, id, updated, messages });
@@ -45,15 +46,20 @@ export class Chat {
     this.#endReply();
   }
 
-  delete() {
-    this.#isDeleted = true;
+  // From now on this copy of the chat changes nothing that is stored.
+  retire() {
+    this.#isRetired = true;
     this.stop();
+  }
+
+  delete() {
+    this.retire();
     deleteChat(this.id);
   }
 
   save() {
-    if (this.#isDeleted) return;
-    this.updated = Date.now();
+    if (this.#isRetired) return;
+    this.#savedAt = Date.now();
     const { id, updated } = this;
     const messages = this.#messagesToKeep();
     if (messages.length) this.isSaved = saveChat({ id, updated, messages });
@@ -63,11 +69,12 @@ export class Chat {
 
   async #ask(api, settings) {
     const reply = new Reply(api, () => {
-      if (Date.now() - this.updated > SAVE_EVERY_MS) this.save();
+      if (Date.now() - this.#savedAt > SAVE_EVERY_MS) this.save();
       this.onChange();
     });
     const messages = promptOf(this.messages, settings.system);
     this.reply = reply;
+    this.updated = Date.now();
     this.messages.push(reply.message);
     this.save();
     const error = await reply.run({ ...settings.requestFields, messages });

@@ -78,6 +78,7 @@ async function follow(turn, text) {
   focusInput();
   const error = await turn;
   if (error) {
+    open(chat.id);
     notice = error.message;
     setInput([text, input.value].filter(Boolean).join("\n\n"));
     if (error.status === 401) settings.open(api, "apiKey");
@@ -105,7 +106,13 @@ input.addEventListener("keydown", (event) => {
   byId("composer").requestSubmit();
 });
 
-byId("stop").addEventListener("click", () => current.stop());
+// Send and Stop take each other's place, so the second half of a double click would undo the first.
+for (const button of [byId("send"), byId("stop")]) {
+  button.addEventListener("click", (event) => {
+    if (event.detail > 1) event.preventDefault();
+  });
+}
+byId("stop").addEventListener("click", (event) => event.defaultPrevented || current.stop());
 addEventListener("keydown", (event) => {
   if (event.key !== "Escape" || event.isComposing || byId("settings").open) return;
   if (!uncoverChat()) current.stop();
@@ -134,8 +141,9 @@ addEventListener("pagehide", () => {
   for (const chat of chats.values()) if (chat.reply) chat.save();
 });
 onChangeInOtherTab({
+  // The tab that last sent or deleted has the say: a reply under way here ends where it saw it end.
   chat(id) {
-    if (chats.get(id)?.reply) return;
+    chats.get(id)?.retire();
     chats.set(id, new Chat(redraw, loadChat(id) ?? { id }));
     current = chats.get(current.id);
     redraw();

@@ -55,7 +55,6 @@ export class Reply {
     }
     if (timings && message.content) {
       Object.assign(message.figures, {
-        tokens: timings.predicted_n,
         tokensPerSecond: timings.predicted_per_second,
         drafted: timings.draft_n,
         accepted: timings.draft_n_accepted,

@@ -1,4 +1,4 @@
-// The settings and their dialog. A field is saved as soon as it holds a valid value.
+// The settings and their dialog. A field is saved as it is typed, unless it is invalid.
 
 import { byId, element } from "./dom.js";
 import { loadSettings, onChangeInOtherTab, saveSettings } from "./store.js";
@@ -7,13 +7,15 @@ export class Settings {
   #form = byId("settings-form");
   #fields = [...this.#form.elements].filter((field) => field.name);
   #values = loadSettings();
+  #valuesAtOpen = {};
   #models = [];
 
   constructor(onChange) {
     this.onChange = onChange;
     this.#applyTheme();
     this.#form.addEventListener("input", ({ target }) => {
-      if (target.validity.valid) this.set(target.name, target.value.trim());
+      const { name, value, validity } = target;
+      this.set(name, validity.valid ? value.trim() : this.#valuesAtOpen[name]);
     });
     onChangeInOtherTab({ settings: () => this.#replace(loadSettings()) });
   }
@@ -40,6 +42,7 @@ export class Settings {
   }
 
   async open(api, focus) {
+    this.#valuesAtOpen = this.#values;
     this.#listModels();
     for (const field of this.#fields) field.value = this.get(field.name) ?? "";
     byId("settings").showModal();

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 from playwright.sync_api import Error, expect
@@ -58,10 +59,11 @@ def test_a_real_model_streams_and_stop_and_a_closed_tab_free_its_slot(
 
     for leave in (button(page, "Stop").click, page.close):
         request_id = send(page, "Write a very long story, in ten chapters.")["request_id"]
-        expect(page.locator(".slot.decode")).to_have_count(1)
+        status = partial(server.get, f"/v1/requests/{request_id}")
+        wait_for(lambda status=status: status().get("completion_tokens"))
+        assert len(server.busy_slots()) == 1
         leave()
-        wait_for(lambda request_id=request_id: server.state_of(request_id) == "finished")
-        assert server.get(f"/v1/requests/{request_id}")["outcome"] == "abort"
+        assert wait_for(lambda status=status: status()["outcome"]) == "abort"
         assert server.busy_slots() == []
 
 
@@ -100,6 +102,16 @@ def test_stop_ends_the_text_at_once_and_frees_the_slot(page, gateway, worker, ho
     expect(page.locator(".slot.idle")).to_have_count(4)
     wait_for(lambda: gateway.get(f"/v1/requests/{request_id}")["outcome"] == "abort")
     expect(reply(page)).to_have_text("One")
+    expect(figures(page)).to_contain_text("Stopped · 1 token ·")
+
+
+def test_a_double_click_on_send_does_not_stop_the_reply(page, worker):
+    worker.say(TEN)
+    worker.hold()
+    page.get_by_label("Message").fill("Hi")
+    button(page, "Send").dblclick()
+    worker.release()
+    expect(reply(page)).to_have_text(TEN)
 
 
 def test_a_waiting_request_shows_its_place_and_can_leave_the_queue(page, gateway, start_worker):
@@ -164,8 +176,7 @@ def test_markdown_is_rendered_and_code_can_be_copied(page, worker, has_clipboard
         page.evaluate("() => { navigator.clipboard.writeText = () => Promise.reject() }")
     for place, expected in ((".code", code), ("footer", text)):
         page.locator(f"{place} button").first.click()
-        expect(page.locator(f"{place} button").first).to_have_text("Copied")
-        assert page.evaluate("navigator.clipboard.readText()") == expected
+        wait_for(lambda text=expected: page.evaluate("navigator.clipboard.readText()") == text)
 
 
 def test_turns_and_settings_reach_the_request_and_survive_a_reload(page, start_worker):
@@ -174,6 +185,7 @@ def test_turns_and_settings_reach_the_request_and_survive_a_reload(page, start_w
     configure(page, system="Be brief.", temperature=0, seed=7, apiKey=" key-1 ")
     button(page, "Settings").click()
     page.locator("[name=model]").select_option("scripted")
+    page.locator("[name=top_p]").press_sequentially("15")  # valid only until its last digit
     page.keyboard.press("Escape")
     ask(page, "Hello\n  there")
     page.reload()
@@ -182,7 +194,7 @@ def test_turns_and_settings_reach_the_request_and_survive_a_reload(page, start_w
         body = ask(page, "Again")
     assert sent.value.headers["authorization"] == "Bearer key-1"
     assert (body["model"], body["temperature"], body["seed"]) == ("scripted", 0, 7)
-    assert "top_k" not in body
+    assert "top_p" not in body
     turns = [message["content"] for message in body["messages"]]
     assert turns == ["Be brief.", "Hello\n  there", "One.", "Again"]
 
@@ -247,6 +259,21 @@ def test_chats_are_shared_between_tabs_and_can_be_deleted(page, context, gateway
     page.on("dialog", lambda dialog: dialog.accept())
     page.get_by_label("Delete “Pears”").click()
     expect(other.locator("#chat-list .title")).to_have_text(["Apples"])
+
+
+def test_a_chat_that_another_tab_deletes_stops_and_stays_deleted(page, context, worker):
+    worker.hold()
+    request_id = send(page, "Pears")["request_id"]
+    worker.wait_until_held()
+    other = context.new_page()
+    other.goto(page.url)
+    other.on("dialog", lambda dialog: dialog.accept())
+    other.get_by_label("Delete “Pears”").click()
+    expect(page.locator("article")).to_have_count(0)
+    worker.wait_for_cancel(request_id)
+    worker.release()
+    page.reload()
+    assert page.evaluate("Object.keys(localStorage)") == []
 
 
 def test_stored_chats_of_version_1_open_and_others_are_left_alone(page):
