@@ -12,7 +12,7 @@ run: setup
 
 test: .venv/dev.installed redis
 	@sh scripts/ensure-test-tools.sh .venv
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 dist: .venv/dev.installed
 	$(BIN)/python -m build

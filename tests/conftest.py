@@ -1,5 +1,6 @@
 """Real parts that tests share. Whatever is missing fails the tests that need it."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,6 +19,9 @@ settings.register_profile(
     "steady", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("steady")
+
+# Test files run side by side, and the servers' threads would spin while they wait for a core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -114,7 +114,7 @@ class Host:
 
 def test_the_services_commands_serve_a_reply_with_workers_that_start_together(tmp_path, cleanup):
     write_checkpoint(tmp_path / "models/tiny")
-    settings = "PACELINE_REDIS_PASSWORD='p@ss/w:rd #%41'\nPACELINE_MODEL=/models/tiny:F32\nPACELINE_THREADS=1"
+    settings = "PACELINE_REDIS_PASSWORD='p@ss/w:rd #%41'\nPACELINE_MODEL=/models/tiny:F32\n"
     host = Host(services_of(CPU, tmp_path, settings), tmp_path)
 
     def start(name):
