@@ -16,6 +16,7 @@ class RequestError(Exception):
         status: int = 400,
         code: str = "invalid_request",
         request_id: str | None = None,
+        retry_after: int | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -23,3 +24,4 @@ class RequestError(Exception):
         self.status = status
         self.code = code
         self.request_id = request_id  # if the request had been queued
+        self.retry_after = retry_after  # in seconds

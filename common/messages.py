@@ -4,6 +4,7 @@ A new field with a default is compatible in both directions. Any other change ne
 `PROTOCOL_VERSION`.
 """
 
+import zlib
 from typing import Literal
 
 import msgspec
@@ -15,7 +16,12 @@ DrafterName = Literal["draft_model", "lookup", "prediction"]
 Origin = Literal["target"] | DrafterName
 SlotState = Literal["idle", "prompt", "decode", "paused"]
 FailureCode = Literal[
-    "worker_lost", "worker_error", "no_worker", "request_lost", "context_length_exceeded"
+    "worker_lost",
+    "worker_error",
+    "no_worker",
+    "queue_timeout",
+    "request_lost",
+    "context_length_exceeded",
 ]
 
 
@@ -50,6 +56,7 @@ class Job(Message, frozen=True, kw_only=True):
     ignore_eos: bool = False
     prediction: list[int] = []  # what the caller expects much of the reply to be
     token_origins: bool = False
+    written: list[int] = []  # the reply so far, when a worker takes it over from another
 
 
 class Timings(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,6 +68,8 @@ class Timings(msgspec.Struct, frozen=True, kw_only=True):
     # Of those two counts, the tokens that came from the job's prediction.
     prediction_proposed: int = 0
     prediction_accepted: int = 0
+    # Tokens that other workers wrote. The times and counts above leave them out.
+    inherited: int = 0
 
 
 class TokenOrigin(msgspec.Struct, frozen=True):
@@ -76,11 +85,13 @@ class Tokens(Message, frozen=True, tag="tokens"):
     ids: list[int]
     text: str
     origins: list[TokenOrigin] = []  # if the job asks; their texts add up to `text`
+    digest: int | None = None  # of the reply's text up to here
 
 
 class Finished(Message, frozen=True, tag="finished"):
     reason: FinishReason
     timings: Timings = Timings()
+    digest: int | None = None  # of the whole text
 
 
 class Failed(Message, frozen=True, tag="failed"):
@@ -90,6 +101,12 @@ class Failed(Message, frozen=True, tag="failed"):
 
 Ending = Finished | Failed
 Event = Tokens | Ending
+
+
+def extend_digest(digest: int, text: str) -> int:
+    """A checksum of a reply's text, from 0, however that is split. If Redis loses its newest writes
+    and the reply is written again, this shows a reader that the two do not join up."""
+    return zlib.crc32(text.encode(), digest)
 
 
 def outcome_of(ending: Ending) -> str:
@@ -110,6 +127,7 @@ class WorkerReport(Message, frozen=True, kw_only=True):
     model: str
     card_id: str
     slots: list[SlotReport]
+    is_draining: bool = False
 
 
 encode = msgspec.json.Encoder().encode

@@ -1,40 +1,64 @@
 """Opens connections to Redis with the options that Paceline depends on."""
 
-from typing import Any
+import logging
+import re
+import threading
+import time
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import redis
 import redis.asyncio
+from redis.connection import parse_url
 
 from common.errors import SetupError
 
 TIMEOUT_SECONDS = 5.0
 OLDEST_SERVER = "6.2"
-_ASYNC_CONNECTIONS = 32
+_SENTINEL_PORT = 26379
+_SENTINEL_TIMEOUT_SECONDS = 1.0  # after which the next one is asked
+_RETRY_SECONDS = 1.0
 
-# Clients come from `from_url`, which never retries: a blind retry can run a command twice.
+# Clients come from a pool, which never retries: only the caller knows what is safe to run twice.
 _OPTIONS: dict[str, Any] = {
     "protocol": 2,
     "socket_timeout": TIMEOUT_SECONDS,
     "socket_connect_timeout": TIMEOUT_SECONDS,
+    "socket_keepalive": True,
 }
+
+log = logging.getLogger(__name__)
+
+
+class Unreachable(SetupError):
+    """Redis does not answer, but may later."""
 
 
 def connect(url: str) -> redis.Redis:
     """A client whose server has answered."""
-    try:
-        client = redis.Redis.from_url(url, **_OPTIONS)
-    except (ValueError, TypeError) as error:
-        raise SetupError(f"--redis-url is not a Redis URL: {error}") from None
-    try:
-        version = str(client.info("server")["redis_version"])
-    except (redis.RedisError, TypeError) as error:
-        raise SetupError(f"cannot reach Redis at {_without_secrets(url)}: {error}") from None
-    if not is_new_enough(version):
-        raise SetupError(
-            f"Redis at {_without_secrets(url)} is {version}; Paceline needs {OLDEST_SERVER}"
-        )
+    client = _client(url)
+    _check(client, url)
     return client
+
+
+def connect_for_serving(url: str) -> redis.Redis:
+    """Parts may start in any order, so a server that is not there yet is only checked once it is.
+    A mistake, such as a wrong password, is raised if it shows at once."""
+    client = _client(url)
+    try:
+        _warn_of_eviction(_check(client, url))
+    except Unreachable as error:
+        log.warning("%s; will keep trying", str(error).rstrip("."))
+        threading.Thread(target=_check_when_there, args=(client, url), daemon=True).start()
+    return client
+
+
+def connect_async(url: str) -> redis.asyncio.Redis:
+    if sentinels := _sentinels(url):
+        watchers = redis.asyncio.Sentinel(sentinels.addresses, sentinel_kwargs=sentinels.options)
+        master = watchers.master_for(sentinels.service, **sentinels.server_options)
+        return cast(redis.asyncio.Redis, master)
+    return redis.asyncio.Redis.from_url(url, **_OPTIONS)
 
 
 def is_new_enough(version: str) -> bool:
@@ -42,14 +66,86 @@ def is_new_enough(version: str) -> bool:
     return found >= oldest
 
 
-def connect_async(url: str) -> redis.asyncio.Redis:
-    # This pool makes a burst of requests wait for a connection, where the default one raises.
-    pool = redis.asyncio.BlockingConnectionPool.from_url(
-        url, max_connections=_ASYNC_CONNECTIONS, timeout=TIMEOUT_SECONDS, **_OPTIONS
-    )
-    return redis.asyncio.Redis.from_pool(pool)
+class _Sentinels(NamedTuple):
+    addresses: list[tuple[str, int]]
+    options: dict[str, Any]
+    service: str
+    server_options: dict[str, Any]
+
+
+def _sentinels(url: str) -> _Sentinels | None:
+    """Reads redis[s]+sentinel://[USER:PASSWORD@]HOST[:PORT],.../SERVICE[/DB][?OPTIONS]."""
+    if not re.match(r"rediss?\+sentinel:", url, re.IGNORECASE):
+        return None
+    match = re.fullmatch(r"(\w+)\+\w+://([^/]*@)?([^/@]+)/([^/?]+)(.*)", url)
+    if not match:
+        raise ValueError("a Sentinel's has the form redis+sentinel://HOST:PORT,HOST:PORT/SERVICE")
+    scheme, user, hosts, service, rest = match.groups("")
+    server = _OPTIONS | parse_url(f"{scheme}://{user}{rest}")  # type: ignore[no-untyped-call]
+    if server.pop("connection_class", None):
+        server["ssl"] = True
+    options = {name: value for name, value in server.items() if name.startswith("ssl")} | {
+        "protocol": 2,
+        "username": server.pop("sentinel_username", None),
+        "password": server.pop("sentinel_password", None),
+        "socket_timeout": _SENTINEL_TIMEOUT_SECONDS,
+        "socket_connect_timeout": _SENTINEL_TIMEOUT_SECONDS,
+    }
+    addresses = [urlsplit(f"//{host.strip()}") for host in hosts.split(",")]
+    pairs = [(each.hostname or "localhost", each.port or _SENTINEL_PORT) for each in addresses]
+    return _Sentinels(pairs, options, service, server)
+
+
+def _client(url: str) -> redis.Redis:
+    try:
+        if sentinels := _sentinels(url):
+            watchers = redis.Sentinel(sentinels.addresses, sentinel_kwargs=sentinels.options)
+            master = watchers.master_for(sentinels.service, **sentinels.server_options)
+            return cast(redis.Redis, master)
+        return redis.Redis.from_url(url, **_OPTIONS)
+    except (ValueError, TypeError) as error:
+        # The message may quote a part of a password that lacks its escapes.
+        cause = "percent-encode its password, or use --redis-password" if "@" in url else error
+        raise SetupError(f"--redis-url is not a Redis URL: {cause}") from None
+
+
+def _check(client: redis.Redis, url: str) -> dict[str, Any]:
+    try:
+        info: dict[str, Any] = client.info()
+    except (redis.RedisError, TypeError) as error:
+        # redis-py calls a refused password or certificate a connection error, too.
+        is_refusal = re.search("(?i)auth|password|certificate", str(error))
+        is_away = isinstance(error, redis.ConnectionError | redis.TimeoutError) and not is_refusal
+        kind = Unreachable if is_away else SetupError
+        raise kind(f"cannot reach Redis at {_without_secrets(url)}: {error}") from None
+    if not is_new_enough(version := str(info["redis_version"])):
+        raise SetupError(
+            f"Redis at {_without_secrets(url)} is {version}; Paceline needs {OLDEST_SERVER}"
+        )
+    return info
+
+
+def _check_when_there(client: redis.Redis, url: str) -> None:
+    while True:
+        time.sleep(_RETRY_SECONDS)
+        try:
+            return _warn_of_eviction(_check(client, url))
+        except Unreachable:
+            continue
+        except SetupError as error:
+            return log.error("%s", error)
+
+
+def _warn_of_eviction(info: dict[str, Any]) -> None:
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        log.warning(
+            "Redis has maxmemory-policy %s, and may evict open requests: set it to noeviction",
+            policy,
+        )
 
 
 def _without_secrets(url: str) -> str:
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    scheme, _, rest = url.partition("://")
+    if "?" in rest.rpartition("@")[0]:  # either may be a part of a secret
+        return f"{scheme}://..."
+    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"

@@ -1,8 +1,11 @@
 """What a gateway does in Redis: queue, follow and cancel requests, and look at the fleet."""
 
+import asyncio
+import itertools
 import secrets
+import time
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -21,17 +24,50 @@ from common.messages import (
     encode,
 )
 
+State = Literal["preparing", "queued", "running", "finished"]
+Priority = Literal["interactive", "background"]
+
+# A key's background work gets one turn for every eight of an interactive lane.
+_STRIDES: dict[Priority, int] = {"interactive": 1, "background": 8}
+# Further calls wait. redis-py's own pool would raise.
+_CALLS_AT_ONCE = 32
+
+
+class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a request is to be treated. It is stored with it, for whichever part acts later."""
+
+    view: str = ""  # how its reply is formatted, which means nothing to Redis
+    retention: float = scripts.RETENTION_SECONDS
+    reader_grace: float = 0.0  # how long it goes on with no reader
+    longest_wait: float | None = None  # in the queue
+    # Of its API key, if it has one: which it is, the name to count tokens under, and how many open
+    # requests it may have.
+    scope: str | None = None
+    key_name: str | None = None
+    limit: int | None = None
+
 
 class RequestRecord(msgspec.Struct, frozen=True):
     id: str
     model: str
-    state: Literal["preparing", "queued", "running", "finished"]
+    state: State
     cancelled: bool = False
     outcome: str | None = None
     queue_position: int | None = None
     worker: str | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    failovers: int = 0
+
+
+class Followed(RequestRecord, frozen=True):
+    view: str = ""
+
+
+class Reading(NamedTuple):
+    request_id: str
+    reader: str
+    last_number: int
 
 
 class Delivery(NamedTuple):
@@ -40,64 +76,105 @@ class Delivery(NamedTuple):
     event: Event
 
 
+class Sighting(NamedTuple):
+    state: str  # empty if Redis has no such request
+    last_number: int
+    missed: list[Delivery]
+
+
 @dataclass(frozen=True)
 class Fleet:
     workers: list[WorkerReport]
     waiting: Counter[str]  # jobs by model
-    longest_wait: dict[str, float]  # the age in seconds of each model's oldest waiting job
-    metrics: dict[str, str]  # Prometheus text by worker, if asked for
+    loading: set[str]  # models
     other_versions: int  # workers that speak another protocol version
+    # The rest is there only if metrics were asked for.
+    longest_wait: dict[str, float]  # the age in seconds of each model's oldest waiting job
+    metrics: dict[str, str]  # Prometheus text by worker
+    key_tokens: dict[tuple[str, str], int]  # by the key's name, and "prompt" or "completion"
 
 
 class GatewayBroker:
+    """Every call here is harmless to repeat."""
+
     def __init__(self, client: redis.asyncio.Redis) -> None:
+        self.away_since: float | None = None  # when calls began to fail, if they still do
         self._client = client
         self._name = secrets.token_hex(8)
-        self._scripts = {
-            script: client.register_script(scripts.source(script))
-            for script in ("reserve", "enqueue", "cancel", "status", "watch", "fleet")
-        }
+        self._readers = itertools.count(1)
+        self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
+        names = ("reserve", "enqueue", "follow", "leave", "cancel", "status", "watch", "fleet")
+        self._scripts = {name: client.register_script(scripts.source(name)) for name in names}
 
-    async def reserve(self, request_id: str, model: str) -> bool:
-        return bool(await self._run("reserve", id=request_id, model=model, gateway=self._name))
+    def new_reader(self) -> str:
+        return f"{self._name}/{next(self._readers)}"
 
-    async def enqueue(self, job: Job, queue: str) -> None:
-        record = rq_records.job_record(job, queue)
-        await self._run("enqueue", *record, id=job.id, queue=queue, prompt_tokens=len(job.prompt))
+    async def reserve(
+        self, request_id: str, reader: str, model: str, terms: Terms
+    ) -> Literal["reserved", "in_use", "over_limit"]:
+        answer = await self._run("reserve", id=request_id, reader=reader, model=model, terms=terms)
+        return answer.decode()  # type: ignore[no-any-return]
 
-    async def cancel(self, request_id: str, *, abandon: bool = False) -> None:
-        await self._run("cancel", id=request_id, abandon=abandon)
+    async def enqueue(
+        self, job: Job, card: ModelCard, priority: Priority, most_ahead: int
+    ) -> float | None:
+        """If the queue is too long, returns the seconds until a place is likely to be free."""
+        seconds = await self._run(
+            "enqueue",
+            *rq_records.job_record(job, card.queue),
+            id=job.id,
+            queue=card.queue,
+            model=card.name,
+            prompt_tokens=len(job.prompt),
+            stride=_STRIDES[priority],
+            most_ahead=most_ahead,
+        )
+        return None if seconds is None else float(seconds)
+
+    async def follow(self, request_id: str, reader: str) -> Followed | None:
+        """Adds a reader, unless the request is still being prepared."""
+        record = await self._run("follow", id=request_id, reader=reader)
+        return msgspec.json.decode(record, type=Followed, strict=False) if record else None
+
+    async def leave(self, request_id: str, reader: str) -> None:
+        await self._run("leave", id=request_id, reader=reader)
+
+    async def cancel(self, request_id: str) -> None:
+        await self._run("cancel", id=request_id)
 
     async def status(self, request_id: str) -> RequestRecord | None:
         record = await self._run("status", id=request_id)
         return msgspec.json.decode(record, type=RequestRecord, strict=False) if record else None
 
-    async def watch(self, request_ids: Sequence[str]) -> list[int | None]:
-        """Ends requests that would hang. Returns each one's last event number; None if lost."""
-        numbers = await self._run("watch", ids=request_ids)
-        return [number if number >= 0 else None for number in numbers]
+    async def watch(
+        self, readings: Sequence[Reading], patience: float
+    ) -> tuple[bool, list[Sighting]]:
+        """Moves or ends requests that would hang, those that have had no worker for `patience`
+        seconds among them. Also returns whether the subscription is in place."""
+        is_subscribed, answers = await self._run(
+            "watch", gateway=self._name, readings=readings, patience=patience
+        )
+        sightings = []
+        for (request_id, _, had), (state, last, events) in zip(readings, answers, strict=True):
+            numbered = enumerate(map(decode_event, events), had + 1)
+            missed = [Delivery(request_id, number, event) for number, event in numbered]
+            sightings.append(Sighting(state.decode(), last, missed))
+        return bool(is_subscribed), sightings
 
-    async def events_after(self, request_id: str, number: int) -> list[Delivery]:
-        entries: Any = await self._client.xrange(scripts.key("events", request_id), f"{number + 1}")
-        return [
-            Delivery(request_id, int(entry_id.split(b"-")[0]), decode_event(fields[b"event"]))
-            for entry_id, fields in entries
-        ]
-
-    async def deliveries(self) -> AsyncIterator[Delivery | None]:
-        """The events of this gateway's requests, live. None comes whenever the subscription is
-        newly in place: events before it were missed."""
+    async def deliveries(self) -> AsyncIterator[list[Delivery]]:
+        """The events of this gateway's requests, live. An empty list comes whenever the
+        subscription is newly in place: events before it were missed."""
         async with self._client.pubsub() as subscription:
             await subscription.subscribe(scripts.key("to_gateway", self._name))
             async for message in subscription.listen():
-                if message["type"] == "message":
-                    request_id, number, event = message["data"].split(b" ", 2)
-                    yield Delivery(request_id.decode(), int(number), decode_event(event))
-                else:
-                    yield None
+                lines = message["data"].split(b"\n") if message["type"] == "message" else []
+                yield [
+                    Delivery(request_id.decode(), int(number), decode_event(event))
+                    for request_id, number, event in (line.split(b" ", 2) for line in lines)
+                ]
 
     async def fleet(self, *, with_metrics: bool = False) -> Fleet:
-        entries, queues = await self._run("fleet", metrics=with_metrics)
+        entries, queues, loading, usage = await self._run("fleet", metrics=with_metrics)
         workers, metrics = [], {}
         for report, text in entries:
             if msgspec.json.decode(report, type=Message).version == PROTOCOL_VERSION:
@@ -109,15 +186,36 @@ class GatewayBroker:
             model = name.decode()
             waiting[model] += count
             longest_wait[model] = max(float(seconds), longest_wait.get(model, 0.0))
-        workers.sort(key=lambda worker: worker.name)
-        return Fleet(workers, waiting, longest_wait, metrics, len(entries) - len(workers))
+        key_tokens = {}
+        for field, count in zip(usage[::2], usage[1::2], strict=True):
+            kind, _, key_name = field.decode().partition(" ")
+            key_tokens[key_name, kind] = int(count)
+        return Fleet(
+            workers=sorted(workers, key=lambda worker: worker.name),
+            waiting=waiting,
+            loading={model.decode() for model in loading},
+            other_versions=len(entries) - len(workers),
+            longest_wait=longest_wait,
+            metrics=metrics,
+            key_tokens=key_tokens,
+        )
 
     async def card(self, card_id: str) -> ModelCard | None:
-        packed: Any = await self._client.get(scripts.key("card", card_id))
+        packed = await self._call(lambda: self._client.get(scripts.key("card", card_id)))
         return ModelCard.unpack(packed) if packed else None
 
     async def close(self) -> None:
         await self._client.aclose()
 
     async def _run(self, script: str, *binary: str | bytes | int, **arguments: Any) -> Any:
-        return await self._scripts[script](args=[encode(arguments), *binary])
+        return await self._call(lambda: self._scripts[script](args=[encode(arguments), *binary]))
+
+    async def _call(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        async with self._calls:
+            try:
+                answer = await call()
+            except redis.RedisError:
+                self.away_since = self.away_since or time.monotonic()
+                raise
+        self.away_since = None
+        return answer

@@ -1,6 +1,8 @@
 """What a worker does in Redis: register, claim jobs, and commit events."""
 
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,14 +13,14 @@ from common.broker import rq_records, scripts
 from common.card import ModelCard
 from common.messages import Event, SlotReport, Tokens, WorkerReport, encode, outcome_of
 
-LEASE_SECONDS = 4.0
+LEASE_SECONDS = 1.6
 _BEATS_PER_LEASE = 4
 # How long a worker whose lease has run out has to come back, in beats.
 _GRACE_BEATS = 1.5
 # How long a new job is left to a worker that has less to do.
 COURTESY_SECONDS = 0.02
-# How long jobs wait after a queue's last worker has gone, in leases: enough for a restart.
-_PATIENCE_LEASES = 5
+# A loading worker says so this often, and is believed for this long.
+_ANNOUNCE_SECONDS, _ANNOUNCEMENT_SECONDS = 1.0, 10.0
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -41,6 +43,9 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
 class ClaimedJob(NamedTuple):
     data: bytes  # for `rq_records.read_job`
     queue_seconds: float
+    attempt: int  # counts the request's claims; only the latest may write
+    events: list[bytes]  # what earlier attempts wrote
+    failovers: int
 
 
 class Claim(NamedTuple):
@@ -51,6 +56,12 @@ class Claim(NamedTuple):
 class Receipt(NamedTuple):
     unwanted: list[str]  # held requests that are cancelled, ended, or no longer this worker's
     cancel_seconds: list[float]  # from each cancel to this commit, which frees its slot
+    behind: dict[str, int]  # the last event of each request whose later ones Redis has lost
+
+
+class Beat(NamedTuple):
+    has_successor: bool  # for a draining worker: another could take its requests
+    is_subscribed: bool
 
 
 class WorkerBroker:
@@ -59,6 +70,7 @@ class WorkerBroker:
     ) -> None:
         self.name = name
         self.beat_seconds = lease_seconds / _BEATS_PER_LEASE
+        self.is_draining = False
         self._lease_seconds = lease_seconds
         self._client = client
         self._model, self._queue = card.name, card.queue
@@ -69,16 +81,16 @@ class WorkerBroker:
             for script in ("heartbeat", "claim", "commit", "retire")
         }
 
-    def heartbeat(self, slots: list[SlotReport], metrics: str) -> None:
+    def heartbeat(self, slots: list[SlotReport], metrics: str) -> Beat:
         arguments = {
             "card_id": self._card_id,
             "report": self._report(slots),
             "metrics": metrics,
+            "role": "draining" if self.is_draining else "serving",
             "record": self._record | {"last_heartbeat": rq_records.timestamp()},
-            "patience": self._lease_seconds * _PATIENCE_LEASES,
         }
-        if not self._run("heartbeat", arguments):
-            self._run("heartbeat", arguments, self._packed_card)
+        answer = self._run("heartbeat", arguments)
+        return Beat(*map(bool, answer or self._run("heartbeat", arguments, self._packed_card)))
 
     def claim(self, room: int, held: Collection[str]) -> Claim:
         arguments = {
@@ -89,18 +101,27 @@ class WorkerBroker:
             "timestamp": rq_records.timestamp(),
         }
         jobs, ask_again = self._run("claim", arguments)
-        claimed = {name.decode(): ClaimedJob(data, float(waited)) for name, data, waited in jobs}
+        claimed = {
+            name.decode(): ClaimedJob(data, float(waited), *rest)
+            for name, data, waited, *rest in jobs
+        }
         return Claim(claimed, bool(ask_again))
 
     def commit(
-        self, entries: Sequence[Entry], held: Collection[str], slots: list[SlotReport]
+        self, entries: Sequence[Entry], attempts: Mapping[str, int], slots: list[SlotReport]
     ) -> Receipt:
-        arguments = {"entries": entries, "held": list(held), "report": self._report(slots)}
-        unwanted, cancel_seconds = self._run("commit", arguments)
-        return Receipt([name.decode() for name in unwanted], list(map(float, cancel_seconds)))
+        """`attempts` has every request that the worker holds."""
+        arguments = {"entries": entries, "held": attempts, "report": self._report(slots)}
+        unwanted, cancel_seconds, behind = self._run("commit", arguments)
+        return Receipt(
+            [name.decode() for name in unwanted],
+            list(map(float, cancel_seconds)),
+            {name.decode(): number for name, number in behind},
+        )
 
-    def retire(self) -> None:
-        self._run("retire", {})
+    def retire(self, *, has_failed: bool = False) -> None:
+        """A failure counts against the requests that it held, as a death would."""
+        self._run("retire", {"has_failed": has_failed})
 
     def subscribe(self) -> PubSub:
         """A subscription whose messages are the id of a cancelled request, or empty for a new
@@ -110,9 +131,33 @@ class WorkerBroker:
         return subscription
 
     def _report(self, slots: list[SlotReport]) -> str:
-        report = WorkerReport(name=self.name, model=self._model, card_id=self._card_id, slots=slots)
+        report = WorkerReport(
+            name=self.name,
+            model=self._model,
+            card_id=self._card_id,
+            slots=slots,
+            is_draining=self.is_draining,
+        )
         return encode(report).decode()
 
     def _run(self, script: str, arguments: dict[str, Any], *binary: bytes) -> Any:
         identity = {"worker": self.name, "queue": self._queue, "lease": self._lease_seconds}
         return self._scripts[script](args=[encode(identity | arguments), *binary])
+
+
+@contextmanager
+def loading(client: redis.Redis, model: str) -> Iterator[None]:
+    """While this is open, requests for the model wait rather than fail."""
+    announce, done = client.register_script(scripts.source("announce")), threading.Event()
+
+    def keep_announcing() -> None:
+        while not done.is_set():
+            with suppress(redis.RedisError):
+                announce(args=[encode({"model": model, "seconds": _ANNOUNCEMENT_SECONDS})])
+            done.wait(_ANNOUNCE_SECONDS)
+
+    threading.Thread(target=keep_announcing, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

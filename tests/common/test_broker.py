@@ -1,71 +1,27 @@
 """The Lua scripts on a real Redis. RQ's own classes read back what the scripts write."""
 
-import asyncio
 import subprocess
 import sys
+import zlib
 
 import msgspec
 import pytest
 import rq
-from rq.serializers import JSONSerializer
 
-from common.broker.connection import connect_async
-from common.broker.gateway_side import GatewayBroker
 from common.broker.rq_records import read_job
 from common.broker.scripts import key
-from common.broker.worker_side import Entry, WorkerBroker
-from common.card import ModelCard
-from common.gguf_header import GgufHeader
-from common.messages import Finished, SlotReport, Tokens
+from common.broker.worker_side import Entry
+from common.messages import Finished, Tokens, encode
+from tests.support.broker import CARD, SLOTS, commit
 from tests.support.scripted import job
 from tests.support.waiting import wait_for
-
-CARD = ModelCard.of("model", GgufHeader({}), 100)
-SLOTS = [SlotReport()] * 2
-
-
-class Fleet:
-    def __init__(self, server, runner):
-        self.redis = server.client
-        self.run = runner.run
-        self.gateway = GatewayBroker(connect_async(server.url))
-        self.queue = rq.Queue(CARD.queue, connection=self.redis, serializer=JSONSerializer)
-
-    def worker(self, name, lease=30.0):
-        worker = WorkerBroker(self.redis, name, CARD, lease)
-        worker.heartbeat(SLOTS, "")
-        return worker
-
-    def enqueue(self, *ids):
-        for request_id in ids:
-            assert self.run(self.gateway.reserve(request_id, CARD.name))
-            self.run(self.gateway.enqueue(job(request_id, logit_bias={5: 1.5}), CARD.queue))
-
-    def events(self, request_id):
-        return [delivery.event for delivery in self.run(self.gateway.events_after(request_id, 0))]
-
-    def status(self, request_id):
-        return self.run(self.gateway.status(request_id))
-
-
-@pytest.fixture
-def fleet(redis_server):
-    with asyncio.Runner() as runner:
-        fleet = Fleet(redis_server, runner)
-        yield fleet
-        runner.run(fleet.gateway.close())
-
-
-def commit(worker, request_id, *events, first=1):
-    entries = [Entry.of(request_id, number, event) for number, event in enumerate(events, first)]
-    return worker.commit(entries, [request_id], SLOTS).unwanted
 
 
 def test_jobs_are_claimed_whole_in_order_and_only_as_far_as_there_is_room(fleet):
     worker = fleet.worker("w")
     fleet.enqueue("a", "b", "c")
     jobs = worker.claim(2, []).jobs
-    assert [read_job(data) for data, _ in jobs.values()] == [
+    assert [read_job(claimed.data) for claimed in jobs.values()] == [
         job(i, logit_bias={5: 1.5}) for i in "ab"
     ]
     assert (fleet.status("b").worker, fleet.status("c").queue_position) == ("w", 1)
@@ -131,12 +87,34 @@ def test_replaying_a_commit_is_harmless(fleet):
     assert fleet.status("a").completion_tokens == 3
 
 
-def test_a_hole_in_the_stream_ends_the_request_with_an_error(fleet):
+def test_a_commit_after_a_hole_writes_nothing_and_says_where_redis_is(fleet):
     worker = fleet.worker("w")
     fleet.enqueue("a")
     worker.claim(1, [])
-    assert commit(worker, "a", Tokens([1], "late"), Finished("stop"), first=5) == ["a"]
-    assert [event.code for event in fleet.events("a")] == ["request_lost"]
+    commit(worker, "a", Tokens([1], "x"))
+    receipt = worker.commit([Entry.of("a", 5, Finished("stop"))], {"a": 1}, SLOTS)
+    assert (receipt.behind, receipt.unwanted, len(fleet.events("a"))) == ({"a": 1}, [], 1)
+
+
+def test_a_job_that_release_0_1_queued_is_served_and_published_as_that_expects(fleet):
+    data = (
+        '["paceline.generate", null, [{"version": 1, "id": "a", "prompt": [62], "max_tokens": 40, '
+        '"sampling": {"seed": 3}, "stop": [], "ignore_eos": false, "prediction": [], '
+        '"token_origins": false}], {}]'
+    )
+    record = {"version": 1, "state": "queued", "gateway": "old", "model": CARD.name}
+    record |= {"last_event": 0, "prompt_tokens": 1, "queue": CARD.queue, "queued_at": 1}
+    fleet.redis.hset(key("request", "a"), mapping=record)
+    fleet.redis.hset("rq:job:a", mapping={"data": zlib.compress(data.encode()), "status": "queued"})
+    fleet.redis.rpush(fleet.queue.key, "a")
+    fleet.enqueue("b")
+    worker, events = fleet.worker("w"), [Tokens([1], "x"), Finished("stop")]
+    with fleet.redis.pubsub() as subscription:
+        subscription.subscribe(key("to_gateway", "old"))
+        assert read_job(worker.claim(1, []).jobs["a"].data) == job(seed=3)
+        commit(worker, "a", *events)
+        _, *messages = (wait_for(subscription.get_message)["data"] for _ in range(3))
+    assert messages == [b"a %d %b" % (n, encode(event)) for n, event in enumerate(events, 1)]
 
 
 def test_a_cancel_reaches_a_worker_that_missed_the_message(fleet):
@@ -149,36 +127,17 @@ def test_a_cancel_reaches_a_worker_that_missed_the_message(fleet):
 
 
 def test_a_request_cancelled_before_it_is_queued_never_is(fleet):
-    fleet.run(fleet.gateway.reserve("a", CARD.name))
+    fleet.reserve("a")
     fleet.run(fleet.gateway.cancel("a"))
-    fleet.run(fleet.gateway.enqueue(job("a"), CARD.queue))
+    fleet.submit(job("a"))
     assert (fleet.queue.count, fleet.events("a")) == (0, [Finished("abort")])
-
-
-@pytest.mark.parametrize("finder", ["gateway", "another worker", "gateway after rq"])
-def test_a_dead_workers_request_fails_and_the_worker_is_fenced_off(fleet, finder):
-    worker = fleet.worker("w", lease=0.5)
-    fleet.enqueue("a")
-    assert worker.claim(1, []).jobs
-    if finder == "gateway after rq":
-        wait_for(lambda: fleet.queue.started_job_registry.count == 0)
-
-    def look():
-        fleet.worker("other") if finder == "another worker" else fleet.run(
-            fleet.gateway.watch(["a"])
-        )
-        return fleet.events("a")
-
-    wait_for(look)
-    assert commit(worker, "a", Tokens([1], "x"), first=2) == ["a"]
-    assert [event.code for event in fleet.events("a")] == ["worker_lost"]
-    assert fleet.queue.failed_job_registry.count == 0
 
 
 def test_a_queued_request_fails_once_no_worker_has_come_back(fleet):
     fleet.worker("w", lease=0.1).retire()
     fleet.enqueue("a")
-    wait_for(lambda: fleet.run(fleet.gateway.watch(["a"])) == [1])
+    assert fleet.watch("a", "a") == [0, 0]
+    wait_for(lambda: fleet.watch("a", patience=0.1) == [1])
     assert (fleet.events("a")[0].code, fleet.queue.count) == ("no_worker", 0)
 
 
@@ -188,7 +147,7 @@ def test_a_worker_that_beats_again_after_a_stall_of_redis_keeps_its_request(flee
     worker.claim(1, [])
     for _ in range(2):
         fleet.redis.delete(key("report", "w"))  # as when its lease ran out during the stall
-        assert fleet.run(fleet.gateway.watch(["a", "a"])) == [0, 0]
+        assert fleet.watch("a", "a") == [0, 0]
         worker.heartbeat(SLOTS, "")
         assert not fleet.redis.hexists(key("request", "a"), "missed_at")
     assert commit(worker, "a", Tokens([1], "x")) == []
@@ -199,7 +158,7 @@ def test_a_request_that_an_operator_removes_with_rq_fails(fleet, how):
     fleet.worker("w")
     fleet.enqueue("a")
     fleet.queue.empty() if how == "empty" else fleet.queue.fetch_job("a").cancel()
-    fleet.run(fleet.gateway.watch(["a"]))
+    fleet.watch("a")
     assert fleet.events("a")[0].code == "request_lost"
 
 
@@ -221,7 +180,8 @@ def test_every_key_expires_or_goes_with_its_owner(fleet):
         return {name.decode() for name in fleet.redis.keys("*") if fleet.redis.ttl(name) < 0}
 
     assert lasting() == {"rq:queues", "rq:workers", f"rq:workers:{CARD.queue}", fleet.queue.key}
-    fleet.run(fleet.gateway.cancel("cancelled"))
+    for request_id in ("running", "cancelled"):
+        fleet.run(fleet.gateway.cancel(request_id))
     worker.retire()
     assert lasting() == set()
     assert fleet.redis.keys("rq:*") == []
@@ -229,7 +189,7 @@ def test_every_key_expires_or_goes_with_its_owner(fleet):
 
 def test_a_job_of_another_protocol_version_is_refused(fleet):
     worker = fleet.worker("w")
-    fleet.run(fleet.gateway.reserve("a", CARD.name))
-    fleet.run(fleet.gateway.enqueue(msgspec.structs.replace(job(), version=2), CARD.queue))
+    fleet.reserve("a")
+    fleet.submit(msgspec.structs.replace(job(), version=2))
     with pytest.raises(ValueError, match="protocol version 2"):
         read_job(worker.claim(1, []).jobs["a"].data)

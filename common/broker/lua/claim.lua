@@ -1,50 +1,78 @@
 -- The only place where a worker gets jobs: it picks up to `room` of them, and records their owner
--- and lease in the same moment. Returns the jobs as {id, data, seconds waited}, and whether to ask
--- again shortly.
+-- and lease in the same moment. Returns the jobs as {id, data, seconds waited, attempt, events so
+-- far, failovers}, and whether to ask again shortly.
 local worker, queue_key, jobs = args.worker, rq_key('queue', args.queue), {}
 
--- A worker that counts as dead would see its new jobs failed at once.
+-- A worker that counts as dead would lose its new jobs at once.
 if not is_alive(worker) then return {jobs, 0} end
 
-local function hand_over(id)
-  local data = call('HGET', rq_key('job', id), 'data') or ''
-  table.insert(jobs, {id, data, seconds_since(load(id).queued_at)})
+local function give(request)
+  local events = events_after(request.id, 0)
+  if #events < request.last_event then return give_up(request, 'request_lost') end
+  local data = call('HGET', rq_key('job', request.id), 'data') or ''
+  table.insert(jobs, {request.id, data, seconds_since(request.queued_at), number(request.attempt),
+    events, number(request.failovers)})
 end
 
 -- If the answer to an earlier claim was lost, the worker owns jobs that it does not know of.
 local held = {}
 for _, id in ipairs(args.held) do held[id] = true end
 for _, id in ipairs(ids_leased_to(worker)) do
-  if not held[id] and #jobs < args.room then hand_over(id) end
+  if not held[id] and #jobs < args.room then
+    local request = load(id)
+    if is_owner(worker, request) then give(request) else end_lease(id, worker, args.queue) end
+  end
 end
 
 local function load_of(name) return call('SCARD', rq_key('worker_executions', name)) end
 
 local function another_has_less_to_do()
-  for _, worker_key in ipairs(call('SMEMBERS', rq_key('queue_workers', args.queue))) do
-    local other = name_of(worker_key)
-    if is_alive(other) and load_of(other) < load_of(worker) then return true end
+  for other, role in pairs(workers_of(args.queue)) do
+    if role ~= 'draining' and load_of(other) < load_of(worker) then return true end
   end
   return false
 end
+
+local function holds_silent(ids)
+  for _, id in ipairs(ids) do
+    local request = load(id)
+    if is_owner(worker, request) and is_silent(request) then return true end
+  end
+  return false
+end
+
+-- Nothing joins a suspect before it has gained a token.
+if holds_silent({call('HGET', key('report', worker), 'suspect') or nil}) then return {jobs, 0} end
 
 while #jobs < args.room do
   local id = call('LINDEX', queue_key, 0)
   if not id then break end
   local request = load(id)
-  local is_waiting = request.state == 'queued' and request.queue == args.queue
-  -- A new job is left to a less busy worker, but only briefly: that one may be full or frozen.
-  if is_waiting and now() - request.queued_at < args.courtesy and another_has_less_to_do() then
-    return {jobs, 1}
-  end
-  call('LPOP', queue_key)
-  if is_waiting then
-    call('HSET', key('request', id), 'state', 'running', 'worker', worker, 'grace', args.grace)
+  if request.state ~= 'queued' or request.queue ~= args.queue then
+    leave_queue({id = id, queue = args.queue})
+  elseif held[id] then
+    return {jobs, 1} -- it was taken from this worker, whose slot must be empty of it first
+  elseif is_suspect(request) and holds_silent(ids_leased_to(worker)) then
+    break
+  elseif now - request.queued_at < args.courtesy and another_has_less_to_do() then
+    return {jobs, 1} -- but only briefly: the less busy worker may be full or frozen
+  else
+    if number(request.turn) > 0 then
+      call('SET', key('turn', args.queue), request.turn, 'EX', OPEN_SECONDS)
+    end
+    leave_queue(request)
+    save(request, {state = 'running', worker = worker, grace = args.grace,
+      attempt = number(request.attempt) + 1, tokens_at_claim = number(request.completion_tokens)})
+    call('HDEL', key('request', id), 'unserved_at')
     call('HSET', rq_key('job', id),
       'status', 'started', 'worker_name', worker, 'started_at', args.timestamp)
-    lease(id, worker, args.queue, args.lease)
+    lease(request, args.lease)
     show_state(worker)
-    hand_over(id)
+    give(request)
+    if is_suspect(request) then
+      call('HSET', key('report', worker), 'suspect', id)
+      break
+    end
   end
 end
 return {jobs, 0}

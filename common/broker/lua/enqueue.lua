@@ -1,13 +1,23 @@
 -- Puts a reserved request into its RQ queue. ARGV[2...] are the fields of RQ's job record.
-local request = load(args.id)
+-- Running it twice is harmless. If too many jobs would be ahead, it does nothing, and returns the
+-- seconds in which one place is likely to come free.
+local request, queue_key = load(args.id), rq_key('queue', args.queue)
 if request.state ~= 'preparing' then return end
-
-call('HSET', key('request', args.id), 'prompt_tokens', args.prompt_tokens)
 if request.cancelled then return finish(request, ENDING.abort, 'abort') end
 
-call('HSET', key('request', args.id), 'state', 'queued', 'queue', args.queue, 'queued_at', now())
+local lane = (request.scope or '') .. ' ' .. args.stride
+local turn, ahead, follower = find_place(args.queue, lane, args.stride)
+if ahead >= args.most_ahead then
+  local head = load(call('LINDEX', queue_key, 0))
+  return tostring(seconds_since(head.queued_at) / ahead)
+end
+
+save(request, {queue = args.queue, model = args.model, prompt_tokens = args.prompt_tokens,
+  lane = lane, turn = turn})
 call('HSET', rq_key('job', args.id), unpack(ARGV, 2))
-call('RPUSH', rq_key('queue', args.queue), args.id)
-call('SADD', RQ_KEY.queues, rq_key('queue', args.queue))
-keep_open(args.id)
-call('PUBLISH', key('wake', args.queue), '')
+if follower then
+  call('LINSERT', queue_key, 'BEFORE', follower, args.id)
+else
+  call('RPUSH', queue_key, args.id)
+end
+open_queue(request)

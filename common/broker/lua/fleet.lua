@@ -1,5 +1,6 @@
 -- Returns the report of each live worker (with its metrics if asked), and for each queue that has
--- jobs, their model, their number, and how long the oldest has waited.
+-- jobs, their model, their number, and how long the oldest has waited. Then the models that
+-- are being loaded, and with the metrics, the keys' token counts.
 local workers, queues = {}, {}
 for _, worker_key in ipairs(call('SMEMBERS', RQ_KEY.workers)) do
   local report_key = key('report', name_of(worker_key))
@@ -14,8 +15,13 @@ for _, queue_key in ipairs(call('SMEMBERS', RQ_KEY.queues)) do
   local newest = string.sub(queue_key, 1, #ours) == ours and call('LINDEX', queue_key, -1)
   local model = newest and load(newest).model
   if model then
-    local oldest = load(call('LINDEX', queue_key, 0))
-    table.insert(queues, {model, call('LLEN', queue_key), seconds_since(oldest.queued_at)})
+    -- The list is in order of turns, so the oldest job may be anywhere in it.
+    local oldest = now
+    for _, id in ipairs(call('LRANGE', queue_key, 0, args.metrics and -1 or 0)) do
+      oldest = math.min(oldest, tonumber(call('HGET', key('request', id), 'queued_at')) or now)
+    end
+    table.insert(queues, {model, call('LLEN', queue_key), seconds_since(oldest)})
   end
 end
-return {workers, queues}
+local loading = call('ZRANGEBYSCORE', KEY.loading, now, '+inf')
+return {workers, queues, loading, args.metrics and call('HGETALL', KEY.usage) or {}}

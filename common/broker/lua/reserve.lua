@@ -1,8 +1,28 @@
--- Takes a request's id, so that it can be stopped while its prompt is still being prepared.
--- Returns 0 if the id is in use.
-if call('EXISTS', key('request', args.id)) == 1 then return 0 end
-call('HSET', key('request', args.id), 'version', PROTOCOL_VERSION, 'state', 'preparing',
-  'gateway', args.gateway, 'model', args.model, 'last_event', 0)
+-- Takes a request's id for its first reader, so that it can be stopped while its prompt is still
+-- being prepared. Running it twice is harmless. Returns 'reserved', 'in_use' or 'over_limit'.
+local request, terms = load(args.id), args.terms
+if request.state then
+  local _, is_listed = other_readers(request, args.reader)
+  return is_listed and 'reserved' or 'in_use'
+end
+
+if terms.scope then
+  local open_key = key('open', terms.scope)
+  local function is_at_limit() return terms.limit and call('SCARD', open_key) >= terms.limit end
+  if is_at_limit() then
+    for _, id in ipairs(call('SMEMBERS', open_key)) do
+      local state = call('HGET', key('request', id), 'state')
+      if not state or state == 'finished' then call('SREM', open_key, id) end
+    end
+    if is_at_limit() then return 'over_limit' end
+  end
+  call('SADD', open_key, args.id)
+end
+
+save(request, terms)
+save(request, {version = PROTOCOL_VERSION, state = 'preparing', model = args.model, last_event = 0,
+  gateway = gateway_of(args.reader), readers = ''})
+add_reader(request, args.reader)
 call('DEL', key('events', args.id))
-keep_open(args.id)
-return 1
+keep_open(request)
+return 'reserved'

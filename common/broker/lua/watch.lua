@@ -1,17 +1,48 @@
--- A gateway looks after its open requests: keeps them from expiring, and ends those that would
--- otherwise hang. Returns the number of each one's last event, or -1 if Redis has lost it.
-local last_events = {}
-for i, id in ipairs(args.ids) do
-  local request = load(id)
-  if request.state == 'running' and is_orphaned(request) then
-    give_up(request, 'worker_lost')
-  elseif request.state == 'queued' and call('HGET', rq_key('job', id), 'status') ~= 'queued' then
-    give_up(request, 'request_lost') -- deleted or cancelled through RQ
-  elseif request.state == 'queued' and call('EXISTS', key('served', request.queue)) == 0 then
-    give_up(request, 'no_worker')
-  elseif request.state ~= 'finished' then
-    keep_open(id)
+-- A gateway renews its lease, and looks after the requests of which it has heard nothing lately:
+-- keeps them from expiring, and moves or ends those that would otherwise hang.
+-- Each of `readings` is {id, reader, the last event that it has}. Returns whether the gateway's
+-- subscription is in place, and for each request {state or '', its last event, the events missed}.
+local is_served = {}
+
+local function has_waited_for_a_worker(request)
+  if is_served[request.queue] == nil then
+    is_served[request.queue] = next(workers_of(request.queue)) ~= nil
+      or number(call('ZSCORE', KEY.loading, request.model)) > now
   end
-  last_events[i] = request.last_event or -1
+  if is_served[request.queue] then
+    if request.unserved_at then call('HDEL', key('request', request.id), 'unserved_at') end
+    return false
+  end
+  if not request.unserved_at then save(request, {unserved_at = now}) end
+  return now - request.unserved_at > args.patience
 end
-return last_events
+
+local function look_after(request)
+  if request.state == 'running' then
+    if is_orphaned(request) then hand_over(request, true) end
+  elseif request.state == 'preparing' then
+    keep_open(request)
+  elseif call('HGET', rq_key('job', request.id), 'status') ~= 'queued' then
+    give_up(request, 'request_lost') -- deleted or cancelled through RQ
+  elseif has_waited_for_a_worker(request) then
+    give_up(request, request.failovers and 'worker_lost' or 'no_worker')
+  elseif request.longest_wait and now - request.queued_at > tonumber(request.longest_wait) then
+    give_up(request, 'queue_timeout')
+  else
+    keep_open(request)
+  end
+end
+
+keep_gateway(args.gateway)
+local sightings = {}
+for i, reading in ipairs(args.readings) do
+  local request, reader, count = load(reading[1]), reading[2], reading[3]
+  if is_open(request) then
+    add_reader(request, reader)
+    look_after(request)
+  end
+  local last = number(request.last_event)
+  sightings[i] = {request.state or '', last, last > count and events_after(request.id, count) or {}}
+end
+end_unread_requests()
+return {is_heard(key('to_gateway', args.gateway)) and 1 or 0, sightings}

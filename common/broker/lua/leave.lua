@@ -1,0 +1,10 @@
+-- A reader goes. Running it twice is harmless.
+local request = load(args.id)
+if not remove_reader(request, args.reader) then return end
+if request.state == 'preparing' then
+  forget(request)
+elseif number(request.reader_grace) > 0 then
+  await_reader(request, request.reader_grace)
+else
+  cancel(request)
+end

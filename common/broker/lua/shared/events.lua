@@ -1,0 +1,99 @@
+-- A request's events, and how it ends.
+-- A reader is one HTTP response that follows a request. Its name is GATEWAY/NUMBER.
+
+local function gateway_of(reader) return string.match(reader, '^[^/]+') end
+local function readers_of(request) return string.gmatch(request.readers or '', '%S+') end
+
+-- By gateway. Each gets one message from a script, however many events that writes.
+local unpublished = {}
+
+local function publish()
+  for gateway, lines in pairs(unpublished) do
+    call('PUBLISH', key('to_gateway', gateway), table.concat(lines, '\n'))
+  end
+end
+
+local function append(request, event, tokens)
+  local id, count = request.id, request.last_event + 1
+  call('XADD', key('events', id), count .. '-0', 'event', event)
+  save(request, {last_event = count, completion_tokens = number(request.completion_tokens) + tokens})
+  if count == 1 then keep_open(request) end
+
+  local line = id .. ' ' .. count .. ' ' .. event
+  -- A gateway that names no readers is of a release that takes one event in a message.
+  if not request.readers then call('PUBLISH', key('to_gateway', request.gateway), line) end
+  for reader in readers_of(request) do
+    local gateway = gateway_of(reader)
+    local lines = unpublished[gateway] or {}
+    unpublished[gateway] = lines
+    if lines[#lines] ~= line then lines[#lines + 1] = line end
+  end
+end
+
+local function events_after(id, count)
+  local events = {}
+  for i, entry in ipairs(call('XRANGE', key('events', id), count + 1, '+')) do
+    if entry[1] ~= (count + i) .. '-0' then break end
+    events[i] = entry[2][2]
+  end
+  return events
+end
+
+local function unlist(request)
+  for reader in readers_of(request) do
+    call('SREM', key('reading', gateway_of(reader)), request.id .. ' ' .. reader)
+  end
+  call('ZREM', KEY.unread, request.id)
+  if request.scope then call('SREM', key('open', request.scope), request.id) end
+end
+
+-- Frees the id of a request that never reached the queue.
+local function forget(request)
+  unlist(request)
+  call('DEL', key('request', request.id))
+end
+
+-- The one way in which a request ends. Its job, and so its prompt, leaves Redis here.
+local function finish(request, event, outcome)
+  local id = request.id
+  append(request, event, 0)
+  if request.state == 'queued' then
+    leave_queue(request)
+  elseif request.state == 'running' then
+    end_lease(id, request.worker, request.queue)
+    if call('EXISTS', rq_key('worker', request.worker)) == 1 then
+      local count = outcome == 'error' and 'failed_job_count' or 'successful_job_count'
+      call('HINCRBY', rq_key('worker', request.worker), count, 1)
+    end
+  end
+  if request.key_name and request.worker then
+    call('HINCRBY', KEY.usage, 'prompt ' .. request.key_name, request.prompt_tokens)
+    call('HINCRBY', KEY.usage, 'completion ' .. request.key_name, request.completion_tokens)
+    call('EXPIRE', KEY.usage, USAGE_SECONDS)
+  end
+  unlist(request)
+  save(request, {state = 'finished', outcome = outcome})
+  call('DEL', rq_key('job', id))
+  local seconds = math.max(request.retention or RETENTION_SECONDS, number(request.reader_grace))
+  call('EXPIRE', key('request', id), math.ceil(seconds))
+  call('EXPIRE', key('events', id), math.ceil(seconds))
+end
+
+-- Ends a request that no worker will end. One that was being stopped anyway is no error.
+local function give_up(request, cause)
+  if request.cancelled then
+    finish(request, ENDING.abort, 'abort')
+  else
+    finish(request, ENDING[cause], 'error')
+  end
+end
+
+-- The message makes a cancel fast. The flag makes it sure: every commit reads it.
+local function cancel(request)
+  save(request, {cancelled = 1, cancelled_at = request.cancelled_at or now})
+  if request.state == 'running' then
+    call('PUBLISH', key('cancels', request.worker), request.id)
+  else
+    finish(request, ENDING.abort, 'abort')
+  end
+end

@@ -1,0 +1,36 @@
+-- Takes a request from its worker, and puts it at the front of the queue for another.
+--
+-- `deaths` counts the workers that died under a request, and `strikes` those since it last gained
+-- a token. A suspect is kept apart from other silent requests (see claim.lua), so that further
+-- strikes fall on the one that earns them.
+local SUSPECT_STRIKES, MOST_STRIKES, MOST_DEATHS = 2, 4, 10
+
+local function is_silent(request)
+  return number(request.completion_tokens) == number(request.tokens_at_claim)
+end
+
+local function is_suspect(request) return number(request.strikes) >= SUSPECT_STRIKES end
+
+local function can_be_resumed(request)
+  for _, role in pairs(workers_of(request.queue)) do
+    if not role then return false end
+  end
+  return call('HEXISTS', rq_key('job', request.id), 'data') == 1
+end
+
+local function hand_over(request, worker_died)
+  local death = worker_died and 1 or 0
+  local strikes = (is_silent(request) and number(request.strikes) or 0) + death
+  local deaths = number(request.deaths) + death
+  if request.cancelled or not can_be_resumed(request) then
+    return give_up(request, 'worker_lost')
+  elseif strikes >= MOST_STRIKES or deaths >= MOST_DEATHS then
+    return give_up(request, 'deadly')
+  end
+  end_lease(request.id, request.worker, request.queue)
+  save(request,
+    {strikes = strikes, deaths = deaths, failovers = number(request.failovers) + 1, turn = 0})
+  call('HSET', rq_key('job', request.id), 'status', 'queued')
+  call('LPUSH', rq_key('queue', request.queue), request.id)
+  open_queue(request)
+end
