@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from benchmarks.replay.models import GPU_DRAFT, GPU_TARGET, MAX_ROWS, SimulatedClock
 from common.broker.connection import connect, connect_async
-from common.broker.gateway_side import GatewayBroker
+from common.broker.gateway_side import GatewayBroker, Terms
 from common.broker.worker_side import WorkerBroker
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
@@ -36,9 +36,9 @@ from worker.link import Link
 from worker.loop import serve
 from worker.model import Logits, Span
 from worker.naming import new_name
+from worker.process import tune_interpreter
 from worker.slot import Lexicon
 from worker.speculation.speculator import Speculator
-from worker.startup import tune_interpreter
 
 _VOCABULARY, _SLOTS = 152_064, 32
 _PROMPT_TOKENS, _REPLY_TOKENS = 128, 256
@@ -132,8 +132,8 @@ async def _time_jobs(
 ) -> tuple[float, float]:
     broker = GatewayBroker(connect_async(url))
     for job in jobs:
-        await broker.reserve(job.id, card.name)
-        await broker.enqueue(job, card.queue)
+        await broker.reserve(job.id, broker.new_reader(), card.name, Terms(reader_grace=300))
+        await broker.enqueue(job, card, "interactive", len(jobs))
     wall, cpu = time.perf_counter(), time.process_time()
     loop.start()
     for job in reversed(jobs):

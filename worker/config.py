@@ -38,6 +38,15 @@ class Drafting:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Patience:
+    """All in seconds."""
+
+    lease: float  # of the fleet with a worker that does not beat
+    stall: float  # of a worker with its own decode loop
+    drain: float  # of a worker with its requests after SIGTERM
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     model_name: str
     target: ModelConfig

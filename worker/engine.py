@@ -68,7 +68,9 @@ class Engine:
         room = self._target.model.cells - len(job.prompt)
         job = replace(job, max_tokens=min(job.max_tokens, room))
         index = min(set(range(self._slot_count)) - {slot.index for slot in self._slots.values()})
-        self._slots[job.id] = Slot(index, job, self._lexicon, self._clock())
+        slot = self._slots[job.id] = Slot(index, job, self._lexicon, self._clock())
+        if slot.finish_reason:  # a reply that was taken over may fill this pool already
+            self._end(slot, Finished(slot.finish_reason, self._timings(slot)))
         self._share_cells()
 
     def cancel(self, request_id: str) -> None:
@@ -178,7 +180,7 @@ class Engine:
         del self._slots[slot.job.id]
         if held := slot.text.flush():
             self._emit(slot, [], [held])
-        if isinstance(ending, Finished) and slot.generated:
+        if isinstance(ending, Finished) and slot.first_token_at is not None:
             self.metrics.count_reply(ending.timings)
         self._events.append((slot.job.id, ending))
 
@@ -209,6 +211,7 @@ class Engine:
             accepted=slot.accepted.total(),
             prediction_proposed=slot.proposed["prediction"],
             prediction_accepted=slot.accepted["prediction"],
+            inherited=len(slot.job.written),
         )
 
     def _refusal_of(self, job: Job) -> Failed | None:
@@ -219,7 +222,8 @@ class Engine:
             return Failed("context_length_exceeded", f"The prompt has {counts}, reply included.")
         if not job.prompt or job.max_tokens < 1 or "" in job.stop:
             return Failed("worker_error", "The job has an empty prompt, reply or stop string.")
-        ids = [*job.prompt, *job.prediction, *job.sampling.logit_bias, *job.sampling.banned]
+        ids = [*job.prompt, *job.written, *job.prediction]
+        ids += [*job.sampling.logit_bias, *job.sampling.banned]
         if min(ids) < 0 or max(ids) >= model.vocabulary_size:
             return Failed("worker_error", "The job has a token id outside the vocabulary.")
         return None

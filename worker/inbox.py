@@ -14,11 +14,11 @@ class Mail(NamedTuple):
 
 class Inbox:
     def __init__(self) -> None:
-        # Its lock is reentrant, so a signal handler may call `close`.
         self._changed = threading.Condition()
         self._mail = Mail([], set())
         self._cancels_during_claim: set[str] | None = None
         self.is_closed = False
+        self.is_awaited = False  # the decode loop is idle
 
     def cancel(self, request_ids: Iterable[str]) -> None:
         with self._changed:
@@ -47,7 +47,9 @@ class Inbox:
     def take(self, *, wait: bool) -> Mail:
         with self._changed:
             if wait:
+                self.is_awaited = True
                 self._changed.wait_for(lambda: any(self._mail) or self.is_closed)
+                self.is_awaited = False
             mail, self._mail = self._mail, Mail([], set())
             return mail
 

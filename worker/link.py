@@ -1,56 +1,71 @@
 """The worker's link to Redis, on threads of its own so that the decode loop never waits for it.
 
 The listener hears cancels and new jobs. The sender makes every call: it commits events, claims
-jobs and beats. Being alone in that, it always knows which requests the worker holds.
+jobs, beats, and in the end hands over what is left. Being alone in that, it always knows which
+requests the worker holds, and it can give them up in the middle of a step.
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from msgspec.structs import replace
 from redis import RedisError
 
-from common.broker.rq_records import read_job
-from common.broker.worker_side import COURTESY_SECONDS, Entry, WorkerBroker
-from common.messages import Event, Failed, Finished, Job, SlotReport
+from common.broker.worker_side import COURTESY_SECONDS, WorkerBroker
+from common.messages import Event, Failed, Job, SlotReport
 from worker.inbox import Inbox
+from worker.ledger import Ledger
 from worker.metrics import WorkerMetrics
+from worker.watchdog import STALL_SECONDS, Watchdog
 
 _RETRY_SECONDS = 0.2
 _LISTEN_SECONDS = 1.0
+_METRICS_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
 
 class Link:
     def __init__(
-        self, broker: WorkerBroker, slots: list[SlotReport], metrics: WorkerMetrics
+        self,
+        broker: WorkerBroker,
+        slots: list[SlotReport],
+        metrics: WorkerMetrics,
+        stall_seconds: float = STALL_SECONDS,
+        on_stall: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_stall` is called when the requests of a decode loop that hangs have been given up."""
         self.inbox = Inbox()
         self._broker = broker
         self._metrics = metrics
+        self._on_stall = on_stall
         self._has_work = threading.Event()
         self._queue_may_have_jobs = threading.Event()
-        self._closing = threading.Event()
-        self._sender = threading.Thread(target=self._guard, args=[self._send_forever], daemon=True)
+        self._is_unheard = threading.Event()
+        self._closed = threading.Event()
+        self._sender = threading.Thread(target=self._guard, args=[self._send], daemon=True)
         self._listener = threading.Thread(target=self._guard, args=[self._listen], daemon=True)
         self.crash: Exception | None = None
 
-        # Written by the decode loop, under the lock.
+        # Written by other threads, under the lock.
         self._lock = threading.Lock()
         self._outbox: list[tuple[str, Event]] = []
         self._slots = slots
         self._wants_jobs = True
+        self._turn = 0
+        self._leave_by = math.inf
+        self._has_failed = False
 
         # The sender's own.
-        self._last_event: dict[str, int] = {}  # of each held request
-        self._queue_seconds: dict[str, float] = {}  # likewise
-        self._unconfirmed: list[Entry] = []
+        self._ledger = Ledger()
+        self._watchdog = Watchdog(stall_seconds, longest_tick=2 * broker.beat_seconds)
         self._reported = slots
-        self._next_beat = 0.0
+        self._has_successor = False
+        self._next_beat = self._next_metrics = 0.0
+        self._metrics_text = ""
 
     def start(self) -> None:
         self._listener.start()
@@ -63,16 +78,20 @@ class Link:
             self._outbox += events
             self._slots = slots
             self._wants_jobs = wants_jobs
+            self._turn += 1
         self._has_work.set()
 
-    def close(self) -> None:
-        """Sends what is left, and leaves the fleet. Requests still held end with an error."""
-        self._closing.set()
+    def drain(self, seconds: float) -> None:
+        """Takes no more jobs, and leaves the fleet as soon as another worker can take its
+        requests, or they have ended, or this time has passed. Then the inbox closes."""
+        with self._lock:
+            self._leave_by = min(self._leave_by, time.monotonic() + seconds)
         self._has_work.set()
+
+    def close(self, *, has_failed: bool = False) -> None:
+        self._has_failed |= has_failed
+        self.drain(0)
         self._sender.join()
-        with suppress(RedisError):  # then the lease runs out, to the same effect
-            self._commit()
-            self._broker.retire()
 
     def _guard(self, run: Callable[[], None]) -> None:
         """A worker must not live on with half a link."""
@@ -83,93 +102,128 @@ class Link:
             self.inbox.close()
 
     def _listen(self) -> None:
-        while not self._closing.is_set():
+        while not self._closed.is_set():
             try:
                 with self._broker.subscribe() as subscription:
-                    while not self._closing.is_set():
+                    self._is_unheard.clear()
+                    while not (self._closed.is_set() or self._is_unheard.is_set()):
                         if message := subscription.get_message(timeout=_LISTEN_SECONDS):
                             self._hear(message["type"], message["data"])
             except RedisError:
                 # Nothing is lost meanwhile: each commit reads the cancel flags, and each beat
                 # looks at the queue.
-                self._closing.wait(_RETRY_SECONDS)
+                self._closed.wait(_RETRY_SECONDS)
 
     def _hear(self, kind: str, data: bytes) -> None:
         if kind == "message" and data:
             self.inbox.cancel([data.decode()])
         else:
+            self._is_unheard.clear()
             self._queue_may_have_jobs.set()
             self._has_work.set()
 
-    def _send_forever(self) -> None:
-        is_down = False
-        while not self._closing.is_set():
+    def _send(self) -> None:
+        try:
+            self._exchange_until_done()
+            if is_stalled := self._is_stalled():
+                log.error("no step has ended for %.0f s: giving up", self._watchdog.waited)
+            with suppress(RedisError):  # then the lease runs out, to the same effect
+                self._commit()
+                self._broker.retire(has_failed=self._has_failed or is_stalled)
+            if is_stalled:
+                self._on_stall()
+        finally:
+            self._closed.set()
+            self.inbox.close()
+
+    def _exchange_until_done(self) -> None:
+        is_down, delay = False, 0.0
+        while True:
+            self._has_work.wait(min(delay, self._leave_by - time.monotonic()))
             self._has_work.clear()
+            if self._is_done() or self._is_stalled():
+                return
             try:
                 delay = self._exchange()
             except RedisError as error:
                 if not is_down:
                     log.warning("lost Redis, and will keep trying: %s", error)
-                is_down, self._next_beat = True, 0.0
-                self._closing.wait(_RETRY_SECONDS)
+                is_down, delay, self._next_beat = True, 0.0, 0.0
+                time.sleep(min(_RETRY_SECONDS, self._broker.beat_seconds / 2))
                 continue
             if is_down:
                 log.info("Redis is back")
                 is_down = False
-            if not self._closing.is_set():
-                self._has_work.wait(delay)
+
+    def _is_done(self) -> bool:
+        is_relieved = self._has_successor or not self._ledger.attempts
+        return time.monotonic() >= self._leave_by or (self._broker.is_draining and is_relieved)
+
+    def _is_stalled(self) -> bool:
+        has_work = not self.inbox.is_awaited
+        return self._watchdog.is_stalled(time.monotonic(), self._turn, has_work=has_work)
 
     def _exchange(self) -> float:
         """Does all that is due. Returns the time until more is."""
+        if self._leave_by < math.inf and not self._broker.is_draining:
+            self._broker.is_draining, self._next_beat = True, 0.0
         if time.monotonic() >= self._next_beat:
-            self._broker.heartbeat(self._reported, self._metrics.text())
-            self._next_beat = time.monotonic() + self._broker.beat_seconds
-            self._queue_may_have_jobs.set()
+            self._beat()
         self._commit()
         if self._room() and self._queue_may_have_jobs.is_set():
             self._queue_may_have_jobs.clear()
             self.inbox.fill(self._claim)
             if self._room() and self._queue_may_have_jobs.is_set():
                 return COURTESY_SECONDS
+        if self._ledger.unconfirmed or self._is_done():
+            return 0.0
         return self._next_beat - time.monotonic()
 
+    def _beat(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_metrics:
+            self._metrics_text = self._metrics.text()
+            self._next_metrics = now + _METRICS_SECONDS - self._broker.beat_seconds
+        beat = self._broker.heartbeat(self._reported, self._metrics_text)
+        self._next_beat = now + self._broker.beat_seconds
+        self._has_successor = beat.has_successor
+        if not beat.is_subscribed:
+            self._is_unheard.set()
+        self._queue_may_have_jobs.set()
+
     def _room(self) -> int:
-        return len(self._slots) - len(self._last_event) if self._wants_jobs else 0
+        if self._broker.is_draining or not self._wants_jobs:
+            return 0
+        return len(self._slots) - len(self._ledger.attempts)
 
     def _commit(self) -> None:
         with self._lock:
             events, self._outbox, slots = self._outbox, [], self._slots
+        ledger = self._ledger
         for request_id, event in events:
-            if isinstance(event, Finished):
-                timings = replace(event.timings, queue_seconds=self._queue_seconds[request_id])
-                event = replace(event, timings=timings)
-            self._last_event[request_id] += 1
-            self._unconfirmed.append(Entry.of(request_id, self._last_event[request_id], event))
-        if not self._unconfirmed and slots == self._reported:
+            ledger.add(request_id, event)
+        if not ledger.unconfirmed and slots == self._reported:
             return
         # If this fails, the same entries go again under the same numbers.
-        unwanted, cancel_seconds = self._broker.commit(self._unconfirmed, self._last_event, slots)
-        for seconds in cancel_seconds:
+        receipt = self._broker.commit(ledger.unconfirmed, ledger.attempts, slots)
+        for seconds in receipt.cancel_seconds:
             self._metrics.cancel_latency.observe(seconds)
-        for entry in self._unconfirmed:
-            if entry.outcome:
-                del self._last_event[entry.id], self._queue_seconds[entry.id]
-        self._unconfirmed, self._reported = [], slots
-        self.inbox.cancel(request_id for request_id in unwanted if request_id in self._last_event)
+        ledger.confirm(receipt.behind)
+        self._reported = slots
+        self.inbox.cancel(each for each in receipt.unwanted if each in ledger.attempts)
 
     def _claim(self) -> list[Job]:
         room = self._room()
-        claim = self._broker.claim(room, self._last_event)
+        claim = self._broker.claim(room, self._ledger.attempts)
         if claim.ask_again or len(claim.jobs) == room:
             self._queue_may_have_jobs.set()
         jobs = []
-        for request_id, (data, waited) in claim.jobs.items():
-            self._last_event[request_id], self._queue_seconds[request_id] = 0, waited
-            self._metrics.queue_wait.observe(waited)
+        for request_id, claimed in claim.jobs.items():
+            self._metrics.queue_wait.observe(claimed.queue_seconds)
+            if claimed.failovers:
+                self._metrics.failovers.inc()
             try:
-                jobs.append(read_job(data))
+                jobs.append(self._ledger.open(request_id, claimed))
             except ValueError as error:
-                with self._lock:
-                    self._outbox.append((request_id, Failed("worker_error", f"Bad job: {error}")))
-                self._has_work.set()
+                self._ledger.add(request_id, Failed("worker_error", f"Bad job: {error}"))
         return jobs

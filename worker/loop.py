@@ -23,7 +23,9 @@ def serve(engine: Engine, link: Link) -> None:
             elif not engine.is_idle:
                 engine.step()
                 publish()
-    finally:
-        link.close()
+    except BaseException:
+        link.close(has_failed=True)
+        raise
+    link.close()
     if link.crash:
         raise link.crash

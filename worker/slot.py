@@ -36,6 +36,9 @@ class Slot:
         # Drafted tokens that the target verified, and those that it kept, by drafter.
         self.proposed = Counter[str]()
         self.accepted = Counter[str]()
+        # Another worker has sent the text of these. Going over them brings back what it held back.
+        for token in job.written:
+            self.append(token)
 
     @property
     def generated(self) -> int:
@@ -73,6 +76,6 @@ class Slot:
         text = self.text.add(self.lexicon.piece(token))
         if self.text.stopped:
             self.finish_reason = "stop"
-        elif self.remaining == 0:
+        elif self.remaining <= 0:
             self.finish_reason = "length"
         return text

@@ -1,17 +1,11 @@
-"""Starts a worker: loads its models, measures them, says what will draft, and serves."""
+"""Builds a worker's engine: loads its models, measures them, and says what will draft."""
 
 import functools
-import gc
 import logging
-import signal
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-import redis
-
-from common.broker.worker_side import WorkerBroker
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
 from common.vocabulary import Vocabulary
@@ -20,36 +14,13 @@ from worker.config import Drafting, ModelConfig, WorkerConfig
 from worker.costs import CostCurve
 from worker.engine import Engine
 from worker.kv import KvPool
-from worker.link import Link
 from worker.llama.model import LlamaModel
-from worker.loop import serve
-from worker.naming import new_name
 from worker.slot import Lexicon
 from worker.speculation.speculator import Speculator
 
 _RECURRENT = "is recurrent, and cannot take back a rejected token"
-# The longest that the link's threads can keep the decode loop waiting for the GIL. Python's own
-# 5 ms is a whole pass on a GPU.
-_SWITCH_SECONDS = 0.0002
 
 log = logging.getLogger(__name__)
-
-
-def run_worker(config: WorkerConfig, client: redis.Redis) -> None:
-    engine, card = load(config)
-    name = new_name()
-    link = Link(WorkerBroker(client, name, card), engine.report(), engine.metrics)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: link.inbox.close())
-    log.info("%s serves %s in %d slots", name, card.name, config.target.sequences)
-    tune_interpreter()
-    serve(engine, link)
-
-
-def tune_interpreter() -> None:
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.collect()
-    gc.freeze()  # a full collection would walk all that start-up made, in the middle of a step
 
 
 def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -45,14 +46,26 @@ def run_paceline(*arguments, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=environment(**variables))
 
 
+def metric_total(page, name, **labels):
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(page)
+        for sample in family.samples
+        if sample.name == f"paceline_{name}" and labels.items() <= sample.labels.items()
+    )
+
+
 class RedisServer:
-    def __init__(self):
+    def __init__(self, *options):
+        """`options` come after those of a private server, and so beat them."""
+        self._options = [str(option) for option in options]
         self._folder = Path(tempfile.mkdtemp())  # short enough for a socket's path
         self.url = f"unix://{self._folder}/redis.sock"
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen(private_redis_command(self._folder / "redis.sock"))
+        command = private_redis_command(self._folder / "redis.sock")
+        self.process = subprocess.Popen([*command, *self._options])
         self.client = wait_for(self._try_to_connect)
 
     def _try_to_connect(self):
@@ -72,6 +85,8 @@ class RedisServer:
 
 class Process:
     """A command in the background: `paceline`, unless `program` is given."""
+
+    stop_signal = signal.SIGINT  # SIGTERM would wait for streams that a test has left open
 
     def __init__(self, *arguments, program=PACELINE, cwd=None, variables=None):
         descriptor, name = tempfile.mkstemp()
@@ -98,7 +113,7 @@ class Process:
         return wait_for(find, 100)
 
     def close(self):
-        self.process.terminate()
+        self.process.send_signal(self.stop_signal)
         self.process.wait(DEADLINE_SECONDS)
         output = self.output
         self._log.unlink()
@@ -108,23 +123,20 @@ class Process:
 class Server(Process):
     """A gateway, or all of `up`, with clients for it."""
 
-    def __init__(self, command, *arguments, **options):
+    def __init__(self, command, *arguments, key=None, **options):
         super().__init__(command, "--port", "0", *arguments, **options)
         ready = "ready at" if command == "up" else "listening on"
         self.url = self.wait_for_line(rf"{ready} ([^\s\"]+)[\n\"]")[1]
         self.http = httpx2.Client(base_url=self.url, timeout=DEADLINE_SECONDS * 2)
-        self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        if key:
+            self.http.headers["Authorization"] = f"Bearer {key}"
+        self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
 
     def get(self, path):
         return self.http.get(path).json()
 
     def metric(self, path, name, **labels):
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(self.http.get(path).text)
-            for sample in family.samples
-            if sample.name == f"paceline_{name}" and labels.items() <= sample.labels.items()
-        )
+        return metric_total(self.http.get(path).text, name, **labels)
 
     def busy_slots(self):
         return [slot for slot in self.get("/slots") if slot["is_processing"]]

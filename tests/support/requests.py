@@ -23,8 +23,11 @@ def chat(text="Hi", **fields):
 class Stream:
     """A streaming request that is queued by the time this returns."""
 
-    def __init__(self, server, body):
-        request = server.http.build_request("POST", CHAT, json=body | {"stream": True})
+    def __init__(self, server, body, headers=None):
+        body = body | {"stream": True}
+        self._open(server, server.http.build_request("POST", CHAT, json=body, headers=headers))
+
+    def _open(self, server, request):
         self.response = server.http.send(request, stream=True)
         assert self.response.status_code == 200, self.response.read()
         self.id = self.response.headers["X-Request-Id"]
@@ -61,6 +64,17 @@ class Stream:
     @property
     def error(self):
         return self.chunks[-1]["error"]
+
+
+class Resumed(Stream):
+    def __init__(self, server, request_id, after=None):
+        headers = {} if after is None else {"Last-Event-ID": str(after)}
+        path = f"/v1/requests/{request_id}/events"
+        self._open(server, server.http.build_request("GET", path, headers=headers))
+
+
+def refusal(response):
+    return response.status_code, response.json()["error"]["code"]
 
 
 def send_on_raw_socket(server, body):

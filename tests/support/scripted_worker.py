@@ -4,6 +4,8 @@ It runs on a thread, where a test can hold its passes, or as a process that a te
 """
 
 import functools
+import os
+import resource
 import sys
 import threading
 import time
@@ -16,9 +18,11 @@ from common.gguf_header import GgufHeader
 from common.vocabulary import Vocabulary
 from tests.support.scripted import ScriptedModel, build_engine, sure_of
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
+from worker.config import Patience
 from worker.link import Link
 from worker.loop import serve
 from worker.naming import new_name
+from worker.process import run_worker
 from worker.slot import Lexicon
 
 MODEL_NAME = "scripted"
@@ -101,13 +105,25 @@ class ScriptedWorker:
         return self
 
     def stop(self):
-        self.link.inbox.close()
+        self.link.close()
         self.release()
         self._thread.join(DEADLINE_SECONDS)
         assert not self._thread.is_alive()
 
 
 if __name__ == "__main__":
-    worker = ScriptedWorker(sys.argv[1], Path(sys.argv[2]), slots=1, lease=1.0)
-    worker.target.during_pass = lambda: time.sleep(0.1)
-    serve(worker.engine, worker.link)
+    worker = ScriptedWorker(sys.argv[1], Path(sys.argv[2]))
+
+    def pace():
+        """A prompt with one of these words does to the process what a native fault would."""
+        prompts = [span.tokens for span in worker.target.passes[-1]]
+        for word, fault in ((" crash", os.abort), (" hang", threading.Event().wait)):
+            (token,) = worker.vocabulary.tokenize(word, parse_control=False)
+            if any(token in tokens for tokens in prompts):
+                fault()
+        time.sleep(0.05)
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    worker.target.during_pass = pace
+    patience = Patience(lease=1.0, stall=2.0, drain=float(sys.argv[3]))
+    run_worker(worker.engine, worker.card, connect(sys.argv[1]), patience)

@@ -1,16 +1,13 @@
 """A worker's figures, exactly, on a fake clock."""
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.processes import metric_total
 from tests.support.scripted import Rig, always_wrong, babble, job, perfect
 
 
 def total(rig, name):
-    families = text_string_to_metric_families(rig.engine.metrics.text())
-    return sum(
-        s.value for family in families for s in family.samples if s.name == f"paceline_{name}"
-    )
+    return metric_total(rig.engine.metrics.text(), name)
 
 
 @pytest.mark.parametrize("clients", [1, 3])

@@ -1,0 +1,28 @@
+"""Tells a long step from a decode loop that has stopped advancing."""
+
+STALL_SECONDS = 60.0
+# A step may also take this many times as long as the longest so far.
+_PATIENCE = 10
+
+
+class Watchdog:
+    """It counts only the time that it has watched. If the whole process was suspended, the loop
+    had no chance to advance either."""
+
+    def __init__(self, stall_seconds: float, longest_tick: float) -> None:
+        self._stall_seconds = stall_seconds
+        self._longest_tick = longest_tick
+        self._looked_at = 0.0
+        self._turn = -1
+        self._longest_step = 0.0
+        self.waited = 0.0
+
+    def is_stalled(self, now: float, turn: int, *, has_work: bool) -> bool:
+        """`turn` counts the rounds of the decode loop."""
+        tick, self._looked_at = min(now - self._looked_at, self._longest_tick), now
+        if has_work and turn == self._turn:
+            self.waited += tick
+        else:
+            self._longest_step = max(self._longest_step, self.waited)
+            self._turn, self.waited = turn, 0.0
+        return self.waited > max(self._stall_seconds, _PATIENCE * self._longest_step)
