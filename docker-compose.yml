@@ -6,6 +6,7 @@ x-paceline: &paceline
   build: .
   init: true
   restart: unless-stopped
+  stop_grace_period: 40s # a drain takes up to 30
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   env_file:
@@ -33,7 +34,10 @@ services:
   gateway:
     <<: *paceline
     command: [gateway, --host, 0.0.0.0, --port, "8080"]
-    environment: *redis
+    environment:
+      <<: *redis
+      # Prometheus's name for it. With no key, it then refuses foreign pages as on loopback.
+      PACELINE_ALLOWED_HOSTS: gateway,${PACELINE_ALLOWED_HOSTS:-}
     ports:
       - ${GATEWAY_ADDRESS:-127.0.0.1:8080}:8080
     healthcheck:

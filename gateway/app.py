@@ -5,6 +5,7 @@ import logging
 from redis import RedisError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -13,42 +14,54 @@ from starlette.types import ASGIApp
 from common.errors import RequestError
 from gateway.control import ControlRoutes
 from gateway.dialects.openai import OpenAiRoutes
-from gateway.dialects.openai_replies import error_body
+from gateway.dialects.openai_replies import FORMS, error_body
+from gateway.guard import Guard
 from gateway.http import JsonResponse
 from gateway.page import page_routes
 from gateway.relay import redis_unavailable
 from gateway.request_log import log_refusal
+from gateway.request_routes import RequestRoutes
 from gateway.service import Service
 
 log = logging.getLogger(__name__)
 
 
-def create_app(service: Service) -> ASGIApp:
+def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
     async def respond(request: Request, cause: Exception) -> Response:
         error = _explain(request, cause)
-        headers = cause.headers if isinstance(cause, HTTPException) else None
+        headers = dict(cause.headers or {}) if isinstance(cause, HTTPException) else {}
+        if error.retry_after:
+            headers["Retry-After"] = str(error.retry_after)
+        if error.status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
         if error.request_id:  # it has been counted and logged, with its outcome
-            headers = {"X-Request-Id": error.request_id}
+            headers["X-Request-Id"] = error.request_id
         elif request.method == "POST":  # probes and polls would drown the rest
             service.metrics.refusals.labels(error.status).inc()
             log_refusal(request.scope["path"], error)
         return JsonResponse(error_body(error), error.status, headers)
 
     handled = (RequestError, HTTPException, RedisError, ClientDisconnect, Exception)
+    access = service.config.access
+    parts = (OpenAiRoutes(service), RequestRoutes(service, FORMS), ControlRoutes(service))
+    guard = Middleware(
+        Guard, access=access, keys=service.keys, is_loopback=is_loopback, refuse=respond
+    )
     app = Starlette(
-        routes=[*OpenAiRoutes(service).routes, *ControlRoutes(service).routes, *page_routes()],
+        routes=[*(route for part in parts for route in part.routes), *page_routes()],
+        middleware=[guard],
         exception_handlers=dict.fromkeys(handled, respond),
     )
-    if not service.config.cors_origins:
+    if not access.cors_origins:
         return app
     # Around the application, not in its stack, so that a page can read a 500 as well.
     return CORSMiddleware(
         app,
-        allow_origins=service.config.cors_origins,
+        allow_origins=access.cors_origins,
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
         allow_private_network=True,
-        expose_headers=["X-Request-Id"],
+        expose_headers=["X-Request-Id", "Retry-After"],
     )
 
 

@@ -14,6 +14,8 @@ from common.errors import RequestError
 from gateway.prompt.pool import EncoderPool
 
 _REFRESH_SECONDS = 1.0
+# Requests that wait for a model share a look at the fleet that is this fresh.
+_FRESH_SECONDS = 0.1
 
 
 class ServedModel(NamedTuple):
@@ -22,15 +24,21 @@ class ServedModel(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, broker: GatewayBroker, encoders: EncoderPool) -> None:
+    def __init__(self, broker: GatewayBroker, encoders: EncoderPool, patience: float) -> None:
+        """A model is expected back for `patience` seconds after its last worker was seen."""
         self.started_at = int(time.time())
         self._broker = broker
         self._encoders = encoders
+        self._patience = patience
         self._cards: dict[str, ModelCard] = {}
         self._models: dict[str, ServedModel] = {}
+        self._present: set[str] = set()  # served, loading or draining
+        self._loading: set[str] = set()
+        self._gone_at: dict[str, float] = {}
         self._named_apart: set[str] = set()
         self._warmed: set[str] = set()
         self._only_other_versions = False
+        self._refreshed_at = 0.0
 
     @property
     def names(self) -> list[str]:
@@ -38,7 +46,7 @@ class Catalog:
 
     async def refresh(self) -> dict[str, ServedModel]:
         fleet = await self._broker.fleet()
-        workers = Counter(worker.card_id for worker in fleet.workers)
+        workers = Counter(worker.card_id for worker in fleet.workers if not worker.is_draining)
         cards = {}
         for card_id in workers:
             if card := self._cards.get(card_id) or await self._broker.card(card_id):
@@ -55,34 +63,66 @@ class Catalog:
         if len(self._models) > 1:
             self._named_apart.update(self._models)
         self._only_other_versions = bool(fleet.other_versions and not fleet.workers)
+
+        now = self._refreshed_at = time.monotonic()
+        present = fleet.loading | {worker.model for worker in fleet.workers}
+        gone_at = self._gone_at | dict.fromkeys(self._present - present, now)
+        self._gone_at = {name: at for name, at in gone_at.items() if now - at < self._patience}
+        self._present, self._loading = present, fleet.loading
         return self._models
 
-    async def find(self, name: str | None) -> ServedModel:
-        """With one model served, any name reaches it, except that of a model which was served
-        beside it: whoever asks for that one does not mean the other."""
+    async def find(self, name: str | None) -> ServedModel | str:
+        """The model for a request, or the name of one that it should wait for."""
+        if time.monotonic() - self._refreshed_at > _FRESH_SECONDS and not self._is_certain(name):
+            self._refreshed_at = time.monotonic()
+            try:
+                await self.refresh()
+            except RedisError:
+                self._refreshed_at = 0.0
+                raise
+        try:
+            return self._route(name)
+        except RequestError:
+            await self.refresh()  # a refusal never rests on an earlier look
+            return self._route(name)
+
+    def _is_certain(self, name: str | None) -> bool:
         models = self._models
-        if name not in models and (len(models) != 1 or name in self._named_apart):
-            models = await self.refresh()
-        if name in self._named_apart and name not in models:
+        is_another = name in self._named_apart or name in self._present or name in self._gone_at
+        return name in models or (len(models) == 1 and not is_another)
+
+    def _route(self, name: str | None) -> ServedModel | str:
+        """With one model served, any name reaches it, except that of a model which is coming, or
+        was served beside it: whoever asks for that one does not mean the other."""
+        models, expected = self._models, self._present | self._gone_at.keys()
+        if name in models:
+            return models[name]
+        if name in expected:
+            return name
+        if name in self._named_apart:
             raise RequestError(f"No worker is serving {name}.", status=503, code="no_worker")
-        if not models:
-            raise self.no_worker()
         if len(models) == 1:
             return next(iter(models.values()))
-        if name is None or name not in models:
+        if models:
             raise RequestError(
                 f"`model` must be one of: {', '.join(sorted(models))}.",
                 param="model",
                 status=404,
                 code="model_not_found",
             )
-        return models[name]
+        if expected:
+            return min(expected)
+        raise self.no_worker()
 
     def no_worker(self) -> RequestError:
         if self._only_other_versions:
             message = "All workers speak another protocol version than this gateway."
+        elif self._loading:
+            message = f"No worker is ready: {', '.join(sorted(self._loading))} is still loading."
+        elif self._present:
+            message = "No worker takes new requests: all are draining."
         else:
-            message = "No worker is serving a model. One may still be loading."
+            message = "No worker is serving a model, and none is loading one."
         return RequestError(message, status=503, code="no_worker")
 
     async def warm(self) -> None:

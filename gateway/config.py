@@ -1,12 +1,37 @@
 """What a gateway is told to do. The flags and defaults behind this are in `paceline.settings`."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SECRET = re.compile(r"[!-~]{1,1024}")  # what a client can send in a header
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    api_keys: tuple[str, ...] = field(repr=False)
+    keys_file: Path | None
+    metrics_key: str | None = field(repr=False)
+    cors_origins: tuple[str, ...]
+    allowed_hosts: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    queue_length: int
+    # The rest are seconds.
+    longest_wait: float | None
+    worker_patience: float
+    redis_patience: float
+    drain: float
+    retention: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatewayConfig:
-    redis_url: str
+    redis_url: str = field(repr=False)
     keep_alive_seconds: float
     sampling_defaults: dict[str, float]  # only those that the operator set
-    cors_origins: tuple[str, ...]
     log_prompts: bool
+    access: Access
+    limits: Limits

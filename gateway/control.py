@@ -1,4 +1,4 @@
-"""The routes that belong to no dialect: stop, status, slots, health and metrics."""
+"""The routes about the fleet: slots, health and metrics."""
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -6,7 +6,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from common.errors import RequestError
 from gateway.fleet_metrics import FleetCollector
 from gateway.http import JsonResponse
 from gateway.service import Service
@@ -17,29 +16,12 @@ class ControlRoutes:
         self._service = service
         self._broker = service.broker
         self.routes = [
-            Route("/v1/requests/{id}", self._status),
-            Route("/v1/requests/{id}/stop", self._stop, methods=["POST"]),
             Route("/slots", self._slots),
             Route("/health", self._health),
             Route("/livez", self._live),
             Route("/metrics", self._metrics),
             Route("/metrics/fleet", self._fleet_metrics),
         ]
-
-    async def _stop(self, request: Request) -> Response:
-        await self._broker.cancel(request.path_params["id"])
-        return await self._status(request)
-
-    async def _status(self, request: Request) -> Response:
-        record = await self._broker.status(request.path_params["id"])
-        if record is None:
-            raise RequestError(
-                "No request has this id, or it ended too long ago.",
-                param="id",
-                status=404,
-                code="request_not_found",
-            )
-        return JsonResponse(record)
 
     async def _slots(self, request: Request) -> Response:
         fleet = await self._broker.fleet()
@@ -54,6 +36,7 @@ class ControlRoutes:
         )
 
     async def _health(self, request: Request) -> Response:
+        self._service.refuse_if_draining()
         catalog = self._service.catalog
         if not await catalog.refresh():
             raise catalog.no_worker()

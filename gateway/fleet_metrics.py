@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
@@ -21,6 +21,12 @@ class FleetCollector(Collector):
         yield from self._by_model()
         yield from self._by_worker()
         yield from self._published()
+        tokens = CounterMetricFamily(
+            f"{PREFIX}key_tokens", "Tokens of each key's ended requests", labels=["key", "kind"]
+        )
+        for labels, count in sorted(self._fleet.key_tokens.items()):
+            tokens.add_metric(labels, count)
+        yield tokens
 
     def _by_model(self) -> Iterator[Metric]:
         workers = Counter(worker.model for worker in self._fleet.workers)

@@ -1,20 +1,14 @@
-"""HTTP mechanics that all dialects share: reading JSON, streaming, and noticing a disconnect."""
+"""HTTP mechanics that all dialects share: JSON, streaming, and noticing a disconnect."""
 
 import asyncio
-import codecs
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 import anyio
 import msgspec
-from sse_starlette import EventSourceResponse, ServerSentEvent
-from starlette.requests import Request
+from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
-
-from common.errors import RequestError
-
-MAX_BODY_BYTES = 8 * 2**20
 
 
 class JsonResponse(Response):
@@ -24,37 +18,18 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
 
-async def read_json_object(request: Request) -> dict[str, Any]:
-    """Any content type will do: `curl -d` sends JSON as a form."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            limit = MAX_BODY_BYTES // 2**20
-            raise RequestError(f"The body is over {limit} MiB.", status=413, code="body_too_large")
-    try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"The body is not a JSON object in UTF-8: {error}") from None
-    except RecursionError:
-        raise RequestError("The body is nested too deeply.") from None
-
-
-class _KeepAlive(ServerSentEvent):
-    def encode(self) -> bytes:
-        return b":\n\n"  # some clients stall on a comment that has any text
-
-
 def event_stream(
-    payloads: AsyncIterator[bytes], headers: dict[str, str], keep_alive_seconds: float
+    frames: AsyncIterator[bytes],
+    headers: dict[str, str],
+    keep_alive_seconds: float,
+    keep_alive: bytes = b":\n\n",  # some clients stall on a comment that has any text
 ) -> Response:
-    """`data:` lines and LF only: clients in wide use fail on CRLF and on `id:` lines."""
     return EventSourceResponse(
-        (b"data: " + payload + b"\n\n" async for payload in payloads),
+        frames,
         headers=headers,
         sep="\n",
         ping=keep_alive_seconds,
-        ping_message_factory=_KeepAlive,
+        ping_message_factory=lambda: keep_alive,  # type: ignore[arg-type,return-value]
     )
 
 

@@ -9,7 +9,7 @@ from common.messages import FinishReason
 from common.metrics import PREFIX, Metrics
 
 _OUTCOMES = (*get_args(FinishReason), "disconnect", "error")
-_ERROR_STATUSES = (400, 404, 405, 409, 413, 500, 503)
+_ERROR_STATUSES = (400, 401, 403, 404, 405, 409, 413, 429, 500, 503)
 
 
 class GatewayMetrics(Metrics):
@@ -31,6 +31,7 @@ class GatewayMetrics(Metrics):
         self.inter_token = histogram(
             "inter_token_latency_seconds", "Between two steps of a reply", "model"
         )
+        self.resumes = counter("resumes", "Readers that came by the events route", "model")
         self._duration = histogram("e2e_request_latency_seconds", "From arrival to end", "model")
         self._requests = counter("requests", "Queued requests that have ended", "model", "outcome")
         for status in _ERROR_STATUSES:
@@ -40,6 +41,7 @@ class GatewayMetrics(Metrics):
         for model in models:
             for metric in (self.open_requests, self.first_token, self.inter_token, self._duration):
                 metric.labels(model)
+            self.resumes.labels(model)
             for outcome in _OUTCOMES:
                 self._requests.labels(model, outcome)
 

@@ -1,4 +1,4 @@
-"""Brings each open request its events, from one Redis subscription for the whole process.
+"""Brings each reader its request's events, from one Redis subscription for the whole process.
 
 Published messages are the fast path and may be lost. The request's stream in Redis is the truth,
 and is read whenever a message is seen, or suspected, to be missing.
@@ -7,19 +7,22 @@ and is read whenever a message is seen, or suspected, to be missing.
 import asyncio
 import logging
 import time
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import anyio
 from redis import RedisError
 
-from common.broker.gateway_side import Delivery, GatewayBroker
+from common.broker.gateway_side import Delivery, GatewayBroker, Reading, Sighting
 from common.errors import RequestError
-from common.messages import Event
+from common.messages import Event, Tokens
+from gateway.config import Limits
 
 _WATCH_SECONDS = 0.5
 _RECONNECT_SECONDS = 0.2
-# Open requests end with an error once Redis has been away for this long.
-PATIENCE_SECONDS = 10.0
+# Redis does nothing else while it runs a script, so one call looks at only so many requests.
+_WATCH_BATCH = 100
 
 log = logging.getLogger(__name__)
 
@@ -28,94 +31,164 @@ def redis_unavailable() -> RequestError:
     return RequestError("The gateway cannot reach Redis.", status=503, code="redis_unavailable")
 
 
+def request_lost(message: str = "The request was lost from Redis.") -> RequestError:
+    return RequestError(message, status=503, code="request_lost")
+
+
 class Mailbox:
-    """One request's events, in order and each once. It never blocks the relay, so a slow reader
+    """One reader's events, in order and each once. It never blocks the relay, so a slow reader
     delays nobody; the length of a reply bounds it."""
 
-    def __init__(self) -> None:
+    def __init__(self, request_id: str, reader: str) -> None:
+        self.request_id = request_id
+        self.reader = reader
         self.last_number = 0
-        self._items = asyncio.Queue[Event | RequestError]()
+        self.heard_at = time.monotonic()
+        self.is_queued = False
+        self.has_ending = False  # from Redis
+        self.error: RequestError | None = None  # from this gateway
+        self._events = deque[Event]()
+        self._changed = asyncio.Event()
+
+    @property
+    def is_closed(self) -> bool:
+        return self.has_ending or self.error is not None
 
     def offer(self, delivery: Delivery) -> None:
-        if delivery.number == self.last_number + 1:
+        if delivery.number == self.last_number + 1 and not self.is_closed:
             self.last_number += 1
-            self._items.put_nowait(delivery.event)
+            self.has_ending = not isinstance(delivery.event, Tokens)
+            self._events.append(delivery.event)
+            self._changed.set()
 
     def fail(self, error: RequestError) -> None:
-        self._items.put_nowait(error)
+        if not self.is_closed:
+            self.error = error
+            self._changed.set()
 
     async def next(self) -> Event:
-        item = await self._items.get()
-        if isinstance(item, RequestError):
-            raise item
-        return item
+        while not self._events:
+            if self.error:
+                raise self.error
+            self._changed.clear()
+            await self._changed.wait()
+        return self._events.popleft()
 
 
 class Relay:
-    def __init__(self, broker: GatewayBroker, patience: float = PATIENCE_SECONDS) -> None:
+    def __init__(self, broker: GatewayBroker, limits: Limits) -> None:
         self._broker = broker
-        self._patience = patience
-        self._mailboxes: dict[str, Mailbox] = {}
-        self._unsent_cancels: set[str] = set()
+        self._limits = limits
+        self._mailboxes: dict[str, list[Mailbox]] = {}
+        self._unsent_leaves: set[Mailbox] = set()
         self._watch_now = asyncio.Event()
+        self._subscription = anyio.CancelScope()
+        self._unheard_looks = 0
 
-    def open(self, request_id: str) -> Mailbox:
-        mailbox = self._mailboxes[request_id] = Mailbox()
-        return mailbox
+    def open(self, mailbox: Mailbox) -> None:
+        """Once Redis lists its reader."""
+        self._mailboxes.setdefault(mailbox.request_id, []).append(mailbox)
 
-    def close(self, request_id: str) -> None:
-        self._mailboxes.pop(request_id, None)
-
-    async def abandon(self, request_id: str) -> None:
-        """Cancels a request that nobody reads any more: now, or when Redis is back."""
-        try:
-            await self._broker.cancel(request_id, abandon=True)
-        except RedisError:
-            self._unsent_cancels.add(request_id)
+    async def close(self, mailbox: Mailbox) -> None:
+        """Tells Redis that a reader has gone: now, or when Redis is back."""
+        if mailbox in (others := self._mailboxes.get(mailbox.request_id, [])):
+            others.remove(mailbox)
+            if not others:
+                del self._mailboxes[mailbox.request_id]
+        if not mailbox.has_ending:
+            try:
+                await self._broker.leave(mailbox.request_id, mailbox.reader)
+            except RedisError:
+                self._unsent_leaves.add(mailbox)
 
     def fail_all(self, error: RequestError) -> None:
-        for mailbox in self._mailboxes.values():
+        for mailbox in self._waiting():
             mailbox.fail(error)
 
     async def listen(self) -> None:
         while True:
-            with suppress(RedisError):
-                async for delivery in self._broker.deliveries():
-                    if delivery is None:
-                        self._watch_now.set()
-                    elif mailbox := self._mailboxes.get(delivery.request_id):
-                        mailbox.offer(delivery)
-                        if delivery.number > mailbox.last_number:
-                            self._watch_now.set()
+            with suppress(RedisError), anyio.CancelScope() as self._subscription:
+                async for deliveries in self._broker.deliveries():
+                    self._deliver(deliveries)
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def watch(self) -> None:
-        """Makes sure that no open request hangs, whatever has died or been lost."""
+        """Makes sure that no reader hangs, whatever has died or been lost."""
         last_answer = time.monotonic()
         while True:
             with anyio.move_on_after(_WATCH_SECONDS):
                 await self._watch_now.wait()
             self._watch_now.clear()
             try:
-                await self._look_after_requests()
+                await self._look_after_readers()
                 last_answer = time.monotonic()
             except RedisError as error:
-                if self._mailboxes and time.monotonic() - last_answer > self._patience:
-                    log.warning("ending %d requests: %s", len(self._mailboxes), error)
+                is_too_long = time.monotonic() - last_answer > self._limits.redis_patience
+                if is_too_long and (count := len(list(self._waiting()))):
+                    log.warning("ending %d requests: %s", count, error)
                     self.fail_all(redis_unavailable())
 
-    async def _look_after_requests(self) -> None:
-        for request_id in list(self._unsent_cancels):
-            await self._broker.cancel(request_id, abandon=True)
-            self._unsent_cancels.remove(request_id)
-        mailboxes = dict(self._mailboxes)
-        if not mailboxes:
+    async def catch_up(self, mailboxes: Sequence[Mailbox]) -> None:
+        readings = [Reading(box.request_id, box.reader, box.last_number) for box in mailboxes]
+        were_queued = [mailbox.is_queued for mailbox in mailboxes]
+        try:
+            is_subscribed, sightings = await self._broker.watch(
+                readings, self._limits.worker_patience
+            )
+        finally:
+            # The call lists each reader again, perhaps just after it had left.
+            self._unsent_leaves.update(
+                box for box in mailboxes if box not in self._mailboxes.get(box.request_id, ())
+            )
+        for mailbox, sighting, was_queued in zip(mailboxes, sightings, were_queued, strict=True):
+            mailbox.heard_at = time.monotonic()
+            for delivery in sighting.missed:
+                mailbox.offer(delivery)
+            if _is_lost(sighting, mailbox.last_number, was_queued):
+                mailbox.fail(request_lost())
+        if is_subscribed:
+            self._unheard_looks = 0
+
+    def _deliver(self, deliveries: list[Delivery]) -> None:
+        now = time.monotonic()
+        for delivery in deliveries:
+            for mailbox in self._mailboxes.get(delivery.request_id, ()):
+                mailbox.offer(delivery)
+                mailbox.heard_at = now
+                if delivery.number > mailbox.last_number:
+                    self._suspect(mailbox)
+        if not deliveries:
+            self._unheard_looks = 0
+            for mailbox in self._waiting():
+                self._suspect(mailbox)
+
+    def _suspect(self, mailbox: Mailbox) -> None:
+        if not mailbox.is_closed:
+            mailbox.heard_at = 0.0
+            self._watch_now.set()
+
+    def _waiting(self) -> Iterator[Mailbox]:
+        return (box for boxes in self._mailboxes.values() for box in boxes if not box.is_closed)
+
+    async def _look_after_readers(self) -> None:
+        for mailbox in list(self._unsent_leaves):
+            await self._broker.leave(mailbox.request_id, mailbox.reader)
+            self._unsent_leaves.discard(mailbox)
+        if not self._mailboxes:
             return
-        numbers = await self._broker.watch(list(mailboxes))
-        for (request_id, mailbox), number in zip(mailboxes.items(), numbers, strict=True):
-            if number is not None and number > mailbox.last_number:
-                for delivery in await self._broker.events_after(request_id, mailbox.last_number):
-                    mailbox.offer(delivery)
-            if number is None or number > mailbox.last_number:
-                lost = "The request was lost from Redis."
-                mailbox.fail(RequestError(lost, status=503, code="request_lost"))
+        lately = time.monotonic() - _WATCH_SECONDS / 2
+        quiet = [mailbox for mailbox in self._waiting() if mailbox.heard_at < lately]
+        self._unheard_looks += 1
+        # Even with none, since the call renews this gateway's lease.
+        for start in range(0, len(quiet) or 1, _WATCH_BATCH):
+            await self.catch_up(quiet[start : start + _WATCH_BATCH])
+        if self._unheard_looks > 2:
+            # The subscription waits on a server that has been replaced, or on a dead connection.
+            self._unheard_looks = 0
+            self._subscription.cancel()
+
+
+def _is_lost(sighting: Sighting, last_number: int, was_queued: bool) -> bool:
+    """Whether nothing more will come. After `missed`, a finished request's ending must be in."""
+    is_gone = sighting.state in ("", "finished") or (was_queued and sighting.state == "preparing")
+    return is_gone or sighting.last_number > last_number

@@ -3,30 +3,43 @@
 import time
 from collections.abc import AsyncIterator
 
+import msgspec
+
 from common.errors import RequestError
-from common.messages import Failed, Finished, Job, Tokens
+from common.messages import Failed, Finished, Tokens, extend_digest
 from gateway.metrics import GatewayMetrics
-from gateway.relay import Mailbox
+from gateway.relay import Mailbox, request_lost
 
 _STATUS = {"worker_error": 500, "context_length_exceeded": 400}
+REWRITTEN = "Redis lost a part of this reply, and the rest does not join up with what was sent."
+
+
+class View(msgspec.Struct, frozen=True, kw_only=True):
+    """How a reply is shown. It is stored with the request, so any gateway shows it alike."""
+
+    form: str = "chat"
+    created: int = 0
+    include_usage: bool = False
+    has_origins: bool = False
+    has_event_ids: bool = False
 
 
 class Reply:
     def __init__(
-        self, job: Job, model: str, mailbox: Mailbox, metrics: GatewayMetrics, arrived_at: float
+        self, request_id: str, model: str, view: View, prompt_tokens: int, mailbox: Mailbox
     ) -> None:
-        self.id = job.id
+        self.id = request_id
         self.model = model
-        self.created = int(time.time())
-        self.has_origins = job.token_origins
-        self.prompt_tokens = len(job.prompt)
+        self.view = view
+        self.prompt_tokens = prompt_tokens
         self.completion_tokens = 0
+        self.digest = 0  # of the text so far
         self.first_token_seconds: float | None = None
         self.ending: Finished | RequestError | None = None
-        self.has_ended_in_redis = False
+        self.is_final = False  # the ending is the request's own, and not this reader's alone
         self._mailbox = mailbox
-        self._metrics = metrics
-        self._last_token_at = arrived_at
+        self._last_token_at = 0.0
+        self._metrics: GatewayMetrics | None = None
 
     @property
     def outcome(self) -> str:
@@ -35,28 +48,46 @@ class Reply:
             return "disconnect"
         return self.ending.reason if isinstance(self.ending, Finished) else "error"
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether all of it is at hand."""
+        return self._mailbox.has_ending
+
+    def time_tokens(self, metrics: GatewayMetrics, arrived_at: float) -> None:
+        self._metrics, self._last_token_at = metrics, arrived_at
+
     async def events(self) -> AsyncIterator[Tokens | Finished]:
         """What each step added, and then the ending. A failure is raised as a `RequestError`."""
         try:
             while isinstance(event := await self._mailbox.next(), Tokens):
+                self._check(extend_digest(self.digest, event.text), event.digest)
                 if event.ids:
                     self._count(event)
                 if event.text or event.origins:
                     yield event
-            self.has_ended_in_redis = True
             if isinstance(event, Failed):
+                self.is_final = True
                 status = _STATUS.get(event.code, 503)
                 raise RequestError(event.message, status=status, code=event.code)
+            self._check(self.digest, event.digest)
         except RequestError as error:
             # A copy, since one error may end many requests.
             self.ending = RequestError(
                 error.message, status=error.status, code=error.code, request_id=self.id
             )
             raise self.ending from None
-        self.ending = event
+        self.ending, self.is_final = event, True
         yield event
 
+    def _check(self, ours: int, workers: int | None) -> None:
+        if workers not in (None, ours):
+            raise request_lost(REWRITTEN)
+        self.digest = ours
+
     def _count(self, event: Tokens) -> None:
+        self.completion_tokens += len(event.ids)
+        if self._metrics is None:
+            return
         now = time.monotonic()
         seconds, self._last_token_at = now - self._last_token_at, now
         if self.first_token_seconds is None:
@@ -64,4 +95,3 @@ class Reply:
             self._metrics.first_token.labels(self.model).observe(seconds)
         else:
             self._metrics.inter_token.labels(self.model).observe(seconds)
-        self.completion_tokens += len(event.ids)

@@ -1,5 +1,6 @@
 """A request as the gateway sees it, whatever API it came in, and its completion into a job."""
 
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,9 +8,12 @@ from typing import Any
 
 import msgspec
 
+from common.broker.gateway_side import Priority
 from common.card import ModelCard
 from common.errors import RequestError
 from common.messages import Job, Sampling
+
+REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 # For what neither the request, the gateway's flags nor the model's file sets.
 FALLBACK_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
@@ -45,6 +49,11 @@ def too_long(prompt: Prompt, count: str, limit: int) -> RequestError:
     )
 
 
+def request_not_found() -> RequestError:
+    message = "No request has this id, or it ended too long ago."
+    return RequestError(message, param="id", status=404, code="request_not_found")
+
+
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
     id: str
@@ -56,6 +65,8 @@ class GenerationRequest:
     ignore_eos: bool = False
     prediction: Prediction | None = None
     token_origins: bool = False
+    priority: Priority = "interactive"
+    grace_seconds: float = 0.0  # how long it goes on with no reader
 
     def to_job(
         self,

@@ -1,4 +1,4 @@
-"""One log line for each request that ends or is refused.
+"""One log line for each request that ends or is refused, and for each resume.
 
 The facts travel as the record's `fields`, for the formatter to write as text or JSON. An error's
 message is left out, since it can quote the prompt.
@@ -9,6 +9,7 @@ from typing import Any
 
 from common.errors import RequestError
 from common.messages import Finished
+from gateway.keys import Caller
 from gateway.reply import Reply
 from gateway.request import ChatPrompt, Prompt
 
@@ -17,7 +18,9 @@ _LONGEST_PATH = 200
 log = logging.getLogger(__name__)
 
 
-def log_reply(reply: Reply, seconds: float, prompt: Prompt | None) -> None:
+def log_reply(
+    kind: str, reply: Reply, caller: Caller, seconds: float, prompt: Prompt | None = None
+) -> None:
     fields: dict[str, Any] = {
         "id": reply.id,
         "model": reply.model,
@@ -37,9 +40,11 @@ def log_reply(reply: Reply, seconds: float, prompt: Prompt | None) -> None:
         case RequestError(code=code):
             fields["error"] = code
     fields |= {name: round(1000 * time, 1) for name, time in durations.items() if time is not None}
+    if caller.name:
+        fields["key"] = caller.name
     if prompt:
         fields["prompt"] = prompt.messages if isinstance(prompt, ChatPrompt) else prompt.text
-    log.info("request", extra={"fields": fields})
+    log.info(kind, extra={"fields": fields})
 
 
 def log_refusal(path: str, error: RequestError) -> None:

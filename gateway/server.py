@@ -1,13 +1,21 @@
-"""Runs the gateway under uvicorn."""
+"""Runs the gateway under uvicorn, and drains it on a signal."""
 
+import gc
+import ipaddress
 import logging
+import math
+import resource
+import signal
 import socket
+import time
+from contextlib import suppress
+from types import FrameType
 
 import uvicorn
 import uvloop
 from sse_starlette.sse import AppStatus
 
-from common.broker.connection import connect
+from common.broker.connection import connect_for_serving
 from common.errors import SetupError
 from gateway.app import create_app
 from gateway.config import GatewayConfig
@@ -15,15 +23,18 @@ from gateway.service import Service
 
 _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 3
+# The kernel drops a client that has taken no data for this long, which is then a disconnect.
+_DEAF_CLIENT_SECONDS = 120
+_MOST_FILES = 2**16
 
 log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, *, is_loopback: bool) -> None:
         super().__init__(
             uvicorn.Config(
-                create_app(service),
+                create_app(service, is_loopback=is_loopback),
                 http="httptools",
                 ws="none",
                 lifespan="off",
@@ -34,9 +45,24 @@ class _Server(uvicorn.Server):
             )
         )
         self._service = service
+        self._leave_by = math.inf
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGINT, or a second signal, leaves no time to finish."""
+        service = self._service
+        is_gentle = sig == signal.SIGTERM and not service.is_draining
+        self._leave_by = time.monotonic() + (service.config.limits.drain if is_gentle else 0)
+        service.is_draining = True
+        if is_gentle and service.readers:
+            log.info("draining, for at most %g s", service.config.limits.drain)
+
+    async def on_tick(self, counter: int) -> bool:
+        """The port stays open during a drain, for Stop and for the health check."""
+        is_drained = self._service.is_draining and not self._service.readers
+        return await super().on_tick(counter) or is_drained or time.monotonic() >= self._leave_by
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.shut_down()
+        self._service.cut_off()
         await super().shutdown(sockets)
 
 
@@ -62,21 +88,36 @@ def url_of(listener: socket.socket) -> str:
 
 
 def run_gateway(config: GatewayConfig, listener: socket.socket) -> None:
-    connect(config.redis_url).close()
+    connect_for_serving(config.redis_url).close()
+    service = Service(config)
+    _make_room_for_streams(listener)
     try:
         listener.listen(_BACKLOG)
     except OSError as error:
         raise _cannot_listen(url_of(listener), error) from None
     # Left to itself, sse-starlette would end streams at shutdown as if they were complete.
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
+    is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if not (is_loopback or service.keys.is_required):
+        log.warning("anyone who reaches this port can use the models: see --api-key and --keys")
     log.info("listening on %s", url_of(listener))
-    uvloop.run(_serve(config, listener))
+    uvloop.run(_serve(_Server(service, is_loopback=is_loopback), service, listener))
 
 
-async def _serve(config: GatewayConfig, listener: socket.socket) -> None:
-    service = Service(config)
+def _make_room_for_streams(listener: socket.socket) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+    with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it
+        milliseconds = 1000 * _DEAF_CLIENT_SECONDS
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+    gc.freeze()  # a full collection stalls every stream, so it is spared what start-up made
+
+
+async def _serve(server: _Server, service: Service, listener: socket.socket) -> None:
     async with service.running():
-        await _Server(service).serve([listener])
+        await server.serve([listener])
 
 
 def _cannot_listen(where: str, error: Exception) -> SetupError:

@@ -14,8 +14,11 @@ from common.errors import SetupError
 from paceline import commands, flags
 from paceline.logs import set_up_logging
 from paceline.settings import (
+    AccessSettings,
+    AdmissionSettings,
     BenchSettings,
     CacheSettings,
+    DrainSettings,
     GatewaySettings,
     LogSettings,
     RedisSettings,
@@ -32,15 +35,17 @@ class _Command(NamedTuple):
     settings: tuple[type, ...]
 
 
+_GATEWAY = (GatewaySettings, AccessSettings, AdmissionSettings)
+_SERVING = (DrainSettings, RedisSettings)
 _COMMANDS = {
     "up": _Command(
         "run Redis, a gateway and workers on this machine",
         commands.up,
-        (WorkerSettings, UpSettings, GatewaySettings, RedisSettings, CacheSettings),
+        (WorkerSettings, UpSettings, *_GATEWAY, *_SERVING, CacheSettings),
     ),
-    "gateway": _Command("run a gateway alone", commands.gateway, (GatewaySettings, RedisSettings)),
+    "gateway": _Command("run a gateway alone", commands.gateway, (*_GATEWAY, *_SERVING)),
     "worker": _Command(
-        "run a worker alone", commands.worker, (WorkerSettings, RedisSettings, CacheSettings)
+        "run a worker alone", commands.worker, (WorkerSettings, *_SERVING, CacheSettings)
     ),
     "status": _Command("show the fleet", commands.status, (StatusSettings, RedisSettings)),
     "pull": _Command("fetch a model and print its GGUF's path", commands.pull, (CacheSettings,)),
@@ -83,9 +88,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if unknown:
         groups = _COMMANDS[arguments.command].settings
         known = [s for g in groups for flag in flags.flags_of(g).values() for s in flag.spellings]
-        near = difflib.get_close_matches(unknown[0].partition("=")[0], known, n=1, cutoff=0.75)
+        word = unknown[0].partition("=")[0]  # its value may be a secret
+        near = difflib.get_close_matches(word, known, n=1, cutoff=0.75)
         hint = f"did you mean {near[0]}?" if near else f"see `paceline {arguments.command} --help`"
-        raise SetupError(f"{arguments.command} does not take {unknown[0]}; {hint}")
+        raise SetupError(f"{arguments.command} does not take {word}; {hint}")
     return arguments
 
 

@@ -9,8 +9,11 @@ from typing import TypeVar
 
 from paceline import flags
 from paceline.settings import (
+    AccessSettings,
+    AdmissionSettings,
     BenchSettings,
     CacheSettings,
+    DrainSettings,
     GatewaySettings,
     LogSettings,
     RedisSettings,
@@ -28,6 +31,7 @@ def _read(settings: type[_Settings], arguments: Namespace) -> _Settings:
 
 def up(arguments: Namespace) -> None:
     from common.broker.connection import connect
+    from gateway.keys import KeyRing
     from gateway.server import bind
     from paceline.redis_server import find_redis_server
     from paceline.up import Stack
@@ -38,6 +42,9 @@ def up(arguments: Namespace) -> None:
     redis = _read(RedisSettings, arguments)
     redis_url = redis.url if redis.redis_url else None
     # What fails at once is tried before the models, whose first fetch takes minutes.
+    access, drain = _read(AccessSettings, arguments), _read(DrainSettings, arguments).drain_timeout
+    _read(AdmissionSettings, arguments)
+    KeyRing((), access.keys_file)
     listener = bind(network.host, network.port)
     if redis_url:
         connect(redis_url).close()
@@ -46,24 +53,24 @@ def up(arguments: Namespace) -> None:
     worker_config(settings, cache)
 
     variables = {"PACELINE_THREADS": str(settings.threads or max(usable_cores() // workers, 1))}
-    for group in (WorkerSettings, GatewaySettings, CacheSettings, LogSettings):
+    gateways = (GatewaySettings, AccessSettings, AdmissionSettings)
+    for group in (WorkerSettings, *gateways, DrainSettings, CacheSettings, LogSettings):
         variables = flags.given_as_variables(group, arguments) | variables
-    Stack(listener, redis_url, variables).run(workers)
+    stack = Stack(listener, redis_url, variables, drain)
+    stack.run(workers, needs_key=bool(access.api_keys or access.keys_file))
 
 
 def gateway(arguments: Namespace) -> None:
-    from gateway.config import GatewayConfig
-    from gateway.request import FALLBACK_SAMPLING
     from gateway.server import bind, run_gateway
+    from paceline.gateway_config import gateway_config
 
     settings = _read(GatewaySettings, arguments)
-    given = {name: getattr(settings, name) for name in FALLBACK_SAMPLING}
-    config = GatewayConfig(
-        redis_url=_read(RedisSettings, arguments).url,
-        keep_alive_seconds=settings.keep_alive,
-        sampling_defaults={name: value for name, value in given.items() if value is not None},
-        cors_origins=settings.cors_origins or (),
-        log_prompts=settings.log_prompts,
+    config = gateway_config(
+        settings,
+        _read(AccessSettings, arguments),
+        _read(AdmissionSettings, arguments),
+        _read(RedisSettings, arguments).url,
+        _read(DrainSettings, arguments).drain_timeout,
     )
     if settings.listen_fd is None:
         run_gateway(config, bind(settings.host, settings.port))
@@ -73,13 +80,20 @@ def gateway(arguments: Namespace) -> None:
 
 
 def worker(arguments: Namespace) -> None:
-    from common.broker.connection import connect
-    from paceline.worker_config import worker_config
-    from worker.startup import run_worker
+    from common.broker.connection import connect_for_serving
+    from common.broker.worker_side import loading
+    from paceline.worker_config import model_name, worker_config
+    from worker.config import Patience
+    from worker.process import run_worker
+    from worker.startup import load
 
     settings, cache = _read(WorkerSettings, arguments), _read(CacheSettings, arguments).cache
-    client = connect(_read(RedisSettings, arguments).url)
-    run_worker(worker_config(settings, cache), client)
+    drain = _read(DrainSettings, arguments).drain_timeout
+    client = connect_for_serving(_read(RedisSettings, arguments).url)
+    with loading(client, model_name(settings)):
+        engine, card = load(worker_config(settings, cache))
+    patience = Patience(lease=settings.lease, stall=settings.stall_timeout, drain=drain)
+    run_worker(engine, card, client, patience)
 
 
 def status(arguments: Namespace) -> None:
@@ -89,7 +103,8 @@ def status(arguments: Namespace) -> None:
     if redis.redis_url and not (arguments.url or arguments.port):
         look = partial(from_redis, redis.url)
     else:
-        look = partial(from_gateway, arguments.url or f"127.0.0.1:{settings.port}")
+        key = settings.metrics_key or next(iter(settings.api_keys or ()), None)
+        look = partial(from_gateway, arguments.url or f"127.0.0.1:{settings.port}", key)
     if settings.watch:
         watch(look)
     show(look, require_local=settings.require_local)

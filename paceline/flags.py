@@ -25,6 +25,7 @@ class Flag:
     default: str | None
     help: str
     bare: str | None  # the value that the flag has when none follows it
+    is_secret: bool
 
     @property
     def long(self) -> str:
@@ -42,9 +43,10 @@ def setting(
     default: str | None,
     help: str,
     bare: str | None = None,
+    is_secret: bool = False,
 ) -> Any:
     """A dataclass field. `parse` raises ValueError with what it expected."""
-    flag = Flag(tuple(spellings.split()), metavar, parse, default, help, bare)
+    flag = Flag(tuple(spellings.split()), metavar, parse, default, help, bare, is_secret)
     return dataclasses.field(metadata={"flag": flag})
 
 
@@ -82,7 +84,8 @@ def resolve(
         try:
             values[name] = None if text is None else flag.parse(text)
         except ValueError as expected:
-            raise SetupError(f"{source} must be {expected}, not {text!r}") from None
+            given = "" if flag.is_secret else f", not {text!r}"
+            raise SetupError(f"{source} must be {expected}{given}") from None
     return settings(**values)
 
 

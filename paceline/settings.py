@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
+from gateway.config import SECRET
 from paceline.flags import choice, expand, not_empty, number, setting, switch, word_or
 from worker.config import KV_TYPES, FlashAttention, Speculate
 
@@ -20,6 +21,7 @@ _layers = word_or({"all": -1, "auto": -1}, number(int, -1, 2**31 - 1))
 _size = number(int, 1, 2**31 - 1)
 _fraction = number(float, 0, 1)
 _port = number(int, 0, 65535)
+_seconds = number(float, 0, 10**7)
 
 
 def _path(text: str) -> Path:
@@ -39,6 +41,29 @@ def _split(text: str) -> tuple[float, ...]:
     except ValueError:
         pass
     raise ValueError("proportions such as 3,1")
+
+
+def _secret(text: str) -> str:
+    if not SECRET.fullmatch(text.strip()):
+        raise ValueError("ASCII with no spaces, and not empty")
+    return text.strip()
+
+
+def _secrets(text: str) -> tuple[str, ...]:
+    return tuple(map(_secret, text.strip().removesuffix(",").split(",")))
+
+
+def _hosts(text: str) -> tuple[str, ...]:
+    return tuple(_host(part) for part in re.split(r"[,\s]+", text) if part)
+
+
+def _host(text: str) -> str:
+    """The bare name, as it is compared with a Host header."""
+    with suppress(ValueError):
+        name = urlsplit(text if "://" in text else f"//{text}").hostname
+        if name and (name == "*" or "*" not in name):
+            return name.removesuffix(".").encode("idna").decode()
+    raise ValueError("*, or names such as llm.example,gateway")
 
 
 def _origins(text: str) -> tuple[str, ...]:
@@ -74,7 +99,8 @@ class RedisSettings:
         "URL",
         not_empty,
         None,
-        f"the fleet's Redis; without it `up` starts a private one, and others use {LOCAL_REDIS}",
+        "the fleet's Redis, as redis://, rediss://, unix:// or redis+sentinel://; without it `up` "
+        f"starts a private one, and others use {LOCAL_REDIS}",
     )
     redis_password: str | None = setting(
         "--redis-password", "TEXT", str, None, "its password, which needs no escaping here"
@@ -106,9 +132,6 @@ class CacheSettings:
 class GatewaySettings:
     host: str = setting("--host", "HOST", not_empty, "127.0.0.1", "the address to listen on")
     port: int = setting("--port", "PORT", _port, "8080", "0 takes a free port")
-    cors_origins: tuple[str, ...] | None = setting(
-        "--cors-origins", "A,B", _origins, None, "other sites whose pages may call the API, or *"
-    )
     log_prompts: bool = setting(
         "--log-prompts", None, switch, "false", "put each request's prompt in its log line"
     )
@@ -131,6 +154,67 @@ class GatewaySettings:
     min_p: float | None = setting("--min-p", "P", _fraction, None, "likewise; 0.05")
     # How `up` hands its socket to the gateway, so that the port stays taken across a restart.
     listen_fd: int | None = setting("--listen-fd", "FD", number(int, 0), None, "")
+
+
+@dataclass(frozen=True)
+class AccessSettings:
+    api_keys: tuple[str, ...] | None = setting(
+        "--api-key", "KEY,KEY", _secrets, None, "keys that clients must send", is_secret=True
+    )
+    keys_file: Path | None = setting(
+        "--keys", "FILE", _path, None, "a TOML file of named keys, reloaded when it changes"
+    )
+    metrics_key: str | None = setting(
+        "--metrics-key", "KEY", _secret, None, "the only key for the metrics", is_secret=True
+    )
+    cors_origins: tuple[str, ...] | None = setting(
+        "--cors-origins", "A,B", _origins, None, "other sites whose pages may call the API, or *"
+    )
+    allowed_hosts: tuple[str, ...] | None = setting(
+        "--allowed-hosts",
+        "A,B",
+        _hosts,
+        None,
+        "with no key, the names by which it may be reached besides localhost and addresses, or *",
+    )
+
+
+@dataclass(frozen=True)
+class AdmissionSettings:
+    max_queue: int = setting(
+        "--max-queue", "N", _size, "1024", "a request that would have N ahead of it gets a 429"
+    )
+    max_wait: float = setting(
+        "--max-wait", "SECONDS", _seconds, "600", "for a slot, or a loading model; 0 for no limit"
+    )
+    worker_patience: float = setting(
+        "--worker-patience",
+        "SECONDS",
+        _seconds,
+        "20",
+        "how long requests wait after their model's last worker has gone, if none is loading",
+    )
+    redis_patience: float = setting(
+        "--redis-patience",
+        "SECONDS",
+        number(float, 0, 100),
+        "45",
+        "how long requests wait for a Redis that is away",
+    )
+    retention: float = setting(
+        "--retention",
+        "SECONDS",
+        number(float, 1, 10**7),
+        "300",
+        "how long an ended reply stays in Redis",
+    )
+
+
+@dataclass(frozen=True)
+class DrainSettings:
+    drain_timeout: float = setting(
+        "--drain-timeout", "SECONDS", _seconds, "30", "the time to finish requests after SIGTERM"
+    )
 
 
 @dataclass(frozen=True)
@@ -229,6 +313,20 @@ class WorkerSettings:
     tensor_split: tuple[float, ...] | None = setting(
         "-ts --tensor-split", "3,1", _split, None, "each GPU's share of the layers"
     )
+    lease: float = setting(
+        "--lease",
+        "SECONDS",
+        number(float, 0.2, 60),
+        "1.6",
+        "a worker that Redis has not heard from for this long loses its requests",
+    )
+    stall_timeout: float = setting(
+        "--stall-timeout",
+        "SECONDS",
+        number(float, 0.1),
+        "60",
+        "a worker gives up and exits if a step takes this long, and 10 times its longest so far",
+    )
 
 
 @dataclass(frozen=True)
@@ -239,6 +337,12 @@ class UpSettings:
 @dataclass(frozen=True)
 class StatusSettings:
     port: int = setting("--port", "PORT", _port, "8080", "of a gateway on this machine")
+    api_keys: tuple[str, ...] | None = setting(
+        "--api-key", "KEY", _secrets, None, "to send to the gateway", is_secret=True
+    )
+    metrics_key: str | None = setting(
+        "--metrics-key", "KEY", _secret, None, "to send instead, if it has one", is_secret=True
+    )
     watch: bool = setting("--watch", None, switch, "false", "keep the table up to date")
     require_local: bool = setting(
         "--require-local",
@@ -266,5 +370,8 @@ class BenchSettings:
     )
     model_name: str | None = setting(
         "--model-name", "NAME", not_empty, None, "the model to ask for; else each server's first"
+    )
+    api_keys: tuple[str, ...] | None = setting(
+        "--api-key", "KEY", _secrets, None, "to send to every server", is_secret=True
     )
     json: bool = setting("--json", None, switch, "false", "print JSON, and not a table")

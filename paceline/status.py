@@ -21,6 +21,7 @@ from common.broker.gateway_side import Fleet, GatewayBroker
 from common.errors import SetupError
 from common.metrics import PREFIX
 from gateway.fleet_metrics import FleetCollector
+from paceline.addresses import authorization, base_url
 from worker.naming import is_on_this_host
 
 _WATCH_SECONDS = 2.0
@@ -44,14 +45,20 @@ class Snapshot:
         return sum(s.value for s in self._samples[name] if labels.items() <= s.labels.items())
 
 
-def from_gateway(url: str) -> Snapshot:
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+def from_gateway(url: str, key: str | None) -> Snapshot:
+    url, headers = base_url(url), authorization(key)
     try:
-        response = httpx2.get(f"{url}/metrics/fleet", timeout=_TIMEOUT_SECONDS, trust_env=False)
+        response = httpx2.get(
+            f"{url}/metrics/fleet", headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=False
+        )
     except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
         raise SetupError(f"cannot reach a gateway at {url}: {error}") from None
     if response.status_code == 503 and "redis_unavailable" in response.text:
         raise SetupError(f"the gateway at {url} cannot reach Redis")
+    if response.status_code == 401:
+        raise SetupError(f"the gateway at {url} wants another key: give --api-key or --metrics-key")
+    if response.status_code == 403 and "foreign_site" in response.text:
+        raise SetupError(f"the gateway at {url} does not serve that name: see its --allowed-hosts")
     if f"# TYPE {PREFIX}workers" not in response.text:
         raise SetupError(f"{url} is no Paceline gateway: it answered {response.status_code}")
     return Snapshot(text_string_to_metric_families(response.text))

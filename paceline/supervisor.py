@@ -8,7 +8,6 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
@@ -41,6 +40,7 @@ class Child:
     command: Sequence[str]
     environment: dict[str, str]
     pass_fds: Sequence[int] = ()
+    stage: int = 1  # lower ones are stopped first
     process: "subprocess.Popen[bytes]" = field(init=False)
     started_at: float = 0.0
     restart_at: float | None = None
@@ -48,10 +48,14 @@ class Child:
 
 
 class Supervisor:
+    def __init__(self, drain_seconds: float) -> None:
+        """After a SIGTERM, each child may take this long to finish its work."""
+        self._drain_seconds = drain_seconds
+
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="paceline-"))
         self._children: list[Child] = []
-        self._is_interrupted = False
+        self._interrupts: list[int] = []
         self._keeper = subprocess.Popen(
             ["/bin/sh", "-c", _KEEPER],
             stdin=subprocess.PIPE,
@@ -71,11 +75,12 @@ class Supervisor:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        # In reverse: a part can still use what it depends on while it says goodbye.
-        for child in reversed(self._children):
-            child.process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                child.process.wait(_STOP_SECONDS)
+        # In stages: a part can still use what it depends on while it says goodbye.
+        for stage in sorted({child.stage for child in self._children}):
+            processes = [child.process for child in self._children if child.stage == stage]
+            if self._is_gentle():
+                self._stop(processes, signal.SIGTERM, self._drain_seconds + _STOP_SECONDS)
+            self._stop(processes, signal.SIGINT, _STOP_SECONDS)
         self._keeper.communicate()
         for child in self._children:
             child.process.kill()
@@ -97,6 +102,20 @@ class Supervisor:
     def keep_running(self) -> None:
         while True:
             self._wait(self._restart_the_dead(self._children))
+
+    def _is_gentle(self) -> bool:
+        return self._interrupts == [signal.SIGTERM]
+
+    def _stop(
+        self, processes: "list[subprocess.Popen[bytes]]", number: int, seconds: float
+    ) -> None:
+        deadline = time.monotonic() + seconds
+        for process in processes:
+            process.send_signal(number)
+        while any(process.poll() is None for process in processes):
+            if time.monotonic() > deadline or (number == signal.SIGTERM and not self._is_gentle()):
+                return
+            time.sleep(_POLL_SECONDS)
 
     def _spawn(self, child: Child) -> None:
         child.process = subprocess.Popen(
@@ -122,13 +141,13 @@ class Supervisor:
         return min((c.restart_at - now for c in children if c.restart_at is not None), default=None)
 
     def _wait(self, seconds: float | None) -> None:
-        if not self._is_interrupted and select.select([self._signals], [], [], seconds)[0]:
+        if not self._interrupts and select.select([self._signals], [], [], seconds)[0]:
             os.read(self._signals, 1024)
-        if self._is_interrupted:
+        if self._interrupts:
             raise Interrupted
 
-    def _interrupt(self, *_: object) -> None:
-        self._is_interrupted = True
+    def _interrupt(self, number: int, _: object) -> None:
+        self._interrupts.append(number)
 
 
 def _fate(status: int) -> str:

@@ -14,6 +14,7 @@ from common.broker.connection import connect
 from common.errors import SetupError
 from gateway.server import url_of
 from paceline.redis_server import last_log_line, private_redis_command
+from paceline.status import from_redis
 from paceline.supervisor import Child, Supervisor
 from worker.naming import is_name_of
 
@@ -22,30 +23,38 @@ _LONGEST_SOCKET_PATH = 100
 
 class Stack:
     def __init__(
-        self, listener: socket.socket, redis_url: str | None, variables: dict[str, str]
+        self,
+        listener: socket.socket,
+        redis_url: str | None,
+        variables: dict[str, str],
+        drain_seconds: float,
     ) -> None:
         self._listener = listener
         self._url = url_of(listener)
         self._redis_url = redis_url
+        self._drain_seconds = drain_seconds
         # Settings travel as variables, which keeps a Redis password out of the process list.
         self._environment = os.environ | variables
         self._http = httpx2.Client(base_url=self._url, timeout=1, trust_env=False)
 
-    def run(self, workers: int) -> None:
-        with Supervisor() as supervisor:
+    def run(self, workers: int, *, needs_key: bool) -> None:
+        with Supervisor(self._drain_seconds) as supervisor:
             redis_url = self._redis_url or self._start_redis(supervisor)
             self._environment |= {"PACELINE_REDIS_URL": redis_url, "PACELINE_REDIS_PASSWORD": ""}
 
             descriptor = self._listener.fileno()
             gateway = self._child("the gateway", "gateway", "--listen-fd", str(descriptor))
-            gateway.pass_fds = [descriptor]
+            # Its streams need the workers until they end.
+            gateway.pass_fds, gateway.stage = [descriptor], 0
             supervisor.start(gateway, lambda: self._get("/livez") is not None)
             # One after another, so that none measures its costs while another computes.
             for number in range(1, workers + 1):
                 worker = self._child(f"worker {number}", "worker")
-                supervisor.start(worker, partial(self._serves, worker))
+                supervisor.start(worker, partial(self._serves, worker, redis_url))
 
-            print(_welcome(self._url, None if self._redis_url else redis_url), flush=True)
+            print(
+                _welcome(self._url, None if self._redis_url else redis_url, needs_key), flush=True
+            )
             supervisor.keep_running()
 
     def _start_redis(self, supervisor: Supervisor) -> str:
@@ -53,7 +62,7 @@ class Stack:
         if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
             raise SetupError(f"{path} is too long for a socket: set TMPDIR to a shorter folder")
         url = f"unix://{quote(str(path))}"
-        redis = Child("Redis", private_redis_command(path), self._environment)
+        redis = Child("Redis", private_redis_command(path), self._environment, stage=2)
         try:
             supervisor.start(redis, partial(_answers, url))
         except SetupError as error:
@@ -63,9 +72,13 @@ class Stack:
     def _child(self, name: str, *arguments: str) -> Child:
         return Child(name, [sys.executable, "-P", "-m", "paceline", *arguments], self._environment)
 
-    def _serves(self, worker: Child) -> bool:
-        slots = self._get("/slots") or []
-        is_listed = any(is_name_of(slot["worker"], worker.process.pid) for slot in slots)
+    def _serves(self, worker: Child, redis_url: str) -> bool:
+        """Asks Redis, since the gateway would want a key."""
+        try:
+            workers = from_redis(redis_url).workers
+        except SetupError:
+            return False
+        is_listed = any(is_name_of(name, worker.process.pid) for _, name in workers)
         return is_listed and self._get("/health") is not None
 
     def _get(self, path: str) -> Any:
@@ -83,11 +96,13 @@ def _answers(redis_url: str) -> bool:
     return True
 
 
-def _welcome(url: str, private_redis_url: str | None) -> str:
+def _welcome(url: str, private_redis_url: str | None, needs_key: bool) -> str:
+    key = " -H 'Authorization: Bearer KEY'" if needs_key else ""
     body = json.dumps({"stream": True, "messages": [{"role": "user", "content": "Hello!"}]})
     queue = f"To see the queue:  rq info --url {private_redis_url}\n" if private_redis_url else ""
     return (
         f"\nPaceline is ready at {url}\n\nOpen that in a browser to chat, or:\n\n"
-        f"  curl -N {url}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'\n\n"
+        f"  curl -N {url}/v1/chat/completions{key} -H 'Content-Type: application/json' "
+        f"-d '{body}'\n\n"
         f"{queue}Ctrl-C stops it."
     )

@@ -23,6 +23,12 @@ def usable_cores() -> int:
     return min(filter(None, [allowed, psutil.cpu_count(logical=False)]), default=1)
 
 
+def model_name(settings: WorkerSettings) -> str:
+    name = settings.alias or parse_reference(settings.model or DEFAULT_TARGET).name
+    # A file's name need not be UTF-8, but JSON must.
+    return os.fsencode(name).decode(errors="replace")
+
+
 def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     """All that can be refused without a model is, before a download that may take minutes."""
     target_reference = parse_reference(settings.model or DEFAULT_TARGET)
@@ -50,8 +56,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     if draft_reference and drafting:
         draft = _draft_config(settings, target, pull(draft_reference, cache))
     return WorkerConfig(
-        # A file's name need not be UTF-8, but JSON must.
-        model_name=os.fsencode(settings.alias or target_reference.name).decode(errors="replace"),
+        model_name=model_name(settings),
         target=target,
         draft=draft,
         drafting=drafting,

@@ -9,10 +9,20 @@ PATH=$PATH:$venv/bin
 get_chromium() { apt_install chromium fonts-dejavu-core; }
 
 # Debian's package is unpacked and not installed, which would start a service.
+unpack() {
+    folder=$venv/$1
+    has apt-get && mkdir -p "$folder" && { as_root apt-get update -qq; cd "$folder"; } &&
+        apt-get download -qq "$1" && dpkg -x "$1"_*.deb .
+}
+
+get_nginx() {
+    if unpack nginx; then link "$folder/usr/sbin/nginx" nginx; else has brew && brew install nginx; fi
+}
+
+get_openssl() { apt_install openssl; }
+
 get_prometheus() {
-    folder=$venv/prometheus
-    if has apt-get && mkdir -p "$folder" && { as_root apt-get update -qq; cd "$folder"; } &&
-        apt-get download -qq prometheus && dpkg -x prometheus_*.deb .; then
+    if unpack prometheus; then
         link "$folder/usr/bin/prometheus" prometheus && link "$folder/usr/bin/promtool" promtool
     else
         has brew && brew install prometheus
@@ -31,5 +41,7 @@ obtain() {
 }
 
 has chromium || has chromium-browser || has google-chrome || obtain chromium
+has nginx || obtain nginx
+has openssl || obtain openssl
 { has prometheus && has promtool; } || obtain prometheus
 [ -x "$venv/bin/docker-compose" ] || docker compose version >/dev/null 2>&1 || obtain compose

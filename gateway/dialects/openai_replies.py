@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.errors import RequestError
-from common.messages import Finished, Timings, TokenOrigin, Tokens, encode
+from common.messages import Finished, Timings, TokenOrigin, Tokens
 from gateway.reply import Reply
+from gateway.streams import Chunk, Form
 
 _Json = dict[str, Any]
 
@@ -27,18 +28,19 @@ def _chat_piece(text: str, is_first: bool) -> _Json:
     return {"delta": {"content": text} if text else {}}
 
 
-CHAT = Shape(
+_CHAT = Shape(
     "chat.completion",
     "chat.completion.chunk",
     whole=lambda text: {"message": {"role": "assistant", "content": text}},
     piece=_chat_piece,
 )
-COMPLETION = Shape(
+_COMPLETION = Shape(
     "text_completion",
     "text_completion",
     whole=lambda text: {"text": text},
     piece=lambda text, _: {"text": text},
 )
+_SHAPES = {"chat": _CHAT, "completion": _COMPLETION}
 
 
 def error_body(error: RequestError) -> _Json:
@@ -48,7 +50,8 @@ def error_body(error: RequestError) -> _Json:
     }
 
 
-async def whole_reply(reply: Reply, shape: Shape) -> _Json:
+async def whole_reply(reply: Reply) -> _Json:
+    shape = _SHAPES[reply.view.form]
     pieces = [event async for event in reply.events() if isinstance(event, Tokens)]
     ending = reply.ending
     assert isinstance(ending, Finished)
@@ -61,28 +64,28 @@ async def whole_reply(reply: Reply, shape: Shape) -> _Json:
     }
 
 
-async def chunks(reply: Reply, shape: Shape, *, include_usage: bool) -> AsyncIterator[bytes]:
+async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
+    shape = _SHAPES[reply.view.form]
     envelope, is_first = _envelope(reply, shape.chunk_object), True
-    try:
-        async for event in reply.events():
-            if isinstance(event, Tokens):
-                content = shape.piece(event.text, is_first) | _origins(reply, event.origins)
-                yield encode(envelope | {"choices": [_choice(content, None)]})
-                is_first = False
-                continue
-            last = envelope | {"choices": [_choice(shape.piece("", is_first), event.reason)]}
-            if include_usage:
-                yield encode(last)
-                last = envelope | {"choices": [], "usage": _usage(reply, event.timings)}
-            yield encode(last | {"timings": _timings(reply, event.timings)})
-    except RequestError as error:
-        yield encode(error_body(error))
-    else:
-        yield b"[DONE]"
+    async for event in reply.events():
+        if isinstance(event, Tokens):
+            content = shape.piece(event.text, is_first) | _origins(reply, event.origins)
+            yield envelope | {"choices": [_choice(content, None)]}
+            is_first = False
+            continue
+        last = envelope | {"choices": [_choice(shape.piece("", is_first), event.reason)]}
+        if reply.view.include_usage:
+            yield last
+            last = envelope | {"choices": [], "usage": _usage(reply, event.timings)}
+        yield last | {"timings": _timings(reply, event.timings)}
+    yield b"[DONE]"
+
+
+FORMS = dict.fromkeys(_SHAPES, Form(chunks, error_body))
 
 
 def _envelope(reply: Reply, kind: str) -> _Json:
-    return {"id": reply.id, "object": kind, "created": reply.created, "model": reply.model}
+    return {"id": reply.id, "object": kind, "created": reply.view.created, "model": reply.model}
 
 
 def _choice(content: _Json, finish_reason: str | None) -> _Json:
@@ -90,7 +93,7 @@ def _choice(content: _Json, finish_reason: str | None) -> _Json:
 
 
 def _origins(reply: Reply, origins: list[TokenOrigin]) -> _Json:
-    return {"origins": origins} if reply.has_origins else {}
+    return {"origins": origins} if reply.view.has_origins else {}
 
 
 def _usage(reply: Reply, timings: Timings) -> _Json:
@@ -107,8 +110,8 @@ def _usage(reply: Reply, timings: Timings) -> _Json:
 
 def _timings(reply: Reply, timings: Timings) -> _Json:
     # The first token comes from the prompt's pass, so it is no part of the decoding speed.
-    decoded = max(reply.completion_tokens - 1, 0)
-    read = reply.prompt_tokens if reply.completion_tokens else 0
+    decoded = max(reply.completion_tokens - timings.inherited - 1, 0)
+    read = reply.prompt_tokens + timings.inherited if reply.completion_tokens else 0
     return {
         "queue_ms": round(1000 * timings.queue_seconds, 3),
         "cache_n": 0,

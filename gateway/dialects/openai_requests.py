@@ -8,14 +8,20 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta
 
+from common.broker.gateway_side import Priority
+from common.broker.scripts import LONGEST_GRACE_SECONDS
 from common.errors import RequestError
-from gateway.request import ChatPrompt, GenerationRequest, Prediction, Prompt, RawPrompt
+from gateway.request import REQUEST_ID, ChatPrompt, GenerationRequest, Prediction, Prompt, RawPrompt
 
 _MOST_STOPS = 64
 _LONGEST_STOP = 1024
 _MOST_ITEMS = 4096  # of a list or object, and of all messages' parts together
-_REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _ROLES = {"developer": "system", **{r: r for r in ("system", "user", "assistant", "tool")}}
+
+_PRIORITIES: dict[str, Priority] = {
+    **dict.fromkeys(("interactive", "high", "normal", "default"), "interactive"),
+    **dict.fromkeys(("background", "low"), "background"),
+}
 
 # Options that would change the result and are not supported, with the values that change nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -107,6 +113,9 @@ class _Options(msgspec.Struct):
     logit_bias: dict[str, Any] | list[tuple[Any, Any]] = {}
     prediction: _Prediction | None = None
     token_origins: bool = False
+    priority: float | str | None = None
+    service_tier: Any = None
+    grace_seconds: Annotated[float, Meta(ge=0, le=LONGEST_GRACE_SECONDS)] = 0.0
 
 
 class _Message(msgspec.Struct):
@@ -151,7 +160,7 @@ def parse_completion(body: dict[str, Any]) -> OpenAiRequest:
 def _request(fields: dict[str, Any], prompt: Prompt, id_prefix: str) -> OpenAiRequest:
     _refuse_unsupported(fields)
     options = _convert(fields, _Options)
-    if options.request_id is not None and not _REQUEST_ID.fullmatch(options.request_id):
+    if options.request_id is not None and not REQUEST_ID.fullmatch(options.request_id):
         raise _invalid("request_id", "must be 1 to 128 letters, digits, hyphens or underscores")
 
     sampling = msgspec.to_builtins(_convert(fields, _Sampling)) | _bias(options.logit_bias)
@@ -169,6 +178,8 @@ def _request(fields: dict[str, Any], prompt: Prompt, id_prefix: str) -> OpenAiRe
         ignore_eos=options.ignore_eos,
         prediction=_prediction(options.prediction) if options.prediction else None,
         token_origins=options.token_origins,
+        priority=_priority(options),
+        grace_seconds=options.grace_seconds,
     )
     include_usage = bool(options.stream_options and options.stream_options.include_usage)
     return OpenAiRequest(generation, options.stream, include_usage)
@@ -221,6 +232,19 @@ def _prediction(prediction: _Prediction) -> Prediction | None:
     if isinstance(text, list):
         text = "".join(_text(part, f"prediction.content[{i}]") for i, part in enumerate(text))
     return Prediction(text) if text else None
+
+
+def _priority(options: _Options) -> Priority:
+    """Also takes vLLM's numbers, of which the higher wait, and OpenAI's `flex` tier."""
+    given = options.priority
+    if given is None:
+        return "background" if options.service_tier == "flex" else "interactive"
+    if isinstance(given, str) and given.lower() in _PRIORITIES:
+        return _PRIORITIES[given.lower()]
+    try:
+        return "background" if float(given) > 0 else "interactive"
+    except ValueError:
+        raise _invalid("priority", "must be `interactive`, `background` or a number") from None
 
 
 def _max_tokens(options: _Options) -> int | None:

@@ -15,7 +15,7 @@ from gateway.prompt.child import LENGTH_BYTES, Answer, Task, frame
 from gateway.request import Prediction, RawPrompt, Text, field_of
 
 TIME_LIMIT_SECONDS = 5.0
-_CHILDREN = 2
+CHILDREN = 2
 
 
 class _Child:
@@ -60,7 +60,7 @@ async def _spawn() -> Process:
 class EncoderPool:
     def __init__(self, time_limit: float = TIME_LIMIT_SECONDS) -> None:
         self._time_limit = time_limit
-        self._children = [_Child() for _ in range(_CHILDREN)]
+        self._children = [_Child() for _ in range(CHILDREN)]
         self._idle = asyncio.Queue[_Child]()
         for child in self._children:
             self._idle.put_nowait(child)

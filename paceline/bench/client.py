@@ -9,6 +9,7 @@ from typing import Any
 import httpx2
 
 from common.errors import SetupError
+from paceline.addresses import authorization, base_url
 
 _TIMEOUT_SECONDS = 900
 
@@ -36,15 +37,18 @@ class Sample:
 
 
 class Server:
-    def __init__(self, argument: str, model: str | None) -> None:
+    def __init__(self, argument: str, model: str | None, key: str | None = None) -> None:
         name, separator, url = argument.partition("=")
         if not separator or "/" in name:
             name = url = argument
         self.name = name
-        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        url = base_url(url)
         try:
             self._http = httpx2.Client(
-                base_url=url, timeout=_TIMEOUT_SECONDS, limits=httpx2.Limits(max_connections=None)
+                base_url=url,
+                headers=authorization(key),
+                timeout=_TIMEOUT_SECONDS,
+                limits=httpx2.Limits(max_connections=None),
             )
             self._model = model or self._first_model()
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:

@@ -23,7 +23,8 @@ def run_bench(urls: list[str], settings: BenchSettings) -> None:
     prompts = read_workload(settings.workload)
     prompts = list(islice(cycle(prompts), settings.requests or len(prompts)))
     bodies = [_body(messages, seed, settings) for seed, messages in enumerate(prompts)]
-    servers = [Server(url, settings.model_name) for url in urls]
+    key = settings.api_keys[0] if settings.api_keys else None
+    servers = [Server(url, settings.model_name, key) for url in urls]
     for number, server in enumerate(servers):
         if any(server.name == other.name for other in servers[:number]):
             server.name += f" #{number + 1}"

@@ -1,9 +1,13 @@
 """A real Redis and gateway for each module. Each test starts the scripted workers that it needs."""
 
+import sys
+
 import pytest
 
-from tests.support.processes import RedisServer, Server
+from tests.support.processes import ROOT, Process, RedisServer, Server
 from tests.support.scripted_worker import ScriptedWorker
+from tests.support.waiting import wait_for
+from worker.naming import is_name_of
 
 
 @pytest.fixture(scope="module")
@@ -15,9 +19,21 @@ def broker():
 
 @pytest.fixture(scope="module")
 def gateway(broker):
-    server = Server("gateway", "--redis-url", broker.url, "--sse-keep-alive", "0.05")
+    """It does not wait for a worker that has gone, so that one test's requests end with it."""
+    options = ("--sse-keep-alive", "0.05", "--worker-patience", "0")
+    server = Server("gateway", "--redis-url", broker.url, *options)
     yield server
     server.close()
+
+
+@pytest.fixture
+def start_gateway(broker, cleanup):
+    def start(*arguments, redis_url=broker.url, **options):
+        server = Server("gateway", "--redis-url", redis_url, *arguments, **options)
+        cleanup.callback(server.close)
+        return server
+
+    return start
 
 
 @pytest.fixture
@@ -27,10 +43,32 @@ def start_worker(broker, gateway, small_model, cleanup):
     def start(**options):
         workers.append(ScriptedWorker(broker.url, small_model, **options).start())
         cleanup.callback(workers[-1].stop)
-        gateway.wait_for_workers(len(workers))
+        name = workers[-1].name
+        wait_for(lambda: any(slot["worker"] == name for slot in gateway.get("/slots")))
+        gateway.http.get("/health")
         return workers[-1]
 
     return start
+
+
+@pytest.fixture
+def spawn_worker(broker, gateway, small_model, cleanup):
+    """Starts a scripted worker as a process, which takes signals as a real one does."""
+
+    def spawn(drain=30, *, is_doomed=False):
+        program = [sys.executable, "-m", "tests.support.scripted_worker"]
+        worker = Process(broker.url, small_model, drain, program=program, cwd=ROOT)
+        cleanup.callback(worker.close)
+        if is_doomed:  # it may never be seen alive
+            return worker
+        pid = worker.process.pid
+        slots = wait_for(lambda: [s for s in gateway.get("/slots") if is_name_of(s["worker"], pid)])
+        worker.name = slots[0]["worker"]
+        gateway.http.get("/health")
+        return worker
+
+    cleanup.callback(gateway.wait_for_workers, 0)
+    return spawn
 
 
 @pytest.fixture

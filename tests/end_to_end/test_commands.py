@@ -87,6 +87,17 @@ def test_up_leaves_nothing_behind(up, number):
     assert not folder.exists()
 
 
+def test_up_with_a_key_starts_and_finishes_a_stream_after_sigterm(tiny_model, cleanup):
+    server = Server("up", "-m", tiny_model, "-t", "1", "--api-key", "sesame", key="sesame")
+    cleanup.callback(server.close)
+    assert "Bearer KEY" in server.output
+    stream = Stream(server, chat(max_tokens=400, ignore_eos=True))
+    server.process.terminate()
+    assert stream.finish().finish_reason == "length"
+    assert server.process.wait() == 0
+    assert "sesame" not in server.output
+
+
 def test_up_and_a_lone_worker_share_a_given_redis(up, redis_server, tiny_model, cleanup):
     server = up("--redis-url", redis_server.url)
     assert not any("redis" in process.name() for process in family_of(server))
@@ -122,9 +133,12 @@ def assert_one_line(done, pattern):
         ("up -m CUT", "is truncated"),
         ("up -m TINY -md SMALL", "does not share the target's vocabulary"),
         ("gateway --redis-url localhost", "not a Redis URL"),
-        ("gateway --redis-url unix://:secret@/nowhere", r"cannot reach Redis at unix:///nowhere"),
-        ("worker --redis-url unix:///nowhere", "cannot reach Redis"),
-        ("up --redis-url unix:///nowhere", "cannot reach Redis"),
+        ("up --redis-url unix://:secret@/nowhere", "cannot reach Redis at unix:///nowhere"),
+        ("worker --redis-url redis://:secret/x@127.0.0.1", "percent-encode its password"),
+        ("gateway --redis-url redis+sentinel://127.0.0.1", "HOST:PORT/SERVICE"),
+        ("gateway --api-key secret,,b", "--api-key must be ASCII with no spaces"),
+        ("gateway --apikey=secret", "did you mean --api-key"),
+        ("up --keys missing.toml", "cannot read the keys in missing.toml"),
     ],
 )
 def test_a_mistake_gets_one_line_and_a_failing_exit(

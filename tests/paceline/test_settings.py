@@ -8,7 +8,7 @@ from paceline import flags
 from paceline.settings import (
     DEFAULT_DRAFT,
     DEFAULT_TARGET,
-    GatewaySettings,
+    AccessSettings,
     RedisSettings,
     WorkerSettings,
 )
@@ -42,7 +42,7 @@ def test_flags_reach_a_child_process_unchanged():
 
 
 def cors_origins(text):
-    return flags.flags_of(GatewaySettings)["cors_origins"].parse(text)
+    return flags.flags_of(AccessSettings)["cors_origins"].parse(text)
 
 
 def test_origins_are_written_as_a_browser_sends_them():

@@ -3,9 +3,15 @@
 const POLL_TIMEOUT_MS = 10_000;
 
 export class ApiError extends Error {
-  constructor(message, status = 0) {
+  constructor(message, status = 0, code = null) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
+  }
+
+  // Whether the fault is on the way to the request, which may itself be going on.
+  get isTransient() {
+    if (this.code) return ["gateway_shutdown", "redis_unavailable"].includes(this.code);
+    return this.status === 0 || this.status >= 500;
   }
 }
 
@@ -24,23 +30,12 @@ export class Api {
 
   stop = (id) => this.#fetch(`v1/requests/${id}/stop`, { method: "POST" });
 
-  async *chat(body, signal) {
-    const options = { method: "POST", body: JSON.stringify(body), signal };
-    const response = await this.#fetch("v1/chat/completions", options);
-    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    for (let pending = ""; ; ) {
-      const { value, done } = await reader.read().catch(() => ({ done: true }));
-      if (done) throw new ApiError("The connection was lost before the reply ended.");
-      const lines = (pending + value).split("\n");
-      pending = lines.pop();
-      for (const line of lines.filter((line) => line.startsWith("data: "))) {
-        if (line === "data: [DONE]") return;
-        const chunk = JSON.parse(line.slice("data: ".length));
-        if (chunk.error) throw new ApiError(chunk.error.message);
-        yield chunk;
-      }
-    }
-  }
+  // These two resolve, once the request is queued, to its chunks.
+  chat = (body, signal) => this.#stream("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
+
+  resume = (id, eventId, signal) => this.#stream(`v1/requests/${id}/events?last_event_id=${eventId}`, { signal });
+
+  #stream = async (path, options) => chunksOf(await this.#fetch(path, options));
 
   async #fetch(path, options = {}) {
     const headers = options.body ? { "Content-Type": "application/json" } : {};
@@ -52,6 +47,23 @@ export class Api {
     const body = await response.json().catch(() => null);
     const fallback = `The server answered ${response.status} ${response.statusText}`.trim() + ".";
     const message = response.status === 401 ? "The server needs a valid API key." : fallback;
-    throw new ApiError(body?.error?.message ?? message, response.status);
+    throw new ApiError(body?.error?.message ?? message, response.status, body?.error?.code);
+  }
+}
+
+async function* chunksOf(response) {
+  if (response.status === 204) return;
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let pending = ""; ; ) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new ApiError("The connection was lost before the reply ended.");
+    const lines = (pending + value).split("\n");
+    pending = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new ApiError(chunk.error.message, 0, chunk.error.code);
+      yield chunk;
+    }
   }
 }

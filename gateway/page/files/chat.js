@@ -41,6 +41,22 @@ export class Chat {
     return this.messages.includes(earlier) ? error : null;
   }
 
+  // What this tab needs, beside the saved chat, to go on with the reply after a reload.
+  get bookmark() {
+    const { id, eventId, message } = this.reply;
+    const isSaved = this.#messagesToKeep().includes(message);
+    return { id, eventId, count: this.messages.length, length: message.content.length, isSaved };
+  }
+
+  async resume(api, bookmark) {
+    const last = this.messages.at(-1);
+    const isAsLeft = !bookmark.isSaved || (!last.finish && last.content.length === bookmark.length);
+    if (this.messages.length !== bookmark.count || !isAsLeft) return;
+    this.messages.pop();
+    this.#replaced = bookmark.isSaved ? null : last;
+    await this.#receive(api, (reply) => reply.resume(bookmark, bookmark.isSaved ? last : undefined));
+  }
+
   stop() {
     this.reply?.stop();
     this.#endReply();
@@ -67,17 +83,22 @@ export class Chat {
     this.onChange();
   }
 
-  async #ask(api, settings) {
+  #ask(api, settings) {
+    const messages = promptOf(this.messages, settings.system);
+    this.updated = Date.now();
+    return this.#receive(api, (reply) => reply.run({ ...settings.requestFields, messages }));
+  }
+
+  async #receive(api, start) {
     const reply = new Reply(api, () => {
       if (Date.now() - this.#savedAt > SAVE_EVERY_MS) this.save();
       this.onChange();
     });
-    const messages = promptOf(this.messages, settings.system);
+    const ending = start(reply);
     this.reply = reply;
-    this.updated = Date.now();
     this.messages.push(reply.message);
     this.save();
-    const error = await reply.run({ ...settings.requestFields, messages });
+    const error = await ending;
     if (this.reply === reply) this.#endReply();
     else this.save(); // it was stopped, and its figures have come since
     return error;

@@ -6,7 +6,7 @@ import { byId, element, patch } from "./dom.js";
 import { followFleet } from "./fleet.js";
 import { setUpPanels, uncoverChat } from "./panels.js";
 import { Settings } from "./settings.js";
-import { loadChat, loadChats, onChangeInOtherTab } from "./store.js";
+import { leaveBookmarks, loadChat, loadChats, onChangeInOtherTab, takeBookmarks } from "./store.js";
 import { Transcript } from "./transcript.js";
 
 const NOT_SAVED = "This chat is not being saved: the browser's storage is full or turned off. Deleting old chats may help.";
@@ -138,8 +138,11 @@ byId("open-settings").addEventListener("click", () => settings.open(api));
 
 addEventListener("hashchange", () => open(location.hash.slice(1)));
 addEventListener("pagehide", () => {
-  for (const chat of chats.values()) if (chat.reply) chat.save();
+  const busy = [...chats.values()].filter((chat) => chat.reply);
+  for (const chat of busy) chat.save();
+  leaveBookmarks(busy.map((chat) => [chat.id, chat.bookmark]));
 });
+addEventListener("pageshow", ({ persisted }) => persisted && takeBookmarks());
 onChangeInOtherTab({
   // The tab that last sent or deleted has the say: a reply under way here ends where it saw it end.
   chat(id) {
@@ -151,6 +154,7 @@ onChangeInOtherTab({
 });
 
 setUpPanels();
+for (const [id, bookmark] of takeBookmarks()) chats.get(id)?.resume(api, bookmark);
 open(location.hash.slice(1));
 settings.findModels(api);
 followFleet(api);

@@ -11,13 +11,20 @@ import { randomId } from "./api.js";
 const QUEUE_POLL_MS = 400;
 // After Stop, the stream is left open this long for its last chunk, which has the figures.
 const STOP_PATIENCE_MS = 5000;
+// The request outlives its connection by this long, so the page can come back to it.
+const GRACE_SECONDS = 20;
+const RETRY_MS = 500;
+
+const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 export class Reply {
   message = { role: "assistant", content: "", origins: [], figures: {} };
   progress = "Sending…";
-  #id = `chatcmpl-${randomId()}`;
+  id = `chatcmpl-${randomId()}`;
+  eventId = "";
   #connection = new AbortController();
   #sentAt = performance.now();
+  #isResumed = false; // then the clock here says nothing of its speed
 
   constructor(api, onChange) {
     this.api = api;
@@ -25,11 +32,32 @@ export class Reply {
   }
 
   // Returns the error that ended it, if one did.
-  async run(fields) {
-    const body = { ...fields, stream: true, token_origins: true, request_id: this.#id };
+  run(fields) {
+    const ours = { stream: true, token_origins: true, request_id: this.id, grace_seconds: GRACE_SECONDS };
+    return this.#end(async () => this.#read(await this.api.chat({ ...fields, ...ours }, this.#connection.signal)));
+  }
+
+  // Likewise, for a reply that this tab was reading before it loaded the page again.
+  resume({ id, eventId }, message = this.message) {
+    Object.assign(this, { id, eventId, message, progress: "Reconnecting…" });
+    return this.#end(async () => this.#read(await this.#reconnect()));
+  }
+
+  // The text stops at once. Closing the connection would free the slot only after the grace.
+  async stop() {
+    this.message.finish ??= "abort";
+    setTimeout(() => this.#connection.abort(), STOP_PATIENCE_MS);
+    // A 404 may mean that this has overtaken the request.
+    for (const deadline = performance.now() + STOP_PATIENCE_MS; performance.now() < deadline; ) {
+      if (await this.api.stop(this.id).catch(() => null)) return;
+      await pause(RETRY_MS / 5);
+    }
+  }
+
+  async #end(read) {
     this.#followQueue();
     try {
-      for await (const chunk of this.api.chat(body, this.#connection.signal)) this.#take(chunk);
+      await read();
     } catch (error) {
       this.#connection.abort();
       if (this.message.finish) return null;
@@ -39,16 +67,33 @@ export class Reply {
     return null;
   }
 
-  // The text stops at once. If the stop route fails, closing the connection frees the slot too.
-  stop() {
-    this.message.finish ??= "abort";
-    const disconnect = () => this.#connection.abort();
-    this.api.stop(this.#id).catch(disconnect);
-    setTimeout(disconnect, STOP_PATIENCE_MS);
+  async #read(chunks) {
+    for (;;) {
+      try {
+        for await (const chunk of chunks) this.#take(chunk);
+        return;
+      } catch (error) {
+        if (!error.isTransient || this.message.finish) throw error;
+        await pause(RETRY_MS);
+        chunks = await this.#reconnect().catch(() => Promise.reject(error));
+      }
+    }
   }
 
-  #take({ choices: [choice], timings }) {
+  async #reconnect() {
+    this.#isResumed = true;
+    for (const deadline = performance.now() + 1000 * GRACE_SECONDS; ; await pause(RETRY_MS)) {
+      try {
+        return await this.api.resume(this.id, this.eventId, this.#connection.signal);
+      } catch (error) {
+        if (!error.isTransient || this.message.finish || performance.now() > deadline) throw error;
+      }
+    }
+  }
+
+  #take({ choices: [choice], timings, event_id: eventId }) {
     const { message } = this;
+    this.eventId = eventId;
     if (choice && !message.finish) {
       if (choice.origins) this.#add(choice.origins);
       if (choice.finish_reason) message.finish = choice.finish_reason;
@@ -70,18 +115,19 @@ export class Reply {
       message.content += text;
       origins.push([origin, text.length]);
     }
+    figures.tokens = origins.length;
+    if (this.#isResumed) return;
     const elapsed = performance.now() - this.#sentAt;
     figures.firstTokenMs ??= elapsed;
-    figures.tokens = origins.length;
     const seconds = (elapsed - figures.firstTokenMs) / 1000;
     if (seconds > 0.5) figures.tokensPerSecond = (origins.length - 1) / seconds;
   }
 
   async #followQueue() {
     for (;;) {
-      await new Promise((resolve) => setTimeout(resolve, QUEUE_POLL_MS));
+      await pause(QUEUE_POLL_MS);
       if (this.message.content || this.message.finish) return;
-      const status = await this.api.get(`v1/requests/${this.#id}`).catch(() => null);
+      const status = await this.api.get(`v1/requests/${this.id}`).catch(() => null);
       if (status?.queue_position) this.progress = `Number ${status.queue_position} in the queue…`;
       else if (status?.state === "running") this.progress = "Reading the prompt…";
       this.onChange();

@@ -4,6 +4,7 @@
 const VERSION = 1;
 const SETTINGS = "paceline.settings";
 const CHAT = "paceline.chat.";
+const BOOKMARKS = "paceline.bookmarks";
 
 function parse(key) {
   try {
@@ -48,6 +49,26 @@ export function loadChats() {
 
 export function deleteChat(id) {
   if (read(CHAT + id)) localStorage.removeItem(CHAT + id);
+}
+
+// The replies that this tab was reading as the page went away. They are kept only until it is back,
+// so that no other tab, and no copy of this one, takes them up.
+export function leaveBookmarks(bookmarks) {
+  try {
+    sessionStorage.setItem(BOOKMARKS, JSON.stringify({ version: VERSION, bookmarks }));
+  } catch {
+    // The replies then stay unfinished.
+  }
+}
+
+export function takeBookmarks() {
+  try {
+    const record = JSON.parse(sessionStorage.getItem(BOOKMARKS));
+    sessionStorage.removeItem(BOOKMARKS);
+    return record?.version === VERSION ? record.bookmarks : [];
+  } catch {
+    return [];
+  }
 }
 
 const chatIdOf = (key) => (key?.startsWith(CHAT) ? key.slice(CHAT.length) : null);

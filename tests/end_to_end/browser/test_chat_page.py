@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 from functools import partial
 
 import pytest
@@ -40,6 +41,13 @@ def ask(page, text="Hi"):
     return body
 
 
+def shorten_grace(page):
+    def send_on(route):
+        route.continue_(post_data=route.request.post_data_json | {"grace_seconds": 0.1})
+
+    page.route(f"**{CHAT}", send_on)
+
+
 def configure(page, **fields):
     button(page, "Settings").click()
     for name, value in fields.items():
@@ -53,6 +61,7 @@ def test_a_real_model_streams_and_stop_and_a_closed_tab_free_its_slot(
     server = Server("up", "-m", small_model, "--temp", "0")
     cleanup.callback(server.close)
     page = context.new_page()
+    shorten_grace(page)
     page.goto(server.url)
     ask(page, "What is the capital of France?")
     expect(reply(page)).to_contain_text("Paris")
@@ -89,6 +98,7 @@ def test_a_reply_streams_and_shows_its_figures_and_origins(page, worker):
 def test_stop_ends_the_text_at_once_and_frees_the_slot(page, gateway, worker, how):
     if how == "no stop route":
         page.route("**/stop", lambda route: route.abort())
+        shorten_grace(page)
     worker.say(TEN)
     worker.hold()
     request_id = send(page)["request_id"]
@@ -103,6 +113,86 @@ def test_stop_ends_the_text_at_once_and_frees_the_slot(page, gateway, worker, ho
     wait_for(lambda: gateway.get(f"/v1/requests/{request_id}")["outcome"] == "abort")
     expect(reply(page)).to_have_text("One")
     expect(figures(page)).to_contain_text("Stopped · 1 token ·")
+
+
+@pytest.mark.parametrize("passes", [0, 2])
+def test_a_reply_goes_on_after_a_reload_and_can_then_be_stopped(page, gateway, worker, passes):
+    worker.say(TEN)
+    worker.hold()
+    request_id = send(page)["request_id"]
+    worker.allow(passes)
+    worker.wait_until_held()
+    expect(page.locator("article.assistant")).to_contain_text("five" if passes else "Reading")
+    page.reload()
+    worker.allow(3 - passes)
+    expect(reply(page)).to_have_text("One two three four five six seven eight nine")
+    worker.wait_until_held()
+    button(page, "Stop").click()
+    worker.wait_for_cancel(request_id)
+    expect(page.locator("article")).to_have_count(2)
+
+
+def test_a_regenerated_reply_with_no_text_yet_goes_on_after_a_reload(page, worker):
+    worker.say("First.")
+    ask(page)
+    worker.say("Second.")
+    worker.hold()
+    button(page, "Regenerate").click()
+    worker.wait_until_held()
+    page.reload()
+    worker.release()
+    expect(page.locator("article .content")).to_have_text(["Second."])
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_reply_survives_a_restart_of_the_gateway(context, start_gateway, worker, number):
+    server, page = start_gateway(), context.new_page()
+    page.goto(server.url)
+    worker.say(TEN)
+    worker.hold()
+    send(page)
+    worker.allow(2)
+    expect(reply(page)).to_have_text("One two three four five")
+    server.process.send_signal(number)
+    server.process.wait()
+    worker.allow()
+    start_gateway("--port", server.url.rpartition(":")[2])
+    expect(reply(page)).to_contain_text("nine")
+    worker.release()
+    expect(figures(page)).to_contain_text("drafts accepted")
+    expect(reply(page)).to_have_text(TEN)
+
+
+def test_an_event_source_follows_a_reply_and_then_stops_asking(page, gateway, worker):
+    worker.say(TEN)
+    worker.hold()
+    stream = Stream(gateway, chat())
+    page.evaluate(
+        """(id) => {
+            window.pieces = [];
+            window.source = new EventSource(`/v1/requests/${id}/events`);
+            source.onmessage = ({ data }) => pieces.push(data);
+        }""",
+        stream.id,
+    )
+    worker.allow(2)
+    wait_for(lambda: page.evaluate("pieces.length") == 2)
+    worker.release()
+    wait_for(lambda: page.evaluate("source.readyState === EventSource.CLOSED"))
+    *chunks, last = page.evaluate("pieces")
+    deltas = (json.loads(chunk)["choices"][0]["delta"] for chunk in chunks)
+    assert ("".join(delta.get("content", "") for delta in deltas), last) == (TEN, "[DONE]")
+
+
+def test_the_page_asks_for_a_key_and_then_works(context, start_gateway, worker):
+    worker.say(TEN)
+    page = context.new_page()
+    page.goto(start_gateway("--api-key", "sesame").url)
+    send(page)
+    page.get_by_label("API key").fill("sesame")
+    button(page, "Done").click()
+    ask(page)
+    expect(reply(page)).to_have_text(TEN)
 
 
 def test_a_double_click_on_send_does_not_stop_the_reply(page, worker):

@@ -1,0 +1,56 @@
+"""Reads a request's JSON, within limits that keep one body from stalling every stream."""
+
+import codecs
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+
+from common.errors import RequestError
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 2**18
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
+# An opening bracket counts 2, and a closing one 0: one more than it changes the depth by.
+_STEPS = bytes.maketrans(b"[{]}", b"\2\2\0\0")
+
+
+async def read_json_object(request: Request) -> dict[str, Any]:
+    """Any content type will do: `curl -d` sends JSON as a form."""
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        _check_size(len(body))
+    _check_structure(bytes(body))
+    try:
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"The body is not a JSON object in UTF-8: {error}") from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        limit = MAX_BODY_BYTES // 2**20
+        raise RequestError(f"The body is over {limit} MiB.", status=413, code="body_too_large")
+
+
+def _check_structure(body: bytes) -> None:
+    """Goes by the marks outside strings, which is far quicker than building the values."""
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    # A value has at most two strings: itself and its name.
+    has_too_many = marks.count(b'"') > 4 * MAX_VALUES
+    marks = b"" if has_too_many else b"".join(marks.split(b'"')[::2])
+    steps = marks.translate(_STEPS, b",")
+    opened = steps.count(2)
+    if opened > MAX_DEPTH:
+        depths = accumulate(
+            steps[: 2 * MAX_VALUES], lambda depth, step: depth + step - 1, initial=0
+        )
+        if any(depth > MAX_DEPTH for depth in depths):
+            raise RequestError(f"The body is nested too deeply: {MAX_DEPTH} levels are allowed.")
+    if has_too_many or marks.count(b",") + opened > MAX_VALUES:
+        raise RequestError(f"The body has over {MAX_VALUES} values.")

@@ -1,0 +1,119 @@
+"""Decides who may use a route: by API key, or with none, by the site that a request comes from."""
+
+import hmac
+import ipaddress
+from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from common.errors import RequestError
+from gateway.config import Access
+from gateway.keys import Caller, KeyRing, digest_of
+
+_OPEN_PATHS = ("/", "/health", "/livez", "/page")
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope["user"]
+    return caller
+
+
+class Guard:
+    """ASGI middleware. It covers every path that is not listed as open, known or not."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        *,
+        access: Access,
+        keys: KeyRing,
+        is_loopback: bool,
+        refuse: Callable[[Request, Exception], Awaitable[Response]],
+    ) -> None:
+        self._app = app
+        self._access = access
+        self._keys = keys
+        self._refuse = refuse
+        self._checks_sites = (is_loopback or bool(access.allowed_hosts)) and not keys.is_required
+        self._metrics_digest = access.metrics_key and digest_of(access.metrics_key.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        if path not in _OPEN_PATHS and not path.startswith("/page/"):
+            try:
+                scope["user"] = self._admit(path, Headers(scope=scope))
+            except RequestError as error:
+                response = await self._refuse(Request(scope), error)
+                return await response(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    def _admit(self, path: str, headers: Headers) -> Caller:
+        if self._metrics_digest and path.startswith("/metrics"):
+            digests = [digest_of(secret) for secret in _secrets(headers)]
+            if not any(hmac.compare_digest(each, self._metrics_digest) for each in digests):
+                raise _unauthorized("the metrics key", bool(digests))
+        elif self._keys.is_required:
+            secrets = _secrets(headers)
+            if caller := next(filter(None, map(self._keys.find, secrets)), None):
+                return caller
+            raise _unauthorized("an API key", bool(secrets))
+        elif self._checks_sites:
+            self._check_site(headers)
+        return Caller()
+
+    def _check_site(self, headers: Headers) -> None:
+        """A foreign page shows in Origin. One whose name has been pointed at this machine passes
+        for the gateway's own, and shows in Host."""
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        name = _host_name(f"//{host}")
+        if not (_is_own_name(name) or self._is_allowed(name)):
+            raise _forbidden(f"the host {name[:200]!r}", "--allowed-hosts")
+        if origin is None or {origin, "*"} & set(self._access.cors_origins):
+            return
+        scheme, _, site = origin.lower().partition("://")
+        # Extensions and desktop apps have schemes of their own. Any page can make itself "null".
+        is_page = scheme in ("http", "https", "null")
+        # A proxy may have replaced the Host.
+        is_own = site == host or headers.get("sec-fetch-site") == "same-origin"
+        if is_page and not (is_own or _host_name(origin) in self._access.allowed_hosts):
+            raise _forbidden(f"pages of {origin[:200]!r}", "--cors-origins")
+
+    def _is_allowed(self, name: str) -> bool:
+        return bool({name, "*"} & set(self._access.allowed_hosts))
+
+
+def _secrets(headers: Headers) -> list[bytes]:
+    scheme, _, token = headers.get("authorization", "").strip().partition(" ")
+    offers = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [offer.strip().encode("latin-1") for offer in offers if offer.strip()]
+
+
+def _host_name(url: str) -> str:
+    try:
+        return (urlsplit(url).hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+def _is_own_name(name: str) -> bool:
+    """Whether no stranger's DNS has a say in it."""
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name in ("localhost", "host.docker.internal") or name.endswith(".localhost")
+    return True
+
+
+def _unauthorized(wanted: str, was_offered: bool) -> RequestError:
+    problem = "The key is not valid." if was_offered else "No key was sent."
+    message = f"{problem} Send {wanted} as `Authorization: Bearer KEY`."
+    return RequestError(message, status=401, code="invalid_api_key")
+
+
+def _forbidden(whom: str, flag: str) -> RequestError:
+    message = f"This gateway has no API key, and so does not serve {whom}. See {flag}."
+    return RequestError(message, status=403, code="foreign_site")
