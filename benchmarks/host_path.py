@@ -8,18 +8,15 @@ python -m benchmarks.host_path
 
 import argparse
 import asyncio
-import subprocess
-import tempfile
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
+from benchmarks.processes import private_redis
 from benchmarks.replay.models import GPU_DRAFT, GPU_TARGET, MAX_ROWS, SimulatedClock
 from common.broker.connection import connect, connect_async
 from common.broker.gateway_side import GatewayBroker, Terms
@@ -27,7 +24,6 @@ from common.broker.worker_side import WorkerBroker
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
 from common.messages import Job, Sampling
-from paceline.redis_server import private_redis_command
 from worker.config import Drafting
 from worker.costs import CostCurve
 from worker.engine import Engine
@@ -146,19 +142,6 @@ async def _time_jobs(
     return times
 
 
-@contextmanager
-def _private_redis() -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        socket = Path(folder) / "redis.sock"
-        with subprocess.Popen(private_redis_command(socket)) as server:
-            try:
-                while not socket.exists() and server.poll() is None:
-                    time.sleep(0.01)
-                yield f"unix://{socket}"
-            finally:
-                server.terminate()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure the worker's own time for a token.")
     modes = ["off", "lookup", "draft model"]
@@ -166,7 +149,7 @@ def main() -> None:
     parser.add_argument("--samplings", nargs="+", choices=_SAMPLINGS, default=_SAMPLINGS)
     arguments = parser.parse_args()
     print(f"ms an emitted token, wall (CPU), with {_VOCABULARY:,} logits and {_SLOTS} slots")
-    with _private_redis() as url:
+    with private_redis() as url:
         for name in arguments.samplings:
             times = {m: milliseconds_a_token(url, _SAMPLINGS[name], m) for m in arguments.modes}
             cells = (f"{mode} {wall:.3f} ({cpu:.3f})" for mode, (wall, cpu) in times.items())

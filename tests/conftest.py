@@ -27,18 +27,18 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def _pull(reference):
+def pull_model(reference):
     return pull(parse_reference(reference), CacheSettings(cache_dir=None).cache)
 
 
 @pytest.fixture(scope="session")
 def small_model():
-    return _pull(f"{SMALL}:Q8_0")
+    return pull_model(f"{SMALL}:Q8_0")
 
 
 @pytest.fixture(scope="session")
 def medium_model():
-    return _pull(f"{MEDIUM}:Q8_0")
+    return pull_model(f"{MEDIUM}:Q8_0")
 
 
 @pytest.fixture(scope="session")

@@ -170,7 +170,8 @@ def test_a_sentinel_failover_ends_each_request_whole_or_with_an_error(
     replica = start_redis(*shared, "--tls-port", ports[1], "--replicaof", "127.0.0.1", ports[0])
     wait_for(lambda: replica.client.info()["master_link_status"] == "up")
     (tmp_path / "sentinel.conf").write_text(
-        f"sentinel monitor main 127.0.0.1 {ports[0]} 1\nsentinel down-after-milliseconds main 1500\n"
+        f"sentinel monitor main 127.0.0.1 {ports[0]} 1\n"
+        "sentinel down-after-milliseconds main 1500\n"
     )
     options = ("--sentinel", "--port", "0", "--tls-port", ports[2], "--requirepass", "watch")
     sentinel = Process(tmp_path / "sentinel.conf", *options, *shared, program=[find_redis_server()])

@@ -1,0 +1,76 @@
+"""Starts and stops what benchmarks measure."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx2
+
+from paceline.redis_server import private_redis_command
+
+PACELINE = [sys.executable, "-m", "paceline"]
+
+
+class Server(NamedTuple):
+    url: str
+    pid: int
+
+
+@contextmanager
+def running(
+    command: Sequence[str], is_ready: Callable[[int], bool] = lambda pid: True
+) -> Iterator[subprocess.Popen[bytes]]:
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as process,
+    ):
+        try:
+            while not is_ready(process.pid):
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise SystemExit(f"{log.read()}`{' '.join(command)}` ended before it was ready")
+                time.sleep(0.1)
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def serving(command: Sequence[str], probe: str = "/health") -> Iterator[Server]:
+    """The command gets `--port`."""
+    port = _free_port()
+    url = f"http://127.0.0.1:{port}"
+
+    def answers(pid: int) -> bool:
+        with suppress(httpx2.HTTPError):
+            return httpx2.get(url + probe).is_success
+        return False
+
+    with running([*command, "--port", str(port)], answers) as process:
+        yield Server(url, process.pid)
+
+
+@contextmanager
+def private_redis(*options: str) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "redis.sock"
+        with running([*private_redis_command(path), *options], lambda _: path.exists()):
+            yield f"unix://{path}"
+
+
+@contextmanager
+def tcp_redis(*options: str) -> Iterator[str]:
+    port = _free_port()
+    with private_redis("--bind", "127.0.0.1", "--port", str(port), *options):
+        yield f"redis://127.0.0.1:{port}"
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -1,0 +1,100 @@
+"""A client that does what the API asks of one that wants its reply whatever happens."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+import httpx2
+
+# A frozen gateway sends no keep-alive, and its clients move on after this long.
+SILENCE_SECONDS = 4
+_RETRY_SECONDS = 0.1
+
+
+class Client:
+    def __init__(self, case, http, urls, rng):
+        self.case = case
+        self.text = ""
+        self.ending = None  # a finish reason, an error, or "left"
+        self.resumes = 0
+        self._http, self._urls, self._rng = http, urls, rng
+        self._chunks = 0
+        self._last_event_id = "0"
+        self._is_known = False  # to the fleet
+        self._stopping = None
+
+    @property
+    def is_right(self):
+        if self.ending in ("stop", "length"):
+            return self.text == self.case.text
+        was_cancelled = self.ending == "left" or (self.ending == "abort" and self._stopping)
+        return bool(was_cancelled) and self.case.text.startswith(self.text)
+
+    async def run(self):
+        while self.ending is None:
+            with suppress(httpx2.TransportError):
+                async with self._open() as response:
+                    await self._take(response)
+            if self.ending is None:
+                await asyncio.sleep(_RETRY_SECONDS)
+        if self._stopping:
+            await self._stopping
+
+    def _url(self, path):
+        return self._rng.choice(self._urls) + path
+
+    def _open(self):
+        if not self._is_known:
+            return self._http.stream("POST", self._url("/v1/completions"), json=self.case.body)
+        url = self._url(f"/v1/requests/{self.case.id}/events")
+        return self._http.stream("GET", url, headers={"Last-Event-ID": self._last_event_id})
+
+    async def _take(self, response):
+        if response.status_code == 200:
+            self.resumes += self._is_known
+            self._is_known = True
+            return await self._read(response)
+        error = json.loads(await response.aread())["error"]
+        if error["code"] == "request_id_in_use":  # the answer to an earlier try was lost
+            self._is_known = True
+        elif response.status_code == 404 and not self._chunks:  # and it never reached the queue
+            self._is_known = False
+        elif error["code"] not in ("gateway_shutdown", "no_worker") or self._chunks:
+            self._fail(error)
+        return None
+
+    async def _read(self, response):
+        pending = b""
+        async for data in response.aiter_bytes():
+            *lines, pending = (pending + data).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data: {"):
+                    self._add(json.loads(line[6:]))
+                if self.ending == "left":
+                    return
+
+    def _add(self, chunk):
+        if "error" in chunk:
+            return self._fail(chunk["error"])
+        (choice,) = chunk["choices"]
+        self.text += choice["text"]
+        self.ending, self._last_event_id = choice["finish_reason"], chunk["event_id"]
+        self._chunks += 1
+        if self._chunks == self.case.patience and self.ending is None:
+            if self.case.intent == "stop":
+                self._stopping = asyncio.create_task(self._stop())
+            elif self.case.intent == "leave":
+                self.ending = "left"
+        return None
+
+    def _fail(self, error):
+        if error["code"] != "gateway_shutdown":
+            self.ending = error
+
+    async def _stop(self):
+        while self.ending is None:
+            with suppress(httpx2.TransportError):
+                url = self._url(f"/v1/requests/{self.case.id}/stop")
+                if (await self._http.post(url)).is_success:
+                    return
+            await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,147 @@
+"""Sends the requests, deals the faults, and checks what is left.
+
+The seed fixes the requests, the faults and their order. Their exact timing is the machine's.
+"""
+
+import asyncio
+import itertools
+import random
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import httpx2
+
+from tests.chaos.cases import GRACE_SECONDS, make_case
+from tests.chaos.client import SILENCE_SECONDS, Client
+from tests.chaos.fleet import WORKERS, Member, Store, running_fleet
+from tests.chaos.model import SLOTS, Chatter
+
+_CLIENTS = 32  # more than there are slots, so faults find requests in the queue too
+_FAULTS_AT_ONCE = 2
+_HANG_SECONDS = 90
+# Short of a worker's lease, past it, and past the timeout of a call to Redis.
+_FAULT_SECONDS = (0.3, 1.0, 3.0, 6.0)
+_REQUEST_KEYS = ("paceline:request:", "paceline:events:")
+# These name no request, and expire once the fleet has gone.
+_FLEET_KEYS = ("paceline:card:", "paceline:served:", "paceline:gateways")
+
+
+@dataclass
+class Report:
+    faults: Counter = field(default_factory=Counter)
+    endings: Counter = field(default_factory=Counter)
+    resumed: int = 0
+    handed_over: int = 0
+    longest_seconds: float = 0.0
+    problems: list = field(default_factory=list)
+
+
+async def run_chaos(model_path, *, requests, faults, seed):
+    rng, chatter, report = random.Random(seed), Chatter(model_path), Report()
+    cases = [make_case(number, chatter, rng) for number in range(requests)]
+    limits = httpx2.Limits(max_connections=None)
+    async with (
+        running_fleet(model_path) as fleet,
+        httpx2.AsyncClient(timeout=SILENCE_SECONDS, limits=limits) as http,
+    ):
+        clients = [Client(case, http, fleet.urls, random.Random(case.id)) for case in cases]
+        await _storm(clients, _plan(fleet, faults, rng), fleet, report)
+        report.problems += await _leftovers(fleet, http)
+    return report
+
+
+def _plan(fleet, count, rng):
+    """Every kind of fault comes once before any comes again."""
+    kinds = [("Redis", fault) for fault in Store.FAULTS]
+    kinds += itertools.product(("worker", "gateway"), Member.FAULTS)
+    dealt = []
+    while len(dealt) < count:
+        dealt += rng.sample(kinds, len(kinds))
+    parts = [fleet.store, *fleet.members]
+    return [
+        (rng.choice([p for p in parts if p.kind == kind]), fault, rng.choice(_FAULT_SECONDS))
+        for kind, fault in dealt[:count]
+    ]
+
+
+async def _storm(clients, plan, fleet, report):
+    """Each fault follows its share of the requests, so none finds an idle fleet."""
+    seats, turns = asyncio.Semaphore(_CLIENTS), asyncio.Semaphore(_FAULTS_AT_ONCE)
+    locks = defaultdict(asyncio.Lock)
+
+    async def serve(client):
+        await _serve(client, report)
+        seats.release()
+
+    async def strike(part, fault, seconds):
+        await part.suffer(fault, seconds)
+        report.faults[f"{part.kind} {fault}"] += 1
+        locks[part].release()
+        turns.release()
+
+    async with asyncio.TaskGroup() as tasks:
+        counting = tasks.create_task(_count_handovers(fleet.store.server, report))
+        for number, (part, fault, seconds) in enumerate(plan):
+            await turns.acquire()
+            await locks[part].acquire()
+            for client in clients[number :: len(plan)]:
+                await seats.acquire()
+                tasks.create_task(serve(client))
+            await asyncio.sleep(0.02 * (number % 10))
+            tasks.create_task(strike(part, fault, seconds))
+        counting.cancel()
+
+
+async def _serve(client, report):
+    started = time.monotonic()
+    try:
+        await asyncio.wait_for(client.run(), _HANG_SECONDS)
+    except TimeoutError:
+        client.ending = "hung"
+    report.longest_seconds = max(report.longest_seconds, time.monotonic() - started)
+    report.endings[client.ending if isinstance(client.ending, str) else "error"] += 1
+    report.resumed += bool(client.resumes)
+    if not client.is_right:
+        case = client.case
+        report.problems.append(f"{case.id}: {client.ending}, {client.text!r} for {case.text!r}")
+
+
+async def _count_handovers(server, report):
+    """From the requests' records, since the workers' own counters die with them."""
+    seen = set()
+
+    def look():
+        for name in server.client.keys("paceline:request:*"):
+            if server.client.hexists(name, "failovers"):
+                seen.add(name)
+
+    while True:
+        await asyncio.gather(asyncio.to_thread(look), asyncio.sleep(2), return_exceptions=True)
+        report.handed_over = len(seen)
+
+
+async def _leftovers(fleet, http):
+    redis = fleet.store.server.client
+
+    def keys():
+        return [name.decode() for name in redis.keys("*")]
+
+    # A request that its client left may wait out its grace, and is then kept as long again.
+    deadline = time.monotonic() + 3 * GRACE_SECONDS
+    while time.monotonic() < deadline and any(name.startswith(_REQUEST_KEYS) for name in keys()):
+        await asyncio.sleep(0.5)
+    slots = (await http.get(f"{fleet.urls[0]}/slots")).json()
+    problems = [
+        f"a slot is not empty: {slot}"
+        for slot in slots
+        if slot["is_processing"] or slot["kv_cells"] or slot["draft_kv_cells"]
+    ]
+    if len(slots) != WORKERS * SLOTS:
+        problems.append(f"the fleet has {len(slots)} slots")
+    await fleet.stop_members()
+    return problems + [
+        f"a key is left: {name}"
+        for name in keys()
+        if not name.startswith(_FLEET_KEYS) or redis.ttl(name) == -1
+    ]
