@@ -82,7 +82,7 @@ class Relay:
         self._mailboxes: dict[str, list[Mailbox]] = {}
         self._unsent_leaves: set[Mailbox] = set()
         self._watch_now = asyncio.Event()
-        self._subscription = anyio.CancelScope()
+        self._subscription: anyio.CancelScope | None = None
         self._unheard_looks = 0
 
     def open(self, mailbox: Mailbox) -> None:
@@ -182,7 +182,7 @@ class Relay:
         # Even with none, since the call renews this gateway's lease.
         for start in range(0, len(quiet) or 1, _WATCH_BATCH):
             await self.catch_up(quiet[start : start + _WATCH_BATCH])
-        if self._unheard_looks > 2:
+        if self._subscription and self._unheard_looks > 2:
             # The subscription waits on a server that has been replaced, or on a dead connection.
             self._unheard_looks = 0
             self._subscription.cancel()

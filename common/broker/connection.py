@@ -24,8 +24,8 @@ _OPTIONS: dict[str, Any] = {
     "protocol": 2,
     "socket_timeout": TIMEOUT_SECONDS,
     "socket_connect_timeout": TIMEOUT_SECONDS,
-    "socket_keepalive": True,
 }
+_TCP_OPTIONS = _OPTIONS | {"socket_keepalive": True}
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +58,16 @@ def connect_async(url: str) -> redis.asyncio.Redis:
         watchers = redis.asyncio.Sentinel(sentinels.addresses, sentinel_kwargs=sentinels.options)
         master = watchers.master_for(sentinels.service, **sentinels.server_options)
         return cast(redis.asyncio.Redis, master)
-    return redis.asyncio.Redis.from_url(url, **_OPTIONS)
+    return redis.asyncio.Redis.from_url(url, **_options(url))
 
 
 def is_new_enough(version: str) -> bool:
     found, oldest = ([int(n) for n in text.split(".")[:2]] for text in (version, OLDEST_SERVER))
     return found >= oldest
+
+
+def _options(url: str) -> dict[str, Any]:
+    return _OPTIONS if url.startswith("unix:") else _TCP_OPTIONS
 
 
 class _Sentinels(NamedTuple):
@@ -81,7 +85,7 @@ def _sentinels(url: str) -> _Sentinels | None:
     if not match:
         raise ValueError("a Sentinel's has the form redis+sentinel://HOST:PORT,HOST:PORT/SERVICE")
     scheme, user, hosts, service, rest = match.groups("")
-    server = _OPTIONS | parse_url(f"{scheme}://{user}{rest}")  # type: ignore[no-untyped-call]
+    server = _TCP_OPTIONS | parse_url(f"{scheme}://{user}{rest}")  # type: ignore[no-untyped-call]
     if server.pop("connection_class", None):
         server["ssl"] = True
     options = {name: value for name, value in server.items() if name.startswith("ssl")} | {
@@ -102,7 +106,7 @@ def _client(url: str) -> redis.Redis:
             watchers = redis.Sentinel(sentinels.addresses, sentinel_kwargs=sentinels.options)
             master = watchers.master_for(sentinels.service, **sentinels.server_options)
             return cast(redis.Redis, master)
-        return redis.Redis.from_url(url, **_OPTIONS)
+        return redis.Redis.from_url(url, **_options(url))
     except (ValueError, TypeError) as error:
         # The message may quote a part of a password that lacks its escapes.
         cause = "percent-encode its password, or use --redis-password" if "@" in url else error

@@ -64,9 +64,10 @@ class Store:
         self.wires = []
 
     async def wire(self):
-        self.wires.append(Wire(self.server.url.removeprefix("unix://")))
-        await self.wires[-1].open()
-        return self.wires[-1]
+        wire = Wire(self.server.url.removeprefix("unix://"))
+        await wire.open()
+        self.wires.append(wire)
+        return wire
 
     async def suffer(self, fault, seconds):
         if fault == "stalled":

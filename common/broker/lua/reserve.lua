@@ -19,7 +19,7 @@ if terms.scope then
   call('SADD', open_key, args.id)
 end
 
-save(request, terms)
+if next(terms) then save(request, terms) end
 save(request, {version = PROTOCOL_VERSION, state = 'preparing', model = args.model, last_event = 0,
   gateway = gateway_of(args.reader), readers = ''})
 add_reader(request, args.reader)
