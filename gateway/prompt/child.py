@@ -42,7 +42,9 @@ def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     encoders: dict[str, PromptEncoder] = {}
     while length := int.from_bytes(sys.stdin.buffer.read(LENGTH_BYTES)):
-        task = msgspec.msgpack.decode(sys.stdin.buffer.read(length), type=Task)
+        if len(body := sys.stdin.buffer.read(length)) < length:
+            return  # the gateway died while it wrote
+        task = msgspec.msgpack.decode(body, type=Task)
         try:
             if task.card and task.card_id not in encoders:
                 encoders[task.card_id] = PromptEncoder(task.card)
