@@ -37,7 +37,8 @@ services:
     environment:
       <<: *redis
       # Prometheus's name for it. With no key, it then refuses foreign pages as on loopback.
-      PACELINE_ALLOWED_HOSTS: gateway,${PACELINE_ALLOWED_HOSTS:-}
+      # Published at another address, it takes any name unless some are given.
+      PACELINE_ALLOWED_HOSTS: gateway,${PACELINE_ALLOWED_HOSTS:-${GATEWAY_ADDRESS:+*}}
     ports:
       - ${GATEWAY_ADDRESS:-127.0.0.1:8080}:8080
     healthcheck:

@@ -62,6 +62,7 @@ class Catalog:
         self._models = {card.name: ServedModel(card_id, card) for card_id, card in ranked}
         if len(self._models) > 1:
             self._named_apart.update(self._models)
+        self._named_apart.update(name for name in fleet.loading if self._models.keys() - {name})
         self._only_other_versions = bool(fleet.other_versions and not fleet.workers)
 
         now = self._refreshed_at = time.monotonic()
@@ -93,7 +94,7 @@ class Catalog:
 
     def _route(self, name: str | None) -> ServedModel | str:
         """With one model served, any name reaches it, except that of a model which is coming, or
-        was served beside it: whoever asks for that one does not mean the other."""
+        was seen beside it: whoever asks for that one does not mean the other."""
         models, expected = self._models, self._present | self._gone_at.keys()
         if name in models:
             return models[name]

@@ -95,7 +95,11 @@ class Relay:
             others.remove(mailbox)
             if not others:
                 del self._mailboxes[mailbox.request_id]
-        if not mailbox.has_ending:
+        if mailbox.has_ending:
+            return
+        if self._broker.away_since:
+            self._unsent_leaves.add(mailbox)
+        else:
             try:
                 await self._broker.leave(mailbox.request_id, mailbox.reader)
             except RedisError:

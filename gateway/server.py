@@ -97,11 +97,18 @@ def run_gateway(config: GatewayConfig, listener: socket.socket) -> None:
         raise _cannot_listen(url_of(listener), error) from None
     # Left to itself, sse-starlette would end streams at shutdown as if they were complete.
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
-    is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    if not (is_loopback or service.keys.is_required):
-        log.warning("anyone who reaches this port can use the models: see --api-key and --keys")
+    warn_if_exposed(listener, has_keys=service.keys.is_required)
     log.info("listening on %s", url_of(listener))
-    uvloop.run(_serve(_Server(service, is_loopback=is_loopback), service, listener))
+    uvloop.run(_serve(_Server(service, is_loopback=_is_loopback(listener)), service, listener))
+
+
+def warn_if_exposed(listener: socket.socket, *, has_keys: bool) -> None:
+    if not (has_keys or _is_loopback(listener)):
+        log.warning("anyone who reaches this port can use the models: see --api-key and --keys")
+
+
+def _is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def _make_room_for_streams(listener: socket.socket) -> None:

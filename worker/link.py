@@ -24,6 +24,8 @@ from worker.watchdog import STALL_SECONDS, Watchdog
 _RETRY_SECONDS = 0.2
 _LISTEN_SECONDS = 1.0
 _METRICS_SECONDS = 1.0
+# A successor counts once it has been seen twice, this far apart: it may have had a signal too.
+_SUCCESSOR_SECONDS = 0.08
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ class Link:
         self._ledger = Ledger()
         self._watchdog = Watchdog(stall_seconds, longest_tick=2 * broker.beat_seconds)
         self._reported = slots
-        self._has_successor = False
+        self._sightings = 0  # of a successor, in a row
         self._next_beat = self._next_metrics = 0.0
         self._metrics_text = ""
 
@@ -82,7 +84,7 @@ class Link:
         self._has_work.set()
 
     def drain(self, seconds: float) -> None:
-        """Takes no more jobs, and leaves the fleet as soon as another worker can take its
+        """Takes no new jobs, and leaves the fleet as soon as another worker can take its
         requests, or they have ended, or this time has passed. Then the inbox closes."""
         with self._lock:
             self._leave_by = min(self._leave_by, time.monotonic() + seconds)
@@ -156,7 +158,7 @@ class Link:
                 is_down = False
 
     def _is_done(self) -> bool:
-        is_relieved = self._has_successor or not self._ledger.attempts
+        is_relieved = self._sightings > 1 or not self._ledger.attempts
         return time.monotonic() >= self._leave_by or (self._broker.is_draining and is_relieved)
 
     def _is_stalled(self) -> bool:
@@ -186,13 +188,15 @@ class Link:
             self._next_metrics = now + _METRICS_SECONDS - self._broker.beat_seconds
         beat = self._broker.heartbeat(self._reported, self._metrics_text)
         self._next_beat = now + self._broker.beat_seconds
-        self._has_successor = beat.has_successor
+        self._sightings = self._sightings + 1 if beat.has_successor else 0
+        if self._sightings == 1:
+            self._next_beat = min(self._next_beat, now + _SUCCESSOR_SECONDS)
         if not beat.is_subscribed:
             self._is_unheard.set()
         self._queue_may_have_jobs.set()
 
     def _room(self) -> int:
-        if self._broker.is_draining or not self._wants_jobs:
+        if self._sightings or not self._wants_jobs:
             return 0
         return len(self._slots) - len(self._ledger.attempts)
 

@@ -118,10 +118,14 @@ def _check(client: redis.Redis, url: str) -> dict[str, Any]:
         info: dict[str, Any] = client.info()
     except (redis.RedisError, TypeError) as error:
         # redis-py calls a refused password or certificate a connection error, too.
-        is_refusal = re.search("(?i)auth|password|certificate", str(error))
+        # A Sentinel's error names its causes in its text, beside a dump of each client.
+        cause = re.sub(r"<redis\..*?> - ", "", str(error))
+        is_refusal = re.search(
+            "AuthenticationError|CERTIFICATE_", f"{type(error).__name__} {cause}"
+        )
         is_away = isinstance(error, redis.ConnectionError | redis.TimeoutError) and not is_refusal
         kind = Unreachable if is_away else SetupError
-        raise kind(f"cannot reach Redis at {_without_secrets(url)}: {error}") from None
+        raise kind(f"cannot reach Redis at {_without_secrets(url)}: {cause}") from None
     if not is_new_enough(version := str(info["redis_version"])):
         raise SetupError(
             f"Redis at {_without_secrets(url)} is {version}; Paceline needs {OLDEST_SERVER}"

@@ -14,6 +14,7 @@ import redis.asyncio
 
 from common.broker import rq_records, scripts
 from common.card import ModelCard
+from common.errors import RequestError
 from common.messages import (
     PROTOCOL_VERSION,
     Event,
@@ -31,6 +32,7 @@ Priority = Literal["interactive", "background"]
 _STRIDES: dict[Priority, int] = {"interactive": 1, "background": 8}
 # Further calls wait. redis-py's own pool would raise.
 _CALLS_AT_ONCE = 32
+_MOST_READERS = 16
 
 
 class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -99,6 +101,7 @@ class GatewayBroker:
 
     def __init__(self, client: redis.asyncio.Redis) -> None:
         self.away_since: float | None = None  # when calls began to fail, if they still do
+        self._failures = 0
         self._client = client
         self._name = secrets.token_hex(8)
         self._readers = itertools.count(1)
@@ -133,7 +136,10 @@ class GatewayBroker:
 
     async def follow(self, request_id: str, reader: str) -> Followed | None:
         """Adds a reader, unless the request is still being prepared."""
-        record = await self._run("follow", id=request_id, reader=reader)
+        record = await self._run("follow", id=request_id, reader=reader, most_readers=_MOST_READERS)
+        if record == 0:
+            message = f"The request has {_MOST_READERS} readers already."
+            raise RequestError(message, status=429, code="too_many_readers", retry_after=1)
         return msgspec.json.decode(record, type=Followed, strict=False) if record else None
 
     async def leave(self, request_id: str, reader: str) -> None:
@@ -211,10 +217,15 @@ class GatewayBroker:
         return await self._call(lambda: self._scripts[script](args=[encode(arguments), *binary]))
 
     async def _call(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        failures = self._failures
         async with self._calls:
+            if self.away_since and self._failures != failures:
+                # Else each in the line would wait out a timeout of its own.
+                raise redis.ConnectionError("the calls ahead of this one have failed")
             try:
                 answer = await call()
             except redis.RedisError:
+                self._failures += 1
                 self.away_since = self.away_since or time.monotonic()
                 raise
         self.away_since = None

@@ -96,6 +96,7 @@ class WorkerBroker:
         arguments = {
             "room": room,
             "held": list(held),
+            "is_draining": self.is_draining,
             "grace": self.beat_seconds * _GRACE_BEATS,
             "courtesy": COURTESY_SECONDS,
             "timestamp": rq_records.timestamp(),

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -17,11 +18,6 @@ _MOST_STOPS = 64
 _LONGEST_STOP = 1024
 _MOST_ITEMS = 4096  # of a list or object, and of all messages' parts together
 _ROLES = {"developer": "system", **{r: r for r in ("system", "user", "assistant", "tool")}}
-
-_PRIORITIES: dict[str, Priority] = {
-    **dict.fromkeys(("interactive", "high", "normal", "default"), "interactive"),
-    **dict.fromkeys(("background", "low"), "background"),
-}
 
 # Options that would change the result and are not supported, with the values that change nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -113,7 +109,7 @@ class _Options(msgspec.Struct):
     logit_bias: dict[str, Any] | list[tuple[Any, Any]] = {}
     prediction: _Prediction | None = None
     token_origins: bool = False
-    priority: float | str | None = None
+    priority: Any = None
     service_tier: Any = None
     grace_seconds: Annotated[float, Meta(ge=0, le=LONGEST_GRACE_SECONDS)] = 0.0
 
@@ -235,16 +231,14 @@ def _prediction(prediction: _Prediction) -> Prediction | None:
 
 
 def _priority(options: _Options) -> Priority:
-    """Also takes vLLM's numbers, of which the higher wait, and OpenAI's `flex` tier."""
-    given = options.priority
-    if given is None:
+    """Also takes vLLM's numbers, of which the higher wait, and OpenAI's `flex` tier. Clients send
+    other servers' values too, and those change nothing."""
+    given = str(options.priority).lower()
+    if options.priority is None:
         return "background" if options.service_tier == "flex" else "interactive"
-    if isinstance(given, str) and given.lower() in _PRIORITIES:
-        return _PRIORITIES[given.lower()]
-    try:
-        return "background" if float(given) > 0 else "interactive"
-    except ValueError:
-        raise _invalid("priority", "must be `interactive`, `background` or a number") from None
+    with suppress(ValueError):
+        return "background" if given in ("background", "low") or float(given) > 0 else "interactive"
+    return "interactive"
 
 
 def _max_tokens(options: _Options) -> int | None:

@@ -3,6 +3,7 @@
 import pytest
 
 from common.broker.scripts import key
+from common.errors import RequestError
 from common.messages import Finished, Tokens, encode
 from tests.support.broker import SLOTS, commit
 from tests.support.waiting import wait_for
@@ -107,3 +108,47 @@ def test_nothing_is_handed_over_while_a_worker_of_release_0_1_could_claim_it(fle
     assert not worker.heartbeat(SLOTS, "").has_successor
     worker.retire()
     assert [event.code for event in fleet.events("a")] == ["worker_lost"]
+
+
+def test_a_request_that_gains_a_token_before_each_crash_fails_alone(fleet):
+    fleet.enqueue("mate", "deadly")
+    survivor = None
+    for number in range(12):
+        worker = fleet.worker(f"w{number}")
+        wait_for(lambda worker=worker: worker.claim(2, []).jobs or not fleet.queue.count)
+        jobs = worker.claim(2, []).jobs
+        for name, job in jobs.items():
+            commit(worker, name, X, first=len(job.events) + 1, attempt=job.attempt)
+        if list(jobs) == ["mate"]:
+            survivor = worker
+        else:
+            worker.retire(has_failed=True)
+    assert fleet.events("deadly")[-1].code == "worker_lost"
+    assert (fleet.status("mate").state, fleet.status("mate").worker) == ("running", survivor.name)
+
+
+def test_a_draining_worker_takes_what_another_hands_over_and_nothing_new(fleet):
+    first, second = fleet.worker("first"), fleet.worker("second")
+    fleet.enqueue("begun", "new")
+    assert list(first.claim(1, []).jobs) == ["begun"]
+    first.retire()
+    second.is_draining = True
+    assert list(second.claim(2, []).jobs) == ["begun"]
+
+
+def test_a_grace_that_ran_out_while_redis_was_away_is_renewed_once(fleet):
+    fleet.enqueue("a", reader_grace=30)
+    fleet.run(fleet.gateway.leave("a", fleet.reader))
+    for state in ("queued", "finished"):
+        fleet.redis.zincrby("paceline:unread", -60, "a")
+        fleet.worker("w")
+        assert fleet.status("a").state == state
+
+
+def test_a_request_has_only_so_many_readers(fleet):
+    fleet.enqueue("a")
+    readers = [fleet.gateway.new_reader() for _ in range(16)]
+    for reader in [*readers[:15], readers[0]]:
+        assert fleet.run(fleet.gateway.follow("a", reader)).state == "queued"
+    with pytest.raises(RequestError, match="16 readers"):
+        fleet.run(fleet.gateway.follow("a", readers[15]))

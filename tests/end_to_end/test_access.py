@@ -3,7 +3,8 @@
 import openai
 import pytest
 
-from tests.support.processes import PACELINE, Process, Server, run_paceline
+from gateway.server import bind, warn_if_exposed
+from tests.support.processes import Server, run_paceline
 from tests.support.requests import CHAT, Stream, chat, new_id, refusal, user
 from tests.support.waiting import wait_for
 
@@ -147,12 +148,11 @@ def test_a_proxys_name_can_be_allowed_and_a_key_makes_that_needless(start_gatewa
     assert server.http.get("/slots", headers={"Host": "other.example"}).status_code == 403
 
 
-def test_listening_beyond_loopback_with_no_key_gets_a_warning(broker, cleanup):
-    """In a network namespace of its own, where nobody can reach it."""
-    program = ["unshare", "--map-root-user", "--net", *PACELINE]
-    for options, is_warned in (((), True), (("--api-key", "k"), False)):
-        arguments = ("gateway", "--host", "0.0.0.0", "--redis-url", broker.url, *options)
-        server = Process(*arguments, program=program)
-        cleanup.callback(server.close)
-        server.wait_for_line("listening on")
-        assert ("anyone who reaches this port" in server.output) == is_warned
+@pytest.mark.parametrize(
+    ("host", "has_keys", "is_warned"),
+    [("0.0.0.0", False, True), ("0.0.0.0", True, False), ("127.0.0.1", False, False)],
+)
+def test_an_address_beyond_loopback_with_no_key_gets_a_warning(host, has_keys, is_warned, caplog):
+    with bind(host, 0) as unopened:
+        warn_if_exposed(unopened, has_keys=has_keys)
+    assert ("anyone who reaches this port" in caplog.text) == is_warned

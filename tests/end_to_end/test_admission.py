@@ -17,6 +17,7 @@ from tests.support.processes import Process
 from tests.support.requests import CHAT, Stream, chat, new_id, refusal, send_on_raw_socket, user
 from tests.support.scripted_worker import ScriptedWorker
 from tests.support.waiting import wait_for
+from worker.slot import Lexicon
 
 
 def test_a_full_queue_gives_a_429_and_a_long_wait_a_503(start_gateway, start_worker):
@@ -70,6 +71,19 @@ def test_requests_wait_while_a_model_loads_and_can_be_stopped(
         assert served.result().json()["usage"]["completion_tokens"] == 2
 
 
+def test_a_request_for_a_model_that_fails_to_load_goes_to_no_other(broker, gateway, worker):
+    with ThreadPoolExecutor() as client:
+        with loading(broker.client, "second"):
+            wait_for(lambda: broker.client.zscore("paceline:loading", "second"))
+            gateway.http.get("/health")
+            request_id = new_id()
+            body = chat(model="second", request_id=request_id, max_tokens=1)
+            answer = client.submit(gateway.http.post, CHAT, json=body)
+            wait_for(lambda: gateway.state_of(request_id) == "preparing")
+        broker.client.delete("paceline:loading")
+    assert refusal(answer.result()) == (503, "no_worker")
+
+
 def test_the_parts_may_start_before_redis(redis_server, start_gateway, tiny_model, cleanup):
     redis_server.kill()
     worker = Process("worker", "-m", tiny_model, "-t", "1", "--redis-url", redis_server.url)
@@ -83,8 +97,10 @@ def test_the_parts_may_start_before_redis(redis_server, start_gateway, tiny_mode
 
 
 def test_a_client_that_stops_reading_holds_up_nobody(gateway, worker):
+    """Its reply has 20 MB, which is more than the kernel buffers."""
+    worker.engine._lexicon = Lexicon(lambda _: b"x" * 10_000, frozenset())
     request_id = new_id()
-    body = chat(request_id=request_id, stream=True, token_origins=True)
+    body = chat(request_id=request_id, stream=True)
     with send_on_raw_socket(gateway, body) as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         wait_for(lambda: gateway.state_of(request_id) == "finished")
@@ -107,7 +123,6 @@ def nested(depth):
         ({"logit_bias": [[1, 0]] * 4096}, {"logit_bias": [[1, 0]] * 4097}, "4096 entries"),
         ({"messages": user("x") * 100}, {"messages": user("x") * 4097}, "4096 entries"),
         ({"grace_seconds": 300}, {"grace_seconds": 301}, "grace_seconds"),
-        ({"priority": "LOW"}, {"priority": "soon"}, "priority"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

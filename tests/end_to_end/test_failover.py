@@ -150,6 +150,15 @@ def test_a_draining_worker_takes_no_job_and_its_successor_gets_both(
         assert stream.finish().text == later.result().finish().text == undisturbed
 
 
+def test_workers_that_all_drain_at_once_finish_their_requests(gateway, spawn_worker):
+    workers = [spawn_worker(), spawn_worker()]
+    streams = [Stream(gateway, chat(max_tokens=60)) for _ in range(4)]
+    wait_for(lambda: len(gateway.busy_slots()) == 4)
+    for worker in workers:
+        worker.process.terminate()
+    assert [stream.finish().is_done for stream in streams] == [True] * 4
+
+
 def test_a_rolling_restart_under_load_fails_no_request(gateway, undisturbed, spawn_worker):
     workers, is_done = [spawn_worker(), spawn_worker()], False
 

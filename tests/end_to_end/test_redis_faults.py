@@ -117,6 +117,12 @@ def test_losing_redis_ends_open_requests_with_an_error(redis_server, serve, retu
         assert refusal(gateway.http.post(CHAT, json=BODY)) == (503, "redis_unavailable")
 
 
+def test_a_gateway_waits_for_sentinels_that_are_not_there_yet(start_gateway):
+    gateway = start_gateway(redis_url=f"redis+sentinel://127.0.0.1:{free_port()}/auth")
+    assert "will keep trying" in gateway.output
+    assert gateway.http.get("/health").json()["error"]["code"] == "redis_unavailable"
+
+
 def test_an_evicting_policy_gets_a_warning(start_redis, start_gateway, gateway):
     server = start_redis("--maxmemory-policy", "volatile-lru")
     assert "maxmemory-policy volatile-lru" in start_gateway(redis_url=server.url).output

@@ -33,16 +33,24 @@ local function another_has_less_to_do()
   return false
 end
 
-local function holds_silent(ids)
+local function holds(ids, is_such)
   for _, id in ipairs(ids) do
     local request = load(id)
-    if is_owner(worker, request) and is_silent(request) then return true end
+    if is_owner(worker, request) and is_such(request) then return true end
   end
   return false
 end
 
--- Nothing joins a suspect before it has gained a token.
-if holds_silent({call('HGET', key('report', worker), 'suspect') or nil}) then return {jobs, 0} end
+-- Nothing joins a suspect before it has gained a token, nor an outcast at all.
+local latest_suspect = {call('HGET', key('report', worker), 'suspect') or nil}
+if holds(latest_suspect, is_silent) or holds(latest_suspect, is_outcast) then return {jobs, 0} end
+
+local function must_stay_away(request)
+  return (is_outcast(request) and load_of(worker) > 0)
+    or (is_suspect(request) and holds(ids_leased_to(worker), is_silent))
+    -- A draining worker takes only what others have handed over, and only if it is the last resort.
+    or (args.is_draining and not request.failovers)
+end
 
 while #jobs < args.room do
   local id = call('LINDEX', queue_key, 0)
@@ -52,7 +60,7 @@ while #jobs < args.room do
     leave_queue({id = id, queue = args.queue})
   elseif held[id] then
     return {jobs, 1} -- it was taken from this worker, whose slot must be empty of it first
-  elseif is_suspect(request) and holds_silent(ids_leased_to(worker)) then
+  elseif must_stay_away(request) then
     break
   elseif now - request.queued_at < args.courtesy and another_has_less_to_do() then
     return {jobs, 1} -- but only briefly: the less busy worker may be full or frozen
@@ -69,7 +77,7 @@ while #jobs < args.room do
     lease(request, args.lease)
     show_state(worker)
     give(request)
-    if is_suspect(request) then
+    if is_suspect(request) or is_outcast(request) then
       call('HSET', key('report', worker), 'suspect', id)
       break
     end

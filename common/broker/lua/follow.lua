@@ -1,5 +1,10 @@
--- Adds a reader to a request that has been queued. Returns its record as JSON, or nil.
+-- Adds a reader to a request that has been queued. Returns its record as JSON, or nil, or 0 if it
+-- has readers enough: each look at a request goes through all of them.
 local request = load(args.id)
 if request.state == nil then return nil end
-if is_open(request) and request.state ~= 'preparing' then add_reader(request, args.reader) end
+if is_open(request) and request.state ~= 'preparing' then
+  local _, others = string.gsub((other_readers(request, args.reader)), '%S+', '')
+  if others >= args.most_readers then return 0 end
+  add_reader(request, args.reader)
+end
 return cjson.encode(request)

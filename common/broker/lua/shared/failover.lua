@@ -2,14 +2,15 @@
 --
 -- `deaths` counts the workers that died under a request, and `strikes` those since it last gained
 -- a token. A suspect is kept apart from other silent requests (see claim.lua), so that further
--- strikes fall on the one that earns them.
-local SUSPECT_STRIKES, MOST_STRIKES, MOST_DEATHS = 2, 4, 10
+-- strikes fall on the one that earns them. An outcast has its last tries on a worker of its own.
+local SUSPECT_STRIKES, MOST_STRIKES, OUTCAST_DEATHS, MOST_DEATHS = 2, 4, 7, 10
 
 local function is_silent(request)
   return number(request.completion_tokens) == number(request.tokens_at_claim)
 end
 
 local function is_suspect(request) return number(request.strikes) >= SUSPECT_STRIKES end
+local function is_outcast(request) return number(request.deaths) >= OUTCAST_DEATHS end
 
 local function can_be_resumed(request)
   for _, role in pairs(workers_of(request.queue)) do

@@ -32,7 +32,8 @@ local function remove_reader(request, reader)
   return others == ''
 end
 
-local function await_reader(request, seconds)
+local function await_reader(request, seconds, is_reprieve)
+  save(request, {is_reprieved = is_reprieve and 1 or 0})
   call('ZADD', KEY.unread, now + seconds, request.id)
   call('EXPIRE', KEY.unread, LONGEST_OPEN_SECONDS)
   keep_open(request)
@@ -53,9 +54,11 @@ local function end_unread_requests()
     call('ZREM', KEY.gateways, gateway)
   end
   for _, id in ipairs(call('ZRANGEBYSCORE', KEY.unread, 0, now)) do
+    local request, lateness = load(id), now - call('ZSCORE', KEY.unread, id)
     call('ZREM', KEY.unread, id)
-    local request = load(id)
-    if request.state == 'preparing' then
+    if is_open(request) and lateness > 1 and number(request.is_reprieved) == 0 then
+      await_reader(request, GATEWAY_LEASE_SECONDS, true) -- Redis was away, so none could come back
+    elseif request.state == 'preparing' then
       forget(request)
     elseif is_open(request) and not request.cancelled then
       -- Whoever comes back later did not ask for this, and so is told with an error.
