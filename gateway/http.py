@@ -1,14 +1,15 @@
 """HTTP mechanics that all dialects share: JSON, streaming, and noticing a disconnect."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 import anyio
 import msgspec
-from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
+
+_UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
 class JsonResponse(Response):
@@ -18,19 +19,41 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
 
-def event_stream(
-    frames: AsyncIterator[bytes],
-    headers: dict[str, str],
-    keep_alive_seconds: float,
-    keep_alive: bytes = b":\n\n",  # some clients stall on a comment that has any text
-) -> Response:
-    return EventSourceResponse(
-        frames,
-        headers=headers,
-        sep="\n",
-        ping=keep_alive_seconds,
-        ping_message_factory=lambda: keep_alive,  # type: ignore[arg-type,return-value]
-    )
+class EventStream(Response):
+    """For use within `WhileConnected`. It takes no lock and opens no cancel scope for a frame,
+    which is where a general SSE library spends much of a busy gateway's time."""
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self,
+        frames: AsyncIterator[bytes],
+        headers: dict[str, str],
+        keep_alive_seconds: float,
+        keep_alive: bytes = b":\n\n",  # some clients stall on a comment that has any text
+    ) -> None:
+        self.status_code = 200
+        self.init_headers(headers | _UNBUFFERED)
+        self._frames = frames
+        self._keep_alive, self._keep_alive_seconds = keep_alive, keep_alive_seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def write(body: bytes) -> Awaitable[None]:
+            return send({"type": "http.response.body", "body": body, "more_body": True})
+
+        async def keep_alive() -> None:
+            while self._keep_alive_seconds:
+                await asyncio.sleep(self._keep_alive_seconds)
+                await write(self._keep_alive)
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        keeper = asyncio.create_task(keep_alive())
+        try:
+            async for frame in self._frames:
+                await write(frame)
+        finally:
+            keeper.cancel()
+        await send({"type": "http.response.body"})
 
 
 Respond = Callable[[Response], Coroutine[Any, Any, None]]

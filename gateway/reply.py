@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator
 
 import msgspec
+from prometheus_client import Histogram
 
 from common.errors import RequestError
 from common.messages import Failed, Finished, Tokens, extend_digest
@@ -39,7 +40,7 @@ class Reply:
         self.is_final = False  # the ending is the request's own, and not this reader's alone
         self._mailbox = mailbox
         self._last_token_at = 0.0
-        self._metrics: GatewayMetrics | None = None
+        self._histograms: tuple[Histogram, Histogram] | None = None
 
     @property
     def outcome(self) -> str:
@@ -54,7 +55,8 @@ class Reply:
         return self._mailbox.has_ending
 
     def time_tokens(self, metrics: GatewayMetrics, arrived_at: float) -> None:
-        self._metrics, self._last_token_at = metrics, arrived_at
+        self._last_token_at, model = arrived_at, self.model
+        self._histograms = metrics.first_token.labels(model), metrics.inter_token.labels(model)
 
     async def events(self) -> AsyncIterator[Tokens | Finished]:
         """What each step added, and then the ending. A failure is raised as a `RequestError`."""
@@ -86,12 +88,12 @@ class Reply:
 
     def _count(self, event: Tokens) -> None:
         self.completion_tokens += len(event.ids)
-        if self._metrics is None:
+        if self._histograms is None:
             return
-        now = time.monotonic()
+        now, (first_token, inter_token) = time.monotonic(), self._histograms
         seconds, self._last_token_at = now - self._last_token_at, now
         if self.first_token_seconds is None:
             self.first_token_seconds = seconds
-            self._metrics.first_token.labels(self.model).observe(seconds)
+            first_token.observe(seconds)
         else:
-            self._metrics.inter_token.labels(self.model).observe(seconds)
+            inter_token.observe(seconds)

@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from gateway import streams
 from gateway.guard import caller_of
-from gateway.http import JsonResponse, Respond, WhileConnected, event_stream
+from gateway.http import EventStream, JsonResponse, Respond, WhileConnected
 from gateway.reply import Reply
 from gateway.request import REQUEST_ID, request_not_found
 from gateway.service import Service
@@ -60,9 +60,7 @@ class RequestRoutes:
         frames = streams.resumed_frames(reply, form, after)
         if not reply.is_complete:
             seconds = self._service.config.keep_alive_seconds
-            return event_stream(
-                streams.ending_in_error(frames, form), headers, seconds, _KEEP_ALIVE
-            )
+            return EventStream(streams.ending_in_error(frames, form), headers, seconds, _KEEP_ALIVE)
         # An EventSource reconnects after every stream, until it gets a 204 or an error.
         body = b"".join([frame async for frame in frames])
         headers["Cache-Control"] = "no-store"

@@ -13,7 +13,6 @@ from types import FrameType
 
 import uvicorn
 import uvloop
-from sse_starlette.sse import AppStatus
 
 from common.broker.connection import connect_for_serving
 from common.errors import SetupError
@@ -26,6 +25,7 @@ _SHUTDOWN_SECONDS = 3
 # The kernel drops a client that has taken no data for this long, which is then a disconnect.
 _DEAF_CLIENT_SECONDS = 120
 _MOST_FILES = 2**16
+_YOUNG_OBJECTS = 20_000  # between collections
 
 log = logging.getLogger(__name__)
 
@@ -95,8 +95,6 @@ def run_gateway(config: GatewayConfig, listener: socket.socket) -> None:
         listener.listen(_BACKLOG)
     except OSError as error:
         raise _cannot_listen(url_of(listener), error) from None
-    # Left to itself, sse-starlette would end streams at shutdown as if they were complete.
-    AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
     warn_if_exposed(listener, has_keys=service.keys.is_required)
     log.info("listening on %s", url_of(listener))
     uvloop.run(_serve(_Server(service, is_loopback=_is_loopback(listener)), service, listener))
@@ -120,6 +118,7 @@ def _make_room_for_streams(listener: socket.socket) -> None:
         milliseconds = 1000 * _DEAF_CLIENT_SECONDS
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     gc.freeze()  # a full collection stalls every stream, so it is spared what start-up made
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 async def _serve(server: _Server, service: Service, listener: socket.socket) -> None:

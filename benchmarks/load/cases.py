@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.idle_cpu import cpu_seconds
-from benchmarks.load.client import Stream, in_turns, open_stream
+from benchmarks.load.client import Stream, in_turns, open_stream, time_get
 from benchmarks.load.fleet import Fleet, Workers, paced_fleet
 
 _MODEL = "paced"
+_OPENING = 100  # streams that may wait for their first token at once
 
 
 def _milliseconds(seconds: Iterable[float]) -> str:
@@ -25,15 +26,17 @@ async def _finish(streams: Iterable[Stream]) -> list[Stream]:
 
 
 async def first_token(gguf: Path) -> None:
+    """The worker takes no time. Requests for /livez show what any HTTP server would cost."""
     with paced_fleet(gguf, [Workers(_MODEL, 1, 4, 0.001)]) as fleet:
-        seconds = []
+        seconds, bare = [], []
         for _ in range(520):
             stream = await (await open_stream(fleet.url, _MODEL, 2)).finish()
             seconds.append(stream.arrivals[0] - stream.sent_at)
             await asyncio.sleep(0.02)
-    print(
-        f"request to first token, from a worker that takes no time: {_milliseconds(seconds[20:])}"
-    )
+            bare.append(await time_get(fleet.url, "/livez"))
+            await asyncio.sleep(0.02)
+    print(f"request to first token: {_milliseconds(seconds[20:])}")
+    print(f"a bare HTTP request: {_milliseconds(bare[20:])}")
 
 
 async def streams(gguf: Path) -> None:
@@ -42,7 +45,8 @@ async def streams(gguf: Path) -> None:
         opened = []
         for _ in range(count):
             opened.append(await open_stream(fleet.url, _MODEL, 200))
-            await asyncio.sleep(0.003)
+            while len(opened) > _OPENING and not opened[-_OPENING].has_begun:
+                await asyncio.sleep(0.01)
         await asyncio.sleep(2)
         start, before = time.monotonic(), (cpu_seconds(fleet.gateway), fleet.redis_cpu_seconds())
         await asyncio.sleep(seconds)

@@ -21,6 +21,10 @@ class Stream(asyncio.Protocol):
         self._pending = self._latest = b""
         self._closed = asyncio.Event()
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.arrivals) or self._closed.is_set()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
@@ -60,6 +64,17 @@ async def open_stream(
     stream.sent_at = time.monotonic()
     transport.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
     return stream
+
+
+async def time_get(url: str, path: str) -> float:
+    """Seconds to the answer's first byte."""
+    address = urlsplit(url)
+    reader, writer = await asyncio.open_connection(address.hostname, address.port)
+    start = time.monotonic()
+    writer.write(f"GET {path} HTTP/1.1\r\nHost: {address.netloc}\r\n\r\n".encode())
+    await reader.readexactly(1)
+    writer.close()
+    return time.monotonic() - start
 
 
 async def in_turns(count: int, clients: int, request: Callable[[], Awaitable[Stream]]) -> None:

@@ -10,7 +10,7 @@ from gateway.body import read_json_object
 from gateway.dialects import openai_replies as replies
 from gateway.dialects.openai_requests import OpenAiRequest, parse_chat, parse_completion
 from gateway.guard import caller_of
-from gateway.http import JsonResponse, Respond, WhileConnected, event_stream
+from gateway.http import EventStream, JsonResponse, Respond, WhileConnected
 from gateway.keys import Caller
 from gateway.reply import View
 from gateway.service import Service
@@ -49,7 +49,7 @@ class OpenAiRoutes:
                 if request.stream:
                     frames = plain_frames(reply, replies.FORMS[form])
                     keep_alive = self._service.config.keep_alive_seconds
-                    await respond(event_stream(frames, headers, keep_alive))
+                    await respond(EventStream(frames, headers, keep_alive))
                 else:
                     # The headers wait for the outcome, so that a failure has a real status.
                     body = await replies.whole_reply(reply)

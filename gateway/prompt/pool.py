@@ -61,7 +61,7 @@ class EncoderPool:
     def __init__(self, time_limit: float = TIME_LIMIT_SECONDS) -> None:
         self._time_limit = time_limit
         self._children = [_Child() for _ in range(CHILDREN)]
-        self._idle = asyncio.Queue[_Child]()
+        self._idle = asyncio.LifoQueue[_Child]()  # the last one used is still in the CPU's cache
         for child in self._children:
             self._idle.put_nowait(child)
 
