@@ -6,6 +6,8 @@ from contextlib import suppress
 
 import httpx2
 
+from tests.chaos.model import STOPS
+
 # A frozen gateway sends no keep-alive, and its clients move on after this long.
 SILENCE_SECONDS = 4
 _RETRY_SECONDS = 0.1
@@ -28,7 +30,9 @@ class Client:
         if self.ending in ("stop", "length"):
             return self.text == self.case.text
         was_cancelled = self.ending == "left" or (self.ending == "abort" and self._stopping)
-        return bool(was_cancelled) and self.case.text.startswith(self.text)
+        # A Stop lets out what was held back, which may be the beginning of a stop string.
+        texts = (self.case.text + stop[:-1] for stop in STOPS)
+        return bool(was_cancelled) and any(text.startswith(self.text) for text in texts)
 
     async def run(self):
         while self.ending is None:

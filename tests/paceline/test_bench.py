@@ -44,7 +44,7 @@ def test_servers_take_turns_in_rotating_order(monkeypatch, capsys):
     turns = []
 
     class Recorder:
-        def __init__(self, name, model):
+        def __init__(self, name, model, key):
             self.name = name
 
         def time_reply(self, body):

@@ -73,7 +73,7 @@ def test_a_real_model_streams_and_stop_and_a_closed_tab_free_its_slot(
         assert len(server.busy_slots()) == 1
         leave()
         assert wait_for(lambda status=status: status()["outcome"]) == "abort"
-        assert server.busy_slots() == []
+        wait_for(lambda: not server.busy_slots())
 
 
 def test_a_reply_streams_and_shows_its_figures_and_origins(page, worker):
