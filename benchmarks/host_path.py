@@ -16,6 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from benchmarks.no_memory import NoMemory
 from benchmarks.processes import private_redis
 from benchmarks.replay.models import GPU_DRAFT, GPU_TARGET, MAX_ROWS, SimulatedClock
 from common.broker.connection import connect, connect_async
@@ -24,10 +25,11 @@ from common.broker.worker_side import WorkerBroker
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
 from common.messages import Job, Sampling
-from worker.config import Drafting
+from worker.config import Caching, Drafting
 from worker.costs import CostCurve
 from worker.engine import Engine
-from worker.kv import KvPool
+from worker.kv.cache import PrefixCache
+from worker.kv.pool import KvPool
 from worker.link import Link
 from worker.loop import serve
 from worker.model import Logits, Span
@@ -53,6 +55,7 @@ class InstantModel:
 
     vocabulary_size, cells = _VOCABULARY, 2**20
     max_rows = max_outputs = MAX_ROWS
+    memory = NoMemory()
 
     def __init__(self, costs: dict[int, float], clock: SimulatedClock, *, is_draft: bool) -> None:
         self.costs = costs
@@ -76,9 +79,6 @@ class InstantModel:
         self.own_seconds += time.thread_time() - start
         return self._logits[: len(self._raised)]
 
-    def truncate(self, sequence: int, length: int) -> None:
-        pass
-
     def _likely(self, sequence: int, position: int) -> int:
         luck = zlib.crc32(str((sequence, position)).encode() * 3)
         is_wrong = self._is_draft and luck // _WORDS % 4 == 0
@@ -91,14 +91,15 @@ def milliseconds_a_token(url: str, sampling: Sampling, mode: str) -> tuple[float
     models = [InstantModel(GPU_TARGET, clock, is_draft=False)]
     if mode == "draft model":
         models.append(InstantModel(GPU_DRAFT, clock, is_draft=True))
-    target, *draft = (KvPool(m, _SLOTS, CostCurve(m.costs, MAX_ROWS), clock) for m in models)
-    speculator = Speculator(Drafting(longest=16), target, draft[0] if draft else None)
+    target, *draft = (PrefixCache(KvPool(m, CostCurve(m.costs, MAX_ROWS), clock)) for m in models)
+    speculator = Speculator(Drafting(longest=16), target.pool, draft[0] if draft else None)
     engine = Engine(
         target=target,
         speculator=None if mode == "off" else speculator,
         lexicon=Lexicon(lambda _: b" word", frozenset()),
         slot_count=_SLOTS,
         clock=clock,
+        caching=Caching(is_on=True),
     )
     name = new_name()
     card = ModelCard.of(name, GgufHeader({}), InstantModel.cells)
@@ -107,7 +108,7 @@ def milliseconds_a_token(url: str, sampling: Sampling, mode: str) -> tuple[float
     jobs = [
         Job(
             id=f"{name}-{number}",
-            prompt=list(range(_PROMPT_TOKENS)),
+            prompt=[number, *range(1, _PROMPT_TOKENS)],
             max_tokens=_REPLY_TOKENS,
             sampling=replace(sampling, seed=number),
         )

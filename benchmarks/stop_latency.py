@@ -59,7 +59,7 @@ async def trial(http: httpx2.AsyncClient, phase: str) -> tuple[float, float, flo
     """The time to a free slot, the length of the step under way, and the time past its end."""
     companion = Stream(http, _COMPANION)
     await companion.wait_for_chunks(1)
-    victim = Stream(http, {"prompt": _PROMPTS[phase], "ignore_eos": True})
+    victim = Stream(http, {"prompt": _PROMPTS[phase], "ignore_eos": True, "cache_prompt": False})
     await (victim if phase == "decoding" else companion).wait_for_chunks(3)
     await asyncio.sleep(random.uniform(0, companion.chunks[-1] - companion.chunks[-2]))
 

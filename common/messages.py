@@ -57,6 +57,9 @@ class Job(Message, frozen=True, kw_only=True):
     prediction: list[int] = []  # what the caller expects much of the reply to be
     token_origins: bool = False
     written: list[int] = []  # the reply so far, when a worker takes it over from another
+    # Jobs of one scope share cached prompts. With None, it neither uses the cache nor adds to it.
+    cache_scope: str | None = ""
+    is_background: bool = False
 
 
 class Timings(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,6 +73,7 @@ class Timings(msgspec.Struct, frozen=True, kw_only=True):
     prediction_accepted: int = 0
     # Tokens that other workers wrote. The times and counts above leave them out.
     inherited: int = 0
+    cached: int = 0  # tokens of the prompt that did not have to be read
 
 
 class TokenOrigin(msgspec.Struct, frozen=True):
@@ -118,6 +122,17 @@ class SlotReport(msgspec.Struct, frozen=True, kw_only=True):
     n_ctx: int = 0  # the cells of the pool that it shares with its worker's other slots
     kv_cells: int = 0
     draft_kv_cells: int = 0
+    # Of the whole pool: the cells that requests hold, each counted once, and those only cached.
+    pool_used_cells: int | None = None
+    pool_cached_cells: int = 0
+
+
+class Advert(msgspec.Struct, frozen=True):
+    """What a worker has cached, and how to weigh that against a wait. It guides the claims."""
+
+    marks: frozenset[str] = frozenset()
+    token_seconds: float = 0.0  # to read a token of a prompt
+    turnover_seconds: float = 0.0  # until a slot comes free, when all are busy
 
 
 class WorkerReport(Message, frozen=True, kw_only=True):

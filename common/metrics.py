@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from prometheus_client import (
     CollectorRegistry,
     Counter,
+    Gauge,
     Histogram,
     disable_created_metrics,
     generate_latest,
@@ -32,6 +33,9 @@ class Metrics:
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(PREFIX + name, description, labels, registry=self._registry)
+
+    def _gauge(self, name: str, description: str, *labels: str) -> Gauge:
+        return Gauge(PREFIX + name, description, labels, registry=self._registry)
 
     def _histogram(
         self, name: str, description: str, *labels: str, buckets: Sequence[float] = _SECONDS

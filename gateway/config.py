@@ -12,6 +12,7 @@ class Access:
     api_keys: tuple[str, ...] = field(repr=False)
     keys_file: Path | None
     metrics_key: str | None = field(repr=False)
+    shares_cache: bool  # between keys
     cors_origins: tuple[str, ...]
     allowed_hosts: tuple[str, ...]
 

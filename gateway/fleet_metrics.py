@@ -44,16 +44,20 @@ class FleetCollector(Collector):
         running = _gauge("num_requests_running", "Busy slots", "worker")
         slots = _gauge("slots", "Slots, by what they do", "worker", "state")
         cells = _gauge("kv_cells", "Cells of the target's KV pool", "worker", "state")
+        cached = _gauge("kv_cached_cells", "Free cells that hold cached prompts", "worker")
         for worker in self._fleet.workers:
             labels = [worker.model, worker.name]
             states = Counter(slot.state for slot in worker.slots)
             running.add_metric(labels, states.total() - states["idle"])
             for state in get_args(SlotState):
                 slots.add_metric([*labels, state], states[state])
-            used = sum(slot.kv_cells for slot in worker.slots)
+            used = worker.slots[0].pool_used_cells
+            if used is None:  # a worker of release 0.1, whose slots share no cells
+                used = sum(slot.kv_cells for slot in worker.slots)
+            cached.add_metric(labels, worker.slots[0].pool_cached_cells)
             cells.add_metric([*labels, "used"], used)
             cells.add_metric([*labels, "free"], worker.slots[0].n_ctx - used)
-        yield from (running, slots, cells)
+        yield from (running, slots, cells, cached)
 
     def _published(self) -> Iterator[Metric]:
         merged: dict[str, Metric] = {}

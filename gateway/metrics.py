@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from typing import get_args
 
-from prometheus_client import Gauge
-
 from common.messages import FinishReason
-from common.metrics import PREFIX, Metrics
+from common.metrics import Metrics
 
 _OUTCOMES = (*get_args(FinishReason), "disconnect", "error")
 _ERROR_STATUSES = (400, 401, 403, 404, 405, 409, 413, 429, 500, 503)
@@ -16,11 +14,8 @@ class GatewayMetrics(Metrics):
     def __init__(self) -> None:
         super().__init__()
         counter, histogram = self._counter, self._histogram
-        self.open_requests = Gauge(
-            f"{PREFIX}open_requests",
-            "Requests that are queued or running",
-            ["model"],
-            registry=self._registry,
+        self.open_requests = self._gauge(
+            "open_requests", "Requests that are queued or running", "model"
         )
         self.refusals = counter(
             "error_responses", "Posted requests that were answered with an error status", "status"

@@ -66,6 +66,7 @@ class GenerationRequest:
     prediction: Prediction | None = None
     token_origins: bool = False
     priority: Priority = "interactive"
+    cache_prompt: bool = True
     grace_seconds: float = 0.0  # how long it goes on with no reader
 
     def to_job(
@@ -103,4 +104,5 @@ class GenerationRequest:
             ignore_eos=self.ignore_eos,
             prediction=list(predicted),
             token_origins=self.token_origins,
+            is_background=self.priority == "background",
         )

@@ -31,6 +31,7 @@ def log_reply(
     durations = {"first_token_ms": reply.first_token_seconds, "total_ms": seconds}
     match reply.ending:
         case Finished(timings=timings):
+            fields["cached_tokens"] = timings.cached
             fields |= {"draft_n": timings.proposed, "draft_n_accepted": timings.accepted}
             durations = {
                 "queue_ms": timings.queue_seconds,

@@ -157,19 +157,25 @@ class Service:
         """Returns the model's name and the prompt's length."""
         served = await self.insist(lambda: self.catalog.find(request.model))
         name = served if isinstance(served, str) else served.card.name
-        await self._reserve(request, view, caller, name, mailbox)
-        self._open(mailbox)
-        deadline = time.monotonic() + (self._limits.longest_wait or float("inf"))
-        while isinstance(served, str):
-            if mailbox.has_ending:  # it was stopped
-                return name, 0
-            if mailbox.error or time.monotonic() > deadline:
-                raise mailbox.error or self.catalog.no_worker()
-            await self._pause()
-            served = await self.insist(lambda: self.catalog.find(request.model))
-
-        async with encoding:
-            job = await self._job(request, served, mailbox.request_id)
+        # Tokenizing and reserving overlap, unless the key may be at its limit.
+        early = None
+        if not isinstance(served, str) and caller.limit is None:
+            early = asyncio.create_task(self._job(request, served, caller, encoding))
+        try:
+            await self._reserve(request, view, caller, name, mailbox)
+            self._open(mailbox)
+            deadline = time.monotonic() + (self._limits.longest_wait or float("inf"))
+            while isinstance(served, str):
+                if mailbox.has_ending:  # it was stopped
+                    return name, 0
+                if mailbox.error or time.monotonic() > deadline:
+                    raise mailbox.error or self.catalog.no_worker()
+                await self._pause()
+                served = await self.insist(lambda: self.catalog.find(request.model))
+            job = await (early or self._job(request, served, caller, encoding))
+        finally:
+            if early and not early.cancel() and not early.cancelled():
+                early.exception()  # else asyncio logs one that another error came before
         if mailbox.error:
             raise mailbox.error
         card, limit = served.card, self._limits.queue_length
@@ -204,13 +210,25 @@ class Service:
                 code="request_id_in_use",
             )
 
-    async def _job(self, request: GenerationRequest, served: ServedModel, stored_id: str) -> Job:
-        tokens = await self._encoders.encode(*served, request.prompt)
+    async def _job(
+        self,
+        request: GenerationRequest,
+        served: ServedModel,
+        caller: Caller,
+        encoding: asyncio.Semaphore,
+    ) -> Job:
         predicted: list[int] = []
-        if request.prediction:
-            predicted = await self._encoders.encode(*served, request.prediction)
+        async with encoding:
+            tokens = await self._encoders.encode(*served, request.prompt)
+            if request.prediction:
+                predicted = await self._encoders.encode(*served, request.prediction)
         job = request.to_job(tokens, served.card, self.config.sampling_defaults, predicted)
-        return msgspec.structs.replace(job, id=stored_id)
+        scope = "" if self.config.access.shares_cache else caller.scope or ""
+        return msgspec.structs.replace(
+            job,
+            id=caller.stored_id(request.id),
+            cache_scope=scope if request.cache_prompt else None,
+        )
 
     async def _pause(self) -> None:
         if self._is_cut_off:

@@ -37,12 +37,10 @@ class _Command(NamedTuple):
 
 _GATEWAY = (GatewaySettings, AccessSettings, AdmissionSettings)
 _SERVING = (DrainSettings, RedisSettings)
+_UP = (WorkerSettings, UpSettings, *_GATEWAY, *_SERVING, CacheSettings)
 _COMMANDS = {
-    "up": _Command(
-        "run Redis, a gateway and workers on this machine",
-        commands.up,
-        (WorkerSettings, UpSettings, *_GATEWAY, *_SERVING, CacheSettings),
-    ),
+    "up": _Command("run Redis, a gateway and workers on this machine", commands.up, _UP),
+    "plan": _Command("show the memory that `up` would take with these flags", commands.plan, _UP),
     "gateway": _Command("run a gateway alone", commands.gateway, (*_GATEWAY, *_SERVING)),
     "worker": _Command(
         "run a worker alone", commands.worker, (WorkerSettings, *_SERVING, CacheSettings)

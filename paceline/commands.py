@@ -82,6 +82,7 @@ def gateway(arguments: Namespace) -> None:
 def worker(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.broker.worker_side import loading
+    from paceline.plan import log_plan
     from paceline.worker_config import model_name, worker_config
     from worker.config import Patience
     from worker.process import run_worker
@@ -91,9 +92,22 @@ def worker(arguments: Namespace) -> None:
     drain = _read(DrainSettings, arguments).drain_timeout
     client = connect_for_serving(_read(RedisSettings, arguments).url)
     with loading(client, model_name(settings)):
-        engine, card = load(worker_config(settings, cache))
+        config = worker_config(settings, cache)
+        log_plan(config)
+        engine, card = load(config)
     patience = Patience(lease=settings.lease, stall=settings.stall_timeout, drain=drain)
     run_worker(engine, card, client, patience)
+
+
+def plan(arguments: Namespace) -> None:
+    from paceline.plan import describe, make_plan, shortfall
+    from paceline.worker_config import worker_config
+
+    config = worker_config(_read(WorkerSettings, arguments), _read(CacheSettings, arguments).cache)
+    memory = make_plan(config, _read(UpSettings, arguments).workers)
+    print(*describe(memory), sep="\n")
+    if memory.overfull:
+        raise SystemExit(f"paceline: {shortfall(memory)}")
 
 
 def status(arguments: Namespace) -> None:

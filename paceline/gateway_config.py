@@ -22,6 +22,7 @@ def gateway_config(
             api_keys=access.api_keys or (),
             keys_file=access.keys_file,
             metrics_key=access.metrics_key,
+            shares_cache=access.share_cache,
             cors_origins=access.cors_origins or (),
             allowed_hosts=access.allowed_hosts or (),
         ),

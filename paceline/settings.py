@@ -167,6 +167,9 @@ class AccessSettings:
     metrics_key: str | None = setting(
         "--metrics-key", "KEY", _secret, None, "the only key for the metrics", is_secret=True
     )
+    share_cache: bool = setting(
+        "--share-cache", None, switch, "false", "let keys reuse each other's cached prompts"
+    )
     cors_origins: tuple[str, ...] | None = setting(
         "--cors-origins", "A,B", _origins, None, "other sites whose pages may call the API, or *"
     )
@@ -239,6 +242,31 @@ class WorkerSettings:
         number(int, 0, 2**31 - 1),
         "8192",
         "KV cells that all slots share; 0 for the model's trained length",
+    )
+    draft_cells: int = setting(
+        "-cd --ctx-size-draft",
+        "N",
+        number(int, 0, 2**31 - 1),
+        "0",
+        "the draft's KV cells, which longer requests go without; 0 for as many as -c",
+    )
+    no_cache: bool = setting(
+        "--no-cache-prompt", None, switch, "false", "keep no prompt after its request"
+    )
+    cache_ram: int | None = setting(
+        "-cram --cache-ram",
+        "MIB",
+        word_or({"auto": None}, number(int, -1, 2**31 - 1)),
+        "auto",
+        "host memory for prompts that the pool has no room for; -1 for no limit; auto is a quarter "
+        "of what is free, up to 8192",
+    )
+    cache_reuse: int = setting(
+        "--cache-reuse",
+        "N",
+        number(int, 0, 2**31 - 1),
+        "0",
+        "after a deletion or an edit, move cached chunks of N tokens or more, which is approximate",
     )
     slots: int = setting("-np --parallel", "N", number(int, 1, 256), "4", "slots per worker")
     speculate: Speculate = setting(

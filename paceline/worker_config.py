@@ -1,5 +1,6 @@
 """From a worker's settings to its configuration: fetches the models and fills in the rest."""
 
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,12 @@ from common.gguf_header import GgufHeader
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from paceline.settings import DEFAULT_DRAFT, DEFAULT_TARGET, WorkerSettings
-from worker.config import Drafting, ModelConfig, WorkerConfig
+from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
 from worker.llama import devices
 from worker.speculation.pairing import check_pair
 
 _UNQUANTIZED = ("f32", "f16", "bf16")
+_MOST_UNDO_STATES = 3
 
 
 def usable_cores() -> int:
@@ -51,6 +53,9 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
         gpu_layers=settings.gpu_layers,
         devices=settings.devices,
         tensor_split=settings.tensor_split,
+        keeps_texts=not settings.no_cache,
+        shifts_cells=settings.cache_reuse > 0,
+        undo_states=min(drafting.longest, _MOST_UNDO_STATES) if drafting else 0,
     )
     draft = None
     if draft_reference and drafting:
@@ -60,7 +65,16 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
         target=target,
         draft=draft,
         drafting=drafting,
+        caching=_caching(settings),
         costs_folder=cache / "costs",
+    )
+
+
+def _caching(settings: WorkerSettings) -> Caching:
+    mib = settings.cache_ram
+    host_bytes = None if mib is None else math.inf if mib < 0 else mib * 2**20
+    return Caching(
+        is_on=not settings.no_cache, host_bytes=host_bytes, least_reused_chunk=settings.cache_reuse
     )
 
 
@@ -86,6 +100,9 @@ def _draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> 
     return replace(
         target,
         path=path,
+        cells=settings.draft_cells,
+        shifts_cells=False,
+        undo_states=0,
         max_outputs=settings.slots,
         key_type=settings.draft_key_type or settings.key_type,
         value_type=settings.draft_value_type or settings.value_type,
@@ -97,6 +114,8 @@ def _draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> 
 
 
 def _check(settings: WorkerSettings) -> None:
+    if 0 < settings.draft_cells < settings.slots:
+        raise SetupError(f"-cd {settings.draft_cells} is under a cell for each of -np's slots")
     for flag, kind in (("-ctv", settings.value_type), ("-ctvd", settings.draft_value_type)):
         if settings.flash_attention == "off" and kind and kind not in _UNQUANTIZED:
             raise SetupError(f"{flag} {kind} needs flash attention, which -fa off forbids")

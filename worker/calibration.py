@@ -92,7 +92,7 @@ def _time_pass(model: Model, rows: int, clock: Clock) -> float:
     start = clock()
     model.decode([Span(0, 0, tokens, min(rows, model.max_outputs))])
     seconds = clock() - start
-    model.truncate(0, 0)
+    model.memory.truncate(0, 0)
     return seconds
 
 

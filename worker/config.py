@@ -13,7 +13,7 @@ KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     path: Path
-    cells: int  # 0 for the model's trained length
+    cells: int  # 0 for the target's trained length, and for a draft to have as many as the target
     sequences: int
     max_outputs: int
     batch_size: int
@@ -25,6 +25,17 @@ class ModelConfig:
     gpu_layers: int  # negative for all
     devices: tuple[str, ...] | None  # None for all, empty for the CPU alone
     tensor_split: tuple[float, ...] | None
+    keeps_texts: bool = False  # for the prefix cache
+    shifts_cells: bool = False  # if the model allows it
+    # Copies of a recurrent state, by which each sequence can take back so many drafted tokens.
+    undo_states: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caching:
+    is_on: bool = False
+    host_bytes: float | None = 0  # None for a share of the free memory
+    least_reused_chunk: int = 0  # 0 moves no cells
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,4 +63,5 @@ class WorkerConfig:
     target: ModelConfig
     draft: ModelConfig | None
     drafting: Drafting | None  # None for no speculation
+    caching: Caching
     costs_folder: Path

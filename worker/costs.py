@@ -99,6 +99,11 @@ class CostCurve:
         return self._speed * float(self._state[_CONTEXT])
 
     @property
+    def row_seconds(self) -> float:
+        """For each row of a long text."""
+        return self._speed * float(self._state[_ATTENDED - 1]) / self._knots[-1]
+
+    @property
     def reshaping(self) -> float:
         """What a pass saves if it has the shape of the one before, and so reuses its graph."""
         return self._speed * float(self._state[_SAVING])
@@ -116,9 +121,11 @@ class CostCurve:
         per_cell = self.per_attended_cell + self.per_context_cell
         return self.seconds(len(contexts)) + sum(contexts) * per_cell - self.reshaping
 
-    def rows_within(self, seconds: float) -> int:
-        """The most rows of a pass that takes no longer than this."""
-        return int(np.searchsorted(self.by_rows, seconds, side="right")) - 1
+    def rows_within(self, seconds: float, context: int = 0) -> int:
+        """The most rows of a pass after `context` cells that takes no longer than this."""
+        curve = self.by_rows + context * self.per_attended_cell * self._counts
+        seconds -= context * self.per_context_cell
+        return max(int(np.searchsorted(curve, seconds, side="right")) - 1, 0)
 
     def observe(self, load: Load, seconds: float) -> None:
         if seconds <= 0:

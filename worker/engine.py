@@ -3,12 +3,12 @@
 The engine does no I/O and starts no thread. It takes jobs and cancels, and gives events.
 """
 
-import logging
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from common.messages import (
+    Advert,
     Ending,
     Event,
     Failed,
@@ -21,29 +21,39 @@ from common.messages import (
     Tokens,
 )
 from worker import scheduler
+from worker.allotment import Allotment
+from worker.config import Caching
 from worker.costs import Clock
-from worker.kv import Feed, KvPool
+from worker.kv.cache import PrefixCache
+from worker.kv.pool import Feed
 from worker.metrics import WorkerMetrics
 from worker.model import Logits
 from worker.slot import Lexicon, Slot
 from worker.speculation.proposal import Guess
 from worker.speculation.speculator import Speculator
 
-log = logging.getLogger(__name__)
+_NO_CACHING = Caching()
+# Beside a prompt, drafts get at most this share of a pass's rows.
+_DRAFT_SHARE = 0.125
+_DURATION_TRACKING = 0.1
 
 
 class Engine:
     def __init__(
         self,
         *,
-        target: KvPool,
+        target: PrefixCache,
         speculator: Speculator | None,
         lexicon: Lexicon,
         slot_count: int,
         clock: Clock,
+        caching: Caching = _NO_CACHING,
     ) -> None:
         self.metrics = WorkerMetrics()
-        self._target = target
+        self._cache, self._target = target, target.pool
+        self._is_caching = caching.is_on
+        self._allotment = Allotment(target, caching.least_reused_chunk, slot_count)
+        self._usual_seconds = 0.0  # that a request holds its slot
         self._speculator = speculator
         self._lexicon = lexicon
         self._slot_count = slot_count
@@ -57,7 +67,11 @@ class Engine:
 
     @property
     def is_short_of_cells(self) -> bool:
-        return any(slot.sequence is None for slot in self._slots.values())
+        return any(slot.state == "paused" for slot in self._slots.values())
+
+    @property
+    def can_reuse_chunks(self) -> bool:
+        return self._allotment.least_reused_chunk > 0
 
     def admit(self, job: Job) -> None:
         """Puts a job into a free slot, of which there must be one."""
@@ -66,7 +80,8 @@ class Engine:
             return
         # The job may have been queued for a worker with a larger pool.
         room = self._target.model.cells - len(job.prompt)
-        job = replace(job, max_tokens=min(job.max_tokens, room))
+        scope = job.cache_scope if self._is_caching else None
+        job = replace(job, max_tokens=min(job.max_tokens, room), cache_scope=scope)
         index = min(set(range(self._slot_count)) - {slot.index for slot in self._slots.values()})
         slot = self._slots[job.id] = Slot(index, job, self._lexicon, self._clock())
         if slot.finish_reason:  # a reply that was taken over may fill this pool already
@@ -81,16 +96,21 @@ class Engine:
     def step(self) -> None:
         start = self._clock()
         running = [slot for slot in self._slots.values() if slot.sequence]
+        self._allotment.prepare(running)
         decoding = [slot for slot in running if slot.is_decoding]
-        reading = [slot for slot in running if not slot.is_decoding]
+        reading = scheduler.in_reading_order(self._slots.values())
 
-        drafts = self._draft(decoding, reading)
+        rows = scheduler.step_rows(reading, decoding, self._target) if reading else 0
+        drafts = self._draft(decoding, reading, rows)
         decode_rows = len(decoding) + sum(map(len, drafts.values()))
-        chunks = scheduler.prompt_chunks(reading, self._target.costs, len(decoding), decode_rows)
+        chunks = scheduler.prompt_chunks(reading, rows - decode_rows)
         feeds = {slot: _feed(slot, 1, drafts.get(slot, [])) for slot in decoding}
         feeds |= {slot: _feed(slot, count, []) for slot, count in chunks.items()}
 
+        prompt_rows = sum(chunks.values())
+        self._cache.make_room(decode_rows + prompt_rows)
         logits = self._target.run(list(feeds.values()))
+        self._allotment.note_reading(chunks)
         model_seconds = self._clock() - start
 
         # Reading logits empties the CPU's cache, so all of that comes before the bookkeeping.
@@ -106,7 +126,8 @@ class Engine:
                 gained += self._commit(slot, verdict, drafts.get(slot, []))
         self._share_cells()
 
-        prompt_rows = sum(chunks.values())
+        for slot in reading:
+            slot.steps_passed_over = 0 if slot in chunks else slot.steps_passed_over + 1
         if not prompt_rows:
             plain_step = self._target.costs.plain_step_seconds([len(s.tokens) for s in decoding])
             self.metrics.count_decoding(model_seconds, plain_step * gained / len(decoding))
@@ -118,27 +139,43 @@ class Engine:
         return events
 
     def report(self) -> list[SlotReport]:
-        pool = self._target.model.cells
-        reports = [SlotReport(n_ctx=pool)] * self._slot_count
+        pool = self._target
+        idle = SlotReport(
+            n_ctx=pool.model.cells,
+            pool_used_cells=pool.model.cells - pool.free_cells,
+            pool_cached_cells=pool.free_cells - pool.empty_cells,
+        )
+        reports = [idle] * self._slot_count
         for slot in self._slots.values():
             draft_cells = self._speculator.cells(slot) if self._speculator else 0
-            reports[slot.index] = SlotReport(
-                state=slot.state, n_ctx=pool, kv_cells=slot.cells, draft_kv_cells=draft_cells
+            reports[slot.index] = replace(
+                idle, state=slot.state, kv_cells=slot.cells, draft_kv_cells=draft_cells
             )
         return reports
 
-    def _draft(self, decoding: list[Slot], reading: list[Slot]) -> dict[Slot, list[Guess]]:
+    def advert(self) -> Advert:
+        turnover = self._usual_seconds / self._slot_count
+        return Advert(self._cache.marks(), self._target.reading_costs.row_seconds, turnover)
+
+    def _draft(
+        self, decoding: list[Slot], reading: list[Slot], rows: int
+    ) -> dict[Slot, list[Guess]]:
+        """`rows` are those of the pass, if it reads prompts."""
         if self._speculator is None or not decoding:
             return {}
-        running, streams = decoding + reading, len(decoding)
-        chunks = scheduler.prompt_chunks(reading, self._target.costs, streams, streams)
-        prompt_rows = sum(chunks.values())
-        # Drafts get only what is spare: no request is ever paused or held up for their sake.
+        running, streams, model = decoding + reading, len(decoding), self._target.model
+        if self._target.limits.undo is not None and len(running) > 1:
+            # llama.cpp splits such a pass, and a later part may spoil an earlier one's snapshots.
+            return {}
+        prompt_rows = sum(scheduler.prompt_chunks(reading, rows - streams).values())
+        # Drafts get only what is spare: no request is ever paused for their sake.
         room = min(
-            scheduler.spare_cells(running, self._target),
-            self._target.model.max_outputs - len(running),
-            self._target.model.max_rows - streams - prompt_rows,
+            self._allotment.spare_cells(running),
+            model.max_outputs - len(running),
+            model.max_rows - streams - prompt_rows,
         )
+        if reading:
+            room = min(room, max(rows - streams - prompt_rows, int(_DRAFT_SHARE * prompt_rows)))
         return self._speculator.propose(decoding, room, prompt_rows, len(running))
 
     def _commit(self, slot: Slot, picks: list[int], draft: list[Guess]) -> int:
@@ -176,7 +213,12 @@ class Engine:
 
     def _end(self, slot: Slot, ending: Ending) -> None:
         """The one exit from a slot."""
-        self._free_cells(slot)
+        self._allotment.release(slot, is_sound=isinstance(ending, Finished))
+        self._stop_drafting(slot)
+        self.metrics.cached.inc(slot.cached)
+        seconds = self._clock() - slot.admitted_at
+        usual = self._usual_seconds or seconds
+        self._usual_seconds = usual + _DURATION_TRACKING * (seconds - usual)
         del self._slots[slot.job.id]
         if held := slot.text.flush():
             self._emit(slot, [], [held])
@@ -185,19 +227,12 @@ class Engine:
         self._events.append((slot.job.id, ending))
 
     def _share_cells(self) -> None:
-        """Afterwards, every running request has room for its next step."""
-        slots = list(self._slots.values())
-        while slot := scheduler.youngest_to_pause(slots, self._target):
-            log.info("the KV pool is full: pausing %s", slot.job.id)
-            self._free_cells(slot)
+        for slot in self._allotment.rebalance(list(self._slots.values())):
+            self._stop_drafting(slot)
             self.metrics.pauses.inc()
-        while slot := scheduler.oldest_to_start(slots, self._target):
-            slot.sequence = self._target.open()
+        self.metrics.host_bytes.set(self._cache.host.size)
 
-    def _free_cells(self, slot: Slot) -> None:
-        if slot.sequence:
-            self._target.release(slot.sequence)
-            slot.sequence = None
+    def _stop_drafting(self, slot: Slot) -> None:
         if self._speculator:
             self._speculator.release(slot)
 
@@ -212,6 +247,7 @@ class Engine:
             prediction_proposed=slot.proposed["prediction"],
             prediction_accepted=slot.accepted["prediction"],
             inherited=len(slot.job.written),
+            cached=slot.cached,
         )
 
     def _refusal_of(self, job: Job) -> Failed | None:

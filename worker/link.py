@@ -15,7 +15,7 @@ from contextlib import suppress
 from redis import RedisError
 
 from common.broker.worker_side import COURTESY_SECONDS, WorkerBroker
-from common.messages import Event, Failed, Job, SlotReport
+from common.messages import Advert, Event, Failed, Job, SlotReport
 from worker.inbox import Inbox
 from worker.ledger import Ledger
 from worker.metrics import WorkerMetrics
@@ -56,6 +56,7 @@ class Link:
         self._lock = threading.Lock()
         self._outbox: list[tuple[str, Event]] = []
         self._slots = slots
+        self._advert = Advert()
         self._wants_jobs = True
         self._turn = 0
         self._leave_by = math.inf
@@ -74,11 +75,16 @@ class Link:
         self._sender.start()
 
     def send(
-        self, events: list[tuple[str, Event]], slots: list[SlotReport], *, wants_jobs: bool
+        self,
+        events: list[tuple[str, Event]],
+        slots: list[SlotReport],
+        advert: Advert,
+        *,
+        wants_jobs: bool,
     ) -> None:
         with self._lock:
             self._outbox += events
-            self._slots = slots
+            self._slots, self._advert = slots, advert
             self._wants_jobs = wants_jobs
             self._turn += 1
         self._has_work.set()
@@ -203,10 +209,11 @@ class Link:
     def _commit(self) -> None:
         with self._lock:
             events, self._outbox, slots = self._outbox, [], self._slots
+            self._broker.advert = self._advert
         ledger = self._ledger
         for request_id, event in events:
             ledger.add(request_id, event)
-        if not ledger.unconfirmed and slots == self._reported:
+        if not ledger.unconfirmed and slots == self._reported and self._broker.is_advertised:
             return
         # If this fails, the same entries go again under the same numbers.
         receipt = self._broker.commit(ledger.unconfirmed, ledger.attempts, slots)

@@ -8,8 +8,10 @@ def serve(engine: Engine, link: Link) -> None:
     """Runs until the link's inbox is closed."""
 
     def publish() -> None:
-        link.send(engine.take_events(), engine.report(), wants_jobs=not engine.is_short_of_cells)
+        events, wants_jobs = engine.take_events(), not engine.is_short_of_cells
+        link.send(events, engine.report(), engine.advert(), wants_jobs=wants_jobs)
 
+    publish()
     link.start()
     try:
         while not link.inbox.is_closed:

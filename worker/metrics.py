@@ -15,6 +15,8 @@ class WorkerMetrics(Metrics):
         counter, histogram = self._counter, self._histogram
         self.generated = counter("generation_tokens", "Tokens added to replies")
         self.pauses = counter("num_preemptions", "Requests paused for a full KV pool")
+        self.cached = counter("prompt_tokens_cached", "Prompt tokens that did not have to be read")
+        self.host_bytes = self._gauge("cache_ram_bytes", "Sequences kept in host memory")
         self.failovers = counter("failovers", "Requests taken over from another worker")
         self.queue_wait = histogram("request_queue_time_seconds", "From the queue to a slot")
         self.cancel_latency = histogram("cancel_latency_seconds", "From a cancel to a free slot")

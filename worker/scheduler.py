@@ -1,70 +1,73 @@
-"""Decides which requests hold KV cells, and how much of the waiting prompts a step reads."""
+"""Decides how much of which waiting prompts a step reads."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from worker.costs import CostCurve
-from worker.kv import KvPool
+from worker.kv.pool import KvPool
 from worker.slot import Slot
 
-# A request starts only with room to grow by this much, so that it is not paused at once.
-_HEADROOM_CELLS = 32
-
-# Reading prompts may lengthen a step by this many plain steps. Readers feel it as a pause.
-_PROMPT_STEPS = 4
+# A step that reads prompts beside running streams takes as long as this many plain steps at the
+# prompt's context. Their readers feel it as a pause.
+_PROMPT_STEPS = 7
+# Rows of a chunk share the reading of each cell, so a lone row pays at least this many times what
+# they do. That stands in for a worker that has yet to decode after a long text.
+_LONE_ROW_FACTOR = 3
+_PAUSE_STEPS = 4  # for the draft model's reading
 # With no stream to disturb, only a cancel or a new request waits for the step to end.
 _LONE_PROMPT_SECONDS = 1.0
 # Matrix kernels work in tiles of rows, and a tile that is partly filled costs a whole one.
-_ROW_TILE = 8
+_ROW_TILE = 4
 # On a CPU, attention is much faster from this many rows on. A step that disturbs no stream is
 # stretched to whole such tiles, if one takes no longer than this.
 _ATTENTION_TILE = 64
 _STRETCHED_SECONDS = 2.5
-
-
-def spare_cells(slots: Sequence[Slot], pool: KvPool) -> int:
-    """The cells left once every running request has all of its present tokens in the pool."""
-    return pool.free_cells - sum(slot.unread for slot in slots if slot.sequence)
-
-
-def youngest_to_pause(slots: Sequence[Slot], pool: KvPool) -> Slot | None:
-    """The request that must give up its cells for older ones to go on. `slots` are oldest first."""
-    if spare_cells(slots, pool) >= 0:
-        return None
-    return next(slot for slot in reversed(slots) if slot.sequence)
-
-
-def oldest_to_start(slots: Sequence[Slot], pool: KvPool) -> Slot | None:
-    """The next request to get cells. None overtakes another, so a long one cannot starve."""
-    slot = next((slot for slot in slots if slot.sequence is None), None)
-    if slot is None:
-        return None
-    needed = len(slot.tokens) + min(slot.remaining, _HEADROOM_CELLS)
-    return slot if needed <= spare_cells(slots, pool) else None
+# Short prompts go first, but the oldest gets a step after so many with no row.
+_MOST_STEPS_PASSED_OVER = 3
 
 
 def pause_seconds(costs: CostCurve, streams: int) -> float:
     """How long a step may spend on reading, beside the work for `streams` running replies."""
-    seconds = _PROMPT_STEPS * costs.seconds(max(streams, 1))
-    return seconds if streams else max(seconds, _LONE_PROMPT_SECONDS)
+    return _PAUSE_STEPS * costs.seconds(streams)
 
 
-def prompt_chunks(
-    reading: Sequence[Slot], costs: CostCurve, streams: int, decode_rows: int
-) -> dict[Slot, int]:
-    """How many unread tokens of each request to add to a pass that has `decode_rows` already."""
-    if not reading:
-        return {}
-    rows = costs.rows_within(costs.seconds(decode_rows) + pause_seconds(costs, streams))
-    rows = max(rows, decode_rows + 1)
-    is_stretched = not streams and costs.seconds(_ATTENTION_TILE) <= _STRETCHED_SECONDS
-    tile = _ATTENTION_TILE if is_stretched else _ROW_TILE
-    rows = min(rows + -rows % tile, costs.max_rows) - decode_rows
-    if is_stretched and rows % tile == 0:
+def in_reading_order(slots: Collection[Slot]) -> list[Slot]:
+    """Those with a prompt to read, of all slots, oldest first. One that others wait for is as
+    urgent as they are."""
+    reading = [slot for slot in slots if slot.sequence and not slot.is_decoding]
+    ranks = {slot: (slot.job.is_background, slot.lacking) for slot in reading}
+    for slot in slots if reading else ():
+        if (leader := slot.leader) and leader in ranks:
+            rank = slot.job.is_background, len(slot.tokens) - leader.cells
+            ranks[leader] = min(ranks[leader], rank)
+    starved = [s for s in reading[:1] if s.steps_passed_over >= _MOST_STEPS_PASSED_OVER]
+    return starved + sorted(reading[len(starved) :], key=ranks.__getitem__)
+
+
+def step_rows(reading: Sequence[Slot], decoding: Sequence[Slot], pool: KvPool) -> int:
+    """The rows of a pass that reads prompts, those of the streams and their drafts included."""
+    costs, context = pool.reading_costs, reading[0].cells
+    if decoding:
+        plain = pool.costs.plain_step_seconds([slot.cells for slot in decoding])
+        per_cell = pool.costs.per_attended_cell + pool.costs.per_context_cell
+        plain += context * max(per_cell, _LONE_ROW_FACTOR * costs.per_attended_cell)
+        rows = costs.rows_within(_PROMPT_STEPS * plain, context)
+        rows = max(rows + _ROW_TILE // 2, len(decoding) + _ROW_TILE) // _ROW_TILE * _ROW_TILE
+        return min(rows, costs.max_rows)
+    rows = costs.rows_within(max(_PAUSE_STEPS * costs.seconds(1), _LONE_PROMPT_SECONDS), context)
+    is_stretched = pool.costs.seconds(_ATTENTION_TILE) <= _STRETCHED_SECONDS
+    tile = _ATTENTION_TILE if is_stretched else 2 * _ROW_TILE
+    rows = min(max(rows + -rows % tile, tile), costs.max_rows)
+    if is_stretched and rows % tile == 0 and reading[0].readable > rows:
         # The odd rows go first, where there is least to attend to.
-        rows -= -sum(slot.unread for slot in reading) % tile
+        rows -= -sum(slot.readable for slot in reading) % tile
+    return rows
+
+
+def prompt_chunks(reading: Sequence[Slot], rows: int) -> dict[Slot, int]:
+    """How many unread tokens of each request go into so many rows."""
     chunks = {}
     for slot in reading:
         if rows > 0:
-            chunks[slot] = min(slot.unread, rows)
+            chunks[slot] = min(slot.readable, rows)
             rows -= chunks[slot]
     return chunks

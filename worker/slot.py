@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from common.messages import FinishReason, Job, SlotState
-from worker.kv import KvSequence
+from worker.kv.pool import KvSequence
+from worker.kv.reuse import ParkedTail
 from worker.sampling import Sampler
 from worker.text import ReplyText
 
@@ -27,6 +28,16 @@ class Slot:
         self.tokens = list(job.prompt)
         # None until the pool has room for the request, and again while it is paused.
         self.sequence: KvSequence | None = None
+        # A request that stays out of the cache has a scope of its own, for when it is paused.
+        self.is_cached = job.cache_scope is not None
+        self.scope = f"request {job.id}" if job.cache_scope is None else job.cache_scope
+        self.cached = 0  # tokens that it did not have to read
+        self.was_paused = False
+        self.leader: Slot | None = None  # is reading its first `led_length` tokens
+        self.led_length = 0
+        self.parked: ParkedTail | None = None
+        self.snapshots: set[int] = set()  # lengths at which the cache wants its state
+        self.steps_passed_over = 0
         banned = lexicon.suppressed_tokens | (lexicon.end_tokens if job.ignore_eos else set())
         self.sampler = Sampler(job.sampling, len(job.prompt), banned)
         self.text = ReplyText(job.stop)
@@ -58,14 +69,29 @@ class Slot:
         return len(self.tokens) - self.cells
 
     @property
+    def lacking(self) -> int:
+        """Unread tokens that have no cell waiting for them."""
+        return self.unread - (self.parked.tokens_to_come if self.parked else 0)
+
+    @property
+    def readable(self) -> int:
+        """Unread tokens that the next pass may take."""
+        graft = self.parked.next_position if self.parked else None
+        return min([graft or len(self.tokens), *self.snapshots]) - self.cells
+
+    @property
     def is_decoding(self) -> bool:
         return self.sequence is not None and self.generated > 0 and self.unread == 1
 
     @property
     def state(self) -> SlotState:
-        if self.sequence is None:
+        if self.sequence is None and self.leader is None:
             return "paused"
         return "decode" if self.is_decoding else "prompt"
+
+    def count_cached(self, tokens: int) -> None:
+        if not self.was_paused:  # else it may have read them itself
+            self.cached = min(self.cached + tokens, len(self.job.prompt))
 
     def append(self, token: int) -> str:
         """Adds a token to the reply, and returns the text that it makes certain."""

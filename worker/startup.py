@@ -10,15 +10,23 @@ from common.card import ModelCard
 from common.gguf_header import GgufHeader
 from common.vocabulary import Vocabulary
 from worker.calibration import COARSE_ROWS, FINE_ROWS, calibrate
-from worker.config import Drafting, ModelConfig, WorkerConfig
+from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
 from worker.costs import CostCurve
 from worker.engine import Engine
-from worker.kv import KvPool
+from worker.host_memory import available_bytes
+from worker.kv.cache import PrefixCache
+from worker.kv.host import HostTier
+from worker.kv.pool import KvPool
+from worker.llama.devices import HOST
 from worker.llama.model import LlamaModel
+from worker.model import Limits
 from worker.slot import Lexicon
 from worker.speculation.speculator import Speculator
 
 _RECURRENT = "is recurrent, and cannot take back a rejected token"
+# Unless its size is given, the host tier may have this share of the free memory, up to a most.
+_HOST_SHARE, _MOST_HOST_BYTES = 0.25, 8 * 2**30
+_HOST_RESERVE_BYTES = 2**30  # it never takes the last of it
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +34,12 @@ log = logging.getLogger(__name__)
 def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     header = GgufHeader.read(config.target.path)
     target = LlamaModel(config.target)
-    drafting = config.drafting if target.can_roll_back else None
+    drafting = _possible_drafting(config.drafting, target.memory.limits)
     draft = drafting and _load_draft(config, target)
     vocabulary = Vocabulary(header)
     log.info("target: %s", _describe(config.target, target))
 
+    host = _host_tier(config, target)
     is_planned = drafting and not drafting.is_fixed
     pool = _measured_pool(target, config, FINE_ROWS if is_planned else COARSE_ROWS)
     if drafting is None:
@@ -39,27 +48,61 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
         speculator = None
     else:
         draft_pool = _measured_pool(draft, config, COARSE_ROWS) if draft else None
-        speculator = Speculator(drafting, pool, draft_pool)
+        draft_cache = PrefixCache(draft_pool, host) if draft_pool else None
+        speculator = Speculator(drafting, pool, draft_cache)
         log.info("%s", _describe_drafting(drafting, pool, draft_pool))
 
     engine = Engine(
-        target=pool,
+        target=PrefixCache(pool, host),
         speculator=speculator,
         lexicon=Lexicon(
             functools.cache(vocabulary.piece), vocabulary.end_tokens, vocabulary.suppressed_tokens
         ),
         slot_count=config.target.sequences,
         clock=time.perf_counter,
+        caching=config.caching,
     )
+    _explain_caching(config.caching, host, target.memory.limits, engine)
     context_limit = min(target.cells, target.trained_length or target.cells)
     return engine, ModelCard.of(config.model_name, header, context_limit)
+
+
+def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | None:
+    if drafting is None or limits.undo is None or limits.undo >= drafting.longest:
+        return drafting
+    if limits.undo < max(drafting.shortest, 1):
+        return None
+    log.info("the target is recurrent: %d drafted tokens at most, for a lone request", limits.undo)
+    return replace(drafting, longest=limits.undo)
+
+
+def _host_tier(config: WorkerConfig, target: LlamaModel) -> HostTier:
+    """Mapped weights count as available memory, but every pass needs them."""
+    is_all_on_gpus = target.device_names != [HOST] and config.target.gpu_layers < 0
+    models = () if is_all_on_gpus else filter(None, (config.target, config.draft))
+    mapped = sum(model.path.stat().st_size for model in models)
+    capacity = config.caching.host_bytes
+    if capacity is None:
+        capacity = min(_HOST_SHARE * max(available_bytes() - mapped, 0), _MOST_HOST_BYTES)
+    return HostTier(capacity, lambda: available_bytes() - mapped - _HOST_RESERVE_BYTES)
+
+
+def _explain_caching(caching: Caching, host: HostTier, limits: Limits, engine: Engine) -> None:
+    if not caching.is_on:
+        return log.info("the prompt cache is off")
+    how = "in the pool" if limits.undo is None else "as snapshots of the recurrent state"
+    log.info("prompts are cached %s, and in up to %.0f MiB of RAM", how, host.capacity / 2**20)
+    if caching.least_reused_chunk and not engine.can_reuse_chunks:
+        cause = "-np leaves no spare sequence ids" if limits.can_shift else "the model cannot shift"
+        log.warning("--cache-reuse is off: %s", cause)
+    return None
 
 
 def _load_draft(config: WorkerConfig, target: LlamaModel) -> LlamaModel | None:
     if config.draft is None:
         return None
-    draft = LlamaModel(replace(config.draft, cells=target.cells))
-    if not draft.can_roll_back:
+    draft = LlamaModel(replace(config.draft, cells=config.draft.cells or target.cells))
+    if draft.memory.limits.undo is not None:
         log.warning("the draft model is not used: it %s", _RECURRENT)
         draft.close()
         return None
@@ -70,7 +113,7 @@ def _load_draft(config: WorkerConfig, target: LlamaModel) -> LlamaModel | None:
 def _measured_pool(model: LlamaModel, config: WorkerConfig, row_counts: Sequence[int]) -> KvPool:
     clock = time.perf_counter
     seconds = calibrate(model, row_counts, clock, config.costs_folder, model.setup)
-    return KvPool(model, config.target.sequences, CostCurve(seconds, model.max_rows), clock)
+    return KvPool(model, CostCurve(seconds, model.max_rows), clock)
 
 
 def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None) -> str:

@@ -12,7 +12,7 @@ from common.broker.connection import connect
 from common.broker.worker_side import WorkerBroker
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
-from common.messages import Event, Finished, Job, SlotReport, Tokens
+from common.messages import Advert, Event, Finished, Job, SlotReport, Tokens
 from worker.link import Link
 from worker.metrics import WorkerMetrics
 from worker.naming import new_name
@@ -49,7 +49,8 @@ class PacedWorker:
                 events.append((job.id, Finished("length" if left == 1 else "abort")))
                 del self._jobs[job.id]
         busy = len(self._jobs)
-        self._link.send(events, [_BUSY] * busy + [_IDLE] * (self._slots - busy), wants_jobs=True)
+        slots = [_BUSY] * busy + [_IDLE] * (self._slots - busy)
+        self._link.send(events, slots, Advert(), wants_jobs=True)
 
 
 def main(url: str, gguf: str, model: str, slots: str, step_seconds: str) -> None:

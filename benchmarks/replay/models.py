@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.no_memory import NoMemory
 from benchmarks.replay.traces import Trace
 from worker.costs import CostCurve
 from worker.model import Logits, Span
@@ -59,7 +60,7 @@ class TraceModel:
     """Answers by position alone. After a wrong guess, the true text's next guess stands in for
     what the draft model would say: it is rejected either way, and only its confidence counts."""
 
-    cells = 2**20
+    cells, memory = 2**20, NoMemory()
     max_rows = max_outputs = MAX_ROWS
 
     def __init__(
@@ -106,6 +107,3 @@ class TraceModel:
             seconds += self._device.reshaping * self._costs.seconds(1)
         self._last_rows = rows
         return seconds * self._random.lognormvariate(-(noise**2) / 2, noise)
-
-    def truncate(self, sequence: int, length: int) -> None:
-        pass

@@ -47,7 +47,7 @@ def trace(draft: LlamaModel, job: Job, reply: list[int]) -> Trace:
         for known, row in enumerate(draft.decode([Span(0, start, tokens, len(tokens))]), start + 1):
             if known >= len(job.prompt):
                 guesses.append(sampler.guess(row, text[:known], []))
-    draft.truncate(0, 0)
+    draft.memory.truncate(0, 0)
     return Trace(job.prompt, reply, guesses)
 
 

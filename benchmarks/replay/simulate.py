@@ -23,7 +23,8 @@ from worker.calibration import COARSE_ROWS, FINE_ROWS, measure
 from worker.config import Drafting, Speculate
 from worker.costs import CostCurve
 from worker.engine import Engine
-from worker.kv import KvPool
+from worker.kv.cache import PrefixCache
+from worker.kv.pool import KvPool
 from worker.slot import Lexicon
 from worker.speculation.lookup import Source
 from worker.speculation.speculator import Speculator
@@ -46,18 +47,18 @@ class Replay:
         traces, size = compact(self.recording.traces)
         clock = SimulatedClock()
 
-        def pool(is_target: bool) -> KvPool:
+        def pool(is_target: bool) -> PrefixCache:
             true = self.recording.target_costs if is_target else self.recording.draft_costs
             answer = _reply if is_target else _guess
             model = TraceModel(traces, size, answer, CostCurve(true, MAX_ROWS), clock, self.device)
             measured = measure(model, FINE_ROWS if is_target else COARSE_ROWS, clock)
-            return KvPool(model, clients, CostCurve(measured, MAX_ROWS), clock)
+            return PrefixCache(KvPool(model, CostCurve(measured, MAX_ROWS), clock))
 
         target, draft = pool(True), pool(False) if with_draft_model else None
         drafting = _drafting(speculate)
         engine = Engine(
             target=target,
-            speculator=Speculator(drafting, target, draft) if drafting else None,
+            speculator=Speculator(drafting, target.pool, draft) if drafting else None,
             lexicon=Lexicon(lambda _: b"", frozenset()),
             slot_count=clients,
             clock=clock,

@@ -1,27 +1,28 @@
 """RQ's names and record formats. This is the only module that imports RQ.
 
 The Lua scripts write these records themselves, because RQ's own methods take several round trips
-for what must be one atomic change. The tests read every record back through RQ.
+for what must be one atomic change. RQ's `Job` is not used either, since it would add a tenth to the
+time that a request spends outside the model. The tests read every record back through RQ.
 """
 
 import os
 import platform
 import socket
+import zlib
 from datetime import UTC, datetime
 
 import msgspec
-import redis
 import rq.job
 from rq import Queue, Worker
 from rq.defaults import RQ_KEY_PREFIX
 from rq.executions import WORKER_EXECUTIONS_KEY_TEMPLATE, ExecutionRegistry
 from rq.registry import FailedJobRegistry, StartedJobRegistry
-from rq.serializers import JSONSerializer
 from rq.utils import utcformat
 from rq.version import VERSION
 from rq.worker_registration import REDIS_WORKER_KEYS, WORKERS_BY_QUEUE_KEY
 
-from common.messages import PROTOCOL_VERSION, Job
+from common.messages import PROTOCOL_VERSION, Job, encode
+from common.prefixes import marks_of
 
 KEYS = {
     "queues": Queue.redis_queues_keys,
@@ -41,8 +42,8 @@ KEYS = {
 _FUNCTION = "paceline.generate"
 _FAILURE_TTL_SECONDS = 300
 
-# RQ's `Job` wants a client even to format a record. This one never connects.
-_OFFLINE = redis.Redis()
+# A job's `data`: the function, its instance, its arguments and its keywords.
+_CALL = msgspec.json.Decoder(tuple[str, None, tuple[Job], dict[str, None]])
 
 
 def timestamp() -> str:
@@ -51,29 +52,27 @@ def timestamp() -> str:
 
 def job_record(job: Job, queue: str) -> list[str | bytes | int]:
     """The fields and values of a queued job's hash, in one flat list."""
-    record = rq.job.Job.create(
-        _FUNCTION,
-        args=[msgspec.to_builtins(job)],
-        id=job.id,
-        origin=queue,
+    now = timestamp()
+    fields: dict[str, str | bytes | int] = {
+        "data": zlib.compress(encode([_FUNCTION, None, [job], {}]), 1),
+        "origin": queue,
         # RQ's default description would hold the arguments, and so the prompt.
-        description=f"{len(job.prompt)} prompt tokens",
-        failure_ttl=_FAILURE_TTL_SECONDS,
-        connection=_OFFLINE,
-        serializer=JSONSerializer,
-    )
-    fields = record.to_dict() | {"status": rq.job.JobStatus.QUEUED.value}
-    fields["enqueued_at"] = fields["created_at"]
+        "description": f"{len(job.prompt)} prompt tokens",
+        "failure_ttl": _FAILURE_TTL_SECONDS,
+        "status": rq.job.JobStatus.QUEUED.value,
+        "created_at": now,
+        "enqueued_at": now,
+    }
+    if job.cache_scope is not None:  # a field of Paceline's own, which RQ leaves alone
+        fields["marks"] = " ".join(marks_of(job.cache_scope, job.prompt))
     return [item for pair in fields.items() for item in pair]
 
 
 def read_job(data: bytes) -> Job:
     """Decodes the `data` field of a job's hash. Raises ValueError for anything but a job."""
-    record = rq.job.Job(connection=_OFFLINE, serializer=JSONSerializer)
     try:
-        record.restore({b"data": data})
-        job = msgspec.convert(record.args[0], Job, str_keys=True)
-    except (rq.exceptions.DeserializationError, IndexError, msgspec.ValidationError) as error:
+        job = _CALL.decode(zlib.decompress(data))[2][0]
+    except (zlib.error, msgspec.DecodeError) as error:
         raise ValueError(f"it is not a Paceline job: {error}") from None
     if job.version != PROTOCOL_VERSION:
         raise ValueError(f"it has protocol version {job.version}, not {PROTOCOL_VERSION}")

@@ -11,6 +11,7 @@ KEYS = {
     "request": "paceline:request:%s",  # hash: a request's state, owner, readers and counts
     "events": "paceline:events:%s",  # stream: its events, with the ids 1-0, 2-0, ...
     "report": "paceline:worker:%s",  # hash: a worker's report and metrics; exists while it lives
+    "marks": "paceline:marks:%s",  # set: the prefixes that a worker has cached
     "card": "paceline:card:%s",  # a packed model card
     "loading": "paceline:loading",  # sorted set: models that are being loaded, by deadline
     "turn": "paceline:turn:%s",  # the turn of the job that last left a queue; gone when it is empty
@@ -51,7 +52,7 @@ _ENDINGS: dict[str, Ending] = {
 }
 
 # What every script may call. Each part uses only those before it.
-_SHARED = ("base", "leases", "queue", "events", "failover", "readers")
+_SHARED = ("base", "leases", "queue", "events", "failover", "readers", "affinity")
 
 
 def key(kind: str, name: str) -> str:

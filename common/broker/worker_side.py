@@ -11,7 +11,7 @@ from redis.client import PubSub
 
 from common.broker import rq_records, scripts
 from common.card import ModelCard
-from common.messages import Event, SlotReport, Tokens, WorkerReport, encode, outcome_of
+from common.messages import Advert, Event, SlotReport, Tokens, WorkerReport, encode, outcome_of
 
 LEASE_SECONDS = 1.6
 _BEATS_PER_LEASE = 4
@@ -71,6 +71,8 @@ class WorkerBroker:
         self.name = name
         self.beat_seconds = lease_seconds / _BEATS_PER_LEASE
         self.is_draining = False
+        self.advert = Advert()  # goes out with the next commit
+        self._marks_in_redis: frozenset[str] | None = None  # if they are known
         self._lease_seconds = lease_seconds
         self._client = client
         self._model, self._queue = card.name, card.queue
@@ -81,16 +83,23 @@ class WorkerBroker:
             for script in ("heartbeat", "claim", "commit", "retire")
         }
 
+    @property
+    def is_advertised(self) -> bool:
+        return self._marks_in_redis is self.advert.marks
+
     def heartbeat(self, slots: list[SlotReport], metrics: str) -> Beat:
         arguments = {
             "card_id": self._card_id,
-            "report": self._report(slots),
+            **self._report(slots),
             "metrics": metrics,
             "role": "draining" if self.is_draining else "serving",
             "record": self._record | {"last_heartbeat": rq_records.timestamp()},
         }
         answer = self._run("heartbeat", arguments)
-        return Beat(*map(bool, answer or self._run("heartbeat", arguments, self._packed_card)))
+        *answers, marks = answer or self._run("heartbeat", arguments, self._packed_card)
+        if marks != len(self._marks_in_redis or ()):
+            self._marks_in_redis = None
+        return Beat(*map(bool, answers))
 
     def claim(self, room: int, held: Collection[str]) -> Claim:
         arguments = {
@@ -99,6 +108,8 @@ class WorkerBroker:
             "is_draining": self.is_draining,
             "grace": self.beat_seconds * _GRACE_BEATS,
             "courtesy": COURTESY_SECONDS,
+            "beat": self.beat_seconds,
+            "token_seconds": self.advert.token_seconds,
             "timestamp": rq_records.timestamp(),
         }
         jobs, ask_again = self._run("claim", arguments)
@@ -112,8 +123,15 @@ class WorkerBroker:
         self, entries: Sequence[Entry], attempts: Mapping[str, int], slots: list[SlotReport]
     ) -> Receipt:
         """`attempts` has every request that the worker holds."""
-        arguments = {"entries": entries, "held": attempts, "report": self._report(slots)}
+        arguments = {"entries": entries, "held": attempts, **self._report(slots)}
+        marks, known = self.advert.marks, self._marks_in_redis
+        if known is None:
+            arguments |= {"marks": marks, "resets_marks": True}
+        elif marks is not known:
+            arguments |= {"marks": marks - known, "lost_marks": known - marks}
+        self._marks_in_redis = None
         unwanted, cancel_seconds, behind = self._run("commit", arguments)
+        self._marks_in_redis = marks
         return Receipt(
             [name.decode() for name in unwanted],
             list(map(float, cancel_seconds)),
@@ -131,7 +149,7 @@ class WorkerBroker:
         subscription.subscribe(scripts.key("cancels", self.name), scripts.key("wake", self._queue))
         return subscription
 
-    def _report(self, slots: list[SlotReport]) -> str:
+    def _report(self, slots: list[SlotReport]) -> dict[str, Any]:
         report = WorkerReport(
             name=self.name,
             model=self._model,
@@ -139,7 +157,12 @@ class WorkerBroker:
             slots=slots,
             is_draining=self.is_draining,
         )
-        return encode(report).decode()
+        is_short_of_cells = any(slot.state == "paused" for slot in slots)
+        return {
+            "report": encode(report).decode(),
+            "capacity": 0 if is_short_of_cells else len(slots),
+            "turnover": self.advert.turnover_seconds,
+        }
 
     def _run(self, script: str, arguments: dict[str, Any], *binary: bytes) -> Any:
         identity = {"worker": self.name, "queue": self._queue, "lease": self._lease_seconds}

@@ -101,6 +101,7 @@ def _usage(reply: Reply, timings: Timings) -> _Json:
         "prompt_tokens": reply.prompt_tokens,
         "completion_tokens": reply.completion_tokens,
         "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": timings.cached},
         "completion_tokens_details": {
             "accepted_prediction_tokens": timings.prediction_accepted,
             "rejected_prediction_tokens": timings.prediction_proposed - timings.prediction_accepted,
@@ -111,11 +112,12 @@ def _usage(reply: Reply, timings: Timings) -> _Json:
 def _timings(reply: Reply, timings: Timings) -> _Json:
     # The first token comes from the prompt's pass, so it is no part of the decoding speed.
     decoded = max(reply.completion_tokens - timings.inherited - 1, 0)
-    read = reply.prompt_tokens + timings.inherited if reply.completion_tokens else 0
+    unknown = reply.prompt_tokens - timings.cached
+    read = unknown + timings.inherited if reply.completion_tokens else 0
     return {
         "queue_ms": round(1000 * timings.queue_seconds, 3),
-        "cache_n": 0,
-        "prompt_n": reply.prompt_tokens,
+        "cache_n": timings.cached,
+        "prompt_n": unknown,
         **_speed("prompt", read, timings.prompt_seconds),
         "predicted_n": reply.completion_tokens,
         **_speed("predicted", decoded, timings.decode_seconds),

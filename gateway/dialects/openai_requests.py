@@ -109,6 +109,7 @@ class _Options(msgspec.Struct):
     logit_bias: dict[str, Any] | list[tuple[Any, Any]] = {}
     prediction: _Prediction | None = None
     token_origins: bool = False
+    cache_prompt: bool | int = True
     priority: Any = None
     service_tier: Any = None
     grace_seconds: Annotated[float, Meta(ge=0, le=LONGEST_GRACE_SECONDS)] = 0.0
@@ -174,6 +175,7 @@ def _request(fields: dict[str, Any], prompt: Prompt, id_prefix: str) -> OpenAiRe
         ignore_eos=options.ignore_eos,
         prediction=_prediction(options.prediction) if options.prediction else None,
         token_origins=options.token_origins,
+        cache_prompt=bool(options.cache_prompt),
         priority=_priority(options),
         grace_seconds=options.grace_seconds,
     )

@@ -12,7 +12,7 @@ from common.broker.connection import connect_for_serving
 from common.broker.worker_side import LEASE_SECONDS
 from common.card import ModelCard
 from tests.support.scripted import ScriptedModel, build_engine, sure_of
-from tests.support.scripted_worker import CELLS, MODEL_NAME, load_vocabulary
+from tests.support.scripted_worker import CACHING, CELLS, MODEL_NAME, load_vocabulary
 from worker.config import Patience
 from worker.process import run_worker
 from worker.slot import Lexicon
@@ -55,7 +55,9 @@ def main(redis_url, model_path):
     target = chatter.target()
     target.during_pass = lambda: time.sleep(STEP_SECONDS)
     draft = ScriptedModel(chatter.guess, size=chatter.size, cells=CELLS)
-    engine = build_engine(target, draft, speculate=2, slots=SLOTS, lexicon=chatter.lexicon)
+    engine = build_engine(
+        target, draft, speculate=2, slots=SLOTS, lexicon=chatter.lexicon, caching=CACHING
+    )
     card = ModelCard.of(MODEL_NAME, chatter.header, CELLS)
     patience = Patience(lease=LEASE_SECONDS, stall=STALL_SECONDS, drain=30)
     run_worker(engine, card, connect_for_serving(redis_url), patience)

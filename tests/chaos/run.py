@@ -135,7 +135,10 @@ async def _leftovers(fleet, http):
     problems = [
         f"a slot is not empty: {slot}"
         for slot in slots
-        if slot["is_processing"] or slot["kv_cells"] or slot["draft_kv_cells"]
+        if slot["is_processing"]
+        or slot["kv_cells"]
+        or slot["pool_used_cells"]
+        or slot["draft_kv_cells"]
     ]
     if len(slots) != WORKERS * SLOTS:
         problems.append(f"the fleet has {len(slots)} slots")

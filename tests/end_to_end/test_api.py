@@ -56,6 +56,7 @@ def test_usage_comes_in_one_chunk_of_its_own_when_asked(gateway, worker):
         "prompt_tokens": 31,
         "completion_tokens": len(tokens) + 1,
         "total_tokens": 31 + len(tokens) + 1,
+        "prompt_tokens_details": {"cached_tokens": 0},
         "completion_tokens_details": {
             "accepted_prediction_tokens": 0,
             "rejected_prediction_tokens": 0,
@@ -183,6 +184,7 @@ def test_status_and_slots_follow_a_request(gateway, start_worker):
     assert gateway.get(f"/v1/requests/{waiting.id}")["queue_position"] == 1
     slot = {"id": 0, "worker": worker.name, "model": "scripted", "is_processing": True}
     cells = {"n_ctx": 2048, "kv_cells": 35, "draft_kv_cells": 34}
+    cells |= {"pool_used_cells": 35, "pool_cached_cells": 0}
     assert gateway.get("/slots") == [slot | {"state": "decode"} | cells]
     worker.release()
     waiting.finish()

@@ -35,7 +35,8 @@ def test_no_pass_begins_after_a_cancel_and_all_is_free(gateway, worker, phase, h
 
     assert gateway.get(f"/v1/requests/{request_id}")["outcome"] == "abort"
     assert len(worker.target.passes) == passes + 1  # the one that was under way
-    assert worker.target.used_cells == worker.draft.used_cells == 0
+    for cache in (worker.engine._cache, worker.engine._speculator._model._cache):
+        assert cache.pool.free_cells == cache.pool.model.cells
     assert gateway.busy_slots() == []
 
 
@@ -50,6 +51,8 @@ def test_a_client_that_leaves_at_any_early_moment_leaves_nothing_open(gateway, w
         gateway.http.get("/livez")
     wait_for(lambda: {gateway.state_of(request_id) for request_id in ids} <= {None, "finished"})
     assert not any(gateway.get(f"/v1/requests/{each.id}")["cancelled"] for each in blockers)
+    for each in blockers:  # else the next test's worker would take them over
+        stop(gateway, each.id)
 
 
 def test_a_plain_request_that_leaves_the_queue_is_never_evaluated(gateway, start_worker):
@@ -62,7 +65,7 @@ def test_a_plain_request_that_leaves_the_queue_is_never_evaluated(gateway, start
     worker.release()
     first.finish()
     assert Stream(gateway, chat(max_tokens=1)).finish().finish_reason == "length"
-    assert sum(span.position == 0 for spans in worker.target.passes for span in spans) == 2
+    assert sum(span.outputs > 0 for spans in worker.target.passes for span in spans) == 2
 
 
 def test_a_stopped_stream_ends_cleanly_and_stopping_again_is_harmless(gateway, worker):

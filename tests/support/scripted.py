@@ -10,10 +10,13 @@ from collections import defaultdict
 import numpy as np
 
 from common.messages import Job, Sampling, Tokens
-from worker.config import Drafting
+from tests.support.scripted_memory import ScriptedMemory
+from worker.config import Caching, Drafting
 from worker.costs import CostCurve
 from worker.engine import Engine
-from worker.kv import KvPool
+from worker.kv.cache import PrefixCache
+from worker.kv.host import HostTier
+from worker.kv.pool import KvPool
 from worker.slot import Lexicon
 from worker.speculation.speculator import Speculator
 
@@ -24,6 +27,7 @@ SIZE = 262
 BYTES = Lexicon(
     lambda token: bytes([token]) if token < EOS else LONG_PIECES.get(token, b""), frozenset([EOS])
 )
+NO_CACHING = Caching()
 
 
 def sure_of(token, size=SIZE):
@@ -86,20 +90,22 @@ class FakeClock:
 
 
 class ScriptedModel:
-    def __init__(self, script, *, cells=4096, size=SIZE, cost=cpu_cost, clock=None, max_rows=128):
+    def __init__(
+        self, script, *, cells=4096, size=SIZE, cost=cpu_cost, clock=None, max_rows=128, ids=256
+    ):
         self.script = script
         self.cells = cells
         self.vocabulary_size = size
         self.max_rows = self.max_outputs = max_rows
         self.cost = cost
         self.clock = clock or FakeClock()
-        self.sequences = defaultdict(list)
+        self.memory = ScriptedMemory(cells, ids)
         self.passes = []
         self.during_pass = lambda: None
 
     @property
     def used_cells(self):
-        return sum(map(len, self.sequences.values()))
+        return self.memory.used
 
     @property
     def curve(self):
@@ -109,45 +115,55 @@ class ScriptedModel:
     def decode(self, spans):
         count = sum(len(span.tokens) for span in spans)
         assert 0 < count <= self.max_rows
-        assert self.used_cells + count <= self.cells
         assert len({span.sequence for span in spans}) == len(spans)
         self.passes.append(list(spans))
         self.during_pass()
         rows = []
         for span in spans:
-            context = self.sequences[span.sequence]
-            assert span.position == len(context)
             assert all(0 <= token < self.vocabulary_size for token in span.tokens)
-            context += span.tokens
+            self.memory.extend(span)
+            context = self.memory.tokens(span.sequence)
             ends = range(len(context) - span.outputs + 1, len(context) + 1)
             rows += [self.script(context[:end]) for end in ends]
         self.clock.now += self.cost(count)
         return np.array(rows, np.float32).reshape(-1, self.vocabulary_size)
 
-    def truncate(self, sequence, length):
-        del self.sequences[sequence][length:]
 
-
-def build_engine(target, draft=None, *, speculate=None, slots=4, lexicon=BYTES, **bounds):
+def build_engine(
+    target, draft=None, *, speculate=None, slots=4, lexicon=BYTES, caching=NO_CACHING, **bounds
+):
     """Unless `speculate` is given, a draft proposes four tokens, and without one nothing does."""
 
-    def pool(model):
-        return KvPool(model, slots, model.curve, model.clock)
+    host = HostTier(caching.host_bytes)
 
-    target_pool, speculate = pool(target), speculate or (4 if draft else None)
+    def cache(model):
+        return PrefixCache(KvPool(model, model.curve, model.clock), host)
+
+    target_cache, speculate = cache(target), speculate or (4 if draft else None)
     length = {"longest": 16} if speculate == "auto" else {"longest": speculate, "is_fixed": True}
     drafting = Drafting(**length | bounds)
-    speculator = speculate and Speculator(drafting, target_pool, draft and pool(draft))
+    speculator = speculate and Speculator(drafting, target_cache.pool, draft and cache(draft))
     return Engine(
-        target=target_pool,
+        target=target_cache,
         speculator=speculator,
         lexicon=lexicon,
         slot_count=slots,
         clock=target.clock,
+        caching=caching,
     )
 
 
-def job(id="a", prompt=b">", max_tokens=40, stop=(), ignore_eos=False, prediction=b"", **sampling):
+def job(
+    id="a",
+    prompt=b">",
+    max_tokens=40,
+    stop=(),
+    ignore_eos=False,
+    prediction=b"",
+    scope="",
+    is_background=False,
+    **sampling,
+):
     return Job(
         id=id,
         prompt=list(prompt),
@@ -155,6 +171,8 @@ def job(id="a", prompt=b">", max_tokens=40, stop=(), ignore_eos=False, predictio
         stop=list(stop),
         ignore_eos=ignore_eos,
         prediction=list(prediction),
+        cache_scope=scope,
+        is_background=is_background,
         sampling=Sampling(**sampling),
     )
 
@@ -208,10 +226,21 @@ class Rig(Driver):
     """A scripted target, perhaps a scripted draft, and one fake clock."""
 
     def __init__(
-        self, script=babble, draft=None, *, cells=4096, cost=cpu_cost, sizes=(SIZE, SIZE), **options
+        self,
+        script=babble,
+        draft=None,
+        *,
+        cells=4096,
+        draft_cells=None,
+        ids=256,
+        cost=cpu_cost,
+        sizes=(SIZE, SIZE),
+        **options,
     ):
         self.clock = FakeClock()
-        shared = {"cells": cells, "clock": self.clock}
-        self.target = ScriptedModel(script, size=sizes[0], cost=cost, **shared)
-        self.draft = draft and ScriptedModel(draft, size=sizes[1], cost=draft_cost, **shared)
+        shared = {"ids": ids, "clock": self.clock}
+        self.target = ScriptedModel(script, size=sizes[0], cost=cost, cells=cells, **shared)
+        self.draft = draft and ScriptedModel(
+            draft, size=sizes[1], cost=draft_cost, cells=draft_cells or cells, **shared
+        )
         super().__init__(build_engine(self.target, self.draft, **options))

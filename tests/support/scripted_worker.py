@@ -18,7 +18,7 @@ from common.gguf_header import GgufHeader
 from common.vocabulary import Vocabulary
 from tests.support.scripted import ScriptedModel, build_engine, sure_of
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
-from worker.config import Patience
+from worker.config import Caching, Patience
 from worker.link import Link
 from worker.loop import serve
 from worker.naming import new_name
@@ -27,6 +27,7 @@ from worker.slot import Lexicon
 
 MODEL_NAME = "scripted"
 CELLS = 2048
+CACHING = Caching(is_on=True, host_bytes=2**20)
 START = 1  # <|im_start|>, which opens each turn
 
 
@@ -52,7 +53,7 @@ class ScriptedWorker:
         )
         lexicon = Lexicon(self.vocabulary.piece, self.vocabulary.end_tokens)
         self.engine = build_engine(
-            self.target, self.draft, speculate=3, slots=slots, lexicon=lexicon
+            self.target, self.draft, speculate=3, slots=slots, lexicon=lexicon, caching=CACHING
         )
         self.name = new_name()
         self.card = ModelCard.of(name, header, cells)

@@ -103,8 +103,8 @@ def test_rejected_tokens_leave_both_models(speculate):
     for _ in range(50):
         rig.step()
         text = [*b">", *rig.results["a"].ids]
-        assert rig.target.sequences[0] == text[:-1]
-        assert rig.draft.sequences[0] == text[: len(rig.draft.sequences[0])]
+        assert rig.target.memory.tokens(0) == text[:-1]
+        assert rig.draft.memory.tokens(0) == text[: rig.draft.used_cells]
 
 
 @pytest.mark.parametrize(("stop", "token"), [(["STOP"], 258), ([], EOS)])
@@ -157,8 +157,8 @@ def test_a_cancel_frees_slot_and_sequences_before_the_next_step(prompt_length, s
     rig.cancel("b")
 
     assert rig.results["b"].ending.reason == "abort"
-    assert rig.engine.report()[1] == SlotReport(n_ctx=4096)
-    assert rig.target.sequences[1] == rig.draft.sequences[1] == []
+    assert rig.engine.report()[1] == SlotReport(n_ctx=4096, pool_used_cells=rig.target.used_cells)
+    assert rig.target.memory.tokens(1) == rig.draft.memory.tokens(1) == []
     passes = len(rig.target.passes)
     rig.run()
     assert all([span.sequence for span in spans] == [0] for spans in rig.target.passes[passes:])

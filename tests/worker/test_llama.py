@@ -13,7 +13,8 @@ from tests.support.scripted_worker import load_vocabulary
 from worker.config import Drafting
 from worker.costs import CostCurve
 from worker.engine import Engine
-from worker.kv import KvPool
+from worker.kv.cache import PrefixCache
+from worker.kv.pool import KvPool
 from worker.llama.model import LlamaModel
 from worker.model import Span
 from worker.noise import Gumbel
@@ -38,14 +39,15 @@ def load(cleanup):
 def driver(path, target, draft=None):
     _, vocabulary = load_vocabulary(path)
 
-    def pool(model):
-        return KvPool(model, 4, CostCurve({1: 1.0, 64: 1.1}, model.max_rows), time.perf_counter)
+    def cache(model):
+        costs = CostCurve({1: 1.0, 64: 1.1}, model.max_rows)
+        return PrefixCache(KvPool(model, costs, time.perf_counter))
 
-    target_pool = pool(target)
+    target_cache = cache(target)
     engine = Engine(
-        target=target_pool,
+        target=target_cache,
         speculator=draft
-        and Speculator(Drafting(longest=3, is_fixed=True), target_pool, pool(draft)),
+        and Speculator(Drafting(longest=3, is_fixed=True), target_cache.pool, cache(draft)),
         lexicon=Lexicon(vocabulary.piece, vocabulary.end_tokens),
         slot_count=4,
         clock=time.perf_counter,
@@ -89,13 +91,13 @@ def test_llama_cpps_memory_agrees_with_the_accounts_and_a_cancel_empties_it(
     engine.admit(*jobs(medium_model, ignore_eos=True))
     engine.step(5)
     for request_id in "203":
-        before = [sum(model.length(n) > 0 for n in range(4)) for model in (target, draft)]
+        before = [sum(model.memory.length(n) > 0 for n in range(4)) for model in (target, draft)]
         engine.cancel(request_id)
         report = engine.engine.report()
         for model, busy, cells in zip(
             (target, draft), before, ("kv_cells", "draft_kv_cells"), strict=True
         ):
-            lengths = sorted(map(model.length, range(4)))
+            lengths = sorted(map(model.memory.length, range(4)))
             assert lengths == sorted(getattr(slot, cells) for slot in report)
             assert np.count_nonzero(lengths) == busy - 1
         engine.step()
@@ -120,7 +122,7 @@ def test_a_reply_with_a_draft_first_differs_only_at_a_near_tie(
             context, rivals = request.prompt + ids[:same], np.array([ids[same], other[same]])
             logits = target.decode([Span(0, 0, context, 1)])[0, rivals]
             scores = logits + temperature * Gumbel(11, len(context)).of(rivals)
-            target.truncate(0, 0)
+            target.memory.truncate(0, 0)
             assert abs(scores[0] - scores[1]) < NEAR_TIE
     assert agreed > 16  # an early near-tie in every reply would leave nothing compared
     assert sum(result.ending.timings.accepted for result in drafted.results.values()) > 20

@@ -28,3 +28,22 @@ def test_long_fixed_drafts_do_not_hold_up_a_waiting_prompt():
         return next(steps for steps in count(1) if rig.step() or rig.results["late"].ids)
 
     assert steps_to_first_token(draft=always_wrong, speculate=16) == steps_to_first_token()
+
+
+def test_a_short_prompt_does_not_wait_behind_a_long_one():
+    rig = Rig()
+    rig.admit(job("long", b"x" * 2000))
+    rig.step(2)
+    rig.admit(job("short", b"y" * 20))
+    rig.step()
+    assert rig.results["short"].ids
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
+    rig = Rig()
+    rig.admit(job("long", b"x" * 500, 1))
+    for number in range(40):
+        if sum(slot.state == "idle" for slot in rig.engine.report()):
+            rig.admit(job(str(number), [number] * 64, 1))
+        rig.step()
+    assert rig.results["long"].ending

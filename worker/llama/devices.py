@@ -9,6 +9,7 @@ from llama_cpp._ggml import libggml
 
 from common.errors import SetupError
 
+HOST = "CPU"
 _GPU_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
 
 
@@ -22,6 +23,9 @@ _get = _bind("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)
 _name = _bind("ggml_backend_dev_name", ctypes.c_char_p, ctypes.c_void_p)
 _description = _bind("ggml_backend_dev_description", ctypes.c_char_p, ctypes.c_void_p)
 _type = _bind("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)
+_memory = _bind("ggml_backend_dev_memory", None, *[ctypes.c_void_p] * 3)
+_device_of = _bind("ggml_backend_buft_get_device", ctypes.c_void_p, ctypes.c_void_p)
+_is_host = _bind("ggml_backend_buft_is_host", ctypes.c_bool, ctypes.c_void_p)
 
 
 def gpus() -> dict[str, int]:
@@ -29,6 +33,26 @@ def gpus() -> dict[str, int]:
     llama_cpp.llama_backend_init()
     handles = (_get(index) for index in range(_count()))
     return {_name(handle).decode(): handle for handle in handles if _type(handle) in _GPU_TYPES}
+
+
+def free_bytes() -> dict[str, int]:
+    """Of each GPU that reports its memory."""
+    sizes = {}
+    for name, handle in gpus().items():
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        _memory(handle, ctypes.byref(free), ctypes.byref(total))
+        if total.value:
+            sizes[name] = free.value
+    return sizes
+
+
+def place_of(buffer_type: int) -> tuple[str, bool]:
+    """The device whose memory a kind of buffer takes, and whether weights in it stay in their
+    file's mapping. Those that a CPU kernel repacks do not."""
+    if _is_host(buffer_type):
+        return HOST, True
+    device = _device_of(buffer_type)
+    return _name(device).decode() if device and _type(device) in _GPU_TYPES else HOST, False
 
 
 def hardware() -> list[str]:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from worker import scheduler
-from worker.kv import Feed, KvPool, KvSequence
+from worker.kv.cache import PrefixCache
+from worker.kv.pool import Feed, KvPool, KvSequence
 from worker.slot import Slot
 from worker.speculation.proposal import Guess, Proposal
 from worker.speculation.search import Table
@@ -19,6 +20,9 @@ from worker.speculation.search import Table
 _USUAL_LAG = 2
 # The time to pick a token from its logits follows each measurement by at most this share.
 _PICK_TRACKING = 0.05
+# A request gets a sequence only with room to grow by this much, which repays a little reading.
+_HEADROOM_CELLS = 64
+_LONG_READ = 16  # tokens, and so worth sharing
 
 
 class DraftPrices(NamedTuple):
@@ -30,14 +34,31 @@ class DraftPrices(NamedTuple):
 
 
 class DraftModel:
-    def __init__(self, pool: KvPool, target: KvPool) -> None:
-        self._pool = pool
+    def __init__(self, cache: PrefixCache, target: KvPool) -> None:
+        self._cache = cache
+        self._pool = pool = cache.pool
         self._costs = pool.costs
         self._target_costs = target.costs
         # Vocabularies of a pair may differ by padding. Only the shared ids are proposed.
         self._shared_ids = min(pool.model.vocabulary_size, target.model.vocabulary_size)
         self._sequences: dict[Slot, KvSequence] = {}
         self._pick_seconds = 0.0
+        # A slot looks at the cache again only when that may have more text or room for it.
+        self._changes = 0
+        self._looked_at: dict[Slot, int] = {}
+
+    def seat(self, slots: Sequence[Slot]) -> None:
+        """Gives each slot a sequence with what the cache has of its text, as far as there is room.
+        The pool may be smaller than the target's: then the longest texts go without."""
+        while self._spare_cells() < 0:
+            self._unseat(max(self._sequences, key=lambda slot: len(slot.tokens)))
+        for slot in slots:
+            is_served = self.is_seated(slot) and not self.is_behind(slot)
+            if not is_served and self._looked_at.get(slot) != self._changes:
+                self._look(slot)
+
+    def is_seated(self, slot: Slot) -> bool:
+        return slot in self._sequences
 
     def guess(self, proposals: Sequence[Proposal], streams: int) -> dict[Proposal, Guess]:
         """The token after each proposal's head. A proposal that it cannot catch up with in one
@@ -56,6 +77,8 @@ class DraftModel:
                 feeds[proposal] = self._feed(proposal, count, outputs=int(count == lag))
                 rows -= count
         guesses = {}
+        self._cache.make_room(sum(len(feed.tokens) for feed in feeds.values()))
+        self._changes += any(len(feed.tokens) > _LONG_READ for feed in feeds.values())
         outputs = self._pool.run(list(feeds.values())) if feeds else []
         start = self._pool.clock()
         for proposal, logits in zip(feeds, outputs, strict=True):
@@ -108,11 +131,31 @@ class DraftModel:
             self._pool.roll_back(self._sequences[slot], length)
 
     def release(self, slot: Slot) -> None:
-        if slot in self._sequences:
-            self._pool.release(self._sequences.pop(slot))
+        self._looked_at.pop(slot, None)
+        self._unseat(slot)
 
     def cells(self, slot: Slot) -> int:
         return self._sequences[slot].length if slot in self._sequences else 0
+
+    def _spare_cells(self) -> int:
+        unread = sum(len(slot.tokens) - each.length for slot, each in self._sequences.items())
+        return self._pool.free_cells - unread
+
+    def _look(self, slot: Slot) -> None:
+        self._looked_at[slot] = self._changes
+        match = self._cache.find(slot.scope, slot.tokens)
+        if self.is_seated(slot):
+            if match.length <= self.cells(slot):
+                return
+            self._cache.close(self._sequences.pop(slot), keep=False)
+        room = self._spare_cells() - min(slot.remaining, _HEADROOM_CELLS)
+        if len(slot.tokens) - match.pinned <= room:
+            self._sequences[slot] = self._cache.open(slot.scope, slot.tokens, match, room)
+
+    def _unseat(self, slot: Slot) -> None:
+        if slot in self._sequences:
+            self._cache.close(self._sequences.pop(slot), keep=slot.is_cached)
+            self._changes += 1
 
     def _track_picking(self, seconds: float) -> None:
         known = self._pick_seconds or seconds
@@ -123,8 +166,6 @@ class DraftModel:
 
     def _feed(self, proposal: Proposal, count: int, outputs: int) -> Feed:
         slot = proposal.slot
-        if slot not in self._sequences:
-            self._sequences[slot] = self._pool.open()
         start = self.cells(slot)
         head = proposal.head_tokens[max(start - len(slot.tokens), 0) :]
         tokens = [*slot.tokens[start : start + count], *head][:count]

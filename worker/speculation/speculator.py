@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from worker.config import Drafting
-from worker.kv import KvPool
+from worker.kv.cache import PrefixCache
+from worker.kv.pool import KvPool
 from worker.slot import Slot
 from worker.speculation.acceptance import Acceptance
 from worker.speculation.draft_model import DraftModel
@@ -18,7 +19,7 @@ _LEAST_TRUSTED = 0.5
 
 
 class Speculator:
-    def __init__(self, drafting: Drafting, target: KvPool, draft: KvPool | None) -> None:
+    def __init__(self, drafting: Drafting, target: KvPool, draft: PrefixCache | None) -> None:
         self._drafting = drafting
         self._acceptance = Acceptance(drafting)
         self._model = DraftModel(draft, target) if draft else None
@@ -35,6 +36,8 @@ class Speculator:
         self, slots: Sequence[Slot], room: int, prompt_rows: int, requests: int
     ) -> dict[Slot, list[Guess]]:
         """The guesses to verify for each slot. The other arguments are as in `Batch`."""
+        if self._model:
+            self._model.seat(slots)
         proposals = [self._begin(slot, room, prompts_wait=prompt_rows > 0) for slot in slots]
         batch = Batch(proposals, [slot.cells for slot in slots], room, prompt_rows, requests)
         if self._model:
@@ -66,7 +69,7 @@ class Speculator:
         # The target adds a token of its own, so a draft stays one short of `max_tokens`.
         limit = min(self._drafting.longest, slot.remaining - 1, room)
         proposal = Proposal(slot, limit, draft_chance=0.0, may_use_model=False)
-        if self._model:
+        if self._model and self._model.is_seated(slot):
             proposal.draft_chance = self._acceptance.of_draft_step(slot)
             # A long catching up would delay another request's first token.
             proposal.may_use_model = not (prompts_wait and self._model.is_far_behind(slot))

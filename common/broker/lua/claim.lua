@@ -17,20 +17,18 @@ end
 -- If the answer to an earlier claim was lost, the worker owns jobs that it does not know of.
 local held = {}
 for _, id in ipairs(args.held) do held[id] = true end
-for _, id in ipairs(ids_leased_to(worker)) do
+for _, id in ipairs(load_of(worker) == #args.held and {} or ids_leased_to(worker)) do
   if not held[id] and #jobs < args.room then
     local request = load(id)
     if is_owner(worker, request) then give(request) else end_lease(id, worker, args.queue) end
   end
 end
 
-local function load_of(name) return call('SCARD', rq_key('worker_executions', name)) end
-
-local function another_has_less_to_do()
+local rivals, promised = {}, {}
+if call('EXISTS', queue_key) == 1 then
   for other, role in pairs(workers_of(args.queue)) do
-    if role ~= 'draining' and load_of(other) < load_of(worker) then return true end
+    if other ~= worker and role ~= 'draining' then rivals[#rivals + 1] = other end
   end
-  return false
 end
 
 local function holds(ids, is_such)
@@ -52,8 +50,27 @@ local function must_stay_away(request)
     or (args.is_draining and not request.failovers)
 end
 
+local function take(request, is_first)
+  local id = request.id
+  if is_first and number(request.turn) > 0 then
+    call('SET', key('turn', args.queue), request.turn, 'EX', OPEN_SECONDS)
+  end
+  leave_queue(request)
+  save(request, {state = 'running', worker = worker, grace = args.grace,
+    attempt = number(request.attempt) + 1, tokens_at_claim = number(request.completion_tokens)})
+  call('HDEL', key('request', id), 'unserved_at', 'passed_at')
+  call('HSET', rq_key('job', id),
+    'status', 'started', 'worker_name', worker, 'started_at', args.timestamp)
+  lease(request, args.lease)
+  show_state(worker)
+  give(request)
+end
+
+-- Past this many jobs that are left to others, it takes the next one whatever that has cached.
+local MOST_PASSED = 16
+local passed, ask_again = 0, 0
 while #jobs < args.room do
-  local id = call('LINDEX', queue_key, 0)
+  local id = call('LINDEX', queue_key, passed)
   if not id then break end
   local request = load(id)
   if request.state ~= 'queued' or request.queue ~= args.queue then
@@ -62,25 +79,23 @@ while #jobs < args.room do
     return {jobs, 1} -- it was taken from this worker, whose slot must be empty of it first
   elseif must_stay_away(request) then
     break
-  elseif now - request.queued_at < args.courtesy and another_has_less_to_do() then
-    return {jobs, 1} -- but only briefly: the less busy worker may be full or frozen
   else
-    if number(request.turn) > 0 then
-      call('SET', key('turn', args.queue), request.turn, 'EX', OPEN_SECONDS)
+    local seconds, is_for_prefix = 0, false
+    if passed < MOST_PASSED then
+      seconds, is_for_prefix = seconds_to_leave(request, worker, rivals, promised)
     end
-    leave_queue(request)
-    save(request, {state = 'running', worker = worker, grace = args.grace,
-      attempt = number(request.attempt) + 1, tokens_at_claim = number(request.completion_tokens)})
-    call('HDEL', key('request', id), 'unserved_at')
-    call('HSET', rq_key('job', id),
-      'status', 'started', 'worker_name', worker, 'started_at', args.timestamp)
-    lease(request, args.lease)
-    show_state(worker)
-    give(request)
-    if is_suspect(request) or is_outcast(request) then
-      call('HSET', key('report', worker), 'suspect', id)
-      break
+    if seconds > 0 and not is_for_prefix then
+      return {jobs, 1}
+    elseif seconds > 0 then
+      passed = passed + 1
+      if seconds < args.beat then ask_again = 1 end
+    else
+      take(request, passed == 0)
+      if is_suspect(request) or is_outcast(request) then
+        call('HSET', key('report', worker), 'suspect', id)
+        break
+      end
     end
   end
 end
-return {jobs, 0}
+return {jobs, ask_again}

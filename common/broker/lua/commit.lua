@@ -11,8 +11,15 @@ local function is_ours(request)
   return is_owner(args.worker, request) and number(request.attempt) == args.held[request.id]
 end
 
--- The report comes first, so whoever hears that a reply has ended finds its slot free.
-if is_alive(args.worker) then call('HSET', key('report', args.worker), 'report', args.report) end
+-- These come first, so whoever hears that a reply has ended finds its slot free and its text cached.
+if is_alive(args.worker) then
+  write_report()
+  local marks = key('marks', args.worker)
+  if args.resets_marks then call('DEL', marks) end
+  for _, mark in ipairs(args.lost_marks or {}) do call('SREM', marks, mark) end
+  for _, mark in ipairs(args.marks or {}) do call('SADD', marks, mark) end
+  if args.marks then call('EXPIRE', marks, OPEN_SECONDS) end
+end
 
 -- A worker may drop a request on the word of a Redis that has been replaced since.
 for _, entry in ipairs(args.entries) do

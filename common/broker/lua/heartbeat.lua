@@ -1,14 +1,17 @@
 -- Registers a worker, or renews all that it holds. A worker is back after one beat if Redis
 -- restarts empty. ARGV[2], if given, is the model card.
 -- Returns nil, and does nothing, if Redis lacks the card and it was not given. Else it returns
--- whether another worker could take this one's requests, and whether its subscription is in place.
+-- whether another worker could take this one's requests, whether its subscription is in place, and
+-- how many marks Redis has of it.
 local worker, queue, lease_ms = args.worker, args.queue, math.ceil(args.lease * 1000)
 
 if ARGV[2] then call('SET', key('card', args.card_id), ARGV[2]) end
 if call('EXPIRE', key('card', args.card_id), OPEN_SECONDS) == 0 then return nil end
 
 local renewed_at = call('HGET', key('report', worker), 'renewed_at')
-call('HSET', key('report', worker), 'report', args.report, 'metrics', args.metrics, 'role', args.role)
+write_report()
+call('EXPIRE', key('marks', worker), OPEN_SECONDS)
+call('HSET', key('report', worker), 'metrics', args.metrics, 'role', args.role)
 call('PEXPIRE', key('report', worker), lease_ms)
 call('SET', key('served', queue), 1, 'EX', SERVED_SECONDS)
 call('EXPIRE', key('turn', queue), OPEN_SECONDS)
@@ -56,4 +59,5 @@ if args.role == 'draining' then
     if not role then break end
   end
 end
-return {has_successor and 1 or 0, is_heard(key('cancels', worker)) and 1 or 0}
+return {has_successor and 1 or 0, is_heard(key('cancels', worker)) and 1 or 0,
+  call('SCARD', key('marks', worker))}

@@ -26,7 +26,7 @@ function fleetParts(slots) {
 
 function workerCard(slots) {
   const { worker, model, n_ctx: cells } = slots[0];
-  const used = slots.reduce((sum, slot) => sum + slot.kv_cells, 0);
+  const used = slots[0].pool_used_cells ?? slots.reduce((sum, slot) => sum + slot.kv_cells, 0);
   return element(
     "section",
     { class: "worker" },

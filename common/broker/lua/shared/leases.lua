@@ -15,7 +15,13 @@ local function workers_of(queue)
   return roles
 end
 
+local function write_report()
+  call('HSET', key('report', args.worker),
+    'report', args.report, 'capacity', args.capacity, 'turnover', args.turnover)
+end
+
 local function unregister(worker_key, queue)
+  call('DEL', key('marks', name_of(worker_key)))
   call('SREM', RQ_KEY.workers, worker_key)
   call('SREM', rq_key('queue_workers', queue), worker_key)
 end

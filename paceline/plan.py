@@ -1,0 +1,73 @@
+"""Shows the memory plan: for `paceline plan`, and when a worker starts."""
+
+import io
+import logging
+from contextlib import closing
+
+import psutil
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from common.errors import SetupError
+from worker.config import WorkerConfig
+from worker.host_memory import available_bytes
+from worker.llama import devices
+from worker.llama.footprint import COMPUTE, COPIED, KV, MAPPED, Footprints
+from worker.plan import MIB, MemoryPlanner, Plan
+
+log = logging.getLogger(__name__)
+
+
+def make_plan(config: WorkerConfig, workers: int) -> Plan:
+    free = {devices.HOST: available_bytes(), **devices.free_bytes()}
+    with closing(Footprints()) as footprints:
+        return MemoryPlanner(footprints, free, workers).plan(config)
+
+
+def log_plan(config: WorkerConfig) -> None:
+    """Free memory is only an estimate, so a worker tries whatever has a chance."""
+    plan = make_plan(config, 1)
+    for line in describe(plan):
+        log.info("%s", line)
+    if plan.unpageable_bytes > psutil.virtual_memory().total + psutil.swap_memory().total:
+        raise SetupError(shortfall(plan))
+    if plan.overfull:
+        log.warning("%s; trying all the same", shortfall(plan))
+
+
+def describe(plan: Plan) -> list[str]:
+    table = Table("MiB", "device", "cells", "K, V", box=box.SIMPLE_HEAD, show_edge=False)
+    for name in ("weights", "KV", "compute", "total"):
+        table.add_column(name, justify="right")
+    for role, model in plan.models.items():
+        types = f"{model.key_type}, {model.value_type}"
+        for device, parts in sorted(plan.sizes[role].items()):
+            sizes = parts[MAPPED] + parts[COPIED], parts[KV], parts[COMPUTE], parts.sum()
+            table.add_row(role, device, str(model.cells), types, *map(_mib, sizes))
+    text = io.StringIO()
+    Console(file=text, width=200, color_system=None).print(table)
+    lines = [line.rstrip() for line in text.getvalue().splitlines()]
+    workers = "one worker" if plan.workers == 1 else f"{plan.workers} workers"
+    for device, size in sorted(plan.needed.items()):
+        free = _mib(plan.free[device]) if device in plan.free else "unknown"
+        lines.append(f"{device}: {_mib(size)} MiB for {workers} with a reserve, of {free} free")
+    if plan.largest_context >= plan.context_ceiling:
+        return [*lines, f"The largest context that fits is -c {plan.largest_context} or more"]
+    if plan.largest_context:
+        return [*lines, f"The largest context that fits is -c {plan.largest_context}"]
+    return [*lines, "No context fits"]
+
+
+def shortfall(plan: Plan) -> str:
+    lacks = (f"{d} lacks {_mib(plan.needed[d] - plan.free[d])} MiB" for d in plan.overfull)
+    advice = (
+        f"it would with any one of: {', '.join(f'`{flags}`' for flags in plan.remedies)}"
+        if plan.remedies
+        else "no one flag is enough, so take a smaller model or quantization with -m"
+    )
+    return f"this will not fit, as {' and '.join(lacks)}: {advice}"
+
+
+def _mib(size: int) -> str:
+    return f"{size / MIB:,.0f}" if size >= 10 * MIB else f"{size / MIB:.1f}"

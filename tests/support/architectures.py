@@ -1,0 +1,118 @@
+"""Tiny GGUFs of random weights, for each kind of memory that llama.cpp has."""
+
+import gguf
+import numpy as np
+
+from tests.support.checkpoints import TOKENS
+
+WINDOW = 16
+_WIDTH, _HEADS, _KV_HEADS = 64, 4, 2
+
+
+def _attention(head, *, has_norms=False):
+    norms = {"attn_q_norm.weight": (head,), "attn_k_norm.weight": (head,)}
+    return {
+        "attn_q.weight": (_HEADS * head, _WIDTH),
+        "attn_k.weight": (_KV_HEADS * head, _WIDTH),
+        "attn_v.weight": (_KV_HEADS * head, _WIDTH),
+        "attn_output.weight": (_WIDTH, _HEADS * head),
+    } | (norms if has_norms else {})
+
+
+_FEED_FORWARD = {
+    "ffn_norm.weight": (_WIDTH,),
+    **{f"ffn_{part}.weight": (_WIDTH, _WIDTH) for part in ("gate", "up", "down")},
+}
+
+
+def _llama(writer, layers, head):
+    writer.add_head_count_kv(_KV_HEADS)
+    return [_attention(head) | _FEED_FORWARD] * layers
+
+
+def _gemma3(writer, layers, head):
+    writer.add_head_count_kv(_KV_HEADS)
+    writer.add_sliding_window(WINDOW)
+    writer.add_sliding_window_pattern(2)
+    norms = {"post_attention_norm.weight": (_WIDTH,), "post_ffw_norm.weight": (_WIDTH,)}
+    return [_attention(head, has_norms=True) | _FEED_FORWARD | norms] * layers
+
+
+def _mamba(writer, layers, head):
+    inner, state, rank, kernel = 2 * _WIDTH, 16, 4, 4
+    writer.add_ssm_conv_kernel(kernel)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(rank)
+    layer = {
+        "ssm_in.weight": (2 * inner, _WIDTH),
+        "ssm_conv1d.weight": (inner, kernel),
+        "ssm_conv1d.bias": (inner,),
+        "ssm_x.weight": (rank + 2 * state, inner),
+        "ssm_dt.weight": (inner, rank),
+        "ssm_dt.bias": (inner,),
+        "ssm_a": (inner, state),
+        "ssm_d": (inner,),
+        "ssm_out.weight": (_WIDTH, inner),
+    }
+    return [layer] * layers
+
+
+def _lfm2(writer, layers, head):
+    writer.add_head_count_kv([0, _KV_HEADS] * (layers // 2))
+    writer.add_shortconv_l_cache(3)
+    convolution = {
+        "shortconv.conv.weight": (_WIDTH, 3),
+        "shortconv.in_proj.weight": (3 * _WIDTH, _WIDTH),
+        "shortconv.out_proj.weight": (_WIDTH, _WIDTH),
+    }
+    attention = _attention(head, has_norms=True)
+    return [convolution | _FEED_FORWARD, attention | _FEED_FORWARD] * (layers // 2)
+
+
+KINDS = {
+    "grouped-query": ("llama", _llama),
+    "sliding-window": ("gemma3", _gemma3),
+    "recurrent": ("mamba", _mamba),
+    "hybrid": ("lfm2", _lfm2),
+}
+
+
+def write_gguf(path, kind, tokenizer_from, *, layers=2, head=16, yarn=None):
+    """The tokenizer is that of another GGUF, whose vocabulary has `TOKENS` ids or more."""
+    architecture, describe = KINDS[kind]
+    writer = gguf.GGUFWriter(path, architecture)
+    fields = gguf.GGUFReader(tokenizer_from).fields
+    for name, field in fields.items():
+        if name.startswith("tokenizer."):
+            writer.add_key_value(name, field.contents(), *field.types[:2])
+    size = max(len(fields["tokenizer.ggml.tokens"].data), TOKENS)
+    writer.add_context_length(32768)
+    writer.add_embedding_length(_WIDTH)
+    writer.add_feed_forward_length(_WIDTH)
+    writer.add_block_count(layers)
+    writer.add_head_count(_HEADS)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_layer_norm_rms_eps(1e-5)
+    if yarn:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(yarn)
+        writer.add_rope_scaling_orig_ctx_len(8192)
+
+    last_norm = "token_embd_norm" if kind == "hybrid" else "output_norm"
+    shapes = {"token_embd.weight": (size, _WIDTH), "output.weight": (size, _WIDTH)}
+    shapes[f"{last_norm}.weight"] = (_WIDTH,)
+    for number, layer in enumerate(describe(writer, layers, head)):
+        for name, shape in (layer | {"attn_norm.weight": (_WIDTH,)}).items():
+            shapes[f"blk.{number}.{name}"] = shape
+    for seed, (name, shape) in enumerate(shapes.items()):
+        values = np.random.default_rng(seed).normal(0, 1.5 / shape[-1] ** 0.5, shape)
+        if name.endswith("ssm_a"):
+            values = -0.1 * np.abs(values)  # the state fades, but slowly
+        writer.add_tensor(name, (values + ("norm" in name)).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,26 @@
+"""How much memory this process can still have: the host's, or less under a container's limit."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_GROUPS, _OWN_GROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def available_bytes() -> int:
+    spare = [psutil.virtual_memory().available]
+    with suppress(OSError):
+        group = Path(_OWN_GROUP.read_text().rpartition("::/")[2].strip())
+        for each in (group, *group.parents):
+            with suppress(OSError, ValueError, KeyError):  # a group with no limit says "max"
+                spare.append(_spare_in(_GROUPS / each))
+    return max(min(spare), 0)
+
+
+def _spare_in(group: Path) -> int:
+    """The kernel takes cached files back before it kills anything."""
+    limit = int((group / "memory.max").read_text())
+    counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    files = int(counts["active_file"]) + int(counts["inactive_file"])
+    return limit - int((group / "memory.current").read_text()) + files

@@ -1,0 +1,187 @@
+"""Keeps the accounts of one model's KV pool: which sequences exist, and the cells they hold.
+
+Sequences share only whole prefixes. So along a sequence, no cell has more holders than the last.
+"""
+
+import copy
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from worker.costs import Clock, CostCurve, Load
+from worker.model import Logits, Model, Span, State
+
+
+@dataclass(eq=False)
+class KvSequence:
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    cells: list[int] = field(default_factory=list)  # a name for each token's cell
+    is_pinned: bool = True  # a request is using it
+    start: int = 0  # the position of its first cell, which is 0 unless it is a parked tail
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+class Feed(NamedTuple):
+    """Tokens to append to a sequence, of which the last `outputs` need logits."""
+
+    sequence: KvSequence
+    tokens: Sequence[int]
+    outputs: int
+
+
+class _Holders(dict[int, int]):
+    """How many sequences hold each cell."""
+
+    def add(self, cells: Iterable[int]) -> None:
+        for cell in cells:
+            self[cell] = self.get(cell, 0) + 1
+
+    def drop(self, cells: Iterable[int]) -> None:
+        for cell in cells:
+            if (holders := self.pop(cell)) > 1:
+                self[cell] = holders - 1
+
+
+class KvPool:
+    """Every pass and every change to the model's memory goes through here, so neither the
+    accounts nor the cost curves can drift."""
+
+    def __init__(self, model: Model, costs: CostCurve, clock: Clock) -> None:
+        self.model = model
+        self.limits = model.memory.limits
+        self.costs = costs
+        # Chunks of a prompt have few outputs and other kernels, so they get a curve of their own.
+        self.reading_costs = copy.deepcopy(costs)
+        self.clock = clock
+        self._memory = model.memory
+        self._free_ids = list(reversed(range(self.limits.sequences)))
+        self._held, self._pinned = _Holders(), _Holders()
+        self._named_cells = 0
+        self._last_shape = 0, 0
+
+    @property
+    def free_cells(self) -> int:
+        """Cells that no request holds. Cached ones are among them."""
+        return self.model.cells - len(self._pinned)
+
+    @property
+    def empty_cells(self) -> int:
+        return self.model.cells - len(self._held)
+
+    @property
+    def free_ids(self) -> int:
+        return len(self._free_ids)
+
+    def open(self) -> KvSequence:
+        return KvSequence(self._free_ids.pop())
+
+    def run(self, feeds: Sequence[Feed]) -> list[Logits]:
+        """One pass over all feeds. Returns each one's logits, valid until the next pass."""
+        spans = [Span(f.sequence.id, f.sequence.length, f.tokens, f.outputs) for f in feeds]
+        start = self.clock()
+        logits = self.model.decode(spans)
+        seconds = self.clock() - start
+        load = Load.of(spans)
+        shape = load.rows, len(logits)
+        costs = self.costs if all(feed.outputs for feed in feeds) else self.reading_costs
+        costs.observe(load._replace(repeats_shape=shape == self._last_shape), seconds)
+        self._last_shape = shape
+        by_feed, row = [], 0
+        for feed in feeds:
+            self._extend(feed.sequence, feed.tokens, self._new_cells(len(feed.tokens)))
+            by_feed.append(logits[row : row + feed.outputs])
+            row += feed.outputs
+        return by_feed
+
+    def roll_back(self, sequence: KvSequence, length: int) -> None:
+        if length < sequence.length:
+            self._memory.truncate(sequence.id, sequence.start + length)
+            self._drop(sequence, slice(length, None))
+
+    def release(self, sequence: KvSequence) -> None:
+        self.roll_back(sequence, 0)
+        self._free_ids.append(sequence.id)
+
+    def pin(self, sequence: KvSequence, is_pinned: bool) -> None:
+        if is_pinned != sequence.is_pinned:
+            sequence.is_pinned = is_pinned
+            (self._pinned.add if is_pinned else self._pinned.drop)(sequence.cells)
+
+    def fork(self, source: KvSequence, length: int) -> KvSequence:
+        sequence = self.open()
+        self._memory.share(source.id, sequence.id, 0, length)
+        self._extend(sequence, source.tokens[:length], source.cells[:length])
+        return sequence
+
+    def rebase(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
+        """Swaps a sequence's first cells for those of another that begins with the same tokens."""
+        self._memory.drop_before(sequence.id, length)
+        self._memory.share(source.id, sequence.id, 0, length)
+        for holders in self._tallies(sequence):
+            holders.drop(sequence.cells[:length])
+            holders.add(source.cells[:length])
+        sequence.cells[:length] = source.cells[:length]
+
+    def skip(self, parked: KvSequence, count: int) -> None:
+        """Drops a sequence's first cells, which makes it a tail that no pass may use."""
+        parked.start += count
+        self._memory.drop_before(parked.id, parked.start)
+        self._drop(parked, slice(count))
+
+    def graft(self, sequence: KvSequence, parked: KvSequence, count: int) -> None:
+        """Moves the first cells of a parked tail to the end of a sequence."""
+        assert not self.shared_length(parked)
+        end = sequence.length
+        if parked.start != end:
+            self._memory.shift(parked.id, end - parked.start)
+            parked.start = end
+        self._memory.share(parked.id, sequence.id, end, end + count)
+        self._extend(sequence, parked.tokens[:count], parked.cells[:count])
+        self.skip(parked, count)
+
+    def restore(self, state: State, tokens: list[int]) -> KvSequence:
+        sequence = self.open()
+        self._memory.restore(sequence.id, state)
+        self._extend(sequence, tokens, self._new_cells(len(tokens)))
+        return sequence
+
+    def least_length(self, sequence: KvSequence, *, once_saved: bool = False) -> int:
+        """The shortest prefix of a sequence, other than none, that the model can go on from."""
+        length, window = sequence.length, self.limits.window
+        if self.limits.undo is not None:
+            return length
+        oldest = self._memory.oldest(sequence.id) if window else 0
+        if once_saved and length > window > 0:  # llama.cpp saves no more than the window
+            oldest = max(oldest, length - window)
+        return min(oldest + window - 1, length) if oldest > 0 else length if oldest else 0
+
+    def shared_length(self, sequence: KvSequence) -> int:
+        """How many of its cells another sequence holds too."""
+        return bisect_left(sequence.cells, True, key=lambda cell: self._held[cell] == 1)
+
+    def pinned_length(self, sequence: KvSequence) -> int:
+        """How many of its cells some request holds."""
+        return bisect_left(sequence.cells, True, key=lambda cell: cell not in self._pinned)
+
+    def _new_cells(self, count: int) -> range:
+        self._named_cells += count
+        return range(self._named_cells - count, self._named_cells)
+
+    def _tallies(self, sequence: KvSequence) -> tuple[_Holders, ...]:
+        return (self._held, self._pinned) if sequence.is_pinned else (self._held,)
+
+    def _extend(self, sequence: KvSequence, tokens: Sequence[int], cells: Sequence[int]) -> None:
+        sequence.tokens += tokens
+        sequence.cells += cells
+        for holders in self._tallies(sequence):
+            holders.add(cells)
+
+    def _drop(self, sequence: KvSequence, part: slice) -> None:
+        for holders in self._tallies(sequence):
+            holders.drop(sequence.cells[part])
+        del sequence.tokens[part], sequence.cells[part]

@@ -1,0 +1,110 @@
+"""Turns a `ModelConfig` into llama.cpp's model and context: for real, or only to size them."""
+
+import ctypes
+import os
+from typing import NamedTuple
+
+import llama_cpp
+from gguf import GGMLQuantizationType
+
+from common.errors import SetupError
+from common.vocabulary import take_llama_error
+from worker.config import ModelConfig
+from worker.llama import devices
+from worker.llama.memory import MOST_SEQUENCES
+
+# Running and cached texts each have a sequence id. One costs a row of logits, and in a recurrent or
+# hybrid model a whole state.
+_USUAL_SEQUENCES, _SPARE_STATES = 64, 2
+_FLASH_ATTENTION = {
+    "auto": llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    "on": llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    "off": llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
+
+
+class Shape(NamedTuple):
+    cells: int
+    max_rows: int
+    max_outputs: int
+    sequences: int
+
+
+def load_weights(config: ModelConfig, *, is_dry: bool = False) -> llama_cpp.llama_model_p:
+    """A dry model reads and allocates no tensor, and neither do its contexts."""
+    gpus = devices.select(config.devices)
+    params = llama_cpp.llama_model_default_params()
+    params.n_gpu_layers = config.gpu_layers
+    if is_dry:
+        params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
+    handles = (ctypes.c_void_p * (len(gpus) + 1))(*gpus.values(), None)
+    if config.devices is not None:
+        params.devices = ctypes.cast(handles, ctypes.c_void_p)
+    if config.tensor_split is not None:
+        # As in llama-server, a split means nothing to a build with no GPU.
+        if gpus and len(config.tensor_split) > len(gpus):
+            raise SetupError(
+                f"-ts has {len(config.tensor_split)} parts, but the devices are: {', '.join(gpus)}"
+            )
+        limit = llama_cpp.llama_max_devices()
+        params.tensor_split = (ctypes.c_float * limit)(*config.tensor_split[:limit])
+    model: llama_cpp.llama_model_p | None
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(config.path), params)
+    if model is None:
+        raise SetupError(f"cannot load {config.path}: {take_llama_error()}")
+    return model
+
+
+def has_running_state(model: llama_cpp.llama_model_p) -> bool:
+    return bool(llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model))
+
+
+def open_context(
+    model: llama_cpp.llama_model_p, config: ModelConfig
+) -> tuple[llama_cpp.llama_context_p, Shape]:
+    cells = config.cells or llama_cpp.llama_model_n_ctx_train(model)
+    # A pass stays within one micro-batch. llama.cpp would split a larger one, and a
+    # sliding-window cache may then drop cells that a rollback still needs.
+    max_rows = min(config.batch_size, config.micro_batch_size, cells)
+    sequences = max(min(_wanted_sequences(model, config), max_rows), config.sequences)
+    shape = Shape(cells, max_rows, min(config.max_outputs, max_rows), sequences)
+    if config.sequences > max_rows:
+        raise SetupError(
+            f"-np {config.sequences} needs a row and a cell for each slot, but the smallest "
+            f"of -c, -b and -ub is {max_rows}"
+        )
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = cells
+    params.n_batch = params.n_ubatch = max_rows
+    params.n_seq_max = sequences
+    if has_running_state(model):
+        params.n_rs_seq = min(config.undo_states, max_rows - 1)
+    params.n_outputs_max = max(shape.max_outputs, sequences)
+    params.n_threads = params.n_threads_batch = config.threads
+    params.flash_attn_type = _FLASH_ATTENTION[config.flash_attention]
+    params.type_k = GGMLQuantizationType[config.key_type.upper()]
+    params.type_v = GGMLQuantizationType[config.value_type.upper()]
+    # Without this, a batch of unequal spans takes several passes over the weights.
+    params.kv_unified = True
+    # The accounts know of one pool. A smaller one for windowed layers could fill up unseen.
+    params.swa_full = True
+    context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
+    if context is None:
+        raise SetupError(
+            f"cannot make a KV pool of {cells} cells for {config.path}: {take_llama_error()}"
+        )
+    if not (llama_cpp.llama_get_memory(context) and llama_cpp.llama_model_has_decoder(model)):
+        raise SetupError(f"{config.path} is not a model that generates text")
+    return context, shape
+
+
+def _wanted_sequences(model: llama_cpp.llama_model_p, config: ModelConfig) -> int:
+    slots = config.sequences
+    if not config.keeps_texts:
+        return slots
+    if has_running_state(model):
+        return min(slots + slots + _SPARE_STATES, MOST_SEQUENCES)
+    # Without flash attention, a pass pays in full for every cell of the pool that is in use.
+    usual = 0 if config.flash_attention == "off" else _USUAL_SEQUENCES
+    most = MOST_SEQUENCES // 2 if llama_cpp.llama_model_n_swa(model) else MOST_SEQUENCES
+    return min(max(2 * slots, usual), most)  # the other half are for shadows
