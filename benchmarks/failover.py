@@ -2,7 +2,8 @@
 
 python -m benchmarks.failover -- -m MODEL [WORKER FLAGS]
 
-Each reply, greedy or seeded, is compared with the one that an undisturbed worker writes.
+Each reply, greedy or seeded, is compared with the one that an undisturbed worker writes. So is a
+second undisturbed one, since with quantized weights the shapes of batches can tip a close choice.
 """
 
 import argparse
@@ -52,6 +53,9 @@ class Trial:
             self._wait(request_id, first, written + 1)
             return Handover(claimed, time.monotonic() - start, text.result() == undisturbed)
 
+    def is_repeatable(self, body: dict[str, Any]) -> bool:
+        return self._text(body) == self._text(body)
+
     def _serves(self, pid: int) -> bool:
         return any(is_name_of(slot["worker"], pid) for slot in self._http.get("/slots").json())
 
@@ -94,6 +98,7 @@ def main() -> None:
                 f"same text in {sum(same[::2])} greedy and {sum(same[1::2])} seeded "
                 f"of {arguments.prompts} each"
             )
+        print(f"no fault: same text in {sum(map(trial.is_repeatable, bodies))} of {len(bodies)}")
 
 
 if __name__ == "__main__":
