@@ -2,13 +2,12 @@
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
-from gateway.config import SECRET
-from paceline.flags import choice, expand, not_empty, number, setting, switch, word_or
+from paceline import values
+from paceline.flags import choice, not_empty, number, setting, switch, word_or
 from worker.config import KV_TYPES, FlashAttention, Speculate
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
@@ -22,66 +21,6 @@ _size = number(int, 1, 2**31 - 1)
 _fraction = number(float, 0, 1)
 _port = number(int, 0, 65535)
 _seconds = number(float, 0, 10**7)
-
-
-def _path(text: str) -> Path:
-    return expand(not_empty(text))
-
-
-def _devices(text: str) -> tuple[str, ...]:
-    names = tuple(name.strip() for name in not_empty(text).split(","))
-    return () if [name.lower() for name in names] in (["none"], ["cpu"]) else names
-
-
-def _split(text: str) -> tuple[float, ...]:
-    try:
-        parts = tuple(number(float, 0)(part) for part in re.split("[,/]", text))
-        if any(parts):
-            return parts
-    except ValueError:
-        pass
-    raise ValueError("proportions such as 3,1")
-
-
-def _secret(text: str) -> str:
-    if not SECRET.fullmatch(text.strip()):
-        raise ValueError("ASCII with no spaces, and not empty")
-    return text.strip()
-
-
-def _secrets(text: str) -> tuple[str, ...]:
-    return tuple(map(_secret, text.strip().removesuffix(",").split(",")))
-
-
-def _hosts(text: str) -> tuple[str, ...]:
-    return tuple(_host(part) for part in re.split(r"[,\s]+", text) if part)
-
-
-def _host(text: str) -> str:
-    """The bare name, as it is compared with a Host header."""
-    with suppress(ValueError):
-        name = urlsplit(text if "://" in text else f"//{text}").hostname
-        if name and (name == "*" or "*" not in name):
-            return name.removesuffix(".").encode("idna").decode()
-    raise ValueError("*, or names such as llm.example,gateway")
-
-
-def _origins(text: str) -> tuple[str, ...]:
-    return tuple(_origin(part) for part in re.split(r"[,\s]+", text) if part)
-
-
-def _origin(text: str) -> str:
-    """As a browser writes it in the Origin header."""
-    with suppress(ValueError):
-        url = urlsplit(text.lower())
-        if url.scheme and url.hostname and url.path in ("", "/") and not re.search("[*@?#]", text):
-            host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
-            is_default = url.port in (None, {"http": 80, "https": 443}.get(url.scheme))
-            port = "" if is_default else f":{url.port}"
-            return f"{url.scheme}://{host.encode('idna').decode()}{port}"
-    if text != "*":
-        raise ValueError("*, or origins such as https://chat.example,http://localhost:3000")
-    return text
 
 
 @dataclass(frozen=True)
@@ -119,7 +58,7 @@ class RedisSettings:
 @dataclass(frozen=True)
 class CacheSettings:
     cache_dir: Path | None = setting(
-        "--cache-dir", "DIR", _path, None, "for models and timings; else ~/.cache/paceline"
+        "--cache-dir", "DIR", values.path, None, "for models and timings; else ~/.cache/paceline"
     )
 
     @property
@@ -159,24 +98,28 @@ class GatewaySettings:
 @dataclass(frozen=True)
 class AccessSettings:
     api_keys: tuple[str, ...] | None = setting(
-        "--api-key", "KEY,KEY", _secrets, None, "keys that clients must send", is_secret=True
+        "--api-key", "KEY,KEY", values.secrets, None, "keys that clients must send", is_secret=True
     )
     keys_file: Path | None = setting(
-        "--keys", "FILE", _path, None, "a TOML file of named keys, reloaded when it changes"
+        "--keys", "FILE", values.path, None, "a TOML file of named keys, reloaded when it changes"
     )
     metrics_key: str | None = setting(
-        "--metrics-key", "KEY", _secret, None, "the only key for the metrics", is_secret=True
+        "--metrics-key", "KEY", values.secret, None, "the only key for the metrics", is_secret=True
     )
     share_cache: bool = setting(
         "--share-cache", None, switch, "false", "let keys reuse each other's cached prompts"
     )
     cors_origins: tuple[str, ...] | None = setting(
-        "--cors-origins", "A,B", _origins, None, "other sites whose pages may call the API, or *"
+        "--cors-origins",
+        "A,B",
+        values.origins,
+        None,
+        "other sites whose pages may call the API, or *",
     )
     allowed_hosts: tuple[str, ...] | None = setting(
         "--allowed-hosts",
         "A,B",
-        _hosts,
+        values.hosts,
         None,
         "with no key, the names by which it may be reached besides localhost and addresses, or *",
     )
@@ -333,13 +276,17 @@ class WorkerSettings:
         "the draft's layers on the GPU",
     )
     devices: tuple[str, ...] | None = setting(
-        "-dev --device", "A,B", _devices, None, "the target's GPUs, or none; else all"
+        "-dev --device", "A,B", values.devices, None, "the target's GPUs, or none; else all"
     )
     draft_devices: tuple[str, ...] | None = setting(
-        "-devd --device-draft", "A,B", _devices, None, "the draft's GPUs, or none; else as -dev"
+        "-devd --device-draft",
+        "A,B",
+        values.devices,
+        None,
+        "the draft's GPUs, or none; else as -dev",
     )
     tensor_split: tuple[float, ...] | None = setting(
-        "-ts --tensor-split", "3,1", _split, None, "each GPU's share of the layers"
+        "-ts --tensor-split", "3,1", values.proportions, None, "each GPU's share of the layers"
     )
     lease: float = setting(
         "--lease",
@@ -366,10 +313,15 @@ class UpSettings:
 class StatusSettings:
     port: int = setting("--port", "PORT", _port, "8080", "of a gateway on this machine")
     api_keys: tuple[str, ...] | None = setting(
-        "--api-key", "KEY", _secrets, None, "to send to the gateway", is_secret=True
+        "--api-key", "KEY", values.secrets, None, "to send to the gateway", is_secret=True
     )
     metrics_key: str | None = setting(
-        "--metrics-key", "KEY", _secret, None, "to send instead, if it has one", is_secret=True
+        "--metrics-key",
+        "KEY",
+        values.secret,
+        None,
+        "to send instead, if it has one",
+        is_secret=True,
     )
     watch: bool = setting("--watch", None, switch, "false", "keep the table up to date")
     require_local: bool = setting(
@@ -386,7 +338,7 @@ class BenchSettings:
     workload: Path | None = setting(
         "--workload",
         "FILE",
-        _path,
+        values.path,
         None,
         "JSON Lines, each with `messages` or `prompt`; else a small built-in workload",
     )
@@ -400,6 +352,6 @@ class BenchSettings:
         "--model-name", "NAME", not_empty, None, "the model to ask for; else each server's first"
     )
     api_keys: tuple[str, ...] | None = setting(
-        "--api-key", "KEY", _secrets, None, "to send to every server", is_secret=True
+        "--api-key", "KEY", values.secrets, None, "to send to every server", is_secret=True
     )
     json: bool = setting("--json", None, switch, "false", "print JSON, and not a table")
