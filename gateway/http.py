@@ -20,8 +20,8 @@ class JsonResponse(Response):
 
 
 class EventStream(Response):
-    """For use within `WhileConnected`. It takes no lock and opens no cancel scope for a frame,
-    which is where a general SSE library spends much of a busy gateway's time."""
+    """For use within `WhileConnected`. A frame takes no lock and opens no cancel scope, since a
+    busy gateway writes ten thousand a second."""
 
     media_type = "text/event-stream"
 

@@ -174,8 +174,8 @@ class Service:
                 served = await self.insist(lambda: self.catalog.find(request.model))
             job = await (early or self._job(request, served, caller, encoding))
         finally:
-            if early and not early.cancel() and not early.cancelled():
-                early.exception()  # else asyncio logs one that another error came before
+            if early:
+                early.cancel()  # which also keeps asyncio from logging an error that it ended with
         if mailbox.error:
             raise mailbox.error
         card, limit = served.card, self._limits.queue_length

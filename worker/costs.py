@@ -99,6 +99,11 @@ class CostCurve:
         return self._speed * float(self._state[_CONTEXT])
 
     @property
+    def per_plain_cell(self) -> float:
+        """For each cell of a sequence that has one row in the pass."""
+        return self.per_attended_cell + self.per_context_cell
+
+    @property
     def row_seconds(self) -> float:
         """For each row of a long text."""
         return self._speed * float(self._state[_ATTENDED - 1]) / self._knots[-1]
@@ -118,8 +123,7 @@ class CostCurve:
 
     def plain_step_seconds(self, contexts: Sequence[int]) -> float:
         """One of a run of passes that add one token to each of these sequences."""
-        per_cell = self.per_attended_cell + self.per_context_cell
-        return self.seconds(len(contexts)) + sum(contexts) * per_cell - self.reshaping
+        return self.seconds(len(contexts)) + sum(contexts) * self.per_plain_cell - self.reshaping
 
     def rows_within(self, seconds: float, context: int = 0) -> int:
         """The most rows of a pass after `context` cells that takes no longer than this."""

@@ -12,12 +12,12 @@ _PROMPT_STEPS = 7
 # Rows of a chunk share the reading of each cell, so a lone row pays at least this many times what
 # they do. That stands in for a worker that has yet to decode after a long text.
 _LONE_ROW_FACTOR = 3
-_PAUSE_STEPS = 4  # for the draft model's reading
+_PAUSE_STEPS = 4  # for the draft model's reading, and for a prompt that is read alone
 # With no stream to disturb, only a cancel or a new request waits for the step to end.
 _LONE_PROMPT_SECONDS = 1.0
 # Matrix kernels work in tiles of rows, and a tile that is partly filled costs a whole one.
 _ROW_TILE = 4
-# On a CPU, attention is much faster from this many rows on. A step that disturbs no stream is
+# On a CPU, attention is quickest in tiles of this many rows. A step that disturbs no stream is
 # stretched to whole such tiles, if one takes no longer than this.
 _ATTENTION_TILE = 64
 _STRETCHED_SECONDS = 2.5
@@ -34,8 +34,10 @@ def in_reading_order(slots: Collection[Slot]) -> list[Slot]:
     """Those with a prompt to read, of all slots, oldest first. One that others wait for is as
     urgent as they are."""
     reading = [slot for slot in slots if slot.sequence and not slot.is_decoding]
+    if not reading:
+        return []
     ranks = {slot: (slot.job.is_background, slot.lacking) for slot in reading}
-    for slot in slots if reading else ():
+    for slot in slots:
         if (leader := slot.leader) and leader in ranks:
             rank = slot.job.is_background, len(slot.tokens) - leader.cells
             ranks[leader] = min(ranks[leader], rank)
@@ -48,12 +50,13 @@ def step_rows(reading: Sequence[Slot], decoding: Sequence[Slot], pool: KvPool) -
     costs, context = pool.reading_costs, reading[0].cells
     if decoding:
         plain = pool.costs.plain_step_seconds([slot.cells for slot in decoding])
-        per_cell = pool.costs.per_attended_cell + pool.costs.per_context_cell
-        plain += context * max(per_cell, _LONE_ROW_FACTOR * costs.per_attended_cell)
+        plain += context * max(
+            pool.costs.per_plain_cell, _LONE_ROW_FACTOR * costs.per_attended_cell
+        )
         rows = costs.rows_within(_PROMPT_STEPS * plain, context)
         rows = max(rows + _ROW_TILE // 2, len(decoding) + _ROW_TILE) // _ROW_TILE * _ROW_TILE
         return min(rows, costs.max_rows)
-    rows = costs.rows_within(max(_PAUSE_STEPS * costs.seconds(1), _LONE_PROMPT_SECONDS), context)
+    rows = costs.rows_within(max(pause_seconds(costs, 1), _LONE_PROMPT_SECONDS), context)
     is_stretched = pool.costs.seconds(_ATTENTION_TILE) <= _STRETCHED_SECONDS
     tile = _ATTENTION_TILE if is_stretched else 2 * _ROW_TILE
     rows = min(max(rows + -rows % tile, tile), costs.max_rows)

@@ -89,7 +89,7 @@ class Footprints:
         llama_cpp.llama_free(context)
         vocab = llama_cpp.llama_model_get_vocab(model)
         assert vocab is not None
-        logits = 4 * max(shape.max_outputs, shape.sequences) * llama_cpp.llama_vocab_n_tokens(vocab)
+        logits = 4 * shape.logit_rows * llama_cpp.llama_vocab_n_tokens(vocab)
         sizes[devices.HOST][COMPUTE] += logits
         return dict(sizes)
 

@@ -29,6 +29,11 @@ class Shape(NamedTuple):
     max_outputs: int
     sequences: int
 
+    @property
+    def logit_rows(self) -> int:
+        """llama.cpp keeps a row for each sequence at least."""
+        return max(self.max_outputs, self.sequences)
+
 
 def load_weights(config: ModelConfig, *, is_dry: bool = False) -> llama_cpp.llama_model_p:
     """A dry model reads and allocates no tensor, and neither do its contexts."""
@@ -79,7 +84,7 @@ def open_context(
     params.n_seq_max = sequences
     if has_running_state(model):
         params.n_rs_seq = min(config.undo_states, max_rows - 1)
-    params.n_outputs_max = max(shape.max_outputs, sequences)
+    params.n_outputs_max = shape.logit_rows
     params.n_threads = params.n_threads_batch = config.threads
     params.flash_attn_type = _FLASH_ATTENTION[config.flash_attention]
     params.type_k = GGMLQuantizationType[config.key_type.upper()]

@@ -95,10 +95,9 @@ class DraftModel:
         one = costs.seconds(1)
         slope = (costs.seconds(count) - one) / (count - 1) if count > 1 else 0.0
         contexts = np.array([[len(proposal.slot.tokens)] for proposal in proposals], np.float64)
-        per_cell = costs.per_attended_cell + costs.per_context_cell
         return DraftPrices(
             pass_seconds=max(one - slope, 0.0),
-            row_seconds=contexts * per_cell + (slope + self._pick_seconds),
+            row_seconds=contexts * costs.per_plain_cell + (slope + self._pick_seconds),
             lag_seconds=(costs.seconds(_USUAL_LAG * count) - costs.seconds(count)) / count,
         )
 

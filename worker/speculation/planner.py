@@ -112,7 +112,7 @@ class CostPlanner:
     def _plain_rate(self, batch: Batch) -> float:
         """Of decoding with no drafts, once all prompts are read."""
         context = sum(batch.contexts) / len(batch.contexts)
-        per_request = context * (self._costs.per_attended_cell + self._costs.per_context_cell)
+        per_request = context * self._costs.per_plain_cell
         rows = min(batch.requests, self._costs.max_rows)
         return rows / float(self._costs.hopeful_by_rows[rows] + rows * per_request)
 
@@ -124,8 +124,7 @@ class CostPlanner:
         room = min(batch.room, sum(proposal.limit for proposal in batch.proposals))
         curve = costs.by_rows if batch.prompt_rows else costs.hopeful_by_rows
         by_rows = curve[first : first + room + 1] + (
-            sum(batch.contexts) * (costs.per_attended_cell + costs.per_context_cell)
-            - curve[batch.prompt_rows]
+            sum(batch.contexts) * costs.per_plain_cell - curve[batch.prompt_rows]
         )
         if not batch.prompt_rows and 0 <= self._last_rows - first < len(by_rows):
             spread = max(_SHAPE_PATIENCE * self._steps_in_shape, 1)
