@@ -12,8 +12,9 @@ import msgspec
 PROTOCOL_VERSION = 1
 
 FinishReason = Literal["stop", "length", "abort"]
-DrafterName = Literal["draft_model", "lookup", "prediction"]
+DrafterName = Literal["draft_model", "lookup", "prediction", "remote_drafter"]
 Origin = Literal["target"] | DrafterName
+_NEAREST_OLD_ORIGIN: dict[Origin, Origin] = {"remote_drafter": "draft_model"}
 SlotState = Literal["idle", "prompt", "decode", "paused"]
 FailureCode = Literal[
     "worker_lost",
@@ -76,11 +77,17 @@ class Timings(msgspec.Struct, frozen=True, kw_only=True):
     cached: int = 0  # tokens of the prompt that did not have to be read
 
 
-class TokenOrigin(msgspec.Struct, frozen=True):
+class TokenOrigin(msgspec.Struct, frozen=True, omit_defaults=True):
     """Who first proposed a token, and the text that the token made certain."""
 
-    origin: Origin
+    origin: Origin  # one that a gateway of release 0.1 knows, since it refuses any other
     text: str
+    exact_origin: str | None = None
+
+    @classmethod
+    def of(cls, origin: Origin, text: str) -> "TokenOrigin":
+        nearest = _NEAREST_OLD_ORIGIN.get(origin)
+        return cls(nearest, text, origin) if nearest else cls(origin, text)
 
 
 class Tokens(Message, frozen=True, tag="tokens"):
@@ -143,6 +150,7 @@ class WorkerReport(Message, frozen=True, kw_only=True):
     card_id: str
     slots: list[SlotReport]
     is_draining: bool = False
+    takes_drafts: bool = False  # from remote drafters
 
 
 encode = msgspec.json.Encoder().encode

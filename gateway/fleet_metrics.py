@@ -1,4 +1,4 @@
-"""The queues' and all workers' metrics as one Prometheus page, the same from every gateway."""
+"""The queues', workers' and drafters' metrics as one Prometheus page, alike at every gateway."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,8 +9,20 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from common.broker.gateway_side import Fleet
+from common.drafts import DrafterReport
 from common.messages import SlotState
 from common.metrics import PREFIX
+
+_DRAFTER_FIGURES: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str]] = [
+    (GaugeMetricFamily, "requests", "Requests that a remote drafter holds", "requests"),
+    (GaugeMetricFamily, "slots", "Requests that it can hold", "slots"),
+    (GaugeMetricFamily, "kv_cells", "Cells of its KV pool", "cells"),
+    (GaugeMetricFamily, "kv_used_cells", "Cells that its requests hold", "used_cells"),
+    (GaugeMetricFamily, "step_seconds", "Its time for one guess", "step_seconds"),
+    (GaugeMetricFamily, "redis_seconds", "Its round trip to Redis", "redis_seconds"),
+    (CounterMetricFamily, "guesses", "Guesses that it made, on all branches", "drafted"),
+    (CounterMetricFamily, "busy_seconds", "Time that it spent computing", "busy_seconds"),
+]
 
 
 class FleetCollector(Collector):
@@ -20,6 +32,7 @@ class FleetCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._by_model()
         yield from self._by_worker()
+        yield from self._by_drafter()
         yield from self._published()
         tokens = CounterMetricFamily(
             f"{PREFIX}key_tokens", "Tokens of each key's ended requests", labels=["key", "kind"]
@@ -30,8 +43,10 @@ class FleetCollector(Collector):
 
     def _by_model(self) -> Iterator[Metric]:
         workers = Counter(worker.model for worker in self._fleet.workers)
+        drafters = Counter(m for each in self._fleet.drafters for m in self._served_by(each))
         for name, description, counts in (
             ("workers", "Live workers", workers),
+            ("drafters", "Remote drafters that can draft for the model", drafters),
             ("num_requests_waiting", "Jobs in the queue", self._fleet.waiting),
             ("queue_oldest_age_seconds", "The oldest job's wait so far", self._fleet.longest_wait),
         ):
@@ -58,6 +73,23 @@ class FleetCollector(Collector):
             cells.add_metric([*labels, "used"], used)
             cells.add_metric([*labels, "free"], worker.slots[0].n_ctx - used)
         yield from (running, slots, cells, cached)
+
+    def _served_by(self, drafter: DrafterReport) -> set[str]:
+        return {worker.model for worker in self._fleet.workers if worker.card_id in drafter.serves}
+
+    def _by_drafter(self) -> Iterator[Metric]:
+        drafters = self._fleet.drafters
+        for kind, name, description, field in _DRAFTER_FIGURES:
+            family = kind(f"{PREFIX}drafter_{name}", description, labels=["name", "draft_model"])
+            for drafter in drafters:
+                family.add_metric([drafter.name, drafter.model], getattr(drafter, field))
+            yield family
+        serves = _gauge("drafter_serves", "1 if it can draft for the model", "name", "reason")
+        for drafter in drafters:
+            reasons = drafter.unused | dict.fromkeys(self._served_by(drafter), "")
+            for model, reason in reasons.items():
+                serves.add_metric([model, drafter.name, reason], not reason)
+        yield serves
 
     def _published(self) -> Iterator[Metric]:
         merged: dict[str, Metric] = {}

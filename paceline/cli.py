@@ -18,6 +18,7 @@ from paceline.settings import (
     AdmissionSettings,
     BenchSettings,
     CacheSettings,
+    DrafterSettings,
     DrainSettings,
     GatewaySettings,
     LogSettings,
@@ -44,6 +45,11 @@ _COMMANDS = {
     "gateway": _Command("run a gateway alone", commands.gateway, (*_GATEWAY, *_SERVING)),
     "worker": _Command(
         "run a worker alone", commands.worker, (WorkerSettings, *_SERVING, CacheSettings)
+    ),
+    "drafter": _Command(
+        "run a draft model for workers on other machines",
+        commands.drafter,
+        (DrafterSettings, RedisSettings, CacheSettings),
     ),
     "status": _Command("show the fleet", commands.status, (StatusSettings, RedisSettings)),
     "pull": _Command("fetch a model and print its GGUF's path", commands.pull, (CacheSettings,)),

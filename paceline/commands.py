@@ -7,12 +7,14 @@ from argparse import Namespace
 from functools import partial
 from typing import TypeVar
 
+from common.errors import SetupError
 from paceline import flags
 from paceline.settings import (
     AccessSettings,
     AdmissionSettings,
     BenchSettings,
     CacheSettings,
+    DrafterSettings,
     DrainSettings,
     GatewaySettings,
     LogSettings,
@@ -34,11 +36,12 @@ def up(arguments: Namespace) -> None:
     from gateway.keys import KeyRing
     from gateway.server import bind
     from paceline.redis_server import find_redis_server
+    from paceline.sharing import share
     from paceline.up import Stack
     from paceline.worker_config import usable_cores, worker_config
 
     network, settings = _read(GatewaySettings, arguments), _read(WorkerSettings, arguments)
-    workers, cache = _read(UpSettings, arguments).workers, _read(CacheSettings, arguments).cache
+    own, cache = _read(UpSettings, arguments), _read(CacheSettings, arguments).cache
     redis = _read(RedisSettings, arguments)
     redis_url = redis.url if redis.redis_url else None
     # What fails at once is tried before the models, whose first fetch takes minutes.
@@ -46,18 +49,21 @@ def up(arguments: Namespace) -> None:
     _read(AdmissionSettings, arguments)
     KeyRing((), access.keys_file)
     listener = bind(network.host, network.port)
+    if redis_url and own.share_redis:
+        raise SetupError("--share-redis is for the Redis that `up` starts: leave out --redis-url")
+    sharing = share(*own.share_redis, cache, settings) if own.share_redis else None
     if redis_url:
         connect(redis_url).close()
     else:
         find_redis_server()
     worker_config(settings, cache)
 
-    variables = {"PACELINE_THREADS": str(settings.threads or max(usable_cores() // workers, 1))}
+    variables = {"PACELINE_THREADS": str(settings.threads or max(usable_cores() // own.workers, 1))}
     gateways = (GatewaySettings, AccessSettings, AdmissionSettings)
     for group in (WorkerSettings, *gateways, DrainSettings, CacheSettings, LogSettings):
         variables = flags.given_as_variables(group, arguments) | variables
-    stack = Stack(listener, redis_url, variables, drain)
-    stack.run(workers, needs_key=bool(access.api_keys or access.keys_file))
+    stack = Stack(listener, redis_url, sharing, variables, drain)
+    stack.run(own.workers, needs_key=bool(access.api_keys or access.keys_file))
 
 
 def gateway(arguments: Namespace) -> None:
@@ -99,6 +105,21 @@ def worker(arguments: Namespace) -> None:
     run_worker(engine, card, client, patience)
 
 
+def drafter(arguments: Namespace) -> None:
+    from common.broker.connection import connect_for_serving
+    from common.gguf_header import GgufHeader
+    from paceline.worker_config import drafter_config, name_of
+    from worker.drafter.process import Drafter, run_drafter
+    from worker.drafter.startup import load
+
+    settings, cache = _read(DrafterSettings, arguments), _read(CacheSettings, arguments).cache
+    client = connect_for_serving(_read(RedisSettings, arguments).url)
+    config = drafter_config(settings, cache)
+    header = GgufHeader.read(config.path)
+    engine = load(config, settings.slots, cache / "costs")
+    run_drafter(Drafter(engine, name_of(settings.model), header, client))
+
+
 def plan(arguments: Namespace) -> None:
     from paceline.plan import describe, make_plan, shortfall
     from paceline.worker_config import worker_config
@@ -121,7 +142,7 @@ def status(arguments: Namespace) -> None:
         look = partial(from_gateway, arguments.url or f"127.0.0.1:{settings.port}", key)
     if settings.watch:
         watch(look)
-    show(look, require_local=settings.require_local)
+    show(look, settings)
 
 
 def pull(arguments: Namespace) -> None:

@@ -164,7 +164,45 @@ class DrainSettings:
 
 
 @dataclass(frozen=True)
-class WorkerSettings:
+class DeviceSettings:
+    """How a worker's target, or a drafter's model, is run."""
+
+    threads: int | None = setting(
+        "-t --threads",
+        "N",
+        word_or({"-1": None}, number(int, 1, 512)),
+        None,
+        "CPU threads; else the physical cores, which `up` divides among its workers",
+    )
+    batch_size: int = setting("-b --batch-size", "N", _size, "2048", "a cap on the rows of a pass")
+    micro_batch_size: int = setting(
+        "-ub --ubatch-size", "N", _size, "512", "the same; the smaller of the two counts"
+    )
+    flash_attention: FlashAttention = setting(
+        "-fa --flash-attn",
+        "on|off|auto",
+        choice("on", "off", "auto"),
+        "auto",
+        "auto uses it where the device supports it",
+        bare="on",
+    )
+    key_type: str = setting(
+        "-ctk --cache-type-k", "TYPE", _kv_type, "f16", f"the K cache: {', '.join(KV_TYPES)}"
+    )
+    value_type: str = setting("-ctv --cache-type-v", "TYPE", _kv_type, "f16", "the V cache")
+    gpu_layers: int = setting(
+        "-ngl --n-gpu-layers --gpu-layers", "N", _layers, "all", "the model's layers on the GPU"
+    )
+    devices: tuple[str, ...] | None = setting(
+        "-dev --device", "A,B", values.devices, None, "the model's GPUs, or none; else all"
+    )
+    tensor_split: tuple[float, ...] | None = setting(
+        "-ts --tensor-split", "3,1", values.proportions, None, "each GPU's share of the layers"
+    )
+
+
+@dataclass(frozen=True)
+class WorkerSettings(DeviceSettings):
     model: str | None = setting(
         "-m --model",
         "REF",
@@ -236,37 +274,11 @@ class WorkerSettings:
         "0",
         "a draft ends before a token that its drafter is less sure of",
     )
-    threads: int | None = setting(
-        "-t --threads",
-        "N",
-        word_or({"-1": None}, number(int, 1, 512)),
-        None,
-        "CPU threads; else the physical cores, which `up` divides among its workers",
-    )
-    batch_size: int = setting("-b --batch-size", "N", _size, "2048", "a cap on the rows of a pass")
-    micro_batch_size: int = setting(
-        "-ub --ubatch-size", "N", _size, "512", "the same; the smaller of the two counts"
-    )
-    flash_attention: FlashAttention = setting(
-        "-fa --flash-attn",
-        "on|off|auto",
-        choice("on", "off", "auto"),
-        "auto",
-        "auto uses it where the device supports it",
-        bare="on",
-    )
-    key_type: str = setting(
-        "-ctk --cache-type-k", "TYPE", _kv_type, "f16", f"the K cache: {', '.join(KV_TYPES)}"
-    )
-    value_type: str = setting("-ctv --cache-type-v", "TYPE", _kv_type, "f16", "the V cache")
     draft_key_type: str | None = setting(
         "-ctkd --cache-type-k-draft", "TYPE", _kv_type, None, "the draft's K cache; else as -ctk"
     )
     draft_value_type: str | None = setting(
         "-ctvd --cache-type-v-draft", "TYPE", _kv_type, None, "the draft's V cache; else as -ctv"
-    )
-    gpu_layers: int = setting(
-        "-ngl --n-gpu-layers --gpu-layers", "N", _layers, "all", "the target's layers on the GPU"
     )
     draft_gpu_layers: int = setting(
         "-ngld --n-gpu-layers-draft --gpu-layers-draft",
@@ -275,18 +287,12 @@ class WorkerSettings:
         "all",
         "the draft's layers on the GPU",
     )
-    devices: tuple[str, ...] | None = setting(
-        "-dev --device", "A,B", values.devices, None, "the target's GPUs, or none; else all"
-    )
     draft_devices: tuple[str, ...] | None = setting(
         "-devd --device-draft",
         "A,B",
         values.devices,
         None,
         "the draft's GPUs, or none; else as -dev",
-    )
-    tensor_split: tuple[float, ...] | None = setting(
-        "-ts --tensor-split", "3,1", values.proportions, None, "each GPU's share of the layers"
     )
     lease: float = setting(
         "--lease",
@@ -305,8 +311,38 @@ class WorkerSettings:
 
 
 @dataclass(frozen=True)
+class DrafterSettings(DeviceSettings):
+    model: str = setting(
+        "-m --model",
+        "REF",
+        not_empty,
+        DEFAULT_DRAFT,
+        "the draft model: a GGUF file, a safetensors folder, or OWNER/REPO[:QUANT] on Hugging Face",
+    )
+    cells: int = setting(
+        "-c --ctx-size",
+        "N",
+        number(int, 0, 2**31 - 1),
+        "8192",
+        "KV cells that all its requests share; 0 for the model's trained length",
+    )
+    slots: int = setting(
+        "-np --parallel", "N", number(int, 1, 128), "8", "requests that it drafts for at once"
+    )
+
+
+@dataclass(frozen=True)
 class UpSettings:
     workers: int = setting("--workers", "N", number(int, 1, 256), "1", "workers to start")
+    share_redis: tuple[str | None, int] | None = setting(
+        "--share-redis",
+        "HOST:PORT",
+        values.shared_address,
+        None,
+        "let other machines join, under a generated password; with no value, at this machine's "
+        "address on the local network and port 6379",
+        bare="auto",
+    )
 
 
 @dataclass(frozen=True)
@@ -330,6 +366,9 @@ class StatusSettings:
         switch,
         "false",
         "fail unless a worker of this host is serving, as a health check",
+    )
+    require_local_drafter: bool = setting(
+        "--require-local-drafter", None, switch, "false", "the same for a drafter"
     )
 
 

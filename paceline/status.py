@@ -22,6 +22,7 @@ from common.errors import SetupError
 from common.metrics import PREFIX
 from gateway.fleet_metrics import FleetCollector
 from paceline.addresses import authorization, base_url
+from paceline.settings import StatusSettings
 from worker.naming import is_on_this_host
 
 _WATCH_SECONDS = 2.0
@@ -40,8 +41,17 @@ class Snapshot:
             (sample.labels["model"], sample.labels["worker"])
             for sample in self._samples["num_requests_running"]
         )
+        self.drafters = sorted(
+            (sample.labels["name"], sample.labels["draft_model"])
+            for sample in self._samples["drafter_requests"]
+        )
+        # By drafter and model: why it is unused, or nothing if it is used.
+        self.fits = {
+            (sample.labels["name"], sample.labels["model"]): sample.labels["reason"]
+            for sample in self._samples["drafter_serves"]
+        }
 
-    def total(self, name: str, **labels: str) -> float:
+    def total(self, name: str, /, **labels: str) -> float:
         return sum(s.value for s in self._samples[name] if labels.items() <= s.labels.items())
 
 
@@ -79,11 +89,14 @@ def from_redis(url: str) -> Snapshot:
         raise SetupError(f"Redis failed: {error}") from None
 
 
-def show(look: Callable[[], Snapshot], *, require_local: bool) -> None:
+def show(look: Callable[[], Snapshot], settings: StatusSettings) -> None:
     snapshot = look()
     Console().print(_report(snapshot, None))
-    if require_local and not any(is_on_this_host(name) for _, name in snapshot.workers):
+    if settings.require_local and not any(is_on_this_host(name) for _, name in snapshot.workers):
         raise SetupError("no worker of this host is serving")
+    is_drafting = any(is_on_this_host(name) for name, _ in snapshot.drafters)
+    if settings.require_local_drafter and not is_drafting:
+        raise SetupError("no drafter of this host is running")
 
 
 def watch(look: Callable[[], Snapshot]) -> NoReturn:
@@ -110,16 +123,37 @@ def _report(now: Snapshot, before: Snapshot | None) -> RenderableType:
     for model in now.models:
         parts.append(_heading(now, model))
         rows = [_row(now, before, name) for served, name in now.workers if served == model]
-        if rows:
-            table = Table(box=box.SIMPLE_HEAD)
-            for title in rows[0]:
-                table.add_column(
-                    title, justify="left" if title == "worker" else "right", overflow="fold"
-                )
-            for row in rows:
-                table.add_row(*map(Text, row.values()))
-            parts.append(table)
-    return Group(*parts) if parts else Text("No worker is serving a model.")
+        parts += [_table(rows)] if rows else []
+    parts = parts or [Text("No worker is serving a model.")]
+    if now.drafters:
+        parts.append(_table([_drafter_row(now, *drafter) for drafter in now.drafters]))
+    for (name, model), reason in sorted(now.fits.items()):
+        parts += [Text(f"{name} is unused by {model}: {reason}")] if reason else []
+    return Group(*parts)
+
+
+def _table(rows: list[dict[str, str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for index, title in enumerate(rows[0]):
+        table.add_column(title, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row.values()))
+    return table
+
+
+def _drafter_row(now: Snapshot, drafter: str, draft_model: str) -> dict[str, str]:
+    def total(name: str) -> float:
+        return now.total(f"drafter_{name}", name=drafter)
+
+    served = [model for (name, model), reason in now.fits.items() if name == drafter and not reason]
+    return {
+        "drafter": drafter,
+        "model": draft_model,
+        "drafts for": ", ".join(sorted(served)) or "-",
+        "busy": f"{total('requests'):.0f}/{total('slots'):.0f}",
+        "a guess": f"{1000 * total('step_seconds'):.1f} ms",
+        "to Redis": f"{1000 * total('redis_seconds'):.1f} ms",
+    }
 
 
 def _heading(now: Snapshot, model: str) -> Text:

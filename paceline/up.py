@@ -14,6 +14,7 @@ from common.broker.connection import connect
 from common.errors import SetupError
 from gateway.server import url_of
 from paceline.redis_server import last_log_line, private_redis_command
+from paceline.sharing import Sharing
 from paceline.status import from_redis
 from paceline.supervisor import Child, Supervisor
 from worker.naming import is_name_of
@@ -26,12 +27,14 @@ class Stack:
         self,
         listener: socket.socket,
         redis_url: str | None,
+        sharing: Sharing | None,
         variables: dict[str, str],
         drain_seconds: float,
     ) -> None:
         self._listener = listener
         self._url = url_of(listener)
         self._redis_url = redis_url
+        self._sharing = sharing
         self._drain_seconds = drain_seconds
         # Settings travel as variables, which keeps a Redis password out of the process list.
         self._environment = os.environ | variables
@@ -52,17 +55,19 @@ class Stack:
                 worker = self._child(f"worker {number}", "worker")
                 supervisor.start(worker, partial(self._serves, worker, redis_url))
 
-            print(
-                _welcome(self._url, None if self._redis_url else redis_url, needs_key), flush=True
-            )
+            private_url = None if self._redis_url else redis_url
+            print(_welcome(self._url, private_url, self._sharing, needs_key), flush=True)
             supervisor.keep_running()
 
     def _start_redis(self, supervisor: Supervisor) -> str:
         path = supervisor.folder / "redis.sock"
         if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
             raise SetupError(f"{path} is too long for a socket: set TMPDIR to a shorter folder")
-        url = f"unix://{quote(str(path))}"
-        redis = Child("Redis", private_redis_command(path), self._environment, stage=2)
+        url, command = f"unix://{quote(str(path))}", private_redis_command(path)
+        if self._sharing:
+            url = url.replace("://", f"://:{self._sharing.password}@", 1)
+            command += self._sharing.redis_options
+        redis = Child("Redis", command, self._environment, stage=2)
         try:
             supervisor.start(redis, partial(_answers, url))
         except SetupError as error:
@@ -96,13 +101,16 @@ def _answers(redis_url: str) -> bool:
     return True
 
 
-def _welcome(url: str, private_redis_url: str | None, needs_key: bool) -> str:
+def _welcome(
+    url: str, private_redis_url: str | None, sharing: Sharing | None, needs_key: bool
+) -> str:
     key = " -H 'Authorization: Bearer KEY'" if needs_key else ""
     body = json.dumps({"stream": True, "messages": [{"role": "user", "content": "Hello!"}]})
     queue = f"To see the queue:  rq info --url {private_redis_url}\n" if private_redis_url else ""
+    joining = f"To draft on another machine:\n\n  {sharing.drafter_line}\n\n" if sharing else ""
     return (
         f"\nPaceline is ready at {url}\n\nOpen that in a browser to chat, or:\n\n"
         f"  curl -N {url}/v1/chat/completions{key} -H 'Content-Type: application/json' "
         f"-d '{body}'\n\n"
-        f"{queue}Ctrl-C stops it."
+        f"{joining}{queue}Ctrl-C stops it."
     )

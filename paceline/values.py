@@ -1,4 +1,4 @@
-"""Reads settings' paths, devices, keys and sites. A `ValueError` says what would do."""
+"""Reads settings' paths, devices, keys, addresses and sites. A `ValueError` says what would do."""
 
 import re
 from contextlib import suppress
@@ -6,7 +6,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from gateway.config import SECRET
-from paceline.flags import expand, not_empty, number
+from paceline.flags import expand, not_empty, number, switch
+
+_REDIS_PORT = 6379
 
 
 def path(text: str) -> Path:
@@ -36,6 +38,19 @@ def secret(text: str) -> str:
 
 def secrets(text: str) -> tuple[str, ...]:
     return tuple(map(secret, text.strip().removesuffix(",").split(",")))
+
+
+def shared_address(text: str) -> tuple[str | None, int] | None:
+    """With no host, it is to be found. A variable may also say yes or no."""
+    with suppress(ValueError):
+        return (None, _REDIS_PORT) if text.lower() == "auto" or switch(text) else None
+    with suppress(ValueError):
+        bare = f":{text}" if text.isdecimal() else text
+        is_bare_ipv6 = text.count(":") > 1 and "[" not in text
+        address = urlsplit(f"//[{text}]" if is_bare_ipv6 else f"//{bare}")
+        if text and address.port != 0 and not re.search(r"[\s/?#@]", text):
+            return address.hostname, address.port or _REDIS_PORT
+    raise ValueError("HOST, HOST:PORT or PORT")
 
 
 def hosts(text: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""From a worker's settings to its configuration: fetches the models and fills in the rest."""
+"""From a worker's or drafter's settings to its configuration: fetches models, fills in the rest."""
 
 import math
 import os
@@ -11,13 +11,22 @@ from common.errors import SetupError
 from common.gguf_header import GgufHeader
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
-from paceline.settings import DEFAULT_DRAFT, DEFAULT_TARGET, WorkerSettings
+from paceline.settings import (
+    DEFAULT_DRAFT,
+    DEFAULT_TARGET,
+    DeviceSettings,
+    DrafterSettings,
+    WorkerSettings,
+)
 from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
+from worker.drafter.lanes import MOST_LANES
 from worker.llama import devices
 from worker.speculation.pairing import check_pair
 
 _UNQUANTIZED = ("f32", "f16", "bf16")
 _MOST_UNDO_STATES = 3
+_MOST_LANE_IDS = 128  # a sliding-window model needs two ids for each, of llama.cpp's 256
+_DRAFTER_OUTPUTS = 128
 
 
 def usable_cores() -> int:
@@ -26,24 +35,65 @@ def usable_cores() -> int:
 
 
 def model_name(settings: WorkerSettings) -> str:
-    name = settings.alias or parse_reference(settings.model or DEFAULT_TARGET).name
-    # A file's name need not be UTF-8, but JSON must.
+    return _as_text(settings.alias) if settings.alias else name_of(settings.model or DEFAULT_TARGET)
+
+
+def name_of(reference: str) -> str:
+    return _as_text(parse_reference(reference).name)
+
+
+def _as_text(name: str) -> str:
+    """A file's name need not be UTF-8, but JSON must."""
     return os.fsencode(name).decode(errors="replace")
+
+
+def draft_reference(settings: WorkerSettings) -> str | None:
+    return settings.draft_model or (None if settings.model else DEFAULT_DRAFT)
 
 
 def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     """All that can be refused without a model is, before a download that may take minutes."""
     target_reference = parse_reference(settings.model or DEFAULT_TARGET)
-    draft_text = settings.draft_model or (None if settings.model else DEFAULT_DRAFT)
-    draft_reference = parse_reference(draft_text) if draft_text else None
+    draft_text = draft_reference(settings)
+    draft_source = parse_reference(draft_text) if draft_text else None
     drafting = _drafting(settings)
     _check(settings)
 
-    target = ModelConfig(
-        path=pull(target_reference, cache),
-        cells=settings.cells,
-        sequences=settings.slots,
+    target = replace(
+        _model_config(settings, pull(target_reference, cache), settings.cells, settings.slots),
         max_outputs=settings.slots * (1 + (drafting.longest if drafting else 0)),
+        keeps_texts=not settings.no_cache,
+        shifts_cells=settings.cache_reuse > 0,
+        undo_states=min(drafting.longest, _MOST_UNDO_STATES) if drafting else 0,
+    )
+    draft = None
+    if draft_source and drafting:
+        draft = _draft_config(settings, target, pull(draft_source, cache))
+    return WorkerConfig(
+        model_name=model_name(settings),
+        target=target,
+        draft=draft,
+        drafting=drafting,
+        caching=_caching(settings),
+        costs_folder=cache / "costs",
+    )
+
+
+def drafter_config(settings: DrafterSettings, cache: Path) -> ModelConfig:
+    reference = parse_reference(settings.model)
+    _check_devices(settings)
+    rows = min(settings.batch_size, settings.micro_batch_size, settings.cells or 2**31)
+    sequences = max(min(settings.slots * MOST_LANES, _MOST_LANE_IDS, rows), settings.slots)
+    config = _model_config(settings, pull(reference, cache), settings.cells, sequences)
+    return replace(config, max_outputs=_DRAFTER_OUTPUTS, keeps_texts=True)
+
+
+def _model_config(settings: DeviceSettings, path: Path, cells: int, sequences: int) -> ModelConfig:
+    return ModelConfig(
+        path=path,
+        cells=cells,
+        sequences=sequences,
+        max_outputs=sequences,
         batch_size=settings.batch_size,
         micro_batch_size=settings.micro_batch_size,
         threads=settings.threads or usable_cores(),
@@ -53,20 +103,6 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
         gpu_layers=settings.gpu_layers,
         devices=settings.devices,
         tensor_split=settings.tensor_split,
-        keeps_texts=not settings.no_cache,
-        shifts_cells=settings.cache_reuse > 0,
-        undo_states=min(drafting.longest, _MOST_UNDO_STATES) if drafting else 0,
-    )
-    draft = None
-    if draft_reference and drafting:
-        draft = _draft_config(settings, target, pull(draft_reference, cache))
-    return WorkerConfig(
-        model_name=model_name(settings),
-        target=target,
-        draft=draft,
-        drafting=drafting,
-        caching=_caching(settings),
-        costs_folder=cache / "costs",
     )
 
 
@@ -116,9 +152,18 @@ def _draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> 
 def _check(settings: WorkerSettings) -> None:
     if 0 < settings.draft_cells < settings.slots:
         raise SetupError(f"-cd {settings.draft_cells} is under a cell for each of -np's slots")
-    for flag, kind in (("-ctv", settings.value_type), ("-ctvd", settings.draft_value_type)):
-        if settings.flash_attention == "off" and kind and kind not in _UNQUANTIZED:
-            raise SetupError(f"{flag} {kind} needs flash attention, which -fa off forbids")
-    for names in (settings.devices, settings.draft_devices):
-        if names:
-            devices.select(names)
+    _check_devices(settings)
+    _check_value_type("-ctvd", settings.draft_value_type, settings)
+    if settings.draft_devices:
+        devices.select(settings.draft_devices)
+
+
+def _check_devices(settings: DeviceSettings) -> None:
+    _check_value_type("-ctv", settings.value_type, settings)
+    if settings.devices:
+        devices.select(settings.devices)
+
+
+def _check_value_type(flag: str, kind: str | None, settings: DeviceSettings) -> None:
+    if settings.flash_attention == "off" and kind and kind not in _UNQUANTIZED:
+        raise SetupError(f"{flag} {kind} needs flash attention, which -fa off forbids")

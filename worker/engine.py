@@ -30,6 +30,7 @@ from worker.metrics import WorkerMetrics
 from worker.model import Logits
 from worker.slot import Lexicon, Slot
 from worker.speculation.proposal import Guess
+from worker.speculation.remote import Post, RemoteDrafters
 from worker.speculation.speculator import Speculator
 
 _NO_CACHING = Caching()
@@ -73,6 +74,15 @@ class Engine:
     def can_reuse_chunks(self) -> bool:
         return self._allotment.least_reused_chunk > 0
 
+    @property
+    def speculates(self) -> bool:
+        return self._speculator is not None
+
+    def use_remote_drafters(self, post: Post, card_id: str) -> None:
+        assert self._speculator is not None
+        size = self._target.model.vocabulary_size
+        self._speculator.remote = RemoteDrafters(post, card_id, size, self._clock, self.metrics)
+
     def admit(self, job: Job) -> None:
         """Puts a job into a free slot, of which there must be one."""
         if refusal := self._refusal_of(job):
@@ -97,6 +107,8 @@ class Engine:
         start = self._clock()
         running = [slot for slot in self._slots.values() if slot.sequence]
         self._allotment.prepare(running)
+        if self._speculator:
+            self._speculator.begin_step()
         decoding = [slot for slot in running if slot.is_decoding]
         reading = scheduler.in_reading_order(self._slots.values())
 
@@ -109,6 +121,10 @@ class Engine:
 
         prompt_rows = sum(chunks.values())
         self._cache.make_room(decode_rows + prompt_rows)
+        if self._speculator:
+            context = sum(slot.cells for slot in feeds) // len(feeds)
+            seconds = self._target.costs.seconds(decode_rows + prompt_rows, context)
+            self._speculator.begin_pass(running, seconds)
         logits = self._target.run(list(feeds.values()))
         self._allotment.note_reading(chunks)
         model_seconds = self._clock() - start
@@ -190,7 +206,7 @@ class Engine:
         assert slot.sequence is not None
         self._target.roll_back(slot.sequence, len(slot.tokens) - 1)
         if self._speculator:
-            self._speculator.settle(slot, len(draft), known)
+            self._speculator.settle(slot, known)
         if drafters := [guess.drafter for guess in draft]:
             self.metrics.count_draft(drafters, accepted)
             slot.proposed.update(drafters)
@@ -208,7 +224,7 @@ class Engine:
         """`drafters` proposed the first tokens. One more may follow, which is the target's own."""
         origins = []
         if slot.job.token_origins:
-            origins = list(map(TokenOrigin, [*drafters, "target"], texts))
+            origins = list(map(TokenOrigin.of, [*drafters, "target"], texts))
         self._events.append((slot.job.id, Tokens(ids, "".join(texts), origins)))
 
     def _end(self, slot: Slot, ending: Ending) -> None:

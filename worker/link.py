@@ -1,8 +1,8 @@
 """The worker's link to Redis, on threads of its own so that the decode loop never waits for it.
 
-The listener hears cancels and new jobs. The sender makes every call: it commits events, claims
-jobs, beats, and in the end hands over what is left. Being alone in that, it always knows which
-requests the worker holds, and it can give them up in the middle of a step.
+The listener hears cancels, new jobs and drafters. The sender makes every call: it commits events,
+claims jobs, beats, and in the end hands over what is left. Being alone in that, it always knows
+which requests the worker holds, and it can give them up in the middle of a step.
 """
 
 import logging
@@ -19,6 +19,7 @@ from common.messages import Advert, Event, Failed, Job, SlotReport
 from worker.inbox import Inbox
 from worker.ledger import Ledger
 from worker.metrics import WorkerMetrics
+from worker.post import RedisPost
 from worker.watchdog import STALL_SECONDS, Watchdog
 
 _RETRY_SECONDS = 0.2
@@ -41,6 +42,7 @@ class Link:
     ) -> None:
         """`on_stall` is called when the requests of a decode loop that hangs have been given up."""
         self.inbox = Inbox()
+        self._post: RedisPost | None = None
         self._broker = broker
         self._metrics = metrics
         self._on_stall = on_stall
@@ -69,6 +71,13 @@ class Link:
         self._sightings = 0  # of a successor, in a row
         self._next_beat = self._next_metrics = 0.0
         self._metrics_text = ""
+
+    def open_post(self) -> tuple[RedisPost, str]:
+        """Before `start`: the way to remote drafters, and the card id that they offer to serve."""
+        broker = self._broker
+        broker.takes_drafts = True
+        self._post = RedisPost(broker.client, broker.name, self._metrics.remote_garbled.inc)
+        return self._post, broker.card_id
 
     def start(self) -> None:
         self._listener.start()
@@ -112,7 +121,9 @@ class Link:
     def _listen(self) -> None:
         while not self._closed.is_set():
             try:
-                with self._broker.subscribe() as subscription:
+                with self._broker.subscribe(
+                    self._post.deliver if self._post else None
+                ) as subscription:
                     self._is_unheard.clear()
                     while not (self._closed.is_set() or self._is_unheard.is_set()):
                         if message := subscription.get_message(timeout=_LISTEN_SECONDS):
@@ -143,6 +154,8 @@ class Link:
         finally:
             self._closed.set()
             self.inbox.close()
+            if self._post:
+                self._post.close()
 
     def _exchange_until_done(self) -> None:
         is_down, delay = False, 0.0

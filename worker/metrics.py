@@ -37,6 +37,11 @@ class WorkerMetrics(Metrics):
         self._plain_seconds = counter(
             "plain_decode_seconds", "Estimated time for those steps' tokens with no drafts"
         )
+        self.remote_wait = counter("remote_draft_wait_seconds", "Time spent waiting for drafters")
+        self.remote_delay = histogram(
+            "remote_draft_round_trip_seconds", "To a drafter and back, as the planner reckons it"
+        )
+        self.remote_garbled = counter("remote_draft_garbled", "Drafters' messages that were unfit")
         for drafter in get_args(DrafterName):
             self._proposed.labels(drafter)
             self._accepted.labels(drafter)

@@ -9,6 +9,8 @@ import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from common.messages import Sampling
 from worker.candidates import best_of, top, truncate, winner_of_row
@@ -23,9 +25,9 @@ _FARTHEST_RIVAL = 10
 
 class Sampler:
     def __init__(self, sampling: Sampling, prompt_length: int, banned: Collection[int] = ()):
-        self._sampling = sampling
+        self.sampling = sampling = replace(sampling, banned=[*sampling.banned, *banned])
         self._prompt_length = prompt_length
-        bias = sampling.logit_bias | dict.fromkeys([*sampling.banned, *banned], -math.inf)
+        bias = sampling.logit_bias | dict.fromkeys(sampling.banned, -math.inf)
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array(list(bias.values()), np.float32)
         self._counts_reply = bool(sampling.presence_penalty or sampling.frequency_penalty)
@@ -33,7 +35,7 @@ class Sampler:
 
     def pick(self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int] = ()) -> int:
         """The token after `tokens`, which are the prompt and the reply so far, and `proposed`."""
-        sampling, logits = self._sampling, self._adjust(logits, tokens, proposed)
+        sampling, logits = self.sampling, self._adjust(logits, tokens, proposed)
         best = best_of(logits)
         if not math.isfinite(logits[best]):
             raise ValueError("the model gave no token a finite score")
@@ -52,10 +54,31 @@ class Sampler:
     ) -> tuple[int, float]:
         """A drafter's pick after `tokens` and `proposed`, and its confidence: how clearly that
         pick leads once the noise is in, which is what decides whether the target agrees."""
-        sampling, logits = self._sampling, self._adjust(logits, tokens, proposed)
+        rivals, scores = self._rivals(logits, tokens, proposed)
+        first = scores.argmax()
+        if not math.isfinite(scores[first]):
+            return int(rivals[first]), 0.0
+        return int(rivals[first]), float(1 / np.exp(scores - scores[first]).sum())
+
+    def rank(
+        self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int], count: int
+    ) -> list[tuple[int, float]]:
+        """As `guess`, with the runners-up."""
+        rivals, scores = self._rivals(logits, tokens, proposed)
+        best = np.argsort(-scores)[:count]
+        if not math.isfinite(scores[best[0]]):
+            return [(int(rivals[best[0]]), 0.0)]
+        weights = np.exp(scores - scores[best[0]])
+        shares = weights[best] / weights.sum()
+        return list(zip(rivals[best].tolist(), shares.tolist(), strict=True))
+
+    def _rivals(
+        self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int]
+    ) -> tuple[Ids, NDArray[np.float64]]:
+        sampling, logits = self.sampling, self._adjust(logits, tokens, proposed)
         best = best_of(logits)
         if not math.isfinite(logits[best]):
-            return best, 0.0
+            return np.array([best]), np.array([-math.inf])
         if sampling.temperature == 0:
             rivals = np.flatnonzero(logits >= logits[best] - _FARTHEST_RIVAL)
             scores = logits[rivals].astype(np.float64)
@@ -68,13 +91,12 @@ class Sampler:
             if not has_top_k:
                 rivals = np.union1d(rivals, winner_of_row(logits, best, sampling, noise))
             scores = logits[rivals] + sampling.temperature * noise.of(rivals)
-        first = scores.argmax()
-        return int(rivals[first]), float(1 / np.exp(scores - scores[first]).sum())
+        return rivals, scores
 
     def _adjust(self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int]) -> Logits:
         if not (self._biased.size or self._counts_reply or self._checks_recent):
             return logits
-        sampling, logits = self._sampling, logits.copy()
+        sampling, logits = self.sampling, logits.copy()
         # A draft model may lack the last ids of the target's vocabulary.
         known = self._biased < len(logits)
         logits[self._biased[known]] += self._bias[known]

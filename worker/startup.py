@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
@@ -23,7 +24,7 @@ from worker.model import Limits
 from worker.slot import Lexicon
 from worker.speculation.speculator import Speculator
 
-_RECURRENT = "is recurrent, and cannot take back a rejected token"
+RECURRENT = "is recurrent, and cannot take back a rejected token"
 # Unless its size is given, the host tier may have this share of the free memory, up to a most.
 _HOST_SHARE, _MOST_HOST_BYTES = 0.25, 8 * 2**30
 _HOST_RESERVE_BYTES = 2**30  # it never takes the last of it
@@ -37,17 +38,17 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     drafting = _possible_drafting(config.drafting, target.memory.limits)
     draft = drafting and _load_draft(config, target)
     vocabulary = Vocabulary(header)
-    log.info("target: %s", _describe(config.target, target))
+    log.info("target: %s", describe_model(config.target, target))
 
     host = _host_tier(config, target)
     is_planned = drafting and not drafting.is_fixed
-    pool = _measured_pool(target, config, FINE_ROWS if is_planned else COARSE_ROWS)
+    pool = measured_pool(target, config.costs_folder, FINE_ROWS if is_planned else COARSE_ROWS)
     if drafting is None:
-        reason = f"the target {_RECURRENT}" if config.drafting else "speculation is off"
+        reason = f"the target {RECURRENT}" if config.drafting else "speculation is off"
         log.info("nothing will draft: %s", reason)
         speculator = None
     else:
-        draft_pool = _measured_pool(draft, config, COARSE_ROWS) if draft else None
+        draft_pool = measured_pool(draft, config.costs_folder, COARSE_ROWS) if draft else None
         draft_cache = PrefixCache(draft_pool, host) if draft_pool else None
         speculator = Speculator(drafting, pool, draft_cache)
         log.info("%s", _describe_drafting(drafting, pool, draft_pool))
@@ -103,16 +104,16 @@ def _load_draft(config: WorkerConfig, target: LlamaModel) -> LlamaModel | None:
         return None
     draft = LlamaModel(replace(config.draft, cells=config.draft.cells or target.cells))
     if draft.memory.limits.undo is not None:
-        log.warning("the draft model is not used: it %s", _RECURRENT)
+        log.warning("the draft model is not used: it %s", RECURRENT)
         draft.close()
         return None
-    log.info("draft model: %s", _describe(config.draft, draft))
+    log.info("draft model: %s", describe_model(config.draft, draft))
     return draft
 
 
-def _measured_pool(model: LlamaModel, config: WorkerConfig, row_counts: Sequence[int]) -> KvPool:
+def measured_pool(model: LlamaModel, costs_folder: Path, row_counts: Sequence[int]) -> KvPool:
     clock = time.perf_counter
-    seconds = calibrate(model, row_counts, clock, config.costs_folder, model.setup)
+    seconds = calibrate(model, row_counts, clock, costs_folder, model.setup)
     return KvPool(model, CostCurve(seconds, model.max_rows), clock)
 
 
@@ -129,7 +130,7 @@ def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None)
     )
 
 
-def _describe(config: ModelConfig, model: LlamaModel) -> str:
+def describe_model(config: ModelConfig, model: LlamaModel) -> str:
     return (
         f"{config.path} on {', '.join(model.device_names)}, {config.threads} threads, "
         f"{model.cells} KV cells (K {config.key_type}, V {config.value_type}), "

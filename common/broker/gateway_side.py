@@ -14,6 +14,7 @@ import redis.asyncio
 
 from common.broker import rq_records, scripts
 from common.card import ModelCard
+from common.drafts import DrafterReport, read_from_drafter
 from common.errors import RequestError
 from common.messages import (
     PROTOCOL_VERSION,
@@ -94,6 +95,7 @@ class Fleet:
     longest_wait: dict[str, float]  # the age in seconds of each model's oldest waiting job
     metrics: dict[str, str]  # Prometheus text by worker
     key_tokens: dict[tuple[str, str], int]  # by the key's name, and "prompt" or "completion"
+    drafters: list[DrafterReport]
 
 
 class GatewayBroker:
@@ -180,7 +182,7 @@ class GatewayBroker:
                 ]
 
     async def fleet(self, *, with_metrics: bool = False) -> Fleet:
-        entries, queues, loading, usage = await self._run("fleet", metrics=with_metrics)
+        entries, queues, loading, usage, reports = await self._run("fleet", metrics=with_metrics)
         workers, metrics = [], {}
         for report, text in entries:
             if msgspec.json.decode(report, type=Message).version == PROTOCOL_VERSION:
@@ -196,6 +198,7 @@ class GatewayBroker:
         for field, count in zip(usage[::2], usage[1::2], strict=True):
             kind, _, key_name = field.decode().partition(" ")
             key_tokens[key_name, kind] = int(count)
+        drafters = [r for r in map(read_from_drafter, reports) if isinstance(r, DrafterReport)]
         return Fleet(
             workers=sorted(workers, key=lambda worker: worker.name),
             waiting=waiting,
@@ -204,6 +207,7 @@ class GatewayBroker:
             longest_wait=longest_wait,
             metrics=metrics,
             key_tokens=key_tokens,
+            drafters=sorted(drafters, key=lambda drafter: drafter.name),
         )
 
     async def card(self, card_id: str) -> ModelCard | None:

@@ -22,7 +22,12 @@ KEYS = {
     "usage": "paceline:usage",  # hash: tokens by "prompt KEY" and "completion KEY"
     # Exists while a queue has a worker, and a little longer. Gateways of release 0.1 need it.
     "served": "paceline:served:%s",
+    "drafters": "paceline:drafters",  # sorted set: remote drafters, by the end of their lease
+    "drafter": "paceline:drafter:%s",  # a drafter's report; exists while it lives
     # Channels
+    "drafter_news": "paceline:drafter-news",  # each drafter's reports, for all workers
+    "letters": "paceline:letters:%s",  # to one drafter
+    "answers": "paceline:answers:%s",  # to one worker
     "to_gateway": "paceline:to-gateway:%s",  # lines of "REQUEST NUMBER EVENT"
     "cancels": "paceline:cancels:%s",  # a request id, for one worker
     "wake": "paceline:wake:%s",  # a queue has a new job

@@ -1,7 +1,7 @@
 """What a worker does in Redis: register, claim jobs, and commit events."""
 
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -71,12 +71,13 @@ class WorkerBroker:
         self.name = name
         self.beat_seconds = lease_seconds / _BEATS_PER_LEASE
         self.is_draining = False
+        self.takes_drafts = False
         self.advert = Advert()  # goes out with the next commit
         self._marks_in_redis: frozenset[str] | None = None  # if they are known
         self._lease_seconds = lease_seconds
-        self._client = client
+        self.client = client
         self._model, self._queue = card.name, card.queue
-        self._card_id, self._packed_card = card.pack()
+        self.card_id, self._packed_card = card.pack()
         self._record = rq_records.worker_record(card.queue)
         self._scripts = {
             script: client.register_script(scripts.source(script))
@@ -89,7 +90,7 @@ class WorkerBroker:
 
     def heartbeat(self, slots: list[SlotReport], metrics: str) -> Beat:
         arguments = {
-            "card_id": self._card_id,
+            "card_id": self.card_id,
             **self._report(slots),
             "metrics": metrics,
             "role": "draining" if self.is_draining else "serving",
@@ -142,20 +143,27 @@ class WorkerBroker:
         """A failure counts against the requests that it held, as a death would."""
         self._run("retire", {"has_failed": has_failed})
 
-    def subscribe(self) -> PubSub:
+    def subscribe(self, on_draft: Callable[[bytes], None] | None = None) -> PubSub:
         """A subscription whose messages are the id of a cancelled request, or empty for a new
-        job in the queue."""
-        subscription = self._client.pubsub()
-        subscription.subscribe(scripts.key("cancels", self.name), scripts.key("wake", self._queue))
+        job in the queue. Those from drafters go to `on_draft` instead."""
+        subscription = self.client.pubsub()
+        handlers: dict[str, Any] = {}
+        if on_draft:
+            channels = scripts.KEYS["drafter_news"], scripts.key("answers", self.name)
+            handlers = dict.fromkeys(channels, lambda message: on_draft(message["data"]))
+        subscription.subscribe(
+            scripts.key("cancels", self.name), scripts.key("wake", self._queue), **handlers
+        )
         return subscription
 
     def _report(self, slots: list[SlotReport]) -> dict[str, Any]:
         report = WorkerReport(
             name=self.name,
             model=self._model,
-            card_id=self._card_id,
+            card_id=self.card_id,
             slots=slots,
             is_draining=self.is_draining,
+            takes_drafts=self.takes_drafts,
         )
         is_short_of_cells = any(slot.state == "paused" for slot in slots)
         return {

@@ -93,7 +93,9 @@ def _choice(content: _Json, finish_reason: str | None) -> _Json:
 
 
 def _origins(reply: Reply, origins: list[TokenOrigin]) -> _Json:
-    return {"origins": origins} if reply.view.has_origins else {}
+    if not reply.view.has_origins:
+        return {}
+    return {"origins": [{"origin": o.exact_origin or o.origin, "text": o.text} for o in origins]}
 
 
 def _usage(reply: Reply, timings: Timings) -> _Json:

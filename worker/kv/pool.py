@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from common.prefixes import common_length
 from worker.costs import Clock, CostCurve, Load
 from worker.model import Logits, Model, Span, State
 
@@ -117,6 +118,14 @@ class KvPool:
         self._memory.share(source.id, sequence.id, 0, length)
         self._extend(sequence, source.tokens[:length], source.cells[:length])
         return sequence
+
+    def follow(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
+        """Makes a sequence what `fork` would give, at the cost of only the cells that differ."""
+        start = min(common_length(sequence.cells, source.cells), length)
+        self.roll_back(sequence, start)
+        if start < length:
+            self._memory.share(source.id, sequence.id, start, length)
+            self._extend(sequence, source.tokens[start:length], source.cells[start:length])
 
     def rebase(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
         """Swaps a sequence's first cells for those of another that begins with the same tokens."""

@@ -15,15 +15,15 @@ from worker.slot import Slot
 from worker.speculation.proposal import Guess
 
 # Until there is evidence, a draft model is taken to be as good as a usual small one.
-_FIRST_GUESS = 0.75
+FIRST_GUESS = 0.75
 # A prior counts as this many observations.
 _PRIOR_WEIGHT = 8.0
 # An observation's weight shrinks by this much: overall with each newer one, and for a request with
 # each of its steps, so that a request that has stopped drafting drifts back to the overall rate.
-_OVERALL_DECAY = 0.995
+OVERALL_DECAY = 0.995
 _REQUEST_DECAY = 0.97
 _HOPE = 0.5  # in standard deviations
-_CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
+CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
 # A token that a copy got right with this confidence left nothing for a draft model to add.
 _COVERED_CONFIDENCE = 0.9
 # Where no recent reply was as long, one is expected to go on for as long as it has, or for this.
@@ -32,7 +32,7 @@ _REMEMBERED_REPLIES = 16
 
 
 @dataclass(slots=True)
-class _Tally:
+class Tally:
     hits: float = 0.0
     trials: float = 0.0
 
@@ -49,11 +49,12 @@ class _Tally:
 
 
 def _kind(guess: Guess) -> Hashable:
-    return guess.drafter, guess.second_opinion, bisect(_CONFIDENCE_EDGES, guess.confidence)
+    level = bisect(CONFIDENCE_EDGES, guess.confidence)
+    return guess.drafter, guess.second_opinion, guess.is_remote, level
 
 
 _DRAFT_STEP, _COVERED = "draft step", "covered by a copy"
-_NOTHING = _Tally()
+_NOTHING = Tally()
 
 
 class Acceptance:
@@ -61,10 +62,10 @@ class Acceptance:
 
     def __init__(self, drafting: Drafting) -> None:
         self._drafting = drafting
-        self._overall = defaultdict[Hashable, _Tally](_Tally)
+        self._overall = defaultdict[Hashable, Tally](Tally)
         # This prior is entered as evidence, so that it fades: a useless draft must reach zero.
-        self._overall[_DRAFT_STEP] = _Tally(_FIRST_GUESS * _PRIOR_WEIGHT, _PRIOR_WEIGHT)
-        self._by_request = defaultdict[Slot, dict[Hashable, _Tally]](lambda: defaultdict(_Tally))
+        self._overall[_DRAFT_STEP] = Tally(FIRST_GUESS * _PRIOR_WEIGHT, _PRIOR_WEIGHT)
+        self._by_request = defaultdict[Slot, dict[Hashable, Tally]](lambda: defaultdict(Tally))
         self._reply_lengths = deque[float](maxlen=_REMEMBERED_REPLIES)
 
     def of_guess(self, slot: Slot, guess: Guess) -> float:
@@ -112,7 +113,7 @@ class Acceptance:
                 is_allowed = guess.confidence >= self._drafting.least_confidence
                 self._add(slot, _DRAFT_STEP, hit and is_allowed and not is_abandoned)
             is_sure = not guess.took_draft_step and guess.confidence >= _COVERED_CONFIDENCE
-            self._add(slot, _COVERED, hit and is_sure)
+            self._add(slot, _COVERED, hit and (is_sure or guess.is_remote))
         if not guesses:
             self._add(slot, _COVERED, False)
 
@@ -128,9 +129,9 @@ class Acceptance:
         if slot.finish_reason:  # of one that was cut short, the length is not known
             self._reply_lengths.append(slot.generated if slot.finish_reason == "stop" else math.inf)
 
-    def _own(self, slot: Slot, kind: Hashable) -> _Tally:
+    def _own(self, slot: Slot, kind: Hashable) -> Tally:
         return self._by_request[slot].get(kind, _NOTHING)
 
     def _add(self, slot: Slot, kind: Hashable, hit: bool) -> None:
         self._by_request[slot][kind].add(hit)
-        self._overall[kind].add(hit, _OVERALL_DECAY)
+        self._overall[kind].add(hit, OVERALL_DECAY)

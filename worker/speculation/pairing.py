@@ -10,11 +10,11 @@ _FIRST_COMPARED_ID = 5
 
 
 def check_pair(target: GgufHeader, draft: GgufHeader) -> None:
-    if difference := _difference(target, draft):
+    if difference := vocabulary_difference(target, draft):
         raise SetupError(f"the draft model does not share the target's vocabulary: {difference}")
 
 
-def _difference(target: GgufHeader, draft: GgufHeader) -> str | None:
+def vocabulary_difference(target: GgufHeader, draft: GgufHeader) -> str | None:
     """BOS and EOS may differ, as between a base and a chat model: the target alone decides them."""
     kinds = [header.get("tokenizer.ggml.model") for header in (target, draft)]
     if kinds[0] != kinds[1]:

@@ -4,7 +4,7 @@
 that it has lately reached. A plan of no drafts is always among those compared.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +13,7 @@ from worker.costs import CostCurve
 from worker.speculation.acceptance import Acceptance
 from worker.speculation.draft_model import DraftModel
 from worker.speculation.probe import Probe
-from worker.speculation.proposal import Batch, Proposal
+from worker.speculation.proposal import Batch, Forecast, Proposal
 from worker.speculation.search import ABSENT, Plans, Prices, Table, table_of
 
 # How many draft steps ahead to look. One is too few: a row may pay only with those after it.
@@ -22,15 +22,22 @@ _SPEEDUP_DECAY = 0.95
 # A shape that has held for n steps gives way to one that may hold as long, so the cost of changing
 # is spread over n times this share of steps. Otherwise a poor shape could be kept for ever.
 _SHAPE_PATIENCE = 0.25
+_MOST_MOMENTS = 24  # at which a wait might end, of those that are compared
+_NOTHING_COMING = Forecast(0.0, 0.0, 0.0)
 
 
 class Planner(Protocol):
     least_survival: float  # below this, a guess is not worth making
 
+    def worth_waiting(
+        self, batch: Batch, forecasts: Mapping[Proposal, Forecast]
+    ) -> tuple[list[Proposal], float]:
+        """The proposals whose remote guesses repay a wait, and the longest that they would."""
+
     def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
         """The open proposals that get a draft step, again after each step until drafting ends."""
 
-    def to_verify(self, batch: Batch) -> list[int]:
+    def to_verify(self, batch: Batch, waited: float) -> list[int]:
         """How many guesses of each proposal go into the target pass."""
 
 
@@ -42,6 +49,11 @@ class FixedPlanner:
     def __init__(self, shortest: int) -> None:
         self._shortest = shortest
 
+    def worth_waiting(
+        self, batch: Batch, forecasts: Mapping[Proposal, Forecast]
+    ) -> tuple[list[Proposal], float]:
+        return [], 0.0
+
     def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
         while True:
             left = max(batch.room - sum(proposal.head for proposal in batch.proposals), 0)
@@ -50,7 +62,7 @@ class FixedPlanner:
                 return
             yield growing
 
-    def to_verify(self, batch: Batch) -> list[int]:
+    def to_verify(self, batch: Batch, waited: float) -> list[int]:
         counts, room = [], batch.room
         for proposal in batch.proposals:
             count = min(len(proposal.survival), room)
@@ -76,6 +88,25 @@ class CostPlanner:
         self._drafting_seconds = 0.0
         self._last_rows = self._steps_in_shape = 0
 
+    def worth_waiting(
+        self, batch: Batch, forecasts: Mapping[Proposal, Forecast]
+    ) -> tuple[list[Proposal], float]:
+        """Compares verifying what there is with waiting until each of the coming guesses is due."""
+        proposals, prices = batch.proposals, self._prices(batch)
+        coming = [forecasts.get(proposal, _NOTHING_COMING) for proposal in proposals]
+        known, steps, hopes = self._outlook(proposals, [each.chance or None for each in coming])
+        _, first, step = np.array(coming).T[:, :, None]
+        is_hoped_for = (hopes > known) & (steps < len(self._depths))
+        due = np.where(is_hoped_for, first + (steps - 1) * step, np.inf)
+        moments = np.unique(due[is_hoped_for])
+        moments = np.concatenate([[-1.0], moments[:: 1 + len(moments) // _MOST_MOMENTS]])
+
+        plans = Plans(np.where(due <= moments[:, None, None], hopes, known), prices, self._shortest)
+        best = int((plans.gains - prices.rate * np.maximum(moments, 0)).argmax())
+        is_used = (due <= moments[best]) & (np.arange(due.shape[1]) < plans.counts(best)[:, None])
+        patience = float(plans.gains[best] - plans.gains[0]) / prices.rate
+        return [proposals[index] for index in np.flatnonzero(is_used.any(axis=1))], patience
+
     def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
         if not (self._model and self._probe):
             return
@@ -88,7 +119,7 @@ class CostPlanner:
         ):
             yield probed
 
-    def to_verify(self, batch: Batch) -> list[int]:
+    def to_verify(self, batch: Batch, waited: float) -> list[int]:
         proposals, prices = batch.proposals, self._prices(batch)
         lines = [proposal.survival for proposal in proposals]
         table = table_of(lines, max(1, self._shortest, *map(len, lines)))
@@ -101,7 +132,7 @@ class CostPlanner:
         self._recent[batch.requests] = (
             _SPEEDUP_DECAY * tokens_so_far + tokens,
             _SPEEDUP_DECAY * plain_so_far
-            + (seconds + self._drafting_seconds) * self._plain_rate(batch),
+            + (seconds + self._drafting_seconds + waited) * self._plain_rate(batch),
         )
         self._drafting_seconds = 0.0
         rows = batch.prompt_rows + len(proposals) + sum(counts)
@@ -145,9 +176,8 @@ class CostPlanner:
         if not any(proposal.is_open for proposal in proposals):
             return []
         draft = model.prices(proposals)
-        width = max(max(len(p.survival), p.head + len(self._depths)) for p in proposals)
-        known = table_of([proposal.survival for proposal in proposals], width)
-        steps, hopes = _hopes(proposals, width)
+        chances = [p.draft_chance if p.is_open else None for p in proposals]
+        known, steps, hopes = self._outlook(proposals, chances)
         worth = hopes - prices.rate * draft.row_seconds
         steps[worth <= known] = len(self._depths)
         tables = np.where(steps <= self._depths[:, None, None], worth, known)
@@ -158,7 +188,7 @@ class CostPlanner:
         if not depth:
             return []
         counts = plans.counts(depth)
-        is_drafted = (steps <= depth) & (np.arange(width) < counts[:, None])
+        is_drafted = (steps <= depth) & (np.arange(steps.shape[1]) < counts[:, None])
         growing = np.flatnonzero(is_drafted.any(axis=1))
         saving = float(gains[depth] - gains[0]) / prices.rate
         if not self._drafting_seconds:
@@ -189,16 +219,20 @@ class CostPlanner:
         reading = catch_up + model.reading_seconds(slot, round(covered))
         return reading < saving_per_token * (to_come - covered)
 
-
-def _hopes(proposals: list[Proposal], width: int) -> tuple[Table, Table]:
-    """For each position, the draft steps that would reach it, and its survival then."""
-    head, limit, reach, chance = np.array(
-        [
-            (p.head, p.limit, p.head_survival, p.draft_chance) if p.is_open else (0, 0, 0, 0)
-            for p in proposals
-        ],
-        np.float64,
-    ).T[:, :, None]
-    steps = np.arange(1, width + 1) - head
-    is_reachable = (steps >= 1) & (steps <= limit - head)
-    return steps, np.where(is_reachable, reach * chance ** np.maximum(steps, 0), ABSENT)
+    def _outlook(
+        self, proposals: list[Proposal], chances: list[float | None]
+    ) -> tuple[Table, Table, Table]:
+        """For each position: its survival now, the further guesses that would reach it, and its
+        survival then. `chances` has that of each further guess, or None if there will be none."""
+        width = max(max(len(p.survival), p.head + len(self._depths)) for p in proposals)
+        known = table_of([proposal.survival for proposal in proposals], width)
+        head, limit, reach, chance = np.array(
+            [
+                (0, 0, 0, 0) if chance is None else (p.head, p.limit, p.head_survival, chance)
+                for p, chance in zip(proposals, chances, strict=True)
+            ],
+            np.float64,
+        ).T[:, :, None]
+        steps = np.arange(1, width + 1) - head
+        is_reachable = (steps >= 1) & (steps <= limit - head)
+        return known, steps, np.where(is_reachable, reach * chance ** np.maximum(steps, 0), ABSENT)

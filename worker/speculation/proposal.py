@@ -13,10 +13,12 @@ class Guess(NamedTuple):
     drafter: DrafterName
     # Whether the draft model and a copy both had a say. Each case is calibrated apart.
     second_opinion: Literal["none", "agreed", "disagreed"] = "none"
+    is_remote: bool = False  # that draft model is on another machine, and cost no step here
 
     @property
     def took_draft_step(self) -> bool:
-        return self.drafter == "draft_model" or self.second_opinion != "none"
+        had_a_say = self.drafter == "draft_model" or self.second_opinion != "none"
+        return had_a_say and not self.is_remote
 
 
 def better_of(drafted: Guess, copied: Guess) -> Guess:
@@ -25,11 +27,12 @@ def better_of(drafted: Guess, copied: Guess) -> Guess:
     if drafted.token == copied.token:
         # A caller is told how much of its prediction was used, so that gets the credit.
         drafter = copied.drafter if copied.drafter == "prediction" else drafted.drafter
-        return Guess(drafted.token, 1 - (1 - ours) * (1 - theirs), drafter, "agreed")
+        confidence = 1 - (1 - ours) * (1 - theirs)
+        return Guess(drafted.token, confidence, drafter, "agreed", drafted.is_remote)
     winner = drafted if ours >= theirs else copied
     # They cannot both be right. A copy is never certain, so this does not divide by zero.
     confidence = max(ours, theirs) * (1 - min(ours, theirs)) / (1 - ours * theirs)
-    return Guess(winner.token, confidence, winner.drafter, "disagreed")
+    return Guess(winner.token, confidence, winner.drafter, "disagreed", drafted.is_remote)
 
 
 @dataclass(eq=False, slots=True)
@@ -48,9 +51,13 @@ class Proposal:
     survival: list[float] = field(default_factory=list)
 
     @property
+    def can_grow(self) -> bool:
+        return self.head < self.limit and self.head <= len(self.survival)
+
+    @property
     def is_open(self) -> bool:
-        """Whether the draft model could add to the head."""
-        return self.may_use_model and self.head < self.limit and self.head <= len(self.survival)
+        """Whether the worker's own draft model could add to the head."""
+        return self.may_use_model and self.can_grow
 
     @property
     def head_tokens(self) -> list[int]:
@@ -59,6 +66,14 @@ class Proposal:
     @property
     def head_survival(self) -> float:
         return self.survival[self.head - 1] if self.head else 1.0
+
+
+class Forecast(NamedTuple):
+    """Of a remote drafter's guesses after a proposal's head."""
+
+    chance: float  # that each is right
+    first_seconds: float  # until the first is here
+    step_seconds: float  # from each to the next
 
 
 class Batch(NamedTuple):

@@ -1,6 +1,8 @@
-"""Drafting for one step. Copies go first, since they are free. Then the draft model extends the
-proposals of all slots together, for as long as the planner says."""
+"""Drafting for one step. Copies and the remote guesses at hand go first, since they are free. Then
+more remote guesses are waited for, and the draft model extends the proposals of all slots together,
+each for as long as the planner says."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
@@ -12,7 +14,8 @@ from worker.speculation.acceptance import Acceptance
 from worker.speculation.draft_model import DraftModel
 from worker.speculation.lookup import Lookup
 from worker.speculation.planner import CostPlanner, FixedPlanner, Planner
-from worker.speculation.proposal import Batch, Guess, Proposal, better_of
+from worker.speculation.proposal import Batch, Forecast, Guess, Proposal, better_of
+from worker.speculation.remote import RemoteDrafters
 
 # Below this chance, a copied guess is no reason to spare even a poor draft model a probe.
 _LEAST_TRUSTED = 0.5
@@ -20,7 +23,9 @@ _LEAST_TRUSTED = 0.5
 
 class Speculator:
     def __init__(self, drafting: Drafting, target: KvPool, draft: PrefixCache | None) -> None:
+        self.remote: RemoteDrafters | None = None
         self._drafting = drafting
+        self._clock = target.clock
         self._acceptance = Acceptance(drafting)
         self._model = DraftModel(draft, target) if draft else None
         # A fixed length is for comparing with other servers, so a draft model then works alone.
@@ -30,7 +35,8 @@ class Speculator:
             if drafting.is_fixed
             else CostPlanner(target.costs, self._acceptance, self._model, drafting.shortest)
         )
-        self._unsettled: dict[Slot, Proposal] = {}
+        # This step's proposals, and how many guesses of each the target verifies.
+        self._unsettled: dict[Slot, tuple[Proposal, int]] = {}
 
     def propose(
         self, slots: Sequence[Slot], room: int, prompt_rows: int, requests: int
@@ -40,17 +46,28 @@ class Speculator:
             self._model.seat(slots)
         proposals = [self._begin(slot, room, prompts_wait=prompt_rows > 0) for slot in slots]
         batch = Batch(proposals, [slot.cells for slot in slots], room, prompt_rows, requests)
+        waited = self._wait(self.remote, batch) if self.remote else 0.0
         if self._model:
             for growing in self._planner.draft_steps(batch):
                 for proposal, drafted in self._model.guess(growing, streams=len(slots)).items():
                     self._extend(proposal, drafted)
-        counts = self._planner.to_verify(batch)
-        self._unsettled = {proposal.slot: proposal for proposal in proposals}
-        return {p.slot: p.guesses[:count] for p, count in zip(proposals, counts, strict=True)}
+        counts = self._planner.to_verify(batch, waited)
+        self._unsettled = {p.slot: (p, count) for p, count in zip(proposals, counts, strict=True)}
+        return {slot: p.guesses[:count] for slot, (p, count) in self._unsettled.items()}
 
-    def settle(self, slot: Slot, verified: int, known: int) -> None:
+    def begin_step(self) -> None:
+        if self.remote:
+            self.remote.catch_up()
+
+    def begin_pass(self, running: Iterable[Slot], seconds: float) -> None:
+        """Takes all requests that hold cells, and how long the target's pass should take."""
+        if self.remote:
+            self.remote.announce(running, self._unsettled, seconds)
+
+    def settle(self, slot: Slot, known: int) -> None:
         """Compares a proposal with what the slot gained after its first `known` tokens."""
-        if proposal := self._unsettled.pop(slot, None):
+        if slot in self._unsettled:
+            proposal, verified = self._unsettled.pop(slot)
             self._acceptance.observe(slot, proposal.guesses, verified, slot.tokens[known:])
             if self._model:
                 # All but the newest token were proposed, so it has read nothing wrong up to there.
@@ -59,6 +76,8 @@ class Speculator:
     def release(self, slot: Slot) -> None:
         self._acceptance.forget(slot)
         self._lookup.release(slot)
+        if self.remote:
+            self.remote.release(slot)
         if self._model:
             self._model.release(slot)
 
@@ -68,29 +87,67 @@ class Speculator:
     def _begin(self, slot: Slot, room: int, *, prompts_wait: bool) -> Proposal:
         # The target adds a token of its own, so a draft stays one short of `max_tokens`.
         limit = min(self._drafting.longest, slot.remaining - 1, room)
-        proposal = Proposal(slot, limit, draft_chance=0.0, may_use_model=False)
+        chance = self.remote.chance(slot) if self.remote else 0.0
+        proposal = Proposal(slot, limit, draft_chance=chance, may_use_model=False)
         if self._model and self._model.is_seated(slot):
             proposal.draft_chance = self._acceptance.of_draft_step(slot)
             # A long catching up would delay another request's first token.
             proposal.may_use_model = not (prompts_wait and self._model.is_far_behind(slot))
-        self._copy(proposal)
+        self._go_on(proposal)
         return proposal
+
+    def _wait(self, remote: RemoteDrafters, batch: Batch) -> float:
+        """Returns the seconds that it took."""
+        start = self._clock()
+        while forecasts := dict(self._forecasts(remote, batch.proposals)):
+            awaited, patience = self._planner.worth_waiting(batch, forecasts)
+            if not (awaited and remote.wait({p: forecasts[p] for p in awaited}, patience)):
+                break
+            for proposal in filter(remote.has_guess, forecasts):
+                del proposal.guesses[proposal.head :], proposal.survival[proposal.head :]
+                self._go_on(proposal)
+        return self._clock() - start
+
+    def _forecasts(
+        self, remote: RemoteDrafters, proposals: list[Proposal]
+    ) -> Iterator[tuple[Proposal, Forecast]]:
+        """For the proposals that a remote drafter would extend sooner than the worker's own."""
+        model = self._model
+        for proposal in proposals:
+            if proposal.can_grow and (forecast := remote.forecast(proposal)):
+                own_seconds = math.inf
+                if model and proposal.is_open:
+                    own_seconds = model.step_seconds([proposal])
+                    own_seconds += model.catch_up_seconds(proposal.slot)
+                if forecast.first_seconds < own_seconds:
+                    yield proposal, forecast
 
     def _extend(self, proposal: Proposal, drafted: Guess) -> None:
         head = proposal.head
-        guess = better_of(drafted, proposal.guesses[head]) if proposal.guesses[head:] else drafted
+        copied = proposal.guesses[head] if proposal.guesses[head:] else None
         del proposal.guesses[head:], proposal.survival[head:]
-        proposal.head += 1
-        self._add(proposal, [guess])
-        if proposal.is_open:
-            self._copy(proposal)
+        self._add_to_head(proposal, drafted, copied)
+        if proposal.can_grow:
+            self._go_on(proposal)
 
-    def _copy(self, proposal: Proposal) -> None:
-        """Goes on from the head with the likeliest copy."""
+    def _go_on(self, proposal: Proposal) -> None:
+        """From the head, with the remote guesses at hand and the likeliest copy."""
         slot = proposal.slot
-        copies = self._lookup.copies(slot, proposal.head_tokens) if proposal.limit else []
-        if copies:
-            self._add(proposal, self._likelier(slot, *copies) if len(copies) > 1 else copies[0])
+        while proposal.can_grow:
+            copies = self._lookup.copies(slot, proposal.head_tokens)
+            copy = self._likelier(slot, *copies) if len(copies) > 1 else chain(*copies)
+            for drafted in self.remote.guesses(slot, proposal.head_tokens) if self.remote else ():
+                copied = next(copy, None)
+                self._add_to_head(proposal, drafted, copied)
+                if not (proposal.can_grow and copied and copied.token == drafted.token):
+                    break  # they have parted, so both start anew from the winner
+            else:
+                return self._add(proposal, copy)
+        return None
+
+    def _add_to_head(self, proposal: Proposal, drafted: Guess, copied: Guess | None) -> None:
+        proposal.head += 1
+        self._add(proposal, [better_of(drafted, copied) if copied else drafted])
 
     def _likelier(
         self, slot: Slot, predicted: Iterator[Guess], looked_up: Iterator[Guess]

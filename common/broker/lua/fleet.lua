@@ -1,6 +1,6 @@
 -- Returns the report of each live worker (with its metrics if asked), and for each queue that has
 -- jobs, their model, their number, and how long the oldest has waited. Then the models that
--- are being loaded, and with the metrics, the keys' token counts.
+-- are being loaded, and with the metrics, the keys' token counts and the drafters' reports.
 local workers, queues = {}, {}
 for _, worker_key in ipairs(call('SMEMBERS', RQ_KEY.workers)) do
   local report_key = key('report', name_of(worker_key))
@@ -24,4 +24,8 @@ for _, queue_key in ipairs(call('SMEMBERS', RQ_KEY.queues)) do
   end
 end
 local loading = call('ZRANGEBYSCORE', KEY.loading, now, '+inf')
-return {workers, queues, loading, args.metrics and call('HGETALL', KEY.usage) or {}}
+local drafters = {}
+for _, name in ipairs(args.metrics and call('ZRANGEBYSCORE', KEY.drafters, now, '+inf') or {}) do
+  drafters[#drafters + 1] = call('GET', key('drafter', name)) or nil
+end
+return {workers, queues, loading, args.metrics and call('HGETALL', KEY.usage) or {}, drafters}

@@ -1,0 +1,136 @@
+"""What workers and remote drafters tell each other: token ids, as MessagePack arrays.
+
+A worker sends letters, and a drafter answers. Any message may be lost, late or wrong. The bounds
+here are checked on decoding, and a field may be added only at the end, with a default.
+"""
+
+import zlib
+from array import array
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+
+from common.messages import Sampling
+
+DRAFTING_VERSION = 1
+BEAT_SECONDS = 1.0
+# A drafter that has not been heard from for this long is gone.
+LEASE_SECONDS = 3.5
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=60)]
+
+
+class _Compact(msgspec.Struct, frozen=True, array_like=True):
+    pass
+
+
+class Open(_Compact, frozen=True, tag=0):
+    """Hands a request to a drafter. The `handle` is its number among this worker's."""
+
+    handle: _Count
+    tokens: Annotated[list[_Count], msgspec.Meta(min_length=1)]
+    prompt_length: _Count
+    sampling: Sampling
+    vocabulary_size: Annotated[int, msgspec.Meta(ge=1)]  # the target's
+    scope: str | None  # as a job's
+
+
+class Progress(_Compact, frozen=True, tag=1):
+    """The text has gained `tokens` after its first `start`, and `line` may come next."""
+
+    handle: _Count
+    start: _Count
+    tokens: list[_Count]
+    line: list[_Count]
+    chances: bytes  # for each token of the line, given those before it
+
+
+class Close(_Compact, frozen=True, tag=2):
+    handle: _Count
+
+
+Note = Open | Progress | Close
+
+
+class Letter(_Compact, frozen=True):
+    worker: str
+    stamp: float  # the worker's clock
+    notes: list[Note]
+    # With a number, the target is verifying these notes' lines, and guesses that leave within so
+    # many milliseconds are in time for the next step. With None, the worker is waiting for them.
+    due_ms: _Count | None = None
+
+
+class Run(_Compact, frozen=True):
+    """Guesses that follow one another, after the text of this length and digest."""
+
+    handle: _Count
+    length: _Count
+    digest: int
+    tokens: list[_Count]
+    confidences: bytes
+
+
+class Answer(_Compact, frozen=True, tag=0):
+    drafter: str
+    # The worker's latest stamp, plus the time since that was read. Its age is the round trip.
+    stamp: float
+    runs: list[Run]
+    dropped: list[_Count] = []  # handles that the drafter does not know, or has no room for
+
+
+class DrafterReport(_Compact, frozen=True, tag=1):
+    """Goes to all workers with each beat."""
+
+    version: int
+    name: str
+    model: str
+    serves: list[str]  # the ids of the model cards whose vocabulary it shares
+    unused: dict[str, str]  # why, by the name of each other model in the fleet
+    slots: _Count
+    requests: _Count
+    cells: _Count
+    used_cells: _Count
+    step_seconds: _Seconds  # for one guess
+    row_seconds: _Seconds  # for each further row of that pass
+    redis_seconds: _Seconds  # its round trip to Redis
+    drafted: Annotated[int, msgspec.Meta(ge=0)] = 0
+    busy_seconds: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+
+
+def digest_of(tokens: Sequence[int], before: int = 0) -> int:
+    """Names a text, given the digest of what comes before these tokens."""
+    return zlib.crc32(array("i", tokens), before)
+
+
+def pack_chances(chances: Sequence[float]) -> bytes:
+    return bytes(min(int(256 * chance), 255) for chance in chances)
+
+
+def unpack_chances(packed: bytes) -> list[float]:
+    """None is 0 or 1."""
+    return [(byte + 0.5) / 256 for byte in packed]
+
+
+pack = msgspec.msgpack.Encoder().encode
+_letters = msgspec.msgpack.Decoder(Letter)
+_from_drafters = msgspec.msgpack.Decoder[Answer | DrafterReport](Answer | DrafterReport)
+
+
+def read_letter(data: bytes) -> Letter | None:
+    try:
+        return _letters.decode(data)
+    except (ValueError, RecursionError):
+        return None
+
+
+def read_from_drafter(data: bytes) -> Answer | DrafterReport | None:
+    """None for what is garbled, or of another version."""
+    try:
+        message = _from_drafters.decode(data)
+    except (ValueError, RecursionError):
+        return None
+    is_foreign = isinstance(message, DrafterReport) and message.version != DRAFTING_VERSION
+    return None if is_foreign else message

@@ -1,0 +1,137 @@
+"""A drafter as a process. One thread hears, drafts and answers; another beats."""
+
+import logging
+import signal
+import threading
+import time
+from contextlib import suppress
+
+import redis
+from msgspec.structs import replace
+from redis.client import PubSub
+
+from common.broker.drafter_side import DrafterBroker, Roster
+from common.broker.publisher import Publisher
+from common.drafts import (
+    BEAT_SECONDS,
+    DRAFTING_VERSION,
+    LEASE_SECONDS,
+    DrafterReport,
+    pack,
+    read_letter,
+)
+from common.gguf_header import GgufHeader
+from worker.drafter.engine import DraftEngine
+from worker.drafter.fit import Fit
+
+_LISTEN_SECONDS = 0.25
+_RETRY_SECONDS = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class Drafter:
+    def __init__(
+        self, engine: DraftEngine, model: str, header: GgufHeader, client: redis.Redis
+    ) -> None:
+        self._engine = engine
+        self._model = model
+        self._broker = DrafterBroker(client, engine.name)
+        self._publisher = Publisher(client)
+        self._fit = Fit(header, self._broker.card)
+        self._stopped = threading.Event()
+        self._redis_seconds = 0.0
+        # Each is replaced whole by one thread, and read by the other.
+        self._standing: tuple[float, DrafterReport] | None = None  # when the loop last went round
+        self._roster: tuple[float, Roster] | None = None  # when it was asked for
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def run(self) -> None:
+        beats = threading.Thread(target=self._beat, daemon=True)
+        beats.start()
+        is_down = False
+        try:
+            while not self._stopped.is_set():
+                try:
+                    with self._broker.subscribe() as subscription:
+                        if is_down:
+                            log.info("Redis is back")
+                        is_down = False
+                        self._serve(subscription, self._engine.pool.clock())
+                except redis.RedisError as error:
+                    if not is_down:
+                        log.warning("lost Redis, and will keep trying: %s", error)
+                    is_down, self._standing = True, None
+                    self._stopped.wait(_RETRY_SECONDS)
+                self._engine.keep_only((), float("inf"))
+        finally:
+            self.stop()
+            beats.join(BEAT_SECONDS)
+            self._publisher.close()
+
+    def _serve(self, subscription: PubSub, subscribed_at: float) -> None:
+        """Until it is stopped, or Redis no longer has its subscription."""
+        engine, is_busy, seen = self._engine, False, None
+        while not self._stopped.is_set():
+            patience = 0.0 if is_busy else _LISTEN_SECONDS
+            while message := subscription.get_message(timeout=patience):
+                patience = 0.0
+                if message["type"] == "message" and (letter := read_letter(message["data"])):
+                    engine.read(letter)
+                    if letter.due_ms is None:  # what it waits for may be at hand
+                        self._answer()
+            if (sighting := self._roster) and sighting is not seen:
+                seen = asked_at, roster = sighting
+                engine.keep_only(roster.workers, asked_at)
+                if not roster.is_subscribed and asked_at > subscribed_at + BEAT_SECONDS:
+                    return
+            self._standing = engine.pool.clock(), self._report()
+            is_busy = engine.step()
+            self._answer()
+
+    def _answer(self) -> None:
+        for worker, answer in self._engine.take_answers():
+            self._publisher.publish("answers", worker, pack(answer))
+
+    def _report(self) -> DrafterReport:
+        engine, cells = self._engine, self._engine.pool.model.cells
+        return DrafterReport(
+            version=DRAFTING_VERSION,
+            name=engine.name,
+            model=self._model,
+            serves=[],
+            unused={},
+            slots=engine.slots,
+            requests=engine.requests,
+            cells=cells,
+            used_cells=cells - engine.pool.free_cells,
+            step_seconds=engine.step_seconds,
+            row_seconds=engine.row_seconds,
+            redis_seconds=self._redis_seconds,
+            drafted=engine.drafted,
+            busy_seconds=engine.busy_seconds,
+        )
+
+    def _beat(self) -> None:
+        """Only while the loop goes round, so that a drafter that hangs is seen to be gone."""
+        report, delay = None, 0.0
+        while not self._stopped.wait(delay):
+            standing, now, delay = self._standing, self._engine.pool.clock(), _RETRY_SECONDS
+            if standing and now - standing[0] < LEASE_SECONDS:
+                report = replace(standing[1], serves=self._fit.serves, unused=self._fit.unused)
+                with suppress(redis.RedisError):
+                    start = time.monotonic()
+                    self._roster = now, (roster := self._broker.beat(report))
+                    self._redis_seconds = min(time.monotonic() - start, LEASE_SECONDS)
+                    delay = 0.0 if self._fit.update(roster.cards) else BEAT_SECONDS
+        if report:
+            with suppress(redis.RedisError):
+                self._broker.beat(replace(report, serves=[]), lease=0)
+
+
+def run_drafter(drafter: Drafter) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: drafter.stop())
+    drafter.run()
