@@ -1,7 +1,7 @@
 # docker compose -f docker-compose.yml -f docker-compose.cuda.yml up --build
 # The gateway keeps the CPU image: a CUDA build of llama.cpp does not load without a driver.
 services:
-  worker:
+  worker: &cuda
     image: paceline-worker:cuda
     build:
       context: .
@@ -15,3 +15,7 @@ services:
         reservations:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
+
+  drafter:
+    <<: *cuda
+    image: paceline-drafter:cuda

@@ -57,15 +57,32 @@ services:
       <<: *redis
       PACELINE_CACHE_DIR: /cache/paceline
       HF_HOME: /cache/huggingface
-    volumes:
+    volumes: &models
       - cache:/cache # one worker fetches a model, under a lock, while the others wait
       - ./models:/models:ro
-    healthcheck:
+    healthcheck: &seldom
       test: [CMD, paceline, status, --require-local]
       # Seldom, since a check takes a moment of the cores that the model uses.
       interval: 1m
       start_interval: 30s
       start_period: 30m # a first download
+
+  # docker compose up drafter: on a spare machine, with DRAFTER_REDIS_URL set
+  drafter:
+    <<: *paceline
+    profiles: [drafter]
+    depends_on: {}
+    command: [drafter]
+    environment:
+      <<: *redis
+      PACELINE_REDIS_URL: ${DRAFTER_REDIS_URL:-redis://redis:6379}
+      PACELINE_MODEL: ${DRAFTER_MODEL:-} # and not the workers' target
+      PACELINE_CACHE_DIR: /cache/paceline
+      HF_HOME: /cache/huggingface
+    volumes: *models
+    healthcheck:
+      <<: *seldom
+      test: [CMD, paceline, status, --require-local-drafter]
 
   prometheus:
     image: prom/prometheus:v3.5.0

@@ -45,6 +45,7 @@ class Progress(_Compact, frozen=True, tag=1):
     tokens: list[_Count]
     line: list[_Count]
     chances: bytes  # for each token of the line, given those before it
+    wanted: _Count = 0  # guesses after the line that the worker is waiting for
 
 
 class Close(_Compact, frozen=True, tag=2):
@@ -58,9 +59,9 @@ class Letter(_Compact, frozen=True):
     worker: str
     stamp: float  # the worker's clock
     notes: list[Note]
-    # With a number, the target is verifying these notes' lines, and guesses that leave within so
-    # many milliseconds are in time for the next step. With None, the worker is waiting for them.
-    due_ms: _Count | None = None
+    # While the target verifies these notes' lines: guesses that leave within so many milliseconds
+    # are in time for the next step.
+    due_ms: _Count = 0
 
 
 class Run(_Compact, frozen=True):

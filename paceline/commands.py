@@ -116,8 +116,8 @@ def drafter(arguments: Namespace) -> None:
     client = connect_for_serving(_read(RedisSettings, arguments).url)
     config = drafter_config(settings, cache)
     header = GgufHeader.read(config.path)
-    engine = load(config, settings.slots, cache / "costs")
-    run_drafter(Drafter(engine, name_of(settings.model), header, client))
+    engine = load(config, name_of(settings.model), settings.slots, cache / "costs")
+    run_drafter(Drafter(engine, header, client))
 
 
 def plan(arguments: Namespace) -> None:

@@ -31,7 +31,7 @@ def services_of(files, folder, settings=""):
     program = [own] if own.exists() else [find_program("docker"), "compose"]
     command = [*program, *(f"--file={name}" for name in files), "config", "--format=json"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=environment())
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return json.loads(done.stdout)["services"]
 
 
@@ -79,6 +79,14 @@ def test_the_monitoring_files_agree_with_the_services(tmp_path):
     assert shipped("grafana", home) in shipped("grafana", provider["options"]["path"]).iterdir()
 
 
+def test_redis_is_published_only_under_a_password_of_ones_own(tmp_path):
+    files, address = [*CPU, "docker-compose.share.yml"], "REDIS_ADDRESS=192.168.1.20:6379\n"
+    with pytest.raises(AssertionError, match="set a password of your own"):
+        services_of(files, tmp_path, address)
+    (port,) = services_of(files, tmp_path, f"{address}PACELINE_REDIS_PASSWORD=x")["redis"]["ports"]
+    assert (port["host_ip"], port["target"]) == ("192.168.1.20", 6379)
+
+
 class Host:
     """Stands in for Docker: the containers' addresses move to loopback, and volumes to a folder."""
 
@@ -115,6 +123,7 @@ class Host:
 def test_the_services_commands_serve_a_reply_with_workers_that_start_together(tmp_path, cleanup):
     write_checkpoint(tmp_path / "models/tiny")
     settings = "PACELINE_REDIS_PASSWORD='p@ss/w:rd #%41'\nPACELINE_MODEL=/models/tiny:F32\n"
+    settings += "COMPOSE_PROFILES=drafter\nDRAFTER_MODEL=/models/tiny:F32\n"
     host = Host(services_of(CPU, tmp_path, settings), tmp_path)
 
     def start(name):
@@ -136,5 +145,9 @@ def test_the_services_commands_serve_a_reply_with_workers_that_start_together(tm
     assert host.is_healthy("worker")
     assert sum("converting" in worker.output for worker in workers) == 1
     assert list((tmp_path / "cache").rglob("model.gguf"))
+    assert not host.is_healthy("drafter")
+    assert "depends_on" not in host.services["drafter"]  # a spare machine runs nothing else
+    start("drafter").wait_for_line("drafting for tiny")
+    assert host.is_healthy("drafter")
     reply = http.post(CHAT, json=chat(max_tokens=5, ignore_eos=True)).json()
     assert reply["usage"]["completion_tokens"] == 5

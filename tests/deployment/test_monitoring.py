@@ -13,7 +13,7 @@ import yaml
 
 from tests.support.processes import ROOT, Process, RedisServer, Server, find_program, free_port
 from tests.support.requests import CHAT, Stream, chat
-from tests.support.scripted_worker import ScriptedWorker
+from tests.support.scripted_worker import ScriptedWorker, start_drafter
 from tests.support.waiting import wait_for
 
 CONFIG = ROOT / "grafana/prometheus"
@@ -68,7 +68,7 @@ def make_traffic(gateways, workers):
 
 @pytest.fixture(scope="module")
 def prometheus(small_model, tmp_path_factory):
-    """It has watched two gateways and a worker, then a second worker that joined, then traffic."""
+    """It has watched two gateways, a worker and a drafter, then a second worker, then traffic."""
     with ExitStack() as stack:
 
         def start(part):
@@ -78,6 +78,7 @@ def prometheus(small_model, tmp_path_factory):
         redis = start(RedisServer())
         gateways = [start(Server("gateway", "--redis-url", redis.url)) for _ in range(2)]
         workers = [start(ScriptedWorker(redis.url, small_model).start())]
+        start(start_drafter(redis.url, small_model)).wait_for_line("drafting for")
         prometheus = start(Prometheus(tmp_path_factory.mktemp("prometheus"), gateways))
         wait_for(lambda: prometheus.values("paceline_workers") == [1, 1])
         workers.append(start(ScriptedWorker(redis.url, small_model).start()))

@@ -4,6 +4,7 @@ It keeps its own copy of every sequence and checks each call as llama.cpp would,
 the KV accounts fails a test, or changes the text.
 """
 
+import time
 import zlib
 from collections import defaultdict
 
@@ -84,6 +85,21 @@ def draft_cost(rows):
 
 class FakeClock:
     now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class RealClock:
+    """A pass takes its cost in earnest."""
+
+    @property
+    def now(self):
+        return time.perf_counter()
+
+    @now.setter
+    def now(self, later):
+        time.sleep(max(later - self.now, 0))
 
     def __call__(self):
         return self.now
@@ -234,6 +250,7 @@ class Rig(Driver):
         draft_cells=None,
         ids=256,
         cost=cpu_cost,
+        draft_cost=draft_cost,
         sizes=(SIZE, SIZE),
         **options,
     ):

@@ -16,7 +16,8 @@ from common.broker.worker_side import WorkerBroker
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
 from common.vocabulary import Vocabulary
-from tests.support.scripted import ScriptedModel, build_engine, sure_of
+from tests.support.processes import ROOT, Process
+from tests.support.scripted import RealClock, ScriptedModel, build_engine, sure_of
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
 from worker.config import Caching, Patience
 from worker.link import Link
@@ -37,23 +38,50 @@ def load_vocabulary(path):
     return header, Vocabulary(header)
 
 
+def echo(context, size):
+    return sure_of(1000 + (sum(context) + len(context)) % 1000, size)
+
+
+def start_drafter(redis_url, model_path):
+    program = [sys.executable, "-m", "tests.support.scripted_drafter"]
+    return Process(redis_url, model_path, program=program, cwd=ROOT)
+
+
 class ScriptedWorker:
     """Replies with what `say` was given. Until then it echoes its prompt's tokens without end."""
 
-    def __init__(self, redis_url, model_path, *, slots=4, lease=5.0, name=MODEL_NAME, cells=CELLS):
+    def __init__(
+        self,
+        redis_url,
+        model_path,
+        *,
+        slots=4,
+        lease=5.0,
+        name=MODEL_NAME,
+        cells=CELLS,
+        is_live=False,
+    ):
+        """If it `is_live`, its passes take real time, and it plans with no draft model."""
         header, self.vocabulary = load_vocabulary(model_path)
         size = self.vocabulary.size
         self._reply = None
         self._permits = None
         self._waiting = threading.Event()
-        self.target = ScriptedModel(self._script, size=size, cells=cells)
+        pace = {"clock": RealClock(), "cost": lambda rows: 0.03 + rows / 2e3} if is_live else {}
+        self.target = ScriptedModel(self._script, size=size, cells=cells, **pace)
         self.target.during_pass = self._wait_for_permit
         self.draft = ScriptedModel(
             self._script, size=size, cells=cells, cost=lambda rows: rows / 1e3
         )
         lexicon = Lexicon(self.vocabulary.piece, self.vocabulary.end_tokens)
         self.engine = build_engine(
-            self.target, self.draft, speculate=3, slots=slots, lexicon=lexicon, caching=CACHING
+            self.target,
+            None if is_live else self.draft,
+            speculate="auto" if is_live else 3,
+            longest=3,
+            slots=slots,
+            lexicon=lexicon,
+            caching=CACHING,
         )
         self.name = new_name()
         self.card = ModelCard.of(name, header, cells)
@@ -64,7 +92,7 @@ class ScriptedWorker:
     def _script(self, context):
         size = self.vocabulary.size
         if self._reply is None:
-            return sure_of(1000 + (sum(context) + len(context)) % 1000, size)
+            return echo(context, size)
         # A chat prompt ends with START and three tokens of "assistant\n"; a raw one is one token.
         starts = [at for at, token in enumerate(context) if token == START]
         at = len(context) - (starts[-1] + 4 if starts else 1)
@@ -73,6 +101,13 @@ class ScriptedWorker:
     def say(self, text):
         self._reply = self.vocabulary.tokenize(text, parse_control=False)
         return self._reply
+
+    def expected_text(self, count):
+        """Of the reply to the first prompt that it read."""
+        context = list(self.target.passes[0][0].tokens)
+        for _ in range(count):
+            context.append(int(self._script(context).argmax()))
+        return b"".join(map(self.vocabulary.piece, context[-count:])).decode(errors="replace")
 
     def hold(self):
         """From now on, each target pass waits for `allow`."""

@@ -14,7 +14,6 @@ _READING_SECONDS, _READING_PASSES = 0.2, 3
 _LEAST_CHUNK = 16
 # Once a target's pass may end at any moment, lesser guesses would be in the way of its news.
 _OVERTIME_WORTH = 0.15
-_AWAITED_FACTOR = 4
 
 
 class Task(NamedTuple):
@@ -56,19 +55,16 @@ def _best_wants(requests: Sequence[DraftRequest], pool: KvPool) -> list[tuple[Dr
     """Those that give a pass the most worth for its time."""
     now, ranked = pool.clock(), []
     for request in requests:
-        is_awaited = request.tree.is_awaited
-        least = _OVERTIME_WORTH if now > request.due_at and not is_awaited else 0.0
-        factor = _AWAITED_FACTOR if is_awaited else 1
-        wants = (want for want in request.tree.wants() if want.worth >= least)
-        ranked += [(factor * want.worth, request, want) for want in wants]
-    ranked.sort(key=lambda each: -each[0])
+        least = _OVERTIME_WORTH if now > request.due_at else 0.0
+        ranked += [(request, want) for want in request.tree.wants() if want.worth >= least]
+    ranked.sort(key=lambda each: -each[1].worth)
 
     count = rows = 0
     best = total = 0.0
-    for index, (worth, _, want) in enumerate(ranked):
-        rows, total = rows + want.outputs, total + worth * want.outputs
+    for index, (_, want) in enumerate(ranked):
+        rows, total = rows + want.outputs, total + want.worth * want.outputs
         if rows > pool.model.max_outputs:
             break
         if (rate := total / pool.costs.hopeful_by_rows[rows]) >= best:
             best, count = rate, index + 1
-    return [(request, want) for _, request, want in ranked[:count]]
+    return ranked[:count]

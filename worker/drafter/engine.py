@@ -6,7 +6,7 @@ It does no I/O and starts no thread. It takes letters, and gives answers.
 from collections import defaultdict
 from collections.abc import Container
 
-from common.drafts import Answer, Letter, Open, Progress
+from common.drafts import DRAFTING_VERSION, Answer, DrafterReport, Letter, Open, Progress
 from worker.drafter import batch
 from worker.drafter.lanes import MOST_LANES, Lanes
 from worker.drafter.request import DraftRequest, readable
@@ -22,9 +22,10 @@ _TRACKING = 0.1
 
 
 class DraftEngine:
-    def __init__(self, name: str, cache: PrefixCache, slots: int) -> None:
+    def __init__(self, name: str, model: str, cache: PrefixCache, slots: int) -> None:
         self.name = name
-        self.slots = slots
+        self._model = model
+        self._slots = slots
         self.drafted = 0
         self.busy_seconds = 0.0
         self.pool = cache.pool
@@ -52,8 +53,29 @@ class DraftEngine:
         costs = self.pool.costs
         return (costs.seconds(1 + BRANCHES) - costs.seconds(1)) / BRANCHES + self._host_seconds
 
+    def report(
+        self, serves: list[str], unused: dict[str, str], redis_seconds: float
+    ) -> DrafterReport:
+        cells = self.pool.model.cells
+        return DrafterReport(
+            version=DRAFTING_VERSION,
+            name=self.name,
+            model=self._model,
+            serves=serves,
+            unused=unused,
+            slots=self._slots,
+            requests=self.requests,
+            cells=cells,
+            used_cells=cells - self.pool.free_cells,
+            step_seconds=self.step_seconds,
+            row_seconds=self.row_seconds,
+            redis_seconds=redis_seconds,
+            drafted=self.drafted,
+            busy_seconds=self.busy_seconds,
+        )
+
     def read(self, letter: Letter) -> None:
-        now, worker = self._clock(), letter.worker
+        now, worker, self._is_busy = self._clock(), letter.worker, True
         self._offsets[worker] = letter.stamp - now
         for note in letter.notes:
             request = self._requests.get((worker, note.handle))
@@ -103,16 +125,20 @@ class DraftEngine:
         return True
 
     def take_answers(self) -> list[tuple[str, Answer]]:
-        """By worker. Guesses leave together as late as they may, unless the worker is waiting."""
+        """By worker. Unless that is waiting, guesses leave together: as late as they may, and then
+        once more when there is nothing left to do."""
         now, due = self._clock(), set(self._dropped)
         next_chance = now + self.step_seconds + BRANCHES * self.row_seconds
         for request in self._requests.values():
-            if request.tree.has_news and (request.due_at < next_chance or not self._is_busy):
+            is_due = request.due_at < next_chance and not request.has_answered
+            if request.tree.has_news and (is_due or request.tree.is_awaited or not self._is_busy):
                 due.add(request.worker)
         answers = []
         for worker in due:
             requests = [each for each in self._requests.values() if each.worker == worker]
             runs = [run for each in requests for run in each.tree.take_runs(each.handle)]
+            for request in requests:
+                request.has_answered = True
             dropped = self._dropped.pop(worker, [])
             answers.append((worker, Answer(self.name, now + self._offsets[worker], runs, dropped)))
         return answers
@@ -122,7 +148,7 @@ class DraftEngine:
         shared_ids = min(self.pool.model.vocabulary_size, note.vocabulary_size)
         text = readable(note.tokens, shared_ids)
         match, room = self._cache.find(scope, text), self._spare_cells() - _HEADROOM_CELLS
-        if self.requests >= self.slots or len(text) - match.pinned > room:
+        if self.requests >= self._slots or len(text) - match.pinned > room:
             return False
         first = self._cache.open(scope, text, match, room)
         lanes = Lanes(self._cache, scope, text, first, self._lanes)

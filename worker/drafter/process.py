@@ -14,7 +14,6 @@ from common.broker.drafter_side import DrafterBroker, Roster
 from common.broker.publisher import Publisher
 from common.drafts import (
     BEAT_SECONDS,
-    DRAFTING_VERSION,
     LEASE_SECONDS,
     DrafterReport,
     pack,
@@ -31,11 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Drafter:
-    def __init__(
-        self, engine: DraftEngine, model: str, header: GgufHeader, client: redis.Redis
-    ) -> None:
+    def __init__(self, engine: DraftEngine, header: GgufHeader, client: redis.Redis) -> None:
         self._engine = engine
-        self._model = model
         self._broker = DrafterBroker(client, engine.name)
         self._publisher = Publisher(client)
         self._fit = Fit(header, self._broker.card)
@@ -80,39 +76,19 @@ class Drafter:
                 patience = 0.0
                 if message["type"] == "message" and (letter := read_letter(message["data"])):
                     engine.read(letter)
-                    if letter.due_ms is None:  # what it waits for may be at hand
-                        self._answer()
+                    self._answer()  # what a worker waits for may be at hand
             if (sighting := self._roster) and sighting is not seen:
                 seen = asked_at, roster = sighting
                 engine.keep_only(roster.workers, asked_at)
                 if not roster.is_subscribed and asked_at > subscribed_at + BEAT_SECONDS:
                     return
-            self._standing = engine.pool.clock(), self._report()
+            self._standing = engine.pool.clock(), engine.report([], {}, self._redis_seconds)
             is_busy = engine.step()
             self._answer()
 
     def _answer(self) -> None:
         for worker, answer in self._engine.take_answers():
             self._publisher.publish("answers", worker, pack(answer))
-
-    def _report(self) -> DrafterReport:
-        engine, cells = self._engine, self._engine.pool.model.cells
-        return DrafterReport(
-            version=DRAFTING_VERSION,
-            name=engine.name,
-            model=self._model,
-            serves=[],
-            unused={},
-            slots=engine.slots,
-            requests=engine.requests,
-            cells=cells,
-            used_cells=cells - engine.pool.free_cells,
-            step_seconds=engine.step_seconds,
-            row_seconds=engine.row_seconds,
-            redis_seconds=self._redis_seconds,
-            drafted=engine.drafted,
-            busy_seconds=engine.busy_seconds,
-        )
 
     def _beat(self) -> None:
         """Only while the loop goes round, so that a drafter that hangs is seen to be gone."""

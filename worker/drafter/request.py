@@ -24,6 +24,7 @@ class DraftRequest:
         self.is_cached = note.scope is not None
         self.opened_at = self.heard_at = now
         self.due_at = now  # for guesses to be in time for the worker's next step
+        self.has_answered = False  # since the last note
         self._sampler = Sampler(note.sampling, note.prompt_length)
 
     @property
@@ -34,12 +35,13 @@ class DraftRequest:
         """If not, a letter was lost."""
         return note.start == self.length and len(note.line) == len(note.chances)
 
-    def take(self, note: Progress, due_ms: int | None, longest_line: int, now: float) -> None:
-        self.heard_at, self.due_at = now, now + (due_ms or 0) / 1000
+    def take(self, note: Progress, due_ms: int, longest_line: int, now: float) -> None:
+        self.heard_at, self.due_at = now, now + due_ms / 1000
         self.tree.extend(note.tokens)
         self.lanes.extend(readable(note.tokens, self.shared_ids))
         chances = unpack_chances(note.chances)
-        self.tree.expect(note.line[:longest_line], chances, is_awaited=due_ms is None)
+        self.tree.expect(note.line[:longest_line], chances, min(note.wanted, longest_line))
+        self.has_answered = False
 
     def rank(self, path: Path, logits: Logits) -> None:
         """Takes the logits after each of a path's last tokens."""

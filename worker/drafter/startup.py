@@ -15,13 +15,13 @@ from worker.startup import RECURRENT, describe_model, measured_pool
 log = logging.getLogger(__name__)
 
 
-def load(config: ModelConfig, slots: int, costs_folder: Path) -> DraftEngine:
+def load(config: ModelConfig, model_name: str, slots: int, costs_folder: Path) -> DraftEngine:
     model = LlamaModel(config)
     if model.memory.limits.undo is not None:
         raise SetupError(f"{config.path} cannot draft: it {RECURRENT}")
     log.info("draft model: %s", describe_model(config, model))
     pool = measured_pool(model, costs_folder, FINE_ROWS)
-    engine = DraftEngine(new_name(), PrefixCache(pool), slots)
+    engine = DraftEngine(new_name(), model_name, PrefixCache(pool), slots)
     milliseconds = 1000 * engine.step_seconds
     log.info("%s takes %d requests, and %.1f ms for a guess", engine.name, slots, milliseconds)
     return engine

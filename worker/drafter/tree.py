@@ -14,7 +14,8 @@ Path = tuple[int, ...]
 Ranking = list[tuple[int, float]]  # the likeliest next tokens with their shares, best first
 
 BRANCHES = 4
-_LEAST_WORTH = 0.02
+# A guess is worth the chance that a step will use it, and more if a worker stands still for it.
+_LEAST_WORTH, _AWAITED_WORTH = 0.02, 4.0
 # Each further guess is less likely to be verified, and there may be time for it later.
 _DEPTH_DISCOUNT = 0.8
 # An outcome of the pass after this one is of use only if that begins before its news is here.
@@ -32,12 +33,16 @@ class Want(NamedTuple):
 class Tree:
     def __init__(self, text: list[int]) -> None:
         self.text = text
-        self.is_awaited = False
+        self._wanted = 0
         self._digest = digest_of(text)
         self._line: Path = ()
         self._chances: Sequence[float] = ()
         self._rankings: dict[Path, Ranking] = {}
         self._unsent: set[Path] = set()
+
+    @property
+    def is_awaited(self) -> bool:
+        return self._wanted > 0
 
     @property
     def has_news(self) -> bool:
@@ -51,9 +56,9 @@ class Tree:
             self._rankings = {path[count:]: its for path, its in rankings if path[:count] == gained}
             self._unsent = {path[count:] for path in self._unsent if path[:count] == gained}
 
-    def expect(self, line: Sequence[int], chances: Sequence[float], *, is_awaited: bool) -> None:
-        """If the line's continuation is awaited, nothing else is worth a delay."""
-        self._line, self._chances, self.is_awaited = tuple(line), chances, is_awaited
+    def expect(self, line: Sequence[int], chances: Sequence[float], wanted: int) -> None:
+        """If so many guesses after the line are awaited, nothing else is worth a delay."""
+        self._line, self._chances, self._wanted = tuple(line), chances, wanted
 
     def add(self, path: Path, ranking: Ranking) -> None:
         if path not in self._rankings:
@@ -62,16 +67,15 @@ class Tree:
 
     def wants(self) -> list[Want]:
         line, rankings = self._line, self._rankings
+        if self.is_awaited:
+            return self._awaited()
         frontier: list[tuple[Path, float]] = []
         wants, reach = [], 1.0
         for depth in range(len(line) + 1):
             if (path := line[:depth]) not in rankings:
-                wants.append(Want(1.0 if self.is_awaited else reach, line, len(line) + 1 - depth))
+                wants.append(Want(reach, line, len(line) + 1 - depth))
                 break
-            if self.is_awaited:
-                if depth == len(line):
-                    frontier += self._beyond(path, 1.0)
-            elif depth == len(line):
+            if depth == len(line):
                 frontier += [((*path, token), reach * share) for token, share in rankings[path]]
             else:
                 frontier += self._replacements(depth, reach * (1 - self._chances[depth]))
@@ -99,6 +103,15 @@ class Tree:
                 runs.append(Run(handle, *name, list(tokens), pack_chances(shares)))
         return runs
 
+    def _awaited(self) -> list[Want]:
+        path = self._line
+        for _ in range(self._wanted):
+            if path not in self._rankings:
+                known = sum(path[:depth] in self._rankings for depth in range(len(path)))
+                return [Want(_AWAITED_WORTH, path, len(path) + 1 - known)]
+            path = (*path, self._rankings[path][0][0])
+        return []
+
     def _replacements(self, depth: int, rejection: float) -> Iterator[tuple[Path, float]]:
         path, drafted = self._line[:depth], self._line[depth]
         ranking = self._rankings[path]
@@ -110,6 +123,5 @@ class Tree:
     def _beyond(self, path: Path, worth: float) -> Iterator[tuple[Path, float]]:
         (best, best_share), *others = self._rankings[path]
         yield (*path, best), worth * best_share * _DEPTH_DISCOUNT
-        if not self.is_awaited:
-            for token, share in others:
-                yield (*path, token), worth * share * _LATER_BRANCH_DISCOUNT
+        for token, share in others:
+            yield (*path, token), worth * share * _LATER_BRANCH_DISCOUNT

@@ -31,8 +31,8 @@ class Planner(Protocol):
 
     def worth_waiting(
         self, batch: Batch, forecasts: Mapping[Proposal, Forecast]
-    ) -> tuple[list[Proposal], float]:
-        """The proposals whose remote guesses repay a wait, and the longest that they would."""
+    ) -> tuple[dict[Proposal, int], float]:
+        """How many remote guesses for each proposal repay a wait, and the longest wait."""
 
     def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
         """The open proposals that get a draft step, again after each step until drafting ends."""
@@ -51,8 +51,8 @@ class FixedPlanner:
 
     def worth_waiting(
         self, batch: Batch, forecasts: Mapping[Proposal, Forecast]
-    ) -> tuple[list[Proposal], float]:
-        return [], 0.0
+    ) -> tuple[dict[Proposal, int], float]:
+        return {}, 0.0
 
     def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
         while True:
@@ -90,7 +90,7 @@ class CostPlanner:
 
     def worth_waiting(
         self, batch: Batch, forecasts: Mapping[Proposal, Forecast]
-    ) -> tuple[list[Proposal], float]:
+    ) -> tuple[dict[Proposal, int], float]:
         """Compares verifying what there is with waiting until each of the coming guesses is due."""
         proposals, prices = batch.proposals, self._prices(batch)
         coming = [forecasts.get(proposal, _NOTHING_COMING) for proposal in proposals]
@@ -105,7 +105,10 @@ class CostPlanner:
         best = int((plans.gains - prices.rate * np.maximum(moments, 0)).argmax())
         is_used = (due <= moments[best]) & (np.arange(due.shape[1]) < plans.counts(best)[:, None])
         patience = float(plans.gains[best] - plans.gains[0]) / prices.rate
-        return [proposals[index] for index in np.flatnonzero(is_used.any(axis=1))], patience
+        wanted = np.where(is_used, steps, 0).max(axis=1).tolist()
+        return {
+            p: int(count) for p, count in zip(proposals, wanted, strict=True) if count
+        }, patience
 
     def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
         if not (self._model and self._probe):

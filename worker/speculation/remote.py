@@ -12,6 +12,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from common.drafts import (
     LEASE_SECONDS,
     Answer,
@@ -79,6 +81,7 @@ class _Assignment:
     last_length: int = 0
     # While the worker waits: the text whose guess the drafter will send next, and when.
     awaited: _Text | None = None
+    asked_until: int = 0  # the length at which it will stop
     expected_at: float = 0.0
 
 
@@ -132,25 +135,22 @@ class RemoteDrafters:
         if not assignment or assignment.peer.is_late or assignment.reach < assignment.last_length:
             return None
         peer = assignment.peer
-        if assignment.awaited == _head(assignment, proposal):
-            first = max(assignment.expected_at - self._clock(), 0.0)
-        else:
-            copies = sum(not guess.is_remote for guess in proposal.guesses[: proposal.head])
-            first = peer.seconds_to_guess(copies)
-        return Forecast(peer.hit_rate, first, peer.step_seconds)
+        return Forecast(
+            peer.hit_rate, self._seconds_to_guess(assignment, proposal), peer.step_seconds
+        )
 
-    def wait(self, forecasts: Mapping[Proposal, Forecast], patience: float) -> list[Proposal]:
-        """Asks for these proposals' next guesses. Returns those that have one, as soon as any has,
-        or none if that takes too long."""
+    def wait(self, wanted: Mapping[Proposal, int], patience: float) -> list[Proposal]:
+        """Asks for so many more guesses for each proposal. Returns those that have their next one,
+        as soon as any has, or none if that takes too long."""
         start = self._clock()
-        awaited = {proposal: self._assignments[proposal.slot] for proposal in forecasts}
+        awaited = {proposal: self._assignments[proposal.slot] for proposal in wanted}
         notes = defaultdict[Peer, list[Note]](list)
         for proposal, assignment in awaited.items():
             if assignment.awaited != (head := _head(assignment, proposal)):
-                assignment.awaited = head
-                assignment.expected_at = start + forecasts[proposal].first_seconds
+                assignment.expected_at = start + self._seconds_to_guess(assignment, proposal)
+                assignment.awaited, assignment.asked_until = head, head.length + wanted[proposal]
                 progress = _progress(proposal.slot, assignment, proposal, proposal.head)
-                notes[assignment.peer].append(progress)
+                notes[assignment.peer].append(replace(progress, wanted=wanted[proposal]))
         for peer, its_notes in notes.items():
             self._send(peer, its_notes)
 
@@ -171,7 +171,8 @@ class RemoteDrafters:
         for proposal in served:
             assignment = awaited[proposal]
             line = [guess.token for guess in self.guesses(proposal.slot, proposal.head_tokens)]
-            assignment.awaited = _head(assignment, proposal).then(line)
+            end = _head(assignment, proposal).then(line)
+            assignment.awaited = end if end.length < assignment.asked_until else None
             assignment.expected_at = now + assignment.peer.step_seconds
         return served
 
@@ -201,6 +202,12 @@ class RemoteDrafters:
     def _heeded(self, slot: Slot) -> _Assignment | None:
         assignment = self._assignments.get(slot)
         return None if assignment is None or assignment.peer.is_useless else assignment
+
+    def _seconds_to_guess(self, assignment: _Assignment, proposal: Proposal) -> float:
+        if assignment.awaited == _head(assignment, proposal):
+            return max(assignment.expected_at - self._clock(), 0.0)
+        copies = sum(not guess.is_remote for guess in proposal.guesses[: proposal.head])
+        return assignment.peer.seconds_to_guess(copies)
 
     def _advance(self, slot: Slot, assignment: _Assignment) -> None:
         """Every guess that the text has passed is judged, whether or not it was used."""
@@ -249,7 +256,7 @@ class RemoteDrafters:
         for slot in [slot for slot, each in self._assignments.items() if each.peer is peer]:
             self._take_back(slot)
 
-    def _send(self, peer: Peer, notes: list[Note], due_ms: int | None = None) -> None:
+    def _send(self, peer: Peer, notes: list[Note], due_ms: int = 0) -> None:
         self._post.send(peer.report.name, Letter(self._post.worker, self._clock(), notes, due_ms))
 
     def _receive(self, seconds: float) -> None:

@@ -100,8 +100,8 @@ class Speculator:
         """Returns the seconds that it took."""
         start = self._clock()
         while forecasts := dict(self._forecasts(remote, batch.proposals)):
-            awaited, patience = self._planner.worth_waiting(batch, forecasts)
-            if not (awaited and remote.wait({p: forecasts[p] for p in awaited}, patience)):
+            wanted, patience = self._planner.worth_waiting(batch, forecasts)
+            if not (wanted and remote.wait(wanted, patience)):
                 break
             for proposal in filter(remote.has_guess, forecasts):
                 del proposal.guesses[proposal.head :], proposal.survival[proposal.head :]

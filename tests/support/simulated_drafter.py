@@ -1,0 +1,103 @@
+"""Remote drafters on a fake clock: real engines and messages, and a network that takes time."""
+
+from collections import deque
+
+from common.drafts import BEAT_SECONDS, pack, read_from_drafter, read_letter
+from tests.support.scripted import SIZE, FakeClock, Rig, ScriptedModel, draft_cost
+from worker.drafter.engine import DraftEngine
+from worker.kv.cache import PrefixCache
+from worker.kv.pool import KvPool
+from worker.speculation.remote import Arrival
+
+CARD = "card"
+_TICK = 0.0005
+
+
+def draft_engine(model, name="drafter", slots=8):
+    return DraftEngine(name, "small", PrefixCache(KvPool(model, model.curve, model.clock)), slots)
+
+
+class SimulatedDrafter:
+    """It has a clock of its own, which is brought up to the worker's whenever that looks."""
+
+    def __init__(self, script, name, now, *, delay=0.001, slots=8, cost=draft_cost, **options):
+        self.clock = FakeClock()
+        self.clock.now = now
+        self.model = ScriptedModel(script, cost=cost, clock=self.clock, **options)
+        self.engine = draft_engine(self.model, name, slots)
+        self.delay = delay  # each way
+        self.is_frozen = False
+        self.tamper = lambda message: message
+        self.letters, self.messages = deque(), deque()  # with the times at which they arrive
+        self._next_beat = now
+
+    def run_until(self, time):
+        clock, engine = self.clock, self.engine
+        while clock.now < time and not self.is_frozen:
+            while self.letters and self.letters[0][0] <= clock.now:
+                engine.read(read_letter(self.letters.popleft()[1]))
+            if clock.now >= self._next_beat:
+                self._next_beat = clock.now + BEAT_SECONDS
+                self._send(engine.report([CARD], {}, 2 * self.delay))
+            is_busy = engine.step()
+            for _, answer in engine.take_answers():
+                self._send(answer)
+            if not is_busy:
+                clock.now = min(time, self.letters[0][0] if self.letters else time, self._next_beat)
+        clock.now = max(clock.now, time)
+
+    def _send(self, message):
+        self.messages.append((self.clock.now + self.delay, pack(self.tamper(message))))
+
+
+class SimulatedPost:
+    worker = "worker"
+
+    def __init__(self, clock):
+        self.clock = clock
+        self.drafters = {}
+        self.sent = []
+        self.carried_bytes = self.carried_messages = 0
+        self.is_lost = lambda letter: False
+
+    def send(self, name, letter):
+        self.sent.append(letter)
+        self.carried_bytes += len(pack(letter))
+        self.carried_messages += 1
+        if (drafter := self.drafters.get(name)) and not self.is_lost(letter):
+            drafter.letters.append((self.clock.now + drafter.delay, pack(letter)))
+
+    def receive(self, seconds):
+        deadline, arrivals = self.clock.now + seconds, []
+        while True:
+            for drafter in self.drafters.values():
+                drafter.run_until(self.clock.now)
+                while drafter.messages and drafter.messages[0][0] <= self.clock.now:
+                    time, data = drafter.messages.popleft()
+                    self.carried_bytes += len(data)
+                    self.carried_messages += 1
+                    if message := read_from_drafter(data):
+                        arrivals.append(Arrival(time, message))
+            if arrivals or self.clock.now >= deadline:
+                return arrivals
+            self.clock.now = min(self.clock.now + _TICK, deadline)
+
+
+class RemoteRig(Rig):
+    """A worker under `auto`, to which drafters can be added."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **{"speculate": "auto"} | options)
+        self.post = SimulatedPost(self.clock)
+        self.engine.use_remote_drafters(self.post, CARD)
+
+    def add(self, script, name="drafter", size=SIZE, **options):
+        drafter = SimulatedDrafter(script, name, self.clock.now, size=size, **options)
+        self.post.drafters[name] = drafter
+        self.idle(0.5 + drafter.delay)
+        return drafter
+
+    def idle(self, seconds):
+        self.clock.now += seconds
+        for drafter in self.post.drafters.values():
+            drafter.run_until(self.clock.now)
