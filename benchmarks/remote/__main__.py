@@ -48,9 +48,12 @@ def main() -> None:
         for name in cables:
             fleet = client.fleet_at(urls[name])
             assert fleet is not None
-            # A drafter beats while the other servers have their turns, too.
+            # A drafter also beats during prompts, and while the other servers have their turns.
             idle_rate = (before[name] - at_rest[name]) / _IDLE_SECONDS
-            idle_bytes = idle_rate * (elapsed - fleet.total("step_seconds_sum"))
+            decoding = min(
+                map(fleet.total, ("step_seconds_sum", "request_decode_time_seconds_sum"))
+            )
+            idle_bytes = idle_rate * (elapsed - decoding)
             print(f"{name}: {_describe(fleet, after[name] - before[name] - idle_bytes)}")
 
 
