@@ -28,6 +28,7 @@ class ModelCard(Message, frozen=True, kw_only=True):
     chat_template: str | None
     recommended_sampling: dict[str, int | float]
     header: bytes
+    tool_template: str | None = None  # some models have one apart, for requests with tools
 
     @classmethod
     def of(cls, name: str, header: GgufHeader, context_limit: int) -> "ModelCard":
@@ -46,6 +47,7 @@ class ModelCard(Message, frozen=True, kw_only=True):
                 if key in header.entries
             },
             header=header.to_bytes(),
+            tool_template=header.get("tokenizer.chat_template.tool_use"),
         )
 
     def pack(self) -> tuple[str, bytes]:

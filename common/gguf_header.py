@@ -133,6 +133,11 @@ class GgufHeader:
                 stored = struct.pack(f"<IIQ{len(value)}i", *kinds, len(value), *value)
         return GgufHeader({**self.entries, key: stored})
 
+    def without_leading_space(self) -> "GgufHeader":
+        """Its SentencePiece tokenizer takes a text as it is."""
+        header = self.with_value("tokenizer.ggml.add_space_prefix", False)
+        return header.with_value(PREPEND_SCHEME_KEY, "never")
+
     def to_bytes(self) -> bytes:
         """A GGUF file with no tensors, which llama.cpp loads as a vocabulary."""
         # With the `split.*` keys, llama.cpp would look for the model's other files.

@@ -10,11 +10,20 @@ from typing import Literal
 import msgspec
 
 PROTOCOL_VERSION = 1
+# Of a job that a worker of release 0.1 would get wrong by ignoring fields. It refuses the job.
+EXTENDED_JOB_VERSION = 2
+
+# The marks of reasoning and tool calls. Where a model has them as control tokens, they add nothing
+# to a reply's text, unless its job shows them.
+TAGS = (
+    *("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"),
+    *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>"),
+)
 
 FinishReason = Literal["stop", "length", "abort"]
-DrafterName = Literal["draft_model", "lookup", "prediction", "remote_drafter"]
+DrafterName = Literal["draft_model", "lookup", "prediction", "remote_drafter", "grammar"]
 Origin = Literal["target"] | DrafterName
-_NEAREST_OLD_ORIGIN: dict[Origin, Origin] = {"remote_drafter": "draft_model"}
+_NEAREST_OLD_ORIGIN: dict[Origin, Origin] = {"remote_drafter": "draft_model", "grammar": "lookup"}
 SlotState = Literal["idle", "prompt", "decode", "paused"]
 FailureCode = Literal[
     "worker_lost",
@@ -23,6 +32,7 @@ FailureCode = Literal[
     "queue_timeout",
     "request_lost",
     "context_length_exceeded",
+    "invalid_grammar",
 ]
 
 
@@ -61,6 +71,12 @@ class Job(Message, frozen=True, kw_only=True):
     # Jobs of one scope share cached prompts. With None, it neither uses the cache nor adds to it.
     cache_scope: str | None = ""
     is_background: bool = False
+    family: str | None = None  # the id of its request's first job with this prompt
+    grammar: str | None = None  # as llguidance takes it
+    shows_tags: bool = False
+    logprobs: int | None = None  # how many of the likeliest tokens to name beside each one
+    least_indent: int = 0  # the reply ends before a later line with less
+    soft_seconds: float | None = None  # so long after its first token, a reply with a line ends
 
 
 class Timings(msgspec.Struct, frozen=True, kw_only=True):
@@ -90,6 +106,13 @@ class TokenOrigin(msgspec.Struct, frozen=True, omit_defaults=True):
         return cls(nearest, text, origin) if nearest else cls(origin, text)
 
 
+class Logprob(msgspec.Struct, frozen=True, array_like=True):
+    id: int
+    piece: bytes
+    logprob: float
+    top: list["Logprob"]
+
+
 class Tokens(Message, frozen=True, tag="tokens"):
     """What one step added to a reply. The text lags while a stop string or character is open."""
 
@@ -97,12 +120,14 @@ class Tokens(Message, frozen=True, tag="tokens"):
     text: str
     origins: list[TokenOrigin] = []  # if the job asks; their texts add up to `text`
     digest: int | None = None  # of the reply's text up to here
+    logprobs: list[Logprob] | None = None  # if the job asks; an end token has none
 
 
 class Finished(Message, frozen=True, tag="finished"):
     reason: FinishReason
     timings: Timings = Timings()
     digest: int | None = None  # of the whole text
+    stop: str | None = None  # the stop string that ended it
 
 
 class Failed(Message, frozen=True, tag="failed"):

@@ -8,6 +8,7 @@ import logging
 import os
 import tempfile
 from collections import deque
+from typing import NamedTuple
 
 import llama_cpp
 
@@ -15,6 +16,8 @@ from common.errors import SetupError
 from common.gguf_header import GgufHeader
 
 _GGML_LOG_ERROR = 4  # ggml.h has DEBUG, INFO, WARN and ERROR as 1 to 4
+
+_FIM = ("pre", "suf", "mid", "rep", "sep")
 
 _log = logging.getLogger("llama.cpp")
 _errors: deque[str] = deque(maxlen=8)
@@ -39,6 +42,16 @@ def take_llama_error() -> str:
     return " ".join(cause.split(": ", 1)[-1].split())
 
 
+class FimTokens(NamedTuple):
+    """Those for filling in the middle, as far as a model has them."""
+
+    prefix: int | None
+    suffix: int | None
+    middle: int | None
+    repository: int | None
+    file: int | None
+
+
 class Vocabulary:
     """Lives as long as its process: the native memory is never freed."""
 
@@ -56,6 +69,9 @@ class Vocabulary:
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.bos = self._existing(llama_cpp.llama_vocab_bos(vocab))
         self.eos = self._existing(llama_cpp.llama_vocab_eos(vocab))
+        self.fim = FimTokens(
+            *(self._existing(getattr(llama_cpp, f"llama_vocab_fim_{name}")(vocab)) for name in _FIM)
+        )
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(vocab)
         self.end_tokens = frozenset(
             token for token in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, token)
@@ -72,13 +88,15 @@ class Vocabulary:
         spelling: bytes = llama_cpp.llama_vocab_get_text(self._vocab, token)
         return spelling.decode(errors="replace")
 
-    def piece(self, token: int) -> bytes:
-        """What the token adds to a reply: part of a character, maybe, and nothing if it is a
-        control token."""
+    def piece(self, token: int, *, shows_control: bool = False) -> bytes:
+        """What the token adds to a reply: part of a character, maybe, and as a rule nothing if it
+        is a control token."""
         size = 64
         while True:
             buffer = ctypes.create_string_buffer(size)
-            written = llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, False)
+            written = llama_cpp.llama_token_to_piece(
+                self._vocab, token, buffer, size, 0, shows_control
+            )
             if written >= 0:
                 return buffer.raw[:written]
             size = -written

@@ -31,6 +31,11 @@ def over_limit(caller: Caller) -> RequestError:
     )
 
 
+def too_many_choices(caller: Caller) -> RequestError:
+    message = f"This key may have {caller.limit} open requests, and each choice counts as one."
+    return RequestError(message, param="n")
+
+
 @dataclass
 class _Share:
     requests: int = 0

@@ -1,4 +1,4 @@
-"""The Starlette application: all routes, and one shape for every error."""
+"""The Starlette application: all routes, and one way out for every error."""
 
 import logging
 
@@ -13,10 +13,18 @@ from starlette.types import ASGIApp
 
 from common.errors import RequestError
 from gateway.control import ControlRoutes
-from gateway.dialects.openai import OpenAiRoutes
-from gateway.dialects.openai_replies import FORMS, error_body
+from gateway.dialects.anthropic import replies as anthropic
+from gateway.dialects.anthropic.routes import PATH as ANTHROPIC_PATH
+from gateway.dialects.anthropic.routes import AnthropicRoutes
+from gateway.dialects.llama import replies as llama
+from gateway.dialects.llama.routes import LlamaRoutes
+from gateway.dialects.openai import replies as openai
+from gateway.dialects.openai.routes import OpenAiRoutes
+from gateway.dialects.responses import replies as responses
+from gateway.dialects.responses.routes import ResponsesRoutes
 from gateway.guard import Guard
 from gateway.http import JsonResponse
+from gateway.operations import describe, get
 from gateway.page import page_routes
 from gateway.relay import redis_unavailable
 from gateway.request_log import log_refusal
@@ -39,16 +47,24 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
         elif request.method == "POST":  # probes and polls would drown the rest
             service.metrics.refusals.labels(error.status).inc()
             log_refusal(request.scope["path"], error)
-        return JsonResponse(error_body(error), error.status, headers)
+        dialect = anthropic if request.scope["path"].startswith(ANTHROPIC_PATH) else openai
+        return JsonResponse(dialect.error_body(error), error.status, headers)
+
+    async def openapi(request: Request) -> Response:
+        return JsonResponse(description)
 
     handled = (RequestError, HTTPException, RedisError, ClientDisconnect, Exception)
     access = service.config.access
-    parts = (OpenAiRoutes(service), RequestRoutes(service, FORMS), ControlRoutes(service))
+    forms = openai.FORMS | responses.FORMS | anthropic.FORMS | llama.FORMS
+    dialects = (OpenAiRoutes, ResponsesRoutes, AnthropicRoutes, LlamaRoutes)
+    operations = [route for dialect in dialects for route in dialect(service).routes]
+    operations += RequestRoutes(service, forms).routes + ControlRoutes(service).routes
+    description = describe(operations)
     guard = Middleware(
         Guard, access=access, keys=service.keys, is_loopback=is_loopback, refuse=respond
     )
     app = Starlette(
-        routes=[*(route for part in parts for route in part.routes), *page_routes()],
+        routes=[*operations, get("/openapi.json", openapi), *page_routes()],
         middleware=[guard],
         exception_handlers=dict.fromkeys(handled, respond),
     )

@@ -26,6 +26,7 @@ class Limits:
     redis_patience: float
     drain: float
     retention: float
+    storing: float
 
 
 @dataclass(frozen=True, kw_only=True)

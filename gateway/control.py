@@ -4,10 +4,10 @@ import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from gateway.fleet_metrics import FleetCollector
 from gateway.http import JsonResponse
+from gateway.operations import get
 from gateway.service import Service
 
 
@@ -16,14 +16,16 @@ class ControlRoutes:
         self._service = service
         self._broker = service.broker
         self.routes = [
-            Route("/slots", self._slots),
-            Route("/health", self._health),
-            Route("/livez", self._live),
-            Route("/metrics", self._metrics),
-            Route("/metrics/fleet", self._fleet_metrics),
+            get("/slots", self._slots),
+            get("/health", self._health),
+            get("/v1/health", self._health),
+            get("/livez", self._live),
+            get("/metrics", self._metrics),
+            get("/metrics/fleet", self._fleet_metrics),
         ]
 
     async def _slots(self, request: Request) -> Response:
+        """Every slot of the fleet"""
         fleet = await self._broker.fleet()
         return JsonResponse(
             [
@@ -36,6 +38,7 @@ class ControlRoutes:
         )
 
     async def _health(self, request: Request) -> Response:
+        """Whether a request could be served"""
         self._service.refuse_if_draining()
         catalog = self._service.catalog
         if not await catalog.refresh():
@@ -44,13 +47,16 @@ class ControlRoutes:
         return JsonResponse({"status": "ok"})
 
     async def _live(self, request: Request) -> Response:
+        """Whether the process lives"""
         return JsonResponse({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:
+        """This gateway's Prometheus metrics"""
         metrics = self._service.metrics
         metrics.expect(self._service.catalog.names)
         return Response(metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _fleet_metrics(self, request: Request) -> Response:
+        """The fleet's Prometheus metrics"""
         fleet = await self._broker.fleet(with_metrics=True)
         return Response(generate_latest(FleetCollector(fleet)), media_type=CONTENT_TYPE_PLAIN_0_0_4)

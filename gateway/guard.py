@@ -14,7 +14,7 @@ from common.errors import RequestError
 from gateway.config import Access
 from gateway.keys import Caller, KeyRing, digest_of
 
-_OPEN_PATHS = ("/", "/health", "/livez", "/page")
+_OPEN_PATHS = ("/", "/health", "/v1/health", "/livez", "/page", "/openapi.json")
 
 
 def caller_of(request: Request) -> Caller:

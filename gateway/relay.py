@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import anyio
@@ -39,7 +39,8 @@ class Mailbox:
     """One reader's events, in order and each once. It never blocks the relay, so a slow reader
     delays nobody; the length of a reply bounds it."""
 
-    def __init__(self, request_id: str, reader: str) -> None:
+    def __init__(self, request_id: str, reader: str, changed: asyncio.Event) -> None:
+        """The mailboxes of one reply's choices share `changed`."""
         self.request_id = request_id
         self.reader = reader
         self.last_number = 0
@@ -48,7 +49,7 @@ class Mailbox:
         self.has_ending = False  # from Redis
         self.error: RequestError | None = None  # from this gateway
         self._events = deque[Event]()
-        self._changed = asyncio.Event()
+        self.changed = changed
 
     @property
     def is_closed(self) -> bool:
@@ -59,20 +60,31 @@ class Mailbox:
             self.last_number += 1
             self.has_ending = not isinstance(delivery.event, Tokens)
             self._events.append(delivery.event)
-            self._changed.set()
+            self.changed.set()
 
     def fail(self, error: RequestError) -> None:
         if not self.is_closed:
             self.error = error
-            self._changed.set()
+            self.changed.set()
 
-    async def next(self) -> Event:
-        while not self._events:
-            if self.error:
-                raise self.error
-            self._changed.clear()
-            await self._changed.wait()
+    @property
+    def has_news(self) -> bool:
+        return bool(self._events or self.error)
+
+    def take(self) -> Event:
+        if self.error and not self._events:
+            raise self.error
         return self._events.popleft()
+
+
+class Mailboxes(list[Mailbox]):
+    """One reader's, for each choice of a reply."""
+
+    def __init__(self, reader: str) -> None:
+        self._reader, self._changed = reader, asyncio.Event()
+
+    def add(self, request_ids: Iterable[str]) -> None:
+        self.extend(Mailbox(each, self._reader, self._changed) for each in request_ids)
 
 
 class Relay:

@@ -11,7 +11,7 @@ import msgspec
 from common.broker.gateway_side import Priority
 from common.card import ModelCard
 from common.errors import RequestError
-from common.messages import Job, Sampling
+from common.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, Sampling
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
@@ -19,12 +19,64 @@ REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 FALLBACK_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 
+MOST_CHOICES = 64
+
+# As chat templates take it: `role` and `content`, and perhaps `name`, `reasoning_content`,
+# `tool_calls` or `tool_call_id`.
+Message = dict[str, Any]
+
+
+class Tool(msgspec.Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    is_strict: bool = False
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+
+class Tools(msgspec.Struct, frozen=True):
+    all: list[Tool]
+    allowed: list[str] = []  # if not all
+    is_required: bool = False
+    is_parallel: bool = True
+
+
+class Format(msgspec.Struct, frozen=True):
+    """What an answer must match: a JSON schema, unless there is a GBNF grammar."""
+
+    param: str
+    schema: Any = None
+    gbnf: str | None = None
+
+
 class ChatPrompt(msgspec.Struct, frozen=True, tag=True):
-    messages: list[dict[str, str]]  # `role` and `content`, and perhaps `name` or `tool_call_id`
+    messages: list[Message]
+    tools: Tools | None = None
+    variables: dict[str, Any] = {}  # for the template
+    is_continued: bool = False  # the reply goes on with the last message
+    param: str = "messages"
 
 
 class RawPrompt(msgspec.Struct, frozen=True, tag=True):
     text: str
+
+
+class MixedPrompt(msgspec.Struct, frozen=True, tag=True):
+    parts: list[str | int]  # texts and token ids
+
+
+class InfillPrompt(msgspec.Struct, frozen=True, tag=True):
+    prefix: str
+    suffix: str
+    typed: str = ""  # goes after the prefix
+    files: list[tuple[str, str]] | None = None  # names and texts; None for no repository's layout
+    reply_tokens: int = 0  # to leave room for
+    param: str = "suffix"
 
 
 class Prediction(msgspec.Struct, frozen=True, tag=True):
@@ -33,12 +85,20 @@ class Prediction(msgspec.Struct, frozen=True, tag=True):
     text: str
 
 
-Prompt = ChatPrompt | RawPrompt
-Text = Prompt | Prediction
+Prompt = ChatPrompt | RawPrompt | MixedPrompt | InfillPrompt
 
 
-def field_of(text: Text) -> str:
-    return {ChatPrompt: "messages", RawPrompt: "prompt", Prediction: "prediction"}[type(text)]
+def field_of(prompt: Prompt) -> str:
+    return prompt.param if isinstance(prompt, ChatPrompt | InfillPrompt) else "prompt"
+
+
+def default_sampling(card: ModelCard, flags: dict[str, float]) -> dict[str, Any]:
+    return FALLBACK_SAMPLING | card.recommended_sampling | flags
+
+
+def no_such_token(param: str, token: int, vocabulary_size: int) -> RequestError:
+    message = f"`{param}` has token {token}, but ids run from 0 to {vocabulary_size - 1}."
+    return RequestError(message, param=param)
 
 
 def too_long(prompt: Prompt, count: str, limit: int) -> RequestError:
@@ -57,7 +117,13 @@ def request_not_found() -> RequestError:
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
     id: str
-    prompt: Prompt
+    prompts: list[Prompt]
+    n: int = 1  # choices for each prompt
+    format: Format | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to name
+    keeps_reasoning: bool = False  # in the content, tags and all
+    least_indent: int = 0
+    soft_seconds: float | None = None
     model: str | None = None
     sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given
     max_tokens: int | None = None
@@ -68,6 +134,7 @@ class GenerationRequest:
     priority: Priority = "interactive"
     cache_prompt: bool = True
     grace_seconds: float = 0.0  # how long it goes on with no reader
+    retention: float = 0.0  # if it is to be longer than the gateway's
 
     def to_job(
         self,
@@ -75,27 +142,26 @@ class GenerationRequest:
         card: ModelCard,
         defaults: dict[str, float],
         predicted: Sequence[int] = (),
+        grammar: str | None = None,
     ) -> Job:
         """Fills in every default. `defaults` are the gateway's own sampling flags."""
         if not tokens:
-            raise RequestError("The prompt has no tokens.", param=field_of(self.prompt))
+            raise RequestError("The prompt has no tokens.", param=field_of(self.prompts[0]))
         room = card.context_limit - len(tokens)
         if room < 1:
-            raise too_long(self.prompt, str(len(tokens)), card.context_limit)
+            raise too_long(self.prompts[0], str(len(tokens)), card.context_limit)
 
         chosen: dict[str, Any] = {"seed": secrets.randbits(63)}
-        chosen |= FALLBACK_SAMPLING | card.recommended_sampling | defaults | self.sampling
+        chosen |= default_sampling(card, defaults) | self.sampling
         if chosen.get("repeat_last_n") == -1:
             chosen["repeat_last_n"] = card.context_limit
         sampling = Sampling(**chosen)
         for token in (*sampling.logit_bias, *sampling.banned):
             if not 0 <= token < card.vocabulary_size:
-                raise RequestError(
-                    f"`logit_bias` has token {token}, but ids run from 0 to "
-                    f"{card.vocabulary_size - 1}.",
-                    param="logit_bias",
-                )
+                raise no_such_token("logit_bias", token, card.vocabulary_size)
+        is_extended = grammar or self.logprobs is not None or self.least_indent
         return Job(
+            version=EXTENDED_JOB_VERSION if is_extended else PROTOCOL_VERSION,
             id=self.id,
             prompt=tokens,
             max_tokens=min(self.max_tokens or room, room),
@@ -105,4 +171,8 @@ class GenerationRequest:
             prediction=list(predicted),
             token_origins=self.token_origins,
             is_background=self.priority == "background",
+            grammar=grammar,
+            logprobs=self.logprobs,
+            least_indent=self.least_indent,
+            soft_seconds=self.soft_seconds,
         )

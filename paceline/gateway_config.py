@@ -33,5 +33,6 @@ def gateway_config(
             redis_patience=admission.redis_patience,
             drain=drain_seconds,
             retention=admission.retention,
+            storing=admission.store_seconds,
         ),
     )

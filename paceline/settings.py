@@ -147,6 +147,13 @@ class AdmissionSettings:
         "45",
         "how long requests wait for a Redis that is away",
     )
+    store_seconds: float = setting(
+        "--store-seconds",
+        "SECONDS",
+        _seconds,
+        "3600",
+        "how long /v1/responses keeps a conversation, unless it has `store: false`; 0 keeps none",
+    )
     retention: float = setting(
         "--retention",
         "SECONDS",
@@ -216,6 +223,13 @@ class WorkerSettings(DeviceSettings):
     )
     alias: str | None = setting(
         "-a --alias", "NAME", not_empty, None, "the model's name in the API"
+    )
+    chat_template_file: Path | None = setting(
+        "--chat-template-file",
+        "FILE",
+        values.path,
+        None,
+        "a Jinja template, in place of the model's",
     )
     cells: int = setting(
         "-c --ctx-size",

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from common.errors import SetupError
+from common.errors import RequestError, SetupError
 from common.gguf_header import GgufHeader
+from gateway.prompt.template import ChatTemplate
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from paceline.settings import (
@@ -58,6 +59,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     draft_source = parse_reference(draft_text) if draft_text else None
     drafting = _drafting(settings)
     _check(settings)
+    chat_template = _chat_template(settings.chat_template_file)
 
     target = replace(
         _model_config(settings, pull(target_reference, cache), settings.cells, settings.slots),
@@ -76,6 +78,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
         drafting=drafting,
         caching=_caching(settings),
         costs_folder=cache / "costs",
+        chat_template=chat_template,
     )
 
 
@@ -104,6 +107,21 @@ def _model_config(settings: DeviceSettings, path: Path, cells: int, sequences: i
         devices=settings.devices,
         tensor_split=settings.tensor_split,
     )
+
+
+def _chat_template(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        source = path.read_text(encoding="utf-8-sig")
+        ChatTemplate(source, "", "")
+    except OSError as error:
+        raise SetupError(f"cannot read the chat template {path}: {error.strerror}") from None
+    except (UnicodeDecodeError, RequestError) as error:
+        raise SetupError(f"cannot use {path}: {error}") from None
+    if not source.strip():
+        raise SetupError(f"the chat template {path} is empty")
+    return source
 
 
 def _caching(settings: WorkerSettings) -> Caching:

@@ -39,7 +39,8 @@ class Allotment:
             paused[-1].was_paused = True
         for slot in ranked:
             # None overtakes one that lacks cells, so a long one cannot starve.
-            if slot.sequence is None and not self._follows(slot) and not self._start(slot, slots):
+            is_ready = slot.sequence is None and slot.compiling is None and not self._follows(slot)
+            if is_ready and not self._start(slot, slots):
                 break
         return paused
 

@@ -65,3 +65,4 @@ class WorkerConfig:
     drafting: Drafting | None  # None for no speculation
     caching: Caching
     costs_folder: Path
+    chat_template: str | None = None  # in place of the model's own

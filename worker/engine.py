@@ -4,6 +4,7 @@ The engine does no I/O and starts no thread. It takes jobs and cancels, and give
 """
 
 from collections.abc import Sequence
+from concurrent import futures
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from common.messages import (
     Failed,
     Finished,
     Job,
+    Logprob,
     Origin,
     SlotReport,
     Timings,
@@ -27,16 +29,18 @@ from worker.costs import Clock
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed
 from worker.metrics import WorkerMetrics
-from worker.model import Logits
 from worker.slot import Lexicon, Slot
 from worker.speculation.proposal import Guess
 from worker.speculation.remote import Post, RemoteDrafters
 from worker.speculation.speculator import Speculator
+from worker.verify import Verdict, grammar_failure, verify
 
 _NO_CACHING = Caching()
 # Beside a prompt, drafts get at most this share of a pass's rows.
 _DRAFT_SHARE = 0.125
 _DURATION_TRACKING = 0.1
+# Most grammars compile within this, and so miss no step. Others go on beside the steps.
+_COMPILING_SECONDS = 0.003
 
 
 class Engine:
@@ -95,7 +99,10 @@ class Engine:
         index = min(set(range(self._slot_count)) - {slot.index for slot in self._slots.values()})
         slot = self._slots[job.id] = Slot(index, job, self._lexicon, self._clock())
         if slot.finish_reason:  # a reply that was taken over may fill this pool already
-            self._end(slot, Finished(slot.finish_reason, self._timings(slot)))
+            self._finish(slot)
+        elif job.grammar is not None and self._lexicon.grammars:
+            slot.compiling = self._lexicon.grammars.compile(job.grammar, job.written)
+            self._take_grammars([slot], _COMPILING_SECONDS)
         self._share_cells()
 
     def cancel(self, request_id: str) -> None:
@@ -104,8 +111,15 @@ class Engine:
             self._share_cells()
 
     def step(self) -> None:
+        if compiling := [slot for slot in self._slots.values() if slot.compiling]:
+            is_busy = any(slot.sequence for slot in self._slots.values())
+            self._take_grammars(compiling, 0.0 if is_busy else _COMPILING_SECONDS)
+            self._share_cells()
+        if running := [slot for slot in self._slots.values() if slot.sequence]:
+            self._step(running)
+
+    def _step(self, running: list[Slot]) -> None:
         start = self._clock()
-        running = [slot for slot in self._slots.values() if slot.sequence]
         self._allotment.prepare(running)
         if self._speculator:
             self._speculator.begin_step()
@@ -131,14 +145,14 @@ class Engine:
 
         # Reading logits empties the CPU's cache, so all of that comes before the bookkeeping.
         verdicts = {
-            slot: _verify(slot, rows, drafts.get(slot, []))
+            slot: verify(slot, rows, drafts.get(slot, []))
             for slot, rows in zip(feeds, logits, strict=True)
         }
         gained = 0
         for slot, verdict in verdicts.items():
             if isinstance(verdict, Failed):
                 self._end(slot, verdict)
-            elif verdict:
+            elif verdict.picks:
                 gained += self._commit(slot, verdict, drafts.get(slot, []))
         self._share_cells()
 
@@ -173,6 +187,18 @@ class Engine:
         turnover = self._usual_seconds / self._slot_count
         return Advert(self._cache.marks(), self._target.reading_costs.row_seconds, turnover)
 
+    def _take_grammars(self, slots: list[Slot], seconds: float) -> None:
+        compiling = {slot.compiling: slot for slot in slots if slot.compiling}
+        for done in futures.wait(compiling, seconds, futures.FIRST_COMPLETED).done:
+            slot = compiling[done]
+            slot.compiling = None
+            if error := done.exception():
+                self._end(slot, grammar_failure(error))
+            else:
+                slot.constrain(done.result())
+                if slot.finish_reason:
+                    self._finish(slot)
+
     def _draft(
         self, decoding: list[Slot], reading: list[Slot], rows: int
     ) -> dict[Slot, list[Guess]]:
@@ -194,10 +220,10 @@ class Engine:
             room = min(room, max(rows - streams - prompt_rows, int(_DRAFT_SHARE * prompt_rows)))
         return self._speculator.propose(decoding, room, prompt_rows, len(running))
 
-    def _commit(self, slot: Slot, picks: list[int], draft: list[Guess]) -> int:
+    def _commit(self, slot: Slot, verdict: Verdict, draft: list[Guess]) -> int:
         """Returns how many tokens the reply gained."""
         known, texts, accepted = len(slot.tokens), [], 0
-        for token, guess in zip(picks, [*draft, None], strict=False):
+        for token, guess in zip(verdict.picks, [*draft, None], strict=False):
             texts.append(slot.append(token))
             accepted += guess is not None and guess.token == token
             if slot.finish_reason:
@@ -211,24 +237,35 @@ class Engine:
             self.metrics.count_draft(drafters, accepted)
             slot.proposed.update(drafters)
             slot.accepted.update(drafters[:accepted])
-        if slot.first_token_at is None:
-            slot.first_token_at = self._clock()
-        self._emit(slot, slot.tokens[known:], texts, drafters[:accepted])
+        slot.note_time(self._clock())
+        logprobs = verdict.logprobs[: len(texts)] or None
+        self._emit(slot, slot.tokens[known:], texts, drafters[:accepted], logprobs)
         if slot.finish_reason:
-            self._end(slot, Finished(slot.finish_reason, self._timings(slot)))
+            self._finish(slot)
         return len(texts)
 
     def _emit(
-        self, slot: Slot, ids: list[int], texts: list[str], drafters: Sequence[Origin] = ()
+        self,
+        slot: Slot,
+        ids: list[int],
+        texts: list[str],
+        drafters: Sequence[Origin] = (),
+        logprobs: list[Logprob] | None = None,
     ) -> None:
         """`drafters` proposed the first tokens. One more may follow, which is the target's own."""
         origins = []
         if slot.job.token_origins:
             origins = list(map(TokenOrigin.of, [*drafters, "target"], texts))
-        self._events.append((slot.job.id, Tokens(ids, "".join(texts), origins)))
+        self._events.append((slot.job.id, Tokens(ids, "".join(texts), origins, logprobs=logprobs)))
+
+    def _finish(self, slot: Slot) -> None:
+        assert slot.finish_reason is not None
+        self._end(slot, Finished(slot.finish_reason, self._timings(slot), stop=slot.text.stop))
 
     def _end(self, slot: Slot, ending: Ending) -> None:
         """The one exit from a slot."""
+        if slot.compiling:
+            slot.compiling.cancel()
         self._allotment.release(slot, is_sound=isinstance(ending, Finished))
         self._stop_drafting(slot)
         self.metrics.cached.inc(slot.cached)
@@ -274,25 +311,13 @@ class Engine:
             return Failed("context_length_exceeded", f"The prompt has {counts}, reply included.")
         if not job.prompt or job.max_tokens < 1 or "" in job.stop:
             return Failed("worker_error", "The job has an empty prompt, reply or stop string.")
+        if job.grammar is not None and not (self._lexicon.grammars and job.shows_tags):
+            return Failed("worker_error", "The job has a grammar that this worker cannot follow.")
         ids = [*job.prompt, *job.written, *job.prediction]
         ids += [*job.sampling.logit_bias, *job.sampling.banned]
         if min(ids) < 0 or max(ids) >= model.vocabulary_size:
             return Failed("worker_error", "The job has a token id outside the vocabulary.")
         return None
-
-
-def _verify(slot: Slot, rows: Logits, draft: list[Guess]) -> list[int] | Failed:
-    """Accept if equal. Each row gives the target's own token; the next row is valid only if the
-    draft held that same token. So the reply never depends on what was drafted."""
-    picks: list[int] = []
-    for row, guess in zip(rows, [*draft, None], strict=False):
-        try:
-            picks.append(slot.sampler.pick(row, slot.tokens, picks))
-        except ValueError as error:
-            return Failed("worker_error", f"Cannot sample: {error}")
-        if guess is None or guess.token != picks[-1]:
-            break
-    return picks
 
 
 def _feed(slot: Slot, count: int, draft: list[Guess]) -> Feed:

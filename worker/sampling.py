@@ -1,8 +1,8 @@
 """Picks a token from a row of logits, for the target and for a draft model alike.
 
-The order is llama-server's: bias, penalties, top-k, top-p, min-p, and temperature last. The pick
-is the argmax of `logit + temperature * noise`, which with Gumbel noise is an exact sample from
-the softmax. It depends only on the logits and the tokens before, never on earlier calls.
+The order is llama-server's: grammar, bias, penalties, top-k, top-p, min-p, and temperature last.
+The pick is the argmax of `logit + temperature * noise`, which with Gumbel noise is an exact sample
+from the softmax. It depends only on the logits and the tokens before, never on earlier calls.
 """
 
 import math
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from common.messages import Sampling
 from worker.candidates import best_of, top, truncate, winner_of_row
+from worker.grammar import Constraint, GrammarError
 from worker.model import Logits
 from worker.noise import Gumbel, Ids
 
@@ -21,11 +22,13 @@ from worker.noise import Gumbel, Ids
 # greedy, among those whose logits are this near.
 _RIVALS = 32
 _FARTHEST_RIVAL = 10
+_NEVER = np.float32(-np.inf)
 
 
 class Sampler:
     def __init__(self, sampling: Sampling, prompt_length: int, banned: Collection[int] = ()):
         self.sampling = sampling = replace(sampling, banned=[*sampling.banned, *banned])
+        self.constraint: Constraint | None = None
         self._prompt_length = prompt_length
         bias = sampling.logit_bias | dict.fromkeys(sampling.banned, -math.inf)
         self._biased = np.array(list(bias), np.intp)
@@ -38,6 +41,8 @@ class Sampler:
         sampling, logits = self.sampling, self._adjust(logits, tokens, proposed)
         best = best_of(logits)
         if not math.isfinite(logits[best]):
+            if self.constraint:
+                raise GrammarError("every token that it allows here is banned")
             raise ValueError("the model gave no token a finite score")
         if sampling.temperature == 0:
             return best
@@ -94,6 +99,8 @@ class Sampler:
         return rivals, scores
 
     def _adjust(self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int]) -> Logits:
+        if self.constraint:
+            logits = np.where(self.constraint.mask(proposed)[: len(logits)], logits, _NEVER)
         if not (self._biased.size or self._counts_reply or self._checks_recent):
             return logits
         sampling, logits = self.sampling, logits.copy()

@@ -1,10 +1,12 @@
 """A request while a worker holds it."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from common.messages import FinishReason, Job, SlotState
+from worker.grammar import Constraint, Grammars
 from worker.kv.pool import KvSequence
 from worker.kv.reuse import ParkedTail
 from worker.sampling import Sampler
@@ -18,6 +20,8 @@ class Lexicon:
     piece: Callable[[int], bytes]
     end_tokens: frozenset[int]
     suppressed_tokens: frozenset[int] = frozenset()
+    tags: Mapping[int, bytes] = field(default_factory=dict)  # for jobs that show them
+    grammars: Grammars | None = None
 
 
 class Slot:
@@ -28,9 +32,12 @@ class Slot:
         self.tokens = list(job.prompt)
         # None until the pool has room for the request, and again while it is paused.
         self.sequence: KvSequence | None = None
-        # A request that stays out of the cache has a scope of its own, for when it is paused.
+        # A request that stays out of the cache has a scope of its own, for when it is paused,
+        # and to share its prompt among its choices.
         self.is_cached = job.cache_scope is not None
-        self.scope = f"request {job.id}" if job.cache_scope is None else job.cache_scope
+        self.scope = (
+            f"request {job.family or job.id}" if job.cache_scope is None else job.cache_scope
+        )
         self.cached = 0  # tokens that it did not have to read
         self.was_paused = False
         self.leader: Slot | None = None  # is reading its first `led_length` tokens
@@ -40,7 +47,8 @@ class Slot:
         self.steps_passed_over = 0
         banned = lexicon.suppressed_tokens | (lexicon.end_tokens if job.ignore_eos else set())
         self.sampler = Sampler(job.sampling, len(job.prompt), banned)
-        self.text = ReplyText(job.stop)
+        self.text = ReplyText(job.stop, job.least_indent)
+        self.compiling: Future[Constraint] | None = None  # it takes no cells until that is done
         self.finish_reason: FinishReason | None = None
         self.admitted_at = now
         self.first_token_at: float | None = None
@@ -85,7 +93,7 @@ class Slot:
 
     @property
     def state(self) -> SlotState:
-        if self.sequence is None and self.leader is None:
+        if self.sequence is None and self.leader is None and self.compiling is None:
             return "paused"
         return "decode" if self.is_decoding else "prompt"
 
@@ -99,9 +107,28 @@ class Slot:
         if token in self.lexicon.end_tokens:
             self.finish_reason = "stop"
             return ""
-        text = self.text.add(self.lexicon.piece(token))
-        if self.text.stopped:
+        text = self.text.add(self.piece(token))
+        if constraint := self.sampler.constraint:
+            constraint.append(token)
+        if self.text.stop or (constraint and constraint.is_complete):
             self.finish_reason = "stop"
-        elif self.remaining <= 0:
+        elif self.remaining <= 0 or self.text.is_outdented:
             self.finish_reason = "length"
         return text
+
+    def piece(self, token: int) -> bytes:
+        is_shown = self.job.shows_tags and token in self.lexicon.tags
+        return self.lexicon.tags[token] if is_shown else self.lexicon.piece(token)
+
+    def constrain(self, constraint: Constraint) -> None:
+        self.sampler.constraint = constraint
+        if constraint.is_complete:
+            self.finish_reason = "stop"
+
+    def note_time(self, now: float) -> None:
+        """After a step that added to the reply."""
+        if self.first_token_at is None:
+            self.first_token_at = now
+        limit = self.job.soft_seconds
+        if limit and self.text.has_line_break and now - self.first_token_at > limit:
+            self.finish_reason = self.finish_reason or "length"

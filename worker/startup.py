@@ -4,16 +4,21 @@ import functools
 import logging
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
+from common.messages import TAGS
 from common.vocabulary import Vocabulary
 from worker.calibration import COARSE_ROWS, FINE_ROWS, calibrate
 from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
 from worker.costs import CostCurve
 from worker.engine import Engine
+from worker.grammar import Grammars
 from worker.host_memory import available_bytes
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
@@ -28,6 +33,7 @@ RECURRENT = "is recurrent, and cannot take back a rejected token"
 # Unless its size is given, the host tier may have this share of the free memory, up to a most.
 _HOST_SHARE, _MOST_HOST_BYTES = 0.25, 8 * 2**30
 _HOST_RESERVE_BYTES = 2**30  # it never takes the last of it
+_COMPILING_THREADS = 2  # so that one slow grammar holds up no other
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +43,6 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     target = LlamaModel(config.target)
     drafting = _possible_drafting(config.drafting, target.memory.limits)
     draft = drafting and _load_draft(config, target)
-    vocabulary = Vocabulary(header)
     log.info("target: %s", describe_model(config.target, target))
 
     host = _host_tier(config, target)
@@ -56,16 +61,32 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     engine = Engine(
         target=PrefixCache(pool, host),
         speculator=speculator,
-        lexicon=Lexicon(
-            functools.cache(vocabulary.piece), vocabulary.end_tokens, vocabulary.suppressed_tokens
-        ),
+        lexicon=load_lexicon(header),
         slot_count=config.target.sequences,
         clock=time.perf_counter,
         caching=config.caching,
     )
     _explain_caching(config.caching, host, target.memory.limits, engine)
     context_limit = min(target.cells, target.trained_length or target.cells)
-    return engine, ModelCard.of(config.model_name, header, context_limit)
+    card = ModelCard.of(config.model_name, header, context_limit)
+    if config.chat_template is not None:
+        card = structs.replace(card, chat_template=config.chat_template, tool_template=None)
+    return engine, card
+
+
+def load_lexicon(header: GgufHeader) -> Lexicon:
+    vocabulary = Vocabulary(header.without_leading_space())
+    pieces = list(map(vocabulary.piece, range(vocabulary.size)))
+    hidden = (token for token, piece in enumerate(pieces) if not piece)
+    tags = {token: text.encode() for token in hidden if (text := vocabulary.text(token)) in TAGS}
+    grammars = Grammars(
+        [tags.get(token, piece) for token, piece in enumerate(pieces)],
+        vocabulary.end_tokens,
+        functools.partial(vocabulary.tokenize, parse_control=False),
+        ThreadPoolExecutor(_COMPILING_THREADS),
+    )
+    ends, suppressed = vocabulary.end_tokens, vocabulary.suppressed_tokens
+    return Lexicon(pieces.__getitem__, ends, suppressed, tags, grammars)
 
 
 def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | None:

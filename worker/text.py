@@ -4,19 +4,28 @@ may yet turn out to be the start of a stop string."""
 import codecs
 from collections.abc import Sequence
 
+from common.stops import first_stop, open_stop_length
+
 
 class ReplyText:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], least_indent: int = 0) -> None:
+        """The text ends before a later line that is indented by less than `least_indent`."""
         self._stops = stops
+        self._least_indent = least_indent
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
+        self._indent: int | None = None  # of the last line, while it is blank
+        self.stop: str | None = None
+        self.is_outdented = False
+        self.has_line_break = False
 
     def add(self, piece: bytes) -> str:
-        """Returns the text that is now certain. Sets `stopped` at a stop string."""
-        text = self._held + self._decoder.decode(piece)
-        if (start := first_stop(text, self._stops)) is not None:
-            self.stopped, self._held = True, ""
+        """Returns the text that is now certain. Sets `stop` or `is_outdented` where it ends."""
+        new = self._decoder.decode(piece)
+        self.has_line_break |= "\n" in new
+        text = self._held + (self._while_indented(new) if self._least_indent else new)
+        if found := first_stop(text, self._stops):
+            (start, self.stop), self._held = found, ""
             return text[:start]
         certain = len(text) - open_stop_length(text, self._stops)
         self._held = text[certain:]
@@ -27,21 +36,13 @@ class ReplyText:
         held, self._held = self._held, ""
         return held
 
-
-def first_stop(text: str, stops: Sequence[str]) -> int | None:
-    """Where the stop string that is complete first begins. Going by its end makes the answer the
-    same however the text was split into tokens."""
-    matches = [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]
-    return min(matches)[1] if matches else None
-
-
-def open_stop_length(text: str, stops: Sequence[str]) -> int:
-    """The length of the longest end of `text` that a stop string begins with."""
-    longest = 0
-    for stop in stops:
-        start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-        while start >= 0 and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1)
-        if start >= 0:
-            longest = max(longest, len(text) - start)
-    return longest
+    def _while_indented(self, text: str) -> str:
+        for at, character in enumerate(text):
+            if self._indent is not None and character in " \t":
+                self._indent += 1
+            elif self._indent is not None and self._indent < self._least_indent:
+                self.is_outdented = True
+                return text[:at]
+            else:
+                self._indent = 0 if character == "\n" else None
+        return text

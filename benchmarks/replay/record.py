@@ -79,7 +79,7 @@ def main() -> None:
             max_tokens=arguments.max_tokens,
             sampling=Sampling(seed=seed, temperature=arguments.temp, top_k=40),
         )
-        for seed, messages in enumerate(read_workload(arguments.workload))
+        for seed, messages in enumerate(e["messages"] for e in read_workload(arguments.workload))
     ]
     curves = costs(config.target, FINE_ROWS), costs(config.draft, COARSE_ROWS)
     tokens, draft = replies(config, jobs), LlamaModel(replace(config.draft, max_outputs=64))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import secrets
 import time
 from collections import Counter
@@ -40,6 +41,7 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     """How a request is to be treated. It is stored with it, for whichever part acts later."""
 
     view: str = ""  # how its reply is formatted, which means nothing to Redis
+    others: str = ""  # the ids of its further choices, which are requests of their own
     retention: float = scripts.RETENTION_SECONDS
     reader_grace: float = 0.0  # how long it goes on with no reader
     longest_wait: float | None = None  # in the queue
@@ -65,6 +67,7 @@ class RequestRecord(msgspec.Struct, frozen=True):
 
 class Followed(RequestRecord, frozen=True):
     view: str = ""
+    others: str = ""
 
 
 class Reading(NamedTuple):
@@ -121,9 +124,11 @@ class GatewayBroker:
         return answer.decode()  # type: ignore[no-any-return]
 
     async def enqueue(
-        self, job: Job, card: ModelCard, priority: Priority, most_ahead: int
+        self, job: Job, card: ModelCard, priority: Priority, most_ahead: int, view: str = ""
     ) -> float | None:
-        """If the queue is too long, returns the seconds until a place is likely to be free."""
+        """If the queue is too long, returns the seconds until a place is likely to be free.
+        A `view` replaces that of its terms."""
+        family = job.family if job.family != job.id else None
         seconds = await self._run(
             "enqueue",
             *rq_records.job_record(job, card.queue),
@@ -133,6 +138,7 @@ class GatewayBroker:
             prompt_tokens=len(job.prompt),
             stride=_STRIDES[priority],
             most_ahead=most_ahead,
+            **{name: text for name, text in (("view", view), ("family", family)) if text},
         )
         return None if seconds is None else float(seconds)
 
@@ -150,9 +156,9 @@ class GatewayBroker:
     async def cancel(self, request_id: str) -> None:
         await self._run("cancel", id=request_id)
 
-    async def status(self, request_id: str) -> RequestRecord | None:
+    async def status(self, request_id: str) -> Followed | None:
         record = await self._run("status", id=request_id)
-        return msgspec.json.decode(record, type=RequestRecord, strict=False) if record else None
+        return msgspec.json.decode(record, type=Followed, strict=False) if record else None
 
     async def watch(
         self, readings: Sequence[Reading], patience: float
@@ -213,6 +219,14 @@ class GatewayBroker:
     async def card(self, card_id: str) -> ModelCard | None:
         packed = await self._call(lambda: self._client.get(scripts.key("card", card_id)))
         return ModelCard.unpack(packed) if packed else None
+
+    async def store(self, request_id: str, conversation: bytes, seconds: float) -> None:
+        key, milliseconds = scripts.key("conversation", request_id), math.ceil(1000 * seconds)
+        await self._call(lambda: self._client.set(key, conversation, px=milliseconds))
+
+    async def stored(self, request_id: str) -> bytes | None:
+        key = scripts.key("conversation", request_id)
+        return await self._call(lambda: self._client.get(key))  # type: ignore[no-any-return]
 
     async def close(self) -> None:
         await self._client.aclose()

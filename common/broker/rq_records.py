@@ -21,7 +21,7 @@ from rq.utils import utcformat
 from rq.version import VERSION
 from rq.worker_registration import REDIS_WORKER_KEYS, WORKERS_BY_QUEUE_KEY
 
-from common.messages import PROTOCOL_VERSION, Job, encode
+from common.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, encode
 from common.prefixes import marks_of
 
 KEYS = {
@@ -74,7 +74,7 @@ def read_job(data: bytes) -> Job:
         job = _CALL.decode(zlib.decompress(data))[2][0]
     except (zlib.error, msgspec.DecodeError) as error:
         raise ValueError(f"it is not a Paceline job: {error}") from None
-    if job.version != PROTOCOL_VERSION:
+    if job.version not in (PROTOCOL_VERSION, EXTENDED_JOB_VERSION):
         raise ValueError(f"it has protocol version {job.version}, not {PROTOCOL_VERSION}")
     return job
 

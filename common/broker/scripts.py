@@ -10,6 +10,7 @@ from common.messages import PROTOCOL_VERSION, Ending, Failed, Finished, encode
 KEYS = {
     "request": "paceline:request:%s",  # hash: a request's state, owner, readers and counts
     "events": "paceline:events:%s",  # stream: its events, with the ids 1-0, 2-0, ...
+    "conversation": "paceline:conversation:%s",  # what a stored response was asked
     "report": "paceline:worker:%s",  # hash: a worker's report and metrics; exists while it lives
     "marks": "paceline:marks:%s",  # set: the prefixes that a worker has cached
     "card": "paceline:card:%s",  # a packed model card

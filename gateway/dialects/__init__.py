@@ -1,1 +1,2 @@
-"""The APIs that clients speak. Each parses into `GenerationRequest` and formats a `Reply`."""
+"""The APIs that clients speak. Each has `requests`, which parses a body into a `GenerationRequest`,
+`replies`, which formats a `Reply`, and `routes`. The modules here are what they share."""

@@ -6,18 +6,33 @@ template's own, whatever the template does to the text. The swap is undone for t
 """
 
 import itertools
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
+import msgspec
 from gguf import TokenType
 
 from common.card import ModelCard
 from common.errors import RequestError
 from common.gguf_header import PREPEND_SCHEME_KEY, GgufHeader
 from common.vocabulary import Vocabulary
-from gateway.prompt.template import ChatTemplate
-from gateway.request import ChatPrompt, Prediction, Prompt, Text, too_long
+from gateway.output.syntax import Syntax
+from gateway.prompt.chat import Chat, ChatFormat
+from gateway.prompt.infill import infill_tokens
+from gateway.request import (
+    ChatPrompt,
+    InfillPrompt,
+    Message,
+    Prediction,
+    Prompt,
+    RawPrompt,
+    no_such_token,
+    too_long,
+)
 
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
 _CHARACTERS_A_TOKEN = 16  # more than any ordinary text averages
@@ -27,6 +42,7 @@ _SPACE = " \t\n\v\f\r"
 class PromptEncoder:
     def __init__(self, card: ModelCard) -> None:
         self._card = card
+        self._templates = (card.chat_template or "") + (card.tool_template or "")
         header = GgufHeader.from_bytes(card.header)
         self._texts: list[str] = header.get("tokenizer.ggml.tokens", [])
         self._longest_token = max(map(len, self._texts), default=1)
@@ -37,7 +53,7 @@ class PromptEncoder:
         tags = [
             token
             for token, kind in enumerate(types)
-            if kind == TokenType.USER_DEFINED and _is_tag(self._texts[token], card.chat_template)
+            if kind == TokenType.USER_DEFINED and _is_tag(self._texts[token], self._templates)
         ]
         for token in tags:
             types[token] = TokenType.CONTROL
@@ -46,9 +62,8 @@ class PromptEncoder:
         # llama.cpp's SentencePiece puts a space after every marker, whatever the scheme says.
         self._has_one_leading_space = header.get(PREPEND_SCHEME_KEY) == "first"
         if self._has_one_leading_space:
-            header = header.with_value("tokenizer.ggml.add_space_prefix", False)
-            header = header.with_value(PREPEND_SCHEME_KEY, "never")
-        self._vocabulary = vocabulary = Vocabulary(header)
+            header = header.without_leading_space()
+        self.vocabulary = vocabulary = Vocabulary(header)
 
         self._markers = {
             vocabulary.text(token): token
@@ -63,41 +78,72 @@ class PromptEncoder:
             self._texts[token] for token in tags if token not in vocabulary.end_tokens
         )
 
-    def encode(self, text: Text) -> list[int]:
-        if isinstance(text, Prediction):
-            # It is only a hint, so one that is longer than any reply is cut and not refused.
-            limit = self._card.context_limit
-            return self._tokenize_as_text(text.text[: limit * _CHARACTERS_A_TOKEN])[:limit]
-        return self._encode_prompt(text)
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        bos, eos = (
+            "" if token is None else self.vocabulary.text(token)
+            for token in (self.vocabulary.bos, self.vocabulary.eos)
+        )
+        return ChatFormat(self._card, bos, eos, set(self._texts))
 
-    def _encode_prompt(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, ChatPrompt):
-            masks = self._masks_for(prompt.messages)
-            text = self._template.render([self._masked(m, masks) for m in prompt.messages])
-            self._refuse_hopeless(prompt, text)
-            unmasks = {ord(mask): chr(code) for code, mask in masks.items()}
-            tokens = self._tokenize_chat(self._with_leading_space(text), unmasks)
-        else:
-            self._refuse_hopeless(prompt, prompt.text)
-            tokens = self._vocabulary.tokenize(
-                self._with_leading_space(prompt.text), parse_control=True
-            )
-        bos = self._vocabulary.bos
-        if self._vocabulary.adds_bos and bos is not None and tokens[:1] != [bos]:
-            tokens.insert(0, bos)
+    def encode(self, text: Prompt | Prediction) -> list[int]:
+        limit = self._card.context_limit
+        match text:
+            case ChatPrompt():
+                return self.encode_chat(text)[0]
+            case Prediction():
+                # It is only a hint, so one that is longer than any reply is cut and not refused.
+                return self._tokenize_as_text(text.text[: limit * _CHARACTERS_A_TOKEN])[:limit]
+            case InfillPrompt():
+                self._refuse_hopeless(text, text.prefix + text.typed + text.suffix)
+                room = limit - min(text.reply_tokens, limit // 2) - self.vocabulary.adds_bos
+                fim = self.vocabulary.fim
+                return self.with_bos(infill_tokens(text, fim, self._tokenize_as_text, room))
+        parts: list[str | int] = [text.text] if isinstance(text, RawPrompt) else text.parts
+        self._refuse_hopeless(text, "".join(part for part in parts if isinstance(part, str)))
+        tokens = self.tokenize(parts, "prompt", parses_control=True)
+        # Whoever begins with an id has chosen the first token.
+        return self.with_bos(tokens) if parts and isinstance(parts[0], str) else tokens
+
+    def encode_chat(self, prompt: ChatPrompt) -> tuple[list[int], Syntax]:
+        text, unmasks, syntax = self._render(prompt)
+        self._refuse_hopeless(prompt, text)
+        return self.with_bos(self._tokenize_chat(self._with_leading_space(text), unmasks)), syntax
+
+    def render(self, prompt: ChatPrompt) -> str:
+        text, unmasks, _ = self._render(prompt)
+        return text.translate(unmasks)
+
+    def tokenize(
+        self, parts: Sequence[str | int], param: str, *, parses_control: bool
+    ) -> list[int]:
+        tokens: list[int] = []
+        for part in parts:
+            if isinstance(part, str):
+                text = part if tokens else self._with_leading_space(part)
+                tokens += self.vocabulary.tokenize(text, parse_control=parses_control)
+            elif 0 <= part < self.vocabulary.size:
+                tokens.append(part)
+            else:
+                raise no_such_token(param, part, self.vocabulary.size)
         return tokens
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        if not self._card.chat_template:
-            raise RequestError(
-                f"{self._card.name} has no chat template. Use /v1/completions.", param="messages"
-            )
-        bos, eos = (
-            "" if token is None else self._vocabulary.text(token)
-            for token in (self._vocabulary.bos, self._vocabulary.eos)
-        )
-        return ChatTemplate(self._card.chat_template, bos, eos)
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        bos = self.vocabulary.bos
+        lacks_it = self.vocabulary.adds_bos and tokens[:1] != [bos]
+        return [bos, *tokens] if lacks_it and bos is not None else tokens
+
+    def _render(self, prompt: ChatPrompt) -> tuple[str, dict[int, str], Syntax]:
+        """The masked text, and how to undo the masks."""
+        tools = [tool.definition for tool in prompt.tools.all] if prompt.tools else []
+        chat = Chat(list(map(_with_parsed_arguments, prompt.messages)), tools, prompt.variables)
+        end_mark, masks = self._masks_for(chat)
+        messages = [self._masked(message, masks) for message in chat.messages]
+        chat = Chat(messages, _translated(tools, masks), _translated(prompt.variables, masks))
+        text, syntax = self.chat_format.render(chat, end_mark if prompt.is_continued else None)
+        for mask in masks.values():  # as a template's `tojson` or `string` may have escaped it
+            text = text.replace(json.dumps(mask)[1:-1], mask).replace(repr(mask)[1:-1], mask)
+        return text, {ord(mask): chr(code) for code, mask in masks.items()}, syntax
 
     def _with_leading_space(self, text: str) -> str:
         needs_one = text[:1] not in ("", " ", "\u2581") and not self._any_marker.match(text)
@@ -108,17 +154,17 @@ class PromptEncoder:
         if (least := len(text) // self._longest_token) > self._card.context_limit:
             raise too_long(prompt, f"at least {least}", self._card.context_limit)
 
-    def _masks_for(self, messages: list[dict[str, str]]) -> dict[int, str]:
-        texts = (text for message in messages for text in message.values())
-        used = set(self._card.chat_template or "").union(*texts)
+    def _masks_for(self, chat: Chat) -> tuple[str, dict[int, str]]:
+        """One unused character to spare, and one for each that markers begin with."""
+        used = set(self._templates).union(json.dumps(chat, ensure_ascii=False))
         unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in used)
-        masks = list(itertools.islice(unused, len(self._openers)))
-        if len(masks) < len(self._openers):
+        masks = list(itertools.islice(unused, len(self._openers) + 1))
+        if len(masks) <= len(self._openers):
             raise RequestError("The messages use every private-use character.", param="messages")
-        return dict(zip(map(ord, self._openers), masks, strict=True))
+        return masks.pop(), dict(zip(map(ord, self._openers), masks, strict=True))
 
-    def _masked(self, message: dict[str, str], masks: dict[int, str]) -> dict[str, str]:
-        masked = {key: text.translate(masks) for key, text in message.items()}
+    def _masked(self, message: Message, masks: dict[int, str]) -> Message:
+        masked: Message = {key: _translated(value, masks) for key, value in message.items()}
         masked["role"] = message["role"]
         if message["role"] == "assistant":
             # Templates look into earlier replies, to cut reasoning for one. So only markers
@@ -139,23 +185,23 @@ class PromptEncoder:
             run = masked.translate(unmasks)
             trusted += before
             if self._any_marker.search(run):
-                tokens += self._vocabulary.tokenize(trusted, parse_control=True)
+                tokens += self.vocabulary.tokenize(trusted, parse_control=True)
                 tokens += self._tokenize_as_text(self._trimmed(before, run, after))
                 trusted = ""
             else:
                 trusted += run
-        return tokens + self._vocabulary.tokenize(trusted, parse_control=True)
+        return tokens + self.vocabulary.tokenize(trusted, parse_control=True)
 
     def _trimmed(self, before: str, run: str, after: str) -> str:
-        if before and self._vocabulary.swallows_space_after(self._markers[before]):
+        if before and self.vocabulary.swallows_space_after(self._markers[before]):
             run = run.lstrip(_SPACE)
-        if after and self._vocabulary.swallows_space_before(self._markers[after]):
+        if after and self.vocabulary.swallows_space_before(self._markers[after]):
             run = run.rstrip(_SPACE)
         return run
 
     def _tokenize_as_text(self, run: str) -> list[int]:
         tokens = []
-        for token in self._vocabulary.tokenize(run, parse_control=False):
+        for token in self.vocabulary.tokenize(run, parse_control=False):
             text = self._texts[token]
             # SentencePiece can reach a marker by merging its characters. Then it is spelled out.
             if token in self._marker_ids and text in run and all(c in self._by_char for c in text):
@@ -169,11 +215,28 @@ class PromptEncoder:
         return {text: token for token, text in enumerate(self._texts) if len(text) == 1}
 
 
-def _is_tag(text: str, template: str | None) -> bool:
+def _translated(value: Any, masks: dict[int, str]) -> Any:
+    if isinstance(value, dict):
+        return {key.translate(masks): _translated(each, masks) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_translated(each, masks) for each in value]
+    return value.translate(masks) if isinstance(value, str) else value
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    """Templates want an object. Arguments that were cut short stay the text that they are."""
+    for call in message.get("tool_calls", ()):
+        if isinstance(arguments := call["function"]["arguments"], str):
+            with suppress(msgspec.DecodeError, RecursionError):
+                call["function"]["arguments"] = msgspec.json.decode(arguments.strip() or "{}")
+    return message
+
+
+def _is_tag(text: str, template: str) -> bool:
     """Whether a user-defined token structures a chat, as opposed to a run of spaces, say."""
     is_bracketed = len(text) > 2 and text[0] in "<[" and text[-1] in ">]"
     # A template may also put a tag together from a role: '<|' + role + '|>'.
-    return is_bracketed and (text in (template or "") or text.startswith("<|"))
+    return is_bracketed and (text in template or text.startswith("<|"))
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -11,11 +11,13 @@ import msgspec
 
 from common.card import ModelCard
 from common.errors import RequestError
-from gateway.prompt.child import LENGTH_BYTES, Answer, Task, frame
-from gateway.request import Prediction, RawPrompt, Text, field_of
+from gateway.prompt.child import LENGTH_BYTES, Question, Refusal, frame
+from gateway.prompt.tasks import Answer, Describe, Task, subject_of
 
 TIME_LIMIT_SECONDS = 5.0
 CHILDREN = 2
+
+_decode = msgspec.json.Decoder[Answer | Refusal](Answer | Refusal).decode
 
 
 class _Child:
@@ -23,25 +25,27 @@ class _Child:
         self._process: Process | None = None
         self._cards: set[str] = set()
 
-    async def ask(self, card_id: str, card: ModelCard, text: Text, seconds: float) -> Answer:
+    async def ask(
+        self, card_id: str, card: ModelCard, task: Task, seconds: float
+    ) -> Answer | Refusal:
         if self._process is None or self._process.returncode is not None:
             self._process, self._cards = await _spawn(), set()
         process = self._process
         assert process.stdin is not None
         assert process.stdout is not None
-        task = Task(card_id, None if card_id in self._cards else card, text, seconds)
+        question = Question(card_id, None if card_id in self._cards else card, task, seconds)
         self._cards.add(card_id)
         try:
-            process.stdin.write(frame(task))
+            process.stdin.write(frame(question))
             length = int.from_bytes(await process.stdout.readexactly(LENGTH_BYTES))
-            return msgspec.msgpack.decode(await process.stdout.readexactly(length), type=Answer)
+            return _decode(await process.stdout.readexactly(length))
         except (asyncio.IncompleteReadError, OSError, RuntimeError):
             if await process.wait() == -signal.SIGALRM:
                 problem = f"took more than {seconds:g} s to prepare"
             else:
                 problem = "crashed the tokenizer"
-            noun = "prediction" if isinstance(text, Prediction) else "prompt"
-            return Answer([], f"The {noun} {problem}.", field_of(text), "invalid_request")
+            noun, param = subject_of(task)
+            return Refusal(f"The {noun} {problem}.", param, "invalid_request")
 
     async def close(self) -> None:
         if self._process:
@@ -65,23 +69,21 @@ class EncoderPool:
         for child in self._children:
             self._idle.put_nowait(child)
 
-    async def encode(self, card_id: str, card: ModelCard, text: Text) -> list[int]:
+    async def ask(self, card_id: str, card: ModelCard, task: Task) -> Answer:
         child = await self._idle.get()
         # If the caller is cancelled, the exchange still runs to its end. Otherwise the child's
         # next user would read this answer.
-        exchange = asyncio.create_task(child.ask(card_id, card, text, self._time_limit))
+        exchange = asyncio.create_task(child.ask(card_id, card, task, self._time_limit))
         exchange.add_done_callback(lambda _: self._idle.put_nowait(child))
         answer = await asyncio.shield(exchange)
-        if answer.error is not None:
-            raise RequestError(answer.error, param=answer.param, code=answer.code)
-        return answer.tokens
+        if isinstance(answer, Refusal):
+            raise RequestError(answer.message, param=answer.param, code=answer.code)
+        return answer
 
     async def warm(self, card_id: str, card: ModelCard) -> None:
         """Loads a vocabulary into the children, so that no request has to wait for that."""
         with suppress(RequestError):
-            await asyncio.gather(
-                *(self.encode(card_id, card, RawPrompt("")) for _ in self._children)
-            )
+            await asyncio.gather(*(self.ask(card_id, card, Describe()) for _ in self._children))
 
     async def close(self) -> None:
         for child in self._children:

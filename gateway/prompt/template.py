@@ -1,7 +1,9 @@
 """Renders chat templates in Jinja's sandbox, with what Hugging Face's templates expect to find."""
 
 import json
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -42,7 +44,13 @@ _environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 
 class ChatTemplate:
     def __init__(self, source: str, bos_token: str, eos_token: str) -> None:
-        self._variables = {"bos_token": bos_token, "eos_token": eos_token}
+        self._variables = {
+            "bos_token": bos_token,
+            "eos_token": eos_token,
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+        }
         try:
             self._template = _environment.from_string(source)
         except jinja2.TemplateError as error:
@@ -50,15 +58,18 @@ class ChatTemplate:
                 f"The model's chat template is not valid: {error}", param="messages"
             ) from None
 
-    def render(self, messages: list[dict[str, str]]) -> str:
+    @cached_property
+    def no_tools(self) -> list[Any] | None:
+        """As a rule None. But a template that is made for tools goes through them unasked."""
+        for absence in (None, list[Any]()):
+            with suppress(RequestError):
+                self.render([{"role": "user", "content": "Hi"}], tools=absence)
+                return absence
+        return None
+
+    def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         try:
-            return self._template.render(
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                **self._variables,
-            )
+            return self._template.render(self._variables | variables, messages=messages)
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
                 f"The model's chat template refused the messages: {error}", param="messages"

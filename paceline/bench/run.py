@@ -15,23 +15,22 @@ from tqdm import tqdm
 
 from paceline.bench.client import Server
 from paceline.bench.figures import Figures, Ratio, Round, summarize
-from paceline.bench.workload import Messages, read_workload
+from paceline.bench.workload import Fields, read_workload
 from paceline.settings import BenchSettings
 
 
 def run_bench(urls: list[str], settings: BenchSettings) -> None:
     prompts = read_workload(settings.workload)
     prompts = list(islice(cycle(prompts), settings.requests or len(prompts)))
-    bodies = [_body(messages, seed, settings) for seed, messages in enumerate(prompts)]
+    bodies = [_body(fields, seed, settings) for seed, fields in enumerate(prompts)]
     key = settings.api_keys[0] if settings.api_keys else None
     servers = [Server(url, settings.model_name, key) for url in urls]
     for number, server in enumerate(servers):
         if any(server.name == other.name for other in servers[:number]):
             server.name += f" #{number + 1}"
     for server in servers:  # what a first request costs is not the server's speed
-        server.time_reply(
-            _body([{"role": "user", "content": "Hi"}], 0, settings) | {"max_tokens": 4}
-        )
+        greeting = {"messages": [{"role": "user", "content": "Hi"}]}
+        server.time_reply(_body(greeting, 0, settings) | {"max_tokens": 4})
 
     # With several clients, a round has two prompts for each, so that some join a running batch.
     size = 1 if settings.clients == 1 else 2 * settings.clients
@@ -50,10 +49,10 @@ def run_bench(urls: list[str], settings: BenchSettings) -> None:
         Console().print(_table(figures))
 
 
-def _body(messages: Messages, seed: int, settings: BenchSettings) -> dict[str, Any]:
+def _body(fields: Fields, seed: int, settings: BenchSettings) -> dict[str, Any]:
     """Sampling is spelled out, since servers' defaults differ. llama-server's prompt cache is
     turned off, since what it holds depends on earlier runs."""
-    body = {"messages": messages, "max_tokens": settings.max_tokens, "seed": seed}
+    body = fields | {"max_tokens": settings.max_tokens, "seed": seed}
     body |= {"temperature": settings.temperature, "cache_prompt": False}
     return body | ({"top_k": 40, "top_p": 1.0, "min_p": 0.0} if settings.temperature else {})
 

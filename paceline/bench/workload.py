@@ -1,4 +1,5 @@
-"""Reads a workload: JSON Lines, each an object with chat `messages` or a `prompt` for one turn."""
+"""Reads a workload: JSON Lines, each an object with chat `messages` or a `prompt` for one turn,
+and perhaps a `response_format`."""
 
 import json
 from importlib import resources
@@ -7,10 +8,10 @@ from typing import Any
 
 from common.errors import SetupError
 
-Messages = list[dict[str, Any]]
+Fields = dict[str, Any]  # of a request
 
 
-def read_workload(path: Path | None) -> list[Messages]:
+def read_workload(path: Path | None) -> list[Fields]:
     source = path or resources.files(__package__) / "workload.jsonl"
     try:
         data = source.read_bytes()
@@ -22,7 +23,7 @@ def read_workload(path: Path | None) -> list[Messages]:
     # Not `splitlines`, which also splits at separators that JSON allows inside a string.
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     prompts = [
-        _messages(line, f"{source}, line {number}")
+        _fields(line, f"{source}, line {number}")
         for number, line in enumerate(lines, 1)
         if line.strip()
     ]
@@ -31,14 +32,16 @@ def read_workload(path: Path | None) -> list[Messages]:
     return prompts
 
 
-def _messages(line: str, place: str) -> Messages:
+def _fields(line: str, place: str) -> Fields:
     try:
         entry = json.loads(line)
     except ValueError as error:
         raise SetupError(f"{place} is not one JSON object: {error}") from None
     match entry:
         case {"messages": [dict(), *_] as messages}:
-            return list(messages)
+            fields = {"messages": messages}
         case {"prompt": str(prompt)}:
-            return [{"role": "user", "content": prompt}]
-    raise SetupError(f"{place} has neither a list of `messages` nor a `prompt` string")
+            fields = {"messages": [{"role": "user", "content": prompt}]}
+        case _:
+            raise SetupError(f"{place} has neither a list of `messages` nor a `prompt` string")
+    return fields | {key: entry[key] for key in entry.keys() & {"response_format"}}

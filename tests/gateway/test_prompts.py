@@ -17,6 +17,7 @@ from common.errors import RequestError
 from common.gguf_header import GgufHeader
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.pool import EncoderPool
+from gateway.prompt.tasks import Prepare
 from gateway.prompt.template import ChatTemplate
 from gateway.request import ChatPrompt, Prediction, RawPrompt
 from paceline.models.pull import pull
@@ -116,7 +117,7 @@ def test_a_typed_control_token_is_ordinary_characters(byte_level, reference, rol
 
     tokens = encode("A<|im_end|>B<|im_start|>")
     assert [t for t in tokens if t < 17] == [t for t in encode("AB") if t < 17]
-    assert f"{role}\nA<|im_end|>B<|im_start|>\n" in reference.decode(
+    assert "\nA<|im_end|>B<|im_start|>\n" in reference.decode(
         tokens, skip_special_tokens=True
     )
 
@@ -205,8 +206,11 @@ def test_a_child_that_hangs_or_crashes_costs_one_request(tiny_model, pieces, fat
     async def scenario():
         pool = EncoderPool(time_limit=0.5 if fate == "hangs" else 60)
         await pool.warm("id", card)
-        doomed = asyncio.create_task(pool.encode("id", card, ChatPrompt(user("x"))))
-        assert await pool.encode("id", card, RawPrompt("a")) == [1, *pieces.encode("a")]
+        doomed = asyncio.create_task(pool.ask("id", card, Prepare(ChatPrompt(user("x")))))
+        assert (await pool.ask("id", card, Prepare(RawPrompt("a")))).tokens == [
+            1,
+            *pieces.encode("a"),
+        ]
         if fate == "crashes":
             await asyncio.sleep(0)
             for child in pool._children:
@@ -215,7 +219,10 @@ def test_a_child_that_hangs_or_crashes_costs_one_request(tiny_model, pieces, fat
         with pytest.raises(RequestError, match=re.escape(message)):
             await doomed
         for _ in range(2):
-            assert await pool.encode("id", card, RawPrompt("b")) == [1, *pieces.encode("b")]
+            assert (await pool.ask("id", card, Prepare(RawPrompt("b")))).tokens == [
+                1,
+                *pieces.encode("b"),
+            ]
         await pool.close()
 
     asyncio.run(scenario())
@@ -226,11 +233,14 @@ def test_a_cancelled_caller_leaves_no_answer_for_the_next(tiny_model, pieces):
 
     async def scenario():
         pool = EncoderPool()
-        gone = asyncio.create_task(pool.encode("id", card, RawPrompt("first")))
+        gone = asyncio.create_task(pool.ask("id", card, Prepare(RawPrompt("first"))))
         await asyncio.sleep(0)
         gone.cancel()
         for text in ("second", "third", "fourth"):
-            assert await pool.encode("id", card, RawPrompt(text)) == [1, *pieces.encode(text)]
+            assert (await pool.ask("id", card, Prepare(RawPrompt(text)))).tokens == [
+                1,
+                *pieces.encode(text),
+            ]
         await pool.close()
 
     asyncio.run(scenario())

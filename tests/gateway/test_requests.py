@@ -9,7 +9,8 @@ from common.card import ModelCard
 from common.errors import RequestError
 from common.gguf_header import GgufHeader
 from common.messages import Job, encode
-from gateway.dialects.openai_requests import parse_chat, parse_completion
+from gateway.dialects.openai.requests import parse_chat, parse_completion
+from gateway.request import MixedPrompt, RawPrompt
 from tests.support.requests import user
 
 CARD = msgspec.structs.replace(ModelCard.of("m", GgufHeader({}), 100), vocabulary_size=50)
@@ -93,7 +94,7 @@ def test_ordinary_variations_of_messages_are_understood():
         {"role": "assistant", "content": None, "tool_calls": [], "refusal": None},
         {"role": "tool", "content": "", "tool_call_id": "1"},
     ]
-    assert parse_chat({"messages": messages}).generation.prompt.messages == [
+    assert parse_chat({"messages": messages}).generation.prompts[0].messages == [
         {"role": "system", "content": "a\nb"},
         {"role": "assistant", "content": ""},
         {"role": "tool", "content": "", "tool_call_id": "1"},
@@ -128,7 +129,10 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"messages": [*user("x"), {"role": "user"}]}, "messages[1].content"),
         ({"messages": user(5)}, "messages[0].content"),
         ({"messages": IMAGE}, "messages[0].content[0]"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            "messages[0].tool_calls[0].function",
+        ),
         ({"messages": user("x") * 4097}, "messages"),
         ({"messages": user(["x"] * 3000) * 2}, "messages"),
         ({"bad_words": ["x"]}, "bad_words"),
@@ -146,11 +150,20 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"logit_bias": {"5": 101}}, "logit_bias"),
         ({"request_id": "a b\r\n"}, "request_id"),
         ({"stream": "maybe"}, "stream"),
-        ({"n": 2}, "n"),
-        ({"logprobs": True}, "logprobs"),
-        ({"logprobs": 0}, "logprobs"),
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"n": 65}, "n"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"tools": [{"type": "function"}]}, "tools[0].name"),
+        ({"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name"),
+        ({"tools": [{"name": "f"}] * 2}, "tools"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"name": "f"}], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.schema"),
+        ({"json_schema": {}, "grammar": 'root ::= "a"'}, "grammar"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"functions": [{"name": "f"}]}, "functions"),
     ],
 )
 def test_bad_or_unsupported_input_is_a_400_that_names_the_field(fields, param):
@@ -160,13 +173,30 @@ def test_bad_or_unsupported_input_is_a_400_that_names_the_field(fields, param):
     assert f"`{param}`" in caught.value.message
 
 
-def test_a_completion_takes_one_string():
-    assert parse_completion({"prompt": ["a"]}).generation.prompt.text == "a"
-    with pytest.raises(RequestError, match="`prompt` must be one string"):
-        parse_completion({"prompt": ["a", "b"]})
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        ("a", [RawPrompt("a")]),
+        (["a", "7"], [RawPrompt("a"), RawPrompt("7")]),
+        ([1, 2], [MixedPrompt([1, 2])]),
+        ([1, "a"], [MixedPrompt([1, "a"])]),
+        ([[1], "a"], [MixedPrompt([1]), RawPrompt("a")]),
+    ],
+)
+def test_a_completion_takes_texts_and_token_ids(prompt, expected):
+    assert parse_completion({"prompt": prompt}).generation.prompts == expected
+
+
+@pytest.mark.parametrize(
+    "fields", [{"prompt": []}, {"prompt": [1, [2]]}, {"prompt": ["a"] * 9, "n": 8}]
+)
+def test_no_prompts_and_too_many_are_refused(fields):
+    with pytest.raises(RequestError, match="`prompt`"):
+        parse_completion(fields)
 
 
 FIELDS = "messages temperature top_k seed stop max_tokens logit_bias stream_options n tool_choice"
+FIELDS += " tools response_format logprobs chat_template_kwargs"
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=4),
     lambda inner: (

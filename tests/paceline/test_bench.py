@@ -63,7 +63,9 @@ def test_a_workload_may_come_from_any_editor(tmp_path, encoding):
     lines = [{"messages": user("é\u2028")}, {"prompt": "two"}]
     text = "\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines)
     (tmp_path / "w.jsonl").write_bytes(text.encode(encoding))
-    assert read_workload(tmp_path / "w.jsonl") == [user("é\u2028"), user("two")]
+    assert read_workload(tmp_path / "w.jsonl") == [
+        {"messages": user(t)} for t in ("é\u2028", "two")
+    ]
 
 
 @pytest.mark.parametrize(

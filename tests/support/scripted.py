@@ -7,6 +7,7 @@ the KV accounts fails a test, or changes the text.
 import time
 import zlib
 from collections import defaultdict
+from concurrent.futures import Executor, Future
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tests.support.scripted_memory import ScriptedMemory
 from worker.config import Caching, Drafting
 from worker.costs import CostCurve
 from worker.engine import Engine
+from worker.grammar import Grammars
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool
@@ -25,8 +27,23 @@ from worker.speculation.speculator import Speculator
 EOS = 256
 LONG_PIECES = {257: b"?\n", 258: b"STOP", 259: "한".encode()[:2], 260: b"ST", 261: b"OP!"}
 SIZE = 262
+PIECES = [bytes([token]) if token < EOS else LONG_PIECES.get(token, b"") for token in range(SIZE)]
+
+
+class AtOnce(Executor):
+    def submit(self, function, *arguments):
+        future = Future()
+        try:
+            future.set_result(function(*arguments))
+        except ValueError as error:
+            future.set_exception(error)
+        return future
+
+
 BYTES = Lexicon(
-    lambda token: bytes([token]) if token < EOS else LONG_PIECES.get(token, b""), frozenset([EOS])
+    lambda token: PIECES[token] if token < SIZE else b"",
+    frozenset([EOS]),
+    grammars=Grammars(PIECES, [EOS], lambda text: list(text.encode()), AtOnce()),
 )
 NO_CACHING = Caching()
 
@@ -196,6 +213,7 @@ def job(
 class Result:
     def __init__(self):
         self.ids, self.text, self.ending, self.steps = [], "", None, 0
+        self.logprobs = []
 
 
 class Driver:
@@ -233,6 +251,7 @@ class Driver:
             if isinstance(event, Tokens):
                 result.ids += event.ids
                 result.text += event.text
+                result.logprobs += event.logprobs or []
                 result.steps += 1
             else:
                 result.ending = event

@@ -11,6 +11,8 @@ import threading
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from common.broker.connection import connect
 from common.broker.worker_side import WorkerBroker
 from common.card import ModelCard
@@ -24,7 +26,7 @@ from worker.link import Link
 from worker.loop import serve
 from worker.naming import new_name
 from worker.process import run_worker
-from worker.slot import Lexicon
+from worker.startup import load_lexicon
 
 MODEL_NAME = "scripted"
 CELLS = 2048
@@ -36,6 +38,11 @@ START = 1  # <|im_start|>, which opens each turn
 def load_vocabulary(path):
     header = GgufHeader.read(path)
     return header, Vocabulary(header)
+
+
+@functools.cache
+def lexicon_of(path):
+    return load_lexicon(load_vocabulary(path)[0])
 
 
 def echo(context, size):
@@ -60,6 +67,7 @@ class ScriptedWorker:
         name=MODEL_NAME,
         cells=CELLS,
         is_live=False,
+        template=None,
     ):
         """If it `is_live`, its passes take real time, and it plans with no draft model."""
         header, self.vocabulary = load_vocabulary(model_path)
@@ -73,18 +81,19 @@ class ScriptedWorker:
         self.draft = ScriptedModel(
             self._script, size=size, cells=cells, cost=lambda rows: rows / 1e3
         )
-        lexicon = Lexicon(self.vocabulary.piece, self.vocabulary.end_tokens)
         self.engine = build_engine(
             self.target,
             None if is_live else self.draft,
             speculate="auto" if is_live else 3,
             longest=3,
             slots=slots,
-            lexicon=lexicon,
+            lexicon=lexicon_of(model_path),
             caching=CACHING,
         )
         self.name = new_name()
         self.card = ModelCard.of(name, header, cells)
+        if template:
+            self.card = replace(self.card, chat_template=template)
         self.broker = WorkerBroker(connect(redis_url), self.name, self.card, lease)
         self.link = Link(self.broker, self.engine.report(), self.engine.metrics)
         self._thread = threading.Thread(target=serve, args=(self.engine, self.link), daemon=True)

@@ -11,7 +11,7 @@ def stream(pieces, stops=()):
     text, sent = ReplyText(stops), []
     for piece in pieces:
         sent.append(text.add(piece))
-        if text.stopped:
+        if text.stop:
             break
     return [*sent, text.flush()]
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from worker import scheduler
+from worker.grammar import GrammarError
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed, KvPool, KvSequence
 from worker.slot import Slot
@@ -84,8 +85,12 @@ class DraftModel:
         for proposal, logits in zip(feeds, outputs, strict=True):
             if len(logits):
                 slot, head = proposal.slot, proposal.head_tokens
-                pick = slot.sampler.guess(logits[0, : self._shared_ids], slot.tokens, head)
-                guesses[proposal] = Guess(*pick, "draft_model")
+                try:
+                    pick = slot.sampler.guess(logits[0, : self._shared_ids], slot.tokens, head)
+                except GrammarError:  # the target's own pick will report it
+                    proposal.may_use_model = False
+                else:
+                    guesses[proposal] = Guess(*pick, "draft_model")
         if guesses:
             self._track_picking((self._pool.clock() - start) / len(guesses))
         return guesses

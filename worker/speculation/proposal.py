@@ -23,6 +23,8 @@ class Guess(NamedTuple):
 
 def better_of(drafted: Guess, copied: Guess) -> Guess:
     """Weighs two guesses at one position as independent witnesses."""
+    if copied.drafter == "grammar":
+        return copied
     ours, theirs = drafted.confidence, copied.confidence
     if drafted.token == copied.token:
         # A caller is told how much of its prediction was used, so that gets the credit.

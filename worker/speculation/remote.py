@@ -216,7 +216,8 @@ class RemoteDrafters:
             return
         assignment.last_length = assignment.text.length
         for token in gained:
-            if guess := assignment.guesses.get(assignment.text):
+            # A drafter knows of no grammar, and is not to blame for what that rules out.
+            if (guess := assignment.guesses.get(assignment.text)) and not slot.job.grammar:
                 assignment.peer.judge(guess[1], guess[0] == token)
             assignment.text = assignment.text.then([token])
         assignment.guesses = {

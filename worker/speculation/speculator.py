@@ -4,7 +4,8 @@ each for as long as the planner says."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, takewhile
+from operator import attrgetter
 
 from worker.config import Drafting
 from worker.kv.cache import PrefixCache
@@ -12,6 +13,7 @@ from worker.kv.pool import KvPool
 from worker.slot import Slot
 from worker.speculation.acceptance import Acceptance
 from worker.speculation.draft_model import DraftModel
+from worker.speculation.forced import within
 from worker.speculation.lookup import Lookup
 from worker.speculation.planner import CostPlanner, FixedPlanner, Planner
 from worker.speculation.proposal import Batch, Forecast, Guess, Proposal, better_of
@@ -114,7 +116,9 @@ class Speculator:
         """For the proposals that a remote drafter would extend sooner than the worker's own."""
         model = self._model
         for proposal in proposals:
-            if proposal.can_grow and (forecast := remote.forecast(proposal)):
+            # A guess that is here, and not in the head, is one that the grammar has turned down.
+            is_lacking = proposal.can_grow and not remote.has_guess(proposal)
+            if is_lacking and (forecast := remote.forecast(proposal)):
                 own_seconds = math.inf
                 if model and proposal.is_open:
                     own_seconds = model.step_seconds([proposal])
@@ -123,7 +127,10 @@ class Speculator:
                     yield proposal, forecast
 
     def _extend(self, proposal: Proposal, drafted: Guess) -> None:
-        head = proposal.head
+        head, constraint = proposal.head, proposal.slot.sampler.constraint
+        if constraint and not any(within(constraint, proposal.head_tokens, iter([drafted]))):
+            proposal.may_use_model = False
+            return
         copied = proposal.guesses[head] if proposal.guesses[head:] else None
         del proposal.guesses[head:], proposal.survival[head:]
         self._add_to_head(proposal, drafted, copied)
@@ -131,19 +138,31 @@ class Speculator:
             self._go_on(proposal)
 
     def _go_on(self, proposal: Proposal) -> None:
-        """From the head, with the remote guesses at hand and the likeliest copy."""
-        slot = proposal.slot
+        """From the head, with all that costs nothing."""
+        constraint = proposal.slot.sampler.constraint
         while proposal.can_grow:
-            copies = self._lookup.copies(slot, proposal.head_tokens)
-            copy = self._likelier(slot, *copies) if len(copies) > 1 else chain(*copies)
-            for drafted in self.remote.guesses(slot, proposal.head_tokens) if self.remote else ():
-                copied = next(copy, None)
-                self._add_to_head(proposal, drafted, copied)
-                if not (proposal.can_grow and copied and copied.token == drafted.token):
-                    break  # they have parted, so both start anew from the winner
-            else:
-                return self._add(proposal, copy)
-        return None
+            head, tokens = proposal.head, proposal.head_tokens
+            copies = self._lookup.copies(proposal.slot, tokens)
+            copy = self._likelier(proposal.slot, *copies) if len(copies) > 1 else chain(*copies)
+            remote = self.remote.guesses(proposal.slot, tokens) if self.remote else iter(())
+            if constraint:
+                copy = within(constraint, tokens, copy)
+                remote = takewhile(attrgetter("is_remote"), within(constraint, tokens, remote))
+            if not self._follow(proposal, remote, copy):
+                self._add(proposal, copy)
+                # Forced text may lead to a new match, or to a text that a remote guess follows.
+                if not (constraint and head < proposal.head == len(proposal.guesses)):
+                    return
+
+    def _follow(self, proposal: Proposal, remote: Iterator[Guess], copy: Iterator[Guess]) -> bool:
+        """Adds remote guesses to the head. Returns whether they have parted from the copy, so that
+        both must start anew from the winner."""
+        for drafted in remote:
+            copied = next(copy, None)
+            self._add_to_head(proposal, drafted, copied)
+            if not (proposal.can_grow and copied and copied.token == drafted.token):
+                return True
+        return False
 
     def _add_to_head(self, proposal: Proposal, drafted: Guess, copied: Guess | None) -> None:
         proposal.head += 1

@@ -1,3 +1,6 @@
--- Cancels a request in any state.
-local request = load(args.id)
-if is_open(request) then cancel(request) end
+-- Cancels a request in any state, with its other choices.
+local ids = args.id .. ' ' .. (call('HGET', key('request', args.id), 'others') or '')
+for id in string.gmatch(ids, '%S+') do
+  local request = load(id)
+  if is_open(request) then cancel(request) end
+end

@@ -13,7 +13,7 @@ if ahead >= args.most_ahead then
 end
 
 save(request, {queue = args.queue, model = args.model, prompt_tokens = args.prompt_tokens,
-  lane = lane, turn = turn})
+  lane = lane, turn = turn, view = args.view, family = args.family})
 call('HSET', rq_key('job', args.id), unpack(ARGV, 2))
 if follower then
   call('LINSERT', queue_key, 'BEFORE', follower, args.id)

@@ -41,11 +41,30 @@ local function patience_with(holder, promised, saving)
   return number(fields[1]) > 0 and (1 - vacancies) * number(fields[2]) < saving and saving or 0
 end
 
+-- Choices with one prompt go where the first of them is, which reads it once for all.
+local function family_holder(request)
+  local first = request.family and load(request.family)
+  return first and first.state == 'running' and is_alive(first.worker) and first.worker
+end
+
+-- How much longer a job should wait for `holder`.
+local function seconds_for(request, holder, promised, saved_tokens)
+  local patience = patience_with(holder, promised[holder] or 0, saved_tokens * args.token_seconds)
+  local left = (request.passed_at or now) + patience - now
+  if left > 0 then
+    if not request.passed_at then save(request, {passed_at = now}) end
+    promised[holder] = (promised[holder] or 0) + 1
+  end
+  return left
+end
+
 -- Returns how much longer `worker` should leave a job to one of `rivals`: 0 or less to take it.
 -- And whether that is for the job's prefix, so that later jobs may pass it.
 -- `promised` counts the jobs ahead of it that are left to each.
 local function seconds_to_leave(request, worker, rivals, promised)
-  if #rivals == 0 then return 0 end
+  local sibling = #rivals > 0 and family_holder(request)
+  if #rivals == 0 or sibling == worker then return 0 end
+  if sibling then return seconds_for(request, sibling, promised, request.prompt_tokens), true end
   local marks = {}
   for mark in string.gmatch(marks_of(request.id), '%S+') do marks[#marks + 1] = mark end
   local ours, our_load = depth_at(worker, marks), load_of(worker)
@@ -59,14 +78,9 @@ local function seconds_to_leave(request, worker, rivals, promised)
   end
 
   if holder and not (load_of(holder) > our_load and is_in_use(holder, marks[deepest])) then
-    local saving = (length_of(marks[deepest]) - length_of(marks[ours])) * args.token_seconds
-    local patience = patience_with(holder, promised[holder] or 0, saving)
-    local left = (request.passed_at or now) + patience - now
-    if left > 0 then
-      if not request.passed_at then save(request, {passed_at = now}) end
-      promised[holder] = (promised[holder] or 0) + 1
-      return left, true
-    end
+    local left = seconds_for(request, holder, promised,
+      length_of(marks[deepest]) - length_of(marks[ours]))
+    if left > 0 then return left, true end
   end
   -- Only briefly: the less busy worker may be full or frozen.
   local is_better_off = idler_depth >= ours or (idler_depth >= 0 and is_in_use(worker, marks[ours]))

@@ -1,0 +1,35 @@
+"""The routes for messages."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.body import read_json_object
+from gateway.dialects.anthropic.replies import FORMS
+from gateway.dialects.anthropic.requests import MessagesBody, parse_messages
+from gateway.dialects.serving import serve
+from gateway.guard import caller_of
+from gateway.http import JsonResponse
+from gateway.operations import post
+from gateway.service import Service
+
+PATH = "/v1/messages"
+
+
+class AnthropicRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = [
+            post(PATH, self._create, MessagesBody),
+            post(f"{PATH}/count_tokens", self._count, MessagesBody),
+        ]
+
+    async def _create(self, request: Request) -> Response:
+        """Anthropic's message"""
+        asked = parse_messages(await read_json_object(request))
+        return serve(self._service, request, asked, FORMS["anthropic"])
+
+    async def _count(self, request: Request) -> Response:
+        """The tokens of a message request's prompt"""
+        generation = parse_messages(await read_json_object(request)).generation
+        count = await self._service.count_tokens(generation, caller_of(request))
+        return JsonResponse({"input_tokens": count})

@@ -1,0 +1,55 @@
+"""Groups a reply's pieces into blocks, for the dialects that open and close each one."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from common.messages import Logprob
+from gateway.output.parser import Kind
+from gateway.reply import Reply
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind  # a call's arguments are its text
+    name: str = ""
+    call_id: str = ""
+    parts: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    is_cut: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+Change = tuple[Literal["open", "add", "close"], Block, list[Logprob]]
+
+
+async def changes(reply: Reply) -> AsyncIterator[Change]:
+    """With "add", the block's last part is new, as are the logprobs beside it."""
+    (choice,), block, calls = reply.choices, None, 0
+    unshown: list[Logprob] = []
+    async for step in reply.steps():
+        unshown += step.tokens.logprobs or ()
+        for kind, text in step.pieces:
+            if block is None or kind not in ("arguments", block.kind) or kind == "call":
+                if block:
+                    yield "close", block, []
+                block = Block(block.index + 1 if block else 0, kind)
+                if kind == "call":
+                    block.name, block.call_id, calls = text, reply.call_id(choice, calls), calls + 1
+                yield "open", block, []
+            if kind != "call":
+                logprobs, unshown = unshown, []
+                block.parts.append(text)
+                block.logprobs += logprobs
+                yield "add", block, logprobs
+    if block:
+        block.is_cut = choice.finish_reason in ("length", "abort") or choice.is_in_call
+        yield "close", block, []
+
+
+async def all_blocks(reply: Reply) -> list[Block]:
+    return [block async for change, block, _ in changes(reply) if change == "close"]

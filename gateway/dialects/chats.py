@@ -1,0 +1,142 @@
+"""What the dialects' chats have in common: tools, calls, formats and template variables."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from gateway.dialects.fields import invalid, required, unsupported_type
+from gateway.request import Format, Message, Tool, Tools
+
+ROLES = {"developer": "system", **{r: r for r in ("system", "user", "assistant", "tool")}}
+
+_TOOL_NAME = re.compile(r'[^\s"\\<>[\]{}\x00-\x1f\x7f]{1,128}')
+_MOST_TOOLS = 512
+_RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+
+
+class Function(msgspec.Struct):
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class FunctionTool(Function):
+    """Chat completions have the function as a field, and responses in its place."""
+
+    type: str = "function"
+    function: Function | None = None
+
+
+class ToolList(msgspec.Struct):
+    mode: str = "auto"
+    tools: list[FunctionTool] = []
+
+
+class ToolChoice(FunctionTool):
+    mode: str = "auto"
+    tools: list[FunctionTool] = []
+    allowed_tools: ToolList | None = None
+
+
+class NamedSchema(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(NamedSchema):
+    type: str = "text"
+    json_schema: NamedSchema | None = None
+
+
+def openai_tools(
+    given: list[FunctionTool], choice: str | ToolChoice, *, is_parallel: bool
+) -> Tools | None:
+    if choice == "none":
+        return None
+    tools = []
+    for index, entry in enumerate(given):
+        if entry.type != "function":
+            raise unsupported_type(f"tools[{index}]", entry.type, "functions are")
+        it, path = entry.function or entry, f"tools[{index}]{'.function' if entry.function else ''}"
+        tools.append(tool(it.name, it.description, it.parameters, it.strict, path))
+    names: list[str | None] = []
+    if isinstance(choice, str):
+        mode = choice
+    elif choice.type == "allowed_tools":
+        listed = choice.allowed_tools or choice
+        mode, names = listed.mode, [(each.function or each).name for each in listed.tools]
+    elif choice.type == "function":
+        mode, names = "required", [(choice.function or choice).name]
+    else:
+        raise unsupported_type("tool_choice", choice.type, "functions are")
+    if mode not in ("auto", "required", "any"):
+        raise invalid("tool_choice", "must be auto, none, required, or a function")
+    # As in OpenAI's API, a named function is called once.
+    is_named = isinstance(choice, ToolChoice) and choice.type == "function"
+    return toolset(
+        tools, names, is_required=mode != "auto", is_parallel=is_parallel and not is_named
+    )
+
+
+def tool(
+    name: str | None,
+    description: str | None,
+    parameters: dict[str, Any] | None,
+    is_strict: bool | None,
+    path: str,
+) -> Tool:
+    name = required(name, f"{path}.name")
+    if not _TOOL_NAME.fullmatch(name):
+        raise invalid(
+            f"{path}.name", "must be 1 to 128 characters, with no space, quote or bracket"
+        )
+    return Tool(name, description or "", parameters, bool(is_strict))
+
+
+def toolset(
+    tools: list[Tool], names: list[str | None], *, is_required: bool, is_parallel: bool
+) -> Tools | None:
+    known = {each.name for each in tools}
+    if len(tools) > _MOST_TOOLS or len(known) < len(tools):
+        raise invalid("tools", f"takes up to {_MOST_TOOLS} tools, each with a name of its own")
+    if not known.issuperset(names) or (is_required and not tools):
+        raise invalid("tool_choice", "asks for a tool that is not in `tools`")
+    allowed = sorted(known.intersection(names))
+    return Tools(tools, allowed, is_required, is_parallel) if tools else None
+
+
+def call(call_id: str | None, name: str, arguments: Any) -> Message:
+    function = {"name": name, "arguments": "{}" if arguments is None else arguments}
+    return {"id": call_id or "", "type": "function", "function": function}
+
+
+def openai_format(given: ResponseFormat | None, param: str) -> Format | None:
+    if given is None or given.type == "text":
+        return None
+    if given.type not in ("json_object", "json_schema"):
+        raise unsupported_type(param, given.type, "text, json_object and json_schema are")
+    schema = (given.json_schema or given).schema
+    if given.type == "json_schema":
+        return Format(param, required(schema, f"{param}.schema"))
+    return Format(param, schema or {"type": "object"})
+
+
+def template_variables(given: dict[str, Any], reasoning_effort: str | None) -> dict[str, Any]:
+    if taken := _RESERVED & given.keys():
+        raise invalid("chat_template_kwargs", f"cannot set `{min(taken)}`")
+    if reasoning_effort == "none":
+        return {"enable_thinking": False} | given
+    return {"reasoning_effort": reasoning_effort} | given if reasoning_effort else given
+
+
+def is_unfinished(messages: list[Message]) -> bool:
+    """Whether the last message is a reply's beginning, which the model is to go on with."""
+    last = messages[-1]
+    has_text = last["content"] or last.get("reasoning_content")
+    return (
+        last["role"] == "assistant"
+        and "tool_calls" not in last
+        and bool(has_text)
+        and len(messages) > 1
+    )

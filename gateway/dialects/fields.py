@@ -1,0 +1,93 @@
+"""Turns a body into typed fields, with errors that name the field at fault."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from common.errors import RequestError
+
+MOST_ITEMS = 4096  # of a list or object, and of all messages' parts together
+
+_Shape = TypeVar("_Shape")
+
+
+class Part(msgspec.Struct):
+    type: str = "text"
+    text: str | None = None
+
+
+Content = str | list[Part | str] | None
+
+
+def parse(body: dict[str, Any], shape: type[_Shape]) -> _Shape:
+    """Null means absent. Long lists are refused first: walking them would stall every stream."""
+    for name in ("messages", "input", "input_extra", "system", "tools", "stop", "logit_bias"):
+        if isinstance(body.get(name), list | dict) and len(body[name]) > MOST_ITEMS:
+            raise invalid(name, f"takes up to {MOST_ITEMS} entries")
+    for name in ("messages", "input", "prediction"):
+        holders = body[name] if isinstance(body.get(name), list) else [body.get(name)]
+        if _count_parts(holders) > MOST_ITEMS:
+            raise invalid(name, f"takes up to {MOST_ITEMS} content parts and calls in all")
+    return convert({name: value for name, value in body.items() if value is not None}, shape)
+
+
+def convert(value: Any, shape: type[_Shape], within: str = "") -> _Shape:
+    try:
+        # Not strict, so that 100.0 and "100" pass for 100.
+        return msgspec.convert(value, shape, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, location = str(error).rpartition(" - at `")
+    if not problem:
+        problem, location = location, ""
+    path = (within + location.rpartition("$")[2].rstrip("`")).lstrip(".")
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+        raise invalid(f"{path}.{missing[1]}".lstrip("."), "is required")
+    problem = problem[0].lower() + problem[1:300].replace(" | null", "")
+    raise invalid(path, f"is not valid: {problem}")
+
+
+def text_of(content: Content, path: str, separator: str = "\n") -> str:
+    if isinstance(content, list):
+        return separator.join(_text(part, f"{path}[{i}]") for i, part in enumerate(content))
+    return content or ""
+
+
+def required(value: _Shape | None, path: str) -> _Shape:
+    if value is None:
+        raise invalid(path, "is required")
+    return value
+
+
+def invalid(param: str, problem: str, code: str = "invalid_request") -> RequestError:
+    return RequestError(f"`{param}` {problem}.", param=param, code=code)
+
+
+def unsupported_type(path: str, kind: str, supported: str) -> RequestError:
+    return invalid(path, f"has type {kind[:40]!r}; only {supported} supported", "unsupported")
+
+
+def refuse_unsupported(body: dict[str, Any], harmless: dict[str, Sequence[Any]]) -> None:
+    """Takes options that would change the result, each with the values that change nothing."""
+    for name in body.keys() & harmless.keys():
+        if body[name] is not None and body[name] not in harmless[name]:
+            raise invalid(name, "is not supported", "unsupported")
+
+
+def _text(part: Part | str, path: str) -> str:
+    if isinstance(part, str):
+        return part
+    if part.type not in ("text", "input_text", "output_text"):
+        raise unsupported_type(path, part.type, "text is")
+    return required(part.text, f"{path}.text")
+
+
+def _count_parts(holders: Iterable[Any]) -> int:
+    count = 0
+    for holder in holders:
+        for key in ("content", "output", "tool_calls") if isinstance(holder, dict) else ():
+            if isinstance(parts := holder.get(key), list):
+                count += len(parts)
+                count += _count_parts(parts) if count <= MOST_ITEMS else 0
+    return count

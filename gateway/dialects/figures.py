@@ -1,0 +1,47 @@
+"""What several dialects say alike of a reply: llama-server's `timings`, and logprobs."""
+
+from typing import Any
+
+from common.messages import Logprob
+from gateway.reply import Choice
+
+Json = dict[str, Any]
+
+
+def timings(choice: Choice) -> Json:
+    spent = choice.timings
+    # The first token comes from the prompt's pass, so it is no part of the decoding speed.
+    decoded = max(choice.completion_tokens - spent.inherited - 1, 0)
+    unknown = choice.prompt_tokens - spent.cached
+    read = unknown + spent.inherited if choice.completion_tokens else 0
+    return {
+        "queue_ms": round(1000 * spent.queue_seconds, 3),
+        "cache_n": spent.cached,
+        "prompt_n": unknown,
+        **_speed("prompt", read, spent.prompt_seconds),
+        "predicted_n": choice.completion_tokens,
+        **_speed("predicted", decoded, spent.decode_seconds),
+        "draft_n": spent.proposed,
+        "draft_n_accepted": spent.accepted,
+    }
+
+
+def logprob_entry(logprob: Logprob, *, with_id: bool = False) -> Json:
+    def entry(each: Logprob) -> Json:
+        text = {"token": token_text(each), "bytes": list(each.piece), "logprob": each.logprob}
+        return {"id": each.id} | text if with_id else text
+
+    return entry(logprob) | {"top_logprobs": list(map(entry, logprob.top))}
+
+
+def token_text(logprob: Logprob) -> str:
+    """A part of a character is written as escapes, so that no two such tokens look alike."""
+    return logprob.piece.decode(errors="backslashreplace")
+
+
+def _speed(phase: str, tokens: int, seconds: float) -> Json:
+    return {
+        f"{phase}_ms": round(1000 * seconds, 3),
+        f"{phase}_per_token_ms": round(1000 * seconds / tokens, 3) if tokens else 0.0,
+        f"{phase}_per_second": round(tokens / seconds, 3) if seconds else 0.0,
+    }

@@ -1,0 +1,82 @@
+"""Formats replies as llama-server's /completion does."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
+
+from gateway.dialects.figures import Json, logprob_entry, timings
+from gateway.dialects.openai.replies import error_body
+from gateway.reply import Choice, Reply, Step
+from gateway.streams import Chunk, Form
+
+
+async def whole_reply(reply: Reply) -> Json | list[Json]:
+    results = [
+        _final(reply, choice, steps, has_new_line=any(map(_has_new_line, steps)))
+        for choice, steps in zip(reply.choices, await reply.gather(), strict=True)
+    ]
+    return results if results[1:] else results[0]
+
+
+async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
+    with_new_line = set[int]()
+    async for step in reply.steps():
+        index = step.choice.index
+        if _has_new_line(step):
+            with_new_line.add(index)
+        if step.is_last:
+            yield _final(reply, step.choice, [], has_new_line=index in with_new_line)
+        elif not reply.view.is_silent:
+            yield _partial(reply, step.choice, [step])
+
+
+FORMS = {"llama": Form(whole_reply, chunks, error_body)}
+
+
+def _has_new_line(step: Step) -> bool:
+    return "\n" in step.tokens.text
+
+
+def _partial(reply: Reply, choice: Choice, steps: Sequence[Step]) -> Json:
+    view = reply.view
+    added = [] if view.is_silent else [step.tokens for step in steps]
+    result = {
+        "index": choice.index,
+        "content": "".join(each.text for each in added),
+        "tokens": [token for each in added for token in each.ids] if view.has_token_ids else [],
+        "id_slot": -1,
+        "stop": False,
+        "tokens_predicted": 0 if view.is_silent else choice.completion_tokens,
+        "tokens_evaluated": choice.prompt_tokens,
+    }
+    if logprobs := [logprob for each in added for logprob in each.logprobs or ()]:
+        result["completion_probabilities"] = [logprob_entry(e, with_id=True) for e in logprobs]
+    return result
+
+
+def _final(reply: Reply, choice: Choice, steps: Sequence[Step], *, has_new_line: bool) -> Json:
+    kinds = {"stop": "word" if choice.stop_string else "eos", "length": "limit"}
+    stop_type = kinds.get(choice.finish_reason or "", choice.finish_reason)
+    result = _partial(reply, choice, steps) | {
+        "stop": True,
+        "model": reply.model,
+        "generation_settings": reply.echo,
+        "has_new_line": has_new_line,
+        "truncated": False,
+        "stop_type": stop_type,
+        "stopping_word": choice.stop_string or "",
+        # Older clients read these three.
+        **{f"stopped_{kind}": stop_type == kind for kind in ("eos", "word", "limit")},
+        "tokens_cached": choice.timings.cached,
+        "timings": timings(choice),
+    }
+    return _picked(result, reply.view.fields) if reply.view.fields else result
+
+
+def _picked(result: Json, paths: list[str]) -> Json:
+    picked = {}
+    for path in paths:
+        with suppress(KeyError, TypeError):
+            picked[path] = reduce(getitem, path.split("/"), result)
+    return picked

@@ -1,0 +1,99 @@
+"""Parses the bodies of llama-server's own routes."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+
+from gateway.dialects.fields import parse, refuse_unsupported
+from gateway.dialects.openai.requests import Prompts, prompts_of
+from gateway.dialects.options import (
+    UNSUPPORTED,
+    Asked,
+    Choices,
+    Count,
+    Options,
+    Rivals,
+    asked,
+    max_tokens,
+)
+from gateway.reply import View
+from gateway.request import InfillPrompt, Prompt
+
+_FieldPath = Annotated[str, Meta(max_length=64)]
+
+
+class _LlamaOptions(Options, kw_only=True):
+    n_cmpl: Choices | None = None
+    n: Choices = 1
+    n_probs: Rivals = 0
+    n_indent: Count = 0
+    t_max_predict_ms: Annotated[float, Meta(ge=-1, le=2**31)] = 0
+    return_tokens: bool = False
+    response_fields: Annotated[list[_FieldPath], Meta(max_length=32)] = []
+
+
+class LlamaCompletionBody(_LlamaOptions, kw_only=True):
+    prompt: Prompts
+
+
+class OtherFile(msgspec.Struct):
+    text: str
+    filename: str = "tmp"
+
+
+class InfillBody(_LlamaOptions, kw_only=True):
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[OtherFile] = []
+    prompt: str = ""
+
+
+class TokenizeBody(msgspec.Struct):
+    content: str | list[str | int] = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+    model: str | None = None
+
+
+class DetokenizeBody(msgspec.Struct):
+    tokens: list[int] = []
+    model: str | None = None
+
+
+def parse_completion(body: dict[str, Any]) -> Asked:
+    refuse_unsupported(body, UNSUPPORTED)
+    given = parse(body, LlamaCompletionBody)
+    return _asked(given, prompts_of(given.prompt))
+
+
+def parse_infill(body: dict[str, Any]) -> Asked:
+    refuse_unsupported(body, UNSUPPORTED)
+    given = parse(body, InfillBody)
+    files = [(file.filename, file.text) for file in given.input_extra]
+    reply_tokens = 1 if given.n_predict == 0 else max_tokens(given) or 2**31
+    texts = given.input_prefix, given.input_suffix, given.prompt
+    return _asked(given, [InfillPrompt(*texts, files, reply_tokens, "input_prefix")])
+
+
+def _asked(given: _LlamaOptions, prompts: list[Prompt]) -> Asked:
+    # Editors send 0 to have a prompt cached. Its pass gives a token all the same.
+    is_silent = given.n_predict == 0
+    view = View(
+        form="llama",
+        is_silent=is_silent,
+        has_token_ids=given.return_tokens or given.stream,
+        fields=given.response_fields,
+    )
+    return asked(
+        replace(given, max_completion_tokens=1) if is_silent else given,
+        prompts,
+        "cmpl-",
+        view,
+        n=given.n_cmpl or given.n,
+        logprobs=given.n_probs or None,
+        least_indent=max(given.n_indent, 0),
+        soft_seconds=given.t_max_predict_ms / 1000 if given.t_max_predict_ms > 0 else None,
+    )

@@ -1,0 +1,117 @@
+"""The routes that editor plug-ins and older web chats use."""
+
+from importlib.metadata import version
+from typing import Any
+
+from msgspec.structs import asdict
+from starlette.requests import Request
+from starlette.responses import Response
+
+from common.card import ModelCard
+from common.messages import Sampling
+from gateway.body import read_json_object
+from gateway.dialects.fields import parse
+from gateway.dialects.llama import requests
+from gateway.dialects.llama.replies import FORMS
+from gateway.dialects.openai.requests import ChatBody, chat_prompt
+from gateway.dialects.options import Asked
+from gateway.dialects.serving import serve
+from gateway.guard import caller_of
+from gateway.http import JsonResponse
+from gateway.operations import get, post
+from gateway.prompt.tasks import Answer, Describe, Detokenize, Render, Task, Tokenize
+from gateway.reply import Reply
+from gateway.request import default_sampling
+from gateway.service import Service
+
+
+class LlamaRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = [
+            post("/completion", self._complete, requests.LlamaCompletionBody),
+            post("/infill", self._infill, requests.InfillBody),
+            post("/tokenize", self._tokenize, requests.TokenizeBody),
+            post("/detokenize", self._detokenize, requests.DetokenizeBody),
+            post("/apply-template", self._apply_template, ChatBody),
+            get("/props", self._props),
+        ]
+
+    async def _complete(self, request: Request) -> Response:
+        """llama-server's completion"""
+        return self._serve(request, requests.parse_completion(await read_json_object(request)))
+
+    async def _infill(self, request: Request) -> Response:
+        """Fills in the text between a prefix and a suffix"""
+        return self._serve(request, requests.parse_infill(await read_json_object(request)))
+
+    async def _tokenize(self, request: Request) -> Response:
+        """A text's token ids"""
+        given = parse(await read_json_object(request), requests.TokenizeBody)
+        parts: list[str | int] = (
+            [given.content] if isinstance(given.content, str) else given.content
+        )
+        task = Tokenize(parts, given.add_special, given.parse_special, given.with_pieces)
+        answer = await self._ask(request, given.model, task)
+        pairs = zip(answer.tokens, answer.pieces, strict=False)
+        pieces = [{"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs]
+        return JsonResponse({"tokens": pieces or answer.tokens})
+
+    async def _detokenize(self, request: Request) -> Response:
+        """The text of token ids"""
+        given = parse(await read_json_object(request), requests.DetokenizeBody)
+        answer = await self._ask(request, given.model, Detokenize(given.tokens))
+        return JsonResponse({"content": answer.text})
+
+    async def _apply_template(self, request: Request) -> Response:
+        """The prompt that a chat becomes"""
+        given = parse(await read_json_object(request), ChatBody)
+        answer = await self._ask(request, given.model, Render(chat_prompt(given)))
+        return JsonResponse({"prompt": answer.text})
+
+    async def _props(self, request: Request) -> Response:
+        """A model's context, template and default sampling"""
+        card = (await self._service.served(request.query_params.get("model"))).card
+        bos, eos = (await self._ask(request, card.name, Describe())).pieces
+        workers = (await self._service.broker.fleet()).workers
+        settings = {"n_ctx": card.context_limit, "params": self._settings(card)}
+        return JsonResponse(
+            {
+                "default_generation_settings": settings,
+                "total_slots": sum(len(w.slots) for w in workers if w.model == card.name),
+                "model_alias": card.name,
+                "model_path": card.name,
+                "modalities": {"vision": False, "audio": False},
+                "chat_template": card.chat_template or card.tool_template or "",
+                "bos_token": bos.decode(errors="replace"),
+                "eos_token": eos.decode(errors="replace"),
+                "build_info": f"paceline {version('paceline')}",
+                "is_sleeping": False,
+            }
+        )
+
+    def _serve(self, request: Request, asked: Asked) -> Response:
+        async def add_settings(reply: Reply) -> None:
+            if reply.job:
+                reply.echo = _settings(reply.job.sampling, reply.job.max_tokens, reply.job.stop)
+
+        return serve(self._service, request, asked, FORMS["llama"], add_settings)
+
+    async def _ask(self, request: Request, model: str | None, task: Task) -> Answer:
+        return await self._service.ask(model, task, caller_of(request))
+
+    def _settings(self, card: ModelCard) -> dict[str, Any]:
+        defaults = default_sampling(card, self._service.config.sampling_defaults)
+        return _settings(Sampling(**defaults, seed=-1), -1, [])
+
+
+def _settings(sampling: Sampling, n_predict: int, stop: list[str]) -> dict[str, Any]:
+    settings = asdict(sampling) | {"n_predict": n_predict, "max_tokens": n_predict, "stop": stop}
+    return {name: value for name, value in settings.items() if name not in ("logit_bias", "banned")}
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

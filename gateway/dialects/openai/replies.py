@@ -1,0 +1,186 @@
+"""Formats replies and errors as OpenAI does, with llama-server's `timings`."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+from common.errors import RequestError
+from common.messages import Logprob, Tokens
+from gateway.dialects.figures import Json, logprob_entry, timings, token_text
+from gateway.output.parser import Piece
+from gateway.reply import Choice, Reply
+from gateway.streams import Chunk, Form
+
+_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
+
+
+class _Completion:
+    """Writes one choice: whole, or piece by piece."""
+
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, reply: Reply, choice: Choice) -> None:
+        self._reply, self._choice = reply, choice
+        self._offset = 0
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        return {"text": "".join(piece.text for piece in pieces)}
+
+    def deltas(self, pieces: Sequence[Piece]) -> Iterator[Json]:
+        """At least one."""
+        yield self.whole(pieces)
+
+    def framed(self, content: Json, steps: Sequence[Tokens], finish_reason: str | None) -> Json:
+        view, logprobs = self._reply.view, None
+        if view.has_logprobs and steps:
+            logprobs = self._logprobs([each for step in steps for each in step.logprobs or ()])
+        if view.has_origins and steps:
+            origins = (origin for step in steps for origin in step.origins)
+            content["origins"] = [
+                {"origin": o.exact_origin or o.origin, "text": o.text} for o in origins
+            ]
+        index = self._choice.index
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def _logprobs(self, logprobs: list[Logprob]) -> Json:
+        texts, offsets = list(map(token_text, logprobs)), []
+        for text in texts:
+            offsets.append(self._offset)
+            self._offset += len(text)
+        return {
+            "tokens": texts,
+            "token_logprobs": [each.logprob for each in logprobs],
+            "top_logprobs": [{token_text(r): r.logprob for r in (*e.top, e)} for e in logprobs],
+            "text_offset": offsets,
+        }
+
+
+class _Chat(_Completion):
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    _calls = 0
+    _has_begun = False
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        message: Json = {"role": "assistant", "content": ""}
+        calls: list[Json] = []
+        for kind, text in pieces:
+            if kind == "call":
+                calls.append(self._call(text))
+            elif kind == "arguments":
+                calls[-1]["function"]["arguments"] += text
+            else:
+                message[_FIELDS[kind]] = message.get(_FIELDS[kind], "") + text
+        if calls:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        return {"message": message}
+
+    def deltas(self, pieces: Sequence[Piece]) -> Iterator[Json]:
+        """One for each piece, since many clients look at only one field or call of a delta."""
+        for delta in map(self._delta, pieces) if pieces else [Json()]:
+            if not self._has_begun:
+                self._has_begun, content = True, None if "tool_calls" in delta else ""
+                delta = {"role": "assistant", "content": content} | delta
+            yield {"delta": delta}
+
+    def _delta(self, piece: Piece) -> Json:
+        if piece.kind == "call":
+            return {"tool_calls": [{"index": self._calls} | self._call(piece.text)]}
+        if piece.kind == "arguments":
+            return {
+                "tool_calls": [{"index": self._calls - 1, "function": {"arguments": piece.text}}]
+            }
+        return {_FIELDS[piece.kind]: piece.text}
+
+    def _call(self, name: str) -> Json:
+        call_id = self._reply.call_id(self._choice, self._calls)
+        self._calls += 1
+        return {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
+
+    def _logprobs(self, logprobs: list[Logprob]) -> Json:
+        return {"content": list(map(logprob_entry, logprobs)), "refusal": None}
+
+
+def error_body(error: RequestError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+async def whole_reply(reply: Reply) -> Json:
+    writers, choices = _writers(reply), []
+    for writer, choice, steps in zip(writers, reply.choices, await reply.gather(), strict=True):
+        content = writer.whole([piece for step in steps for piece in step.pieces])
+        choices.append(
+            writer.framed(content, [step.tokens for step in steps], choice.finish_reason)
+        )
+    return _envelope(reply, writers[0].whole_object) | {
+        "choices": choices,
+        "usage": _usage(reply),
+        "timings": timings(reply.choices[0]),
+    }
+
+
+async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
+    writers, view = _writers(reply), reply.view
+    envelope = _envelope(reply, writers[0].chunk_object)
+    async for choice, pieces, tokens, is_last in reply.steps():
+        writer, steps = writers[choice.index], [tokens]
+        if pieces or tokens.origins or tokens.logprobs:
+            for delta in writer.deltas(pieces):
+                yield envelope | {"choices": [writer.framed(delta, steps, None)]}
+                steps = []
+        if is_last:
+            (delta,) = writer.deltas([])
+            last = envelope | {"choices": [writer.framed(delta, [], choice.finish_reason)]}
+            yield last if view.include_usage else last | {"timings": timings(choice)}
+    if view.include_usage:
+        yield envelope | {
+            "choices": [],
+            "usage": _usage(reply),
+            "timings": timings(reply.choices[0]),
+        }
+    yield b"[DONE]"
+
+
+def _also_llamas(body: Json) -> Json:
+    """At /completions, llama-server answers in its own form, and so its fields are added."""
+    choice = next(iter(body["choices"]), {"text": "", "finish_reason": "stop"})
+    return body | {"content": choice["text"], "stop": choice["finish_reason"] is not None}
+
+
+async def _whole_for_both(reply: Reply) -> Json:
+    return _also_llamas(await whole_reply(reply))
+
+
+async def _chunks_for_both(reply: Reply) -> AsyncIterator[Chunk]:
+    async for chunk in chunks(reply):
+        yield _also_llamas(chunk) if isinstance(chunk, dict) else chunk
+
+
+FORMS = dict.fromkeys(["chat", "completion"], Form(whole_reply, chunks, error_body)) | {
+    "bare_completion": Form(_whole_for_both, _chunks_for_both, error_body)
+}
+
+
+def _writers(reply: Reply) -> list[_Completion]:
+    kind = _Chat if reply.view.form == "chat" else _Completion
+    return [kind(reply, choice) for choice in reply.choices]
+
+
+def _envelope(reply: Reply, kind: str) -> dict[str, Any]:
+    return {"id": reply.id, "object": kind, "created": reply.view.created, "model": reply.model}
+
+
+def _usage(reply: Reply) -> Json:
+    accepted = sum(choice.timings.prediction_accepted for choice in reply.choices)
+    proposed = sum(choice.timings.prediction_proposed for choice in reply.choices)
+    return {
+        "prompt_tokens": reply.prompt_tokens,
+        "completion_tokens": reply.completion_tokens,
+        "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": proposed - accepted,
+        },
+    }

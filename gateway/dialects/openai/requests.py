@@ -1,0 +1,180 @@
+"""Parses the bodies of OpenAI's chat and completion requests, with llama-server's extra fields."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from gateway.dialects import chats
+from gateway.dialects.fields import Content, invalid, parse, refuse_unsupported, required, text_of
+from gateway.dialects.options import UNSUPPORTED, Asked, Choices, Options, Rivals, asked
+from gateway.reply import View
+from gateway.request import (
+    MOST_CHOICES,
+    ChatPrompt,
+    InfillPrompt,
+    Message,
+    MixedPrompt,
+    Prompt,
+    RawPrompt,
+)
+
+Prompts = str | list[str | int | list[str | int]]
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class CalledFunction(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(msgspec.Struct):
+    function: CalledFunction
+    id: str | None = None
+
+
+class ChatMessage(msgspec.Struct):
+    role: Annotated[str, Meta(examples=list(chats.ROLES))]
+    content: Content = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    function_call: Any = None
+
+
+class _OpenAiOptions(Options, kw_only=True):
+    n: Choices = 1
+    stream_options: StreamOptions | None = None
+    response_format: chats.ResponseFormat | None = None
+    n_probs: Rivals = 0
+    token_origins: bool = False
+
+
+class ChatBody(_OpenAiOptions, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    tools: list[chats.FunctionTool] = []
+    tool_choice: str | chats.ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool | Rivals = False
+    top_logprobs: Rivals = 0
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+
+class CompletionBody(_OpenAiOptions, kw_only=True):
+    prompt: Prompts
+    suffix: str = ""
+    logprobs: Rivals | bool = False
+
+
+def parse_chat(body: dict[str, Any]) -> Asked:
+    if "none" in (body.get("function_call"), body.get("tool_choice")):
+        body = body | {"functions": None}
+    refuse_unsupported(body, UNSUPPORTED | {"suffix": ("",)})
+    given = parse(body, ChatBody)
+    prompt = chat_prompt(given)
+    rivals = max(given.top_logprobs, given.n_probs, 0 if given.logprobs is True else given.logprobs)
+    # The texts of origins add up to the content, which tags would be missing from.
+    is_raw = given.token_origins and not prompt.tools and given.reasoning_format is None
+    return _asked(
+        given,
+        [prompt],
+        "chatcmpl-",
+        "chat",
+        logprobs=int(rivals) if rivals or given.logprobs else None,
+        keeps_reasoning=is_raw or given.reasoning_format == "none",
+    )
+
+
+def parse_completion(body: dict[str, Any], form: str = "completion") -> Asked:
+    refuse_unsupported(body, UNSUPPORTED | {"tools": ([],)})
+    given = parse(body, CompletionBody)
+    prompts = prompts_of(given.prompt)
+    if given.suffix:
+        if not all(isinstance(prompt, RawPrompt) for prompt in prompts):
+            raise invalid("suffix", "needs a `prompt` of text")
+        prompts = [InfillPrompt(p.text, given.suffix) for p in prompts if isinstance(p, RawPrompt)]
+    # Here `logprobs: 0` asks for the chosen token's, and is not `false`.
+    logprobs = (given.n_probs or None) if given.logprobs is False else int(given.logprobs)
+    return _asked(given, prompts, "cmpl-", form, logprobs=logprobs)
+
+
+def chat_prompt(given: ChatBody) -> ChatPrompt:
+    messages = [_message(message, f"messages[{i}]") for i, message in enumerate(given.messages)]
+    is_continued = chats.is_unfinished(messages)
+    if given.continue_final_message is not None:
+        is_continued &= given.continue_final_message
+    elif given.add_generation_prompt:
+        is_continued = False
+    if given.continue_final_message and messages[-1]["role"] != "assistant":
+        raise invalid("continue_final_message", "needs a last message of the assistant")
+    if given.add_generation_prompt is False and messages[-1]["role"] != "assistant":
+        raise invalid(
+            "add_generation_prompt", "can be false only to continue a reply", "unsupported"
+        )
+    if messages[1:] and messages[-1] == {"role": "assistant", "content": ""}:
+        del messages[-1]
+    return ChatPrompt(
+        messages,
+        chats.openai_tools(given.tools, given.tool_choice, is_parallel=given.parallel_tool_calls),
+        chats.template_variables(given.chat_template_kwargs, given.reasoning_effort),
+        is_continued,
+    )
+
+
+def prompts_of(prompt: Prompts) -> list[Prompt]:
+    """As in llama-server, a list with an id in it is one prompt, and any other is several."""
+    if isinstance(prompt, str):
+        return [RawPrompt(prompt)]
+    if int in set(map(type, prompt)):
+        parts = [part for part in prompt if not isinstance(part, list)]
+        if len(parts) < len(prompt):
+            raise invalid("prompt", "cannot hold both token ids and lists")
+        return [MixedPrompt(parts)]
+    if not 0 < len(prompt) <= MOST_CHOICES:
+        raise invalid("prompt", f"takes 1 to {MOST_CHOICES} prompts")
+    return [
+        MixedPrompt(each) if isinstance(each, list) else RawPrompt(str(each)) for each in prompt
+    ]
+
+
+def _asked(
+    given: _OpenAiOptions, prompts: list[Prompt], id_prefix: str, form: str, **fields: Any
+) -> Asked:
+    view = View(
+        form=form, include_usage=bool(given.stream_options and given.stream_options.include_usage)
+    )
+    format = chats.openai_format(given.response_format, "response_format")
+    fields |= {"n": given.n, "token_origins": given.token_origins}
+    return asked(given, prompts, id_prefix, view, format, **fields)
+
+
+def _message(message: ChatMessage, path: str) -> Message:
+    if message.role not in chats.ROLES:
+        raise invalid(f"{path}.role", f"must be one of: {', '.join(chats.ROLES)}")
+    if message.function_call:
+        raise invalid(f"{path}.function_call", "is not supported: use `tool_calls`", "unsupported")
+    if message.role != "assistant":
+        required(message.content, f"{path}.content")
+        if message.tool_calls:
+            raise invalid(f"{path}.tool_calls", "is only for a message of the assistant")
+    calls = [
+        chats.call(c.id, c.function.name, c.function.arguments) for c in message.tool_calls or ()
+    ]
+    extras = {
+        "name": message.name,
+        "reasoning_content": message.reasoning_content or None,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": calls or None,
+    }
+    content = text_of(message.content, f"{path}.content")
+    return {"role": chats.ROLES[message.role], "content": content} | {
+        key: value for key, value in extras.items() if value is not None
+    }

@@ -1,0 +1,59 @@
+"""The routes for chat and plain completions, with and without /v1."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.body import read_json_object
+from gateway.dialects.figures import Json
+from gateway.dialects.openai.replies import FORMS
+from gateway.dialects.openai.requests import ChatBody, CompletionBody, parse_chat, parse_completion
+from gateway.dialects.serving import serve
+from gateway.http import JsonResponse
+from gateway.operations import get, post
+from gateway.service import Service
+
+
+class OpenAiRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = [
+            route
+            for prefix in ("/v1", "")
+            for route in (
+                post(f"{prefix}/chat/completions", self._chat, ChatBody),
+                post(f"{prefix}/completions", self._complete, CompletionBody),
+                get(f"{prefix}/models", self._models),
+                get(f"{prefix}/models/{{name:path}}", self._model),
+            )
+        ]
+
+    async def _chat(self, request: Request) -> Response:
+        """OpenAI's chat completion"""
+        asked = parse_chat(await read_json_object(request))
+        return serve(self._service, request, asked, FORMS["chat"])
+
+    async def _complete(self, request: Request) -> Response:
+        """OpenAI's plain completion"""
+        form = "completion" if request.scope["path"].startswith("/v1/") else "bare_completion"
+        asked = parse_completion(await read_json_object(request), form)
+        return serve(self._service, request, asked, FORMS[form])
+
+    async def _models(self, request: Request) -> Response:
+        """The models that live workers serve"""
+        served = await self._service.catalog.refresh()
+        models = [self._entry(name, served[name].card.context_limit) for name in sorted(served)]
+        return JsonResponse({"object": "list", "data": models})
+
+    async def _model(self, request: Request) -> Response:
+        """The model that this name reaches"""
+        card = (await self._service.served(request.path_params["name"])).card
+        return JsonResponse(self._entry(card.name, card.context_limit))
+
+    def _entry(self, name: str, context_limit: int) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._service.catalog.started_at,
+            "owned_by": "paceline",
+            "max_model_len": context_limit,
+        }

@@ -1,0 +1,108 @@
+"""Stored responses, which later requests go on from or refer to.
+
+A response's output is its request's own events, kept for longer. Beside them lies its input:
+
+    paceline:conversation:ID   {"format": 1, "messages": [...], "echo": {...}}
+"""
+
+from typing import Any
+
+import msgspec
+
+from common.errors import RequestError
+from common.messages import encode
+from gateway.dialects.fields import convert, invalid
+from gateway.dialects.figures import Json
+from gateway.dialects.responses import replies
+from gateway.dialects.responses.requests import Item, ResponsesBody, messages_of
+from gateway.keys import Caller
+from gateway.request import REQUEST_ID, Message, request_not_found
+from gateway.service import Service
+
+FORMAT = 1
+_MOST_REFERRED = 512  # responses, by one request
+
+
+class _Conversation(msgspec.Struct, frozen=True):
+    format: int
+    messages: list[Message]
+    echo: dict[str, Any]
+
+
+class Store:
+    def __init__(self, service: Service, caller: Caller) -> None:
+        self.seconds = service.config.limits.storing
+        self._service, self._caller = service, caller
+
+    async def keep(self, response_id: str, messages: list[Message], echo: Json) -> None:
+        stored_id, data = (
+            self._caller.stored_id(response_id),
+            encode(_Conversation(FORMAT, messages, echo)),
+        )
+        await self._service.insist(
+            lambda: self._service.broker.store(stored_id, data, self.seconds)
+        )
+
+    async def echo(self, response_id: str) -> Json:
+        conversation = await self._conversation(response_id)
+        return conversation.echo if conversation else {}
+
+    async def response(self, response_id: str, echo: Json, *, waits: bool = False) -> Json:
+        """As it stands, unless it `waits` for the end."""
+        if not REQUEST_ID.fullmatch(response_id):
+            raise request_not_found()
+        async with self._service.follow(response_id, self._caller, is_resume=False) as reply:
+            if reply.view.form != "response":
+                raise request_not_found()
+            reply.echo = echo
+            if not (reply.is_complete or waits):
+                return replies.response_so_far(reply)
+            try:
+                return await replies.whole_reply(reply)
+            except RequestError as error:
+                if reply.is_final:
+                    return replies.failed(reply, error)
+                raise
+
+    async def messages(self, given: ResponsesBody) -> list[Message]:
+        """The request's conversation, with all that it refers to filled in."""
+        earlier: list[Message] = []
+        if previous := given.previous_response_id:
+            if not (conversation := await self._conversation(previous)):
+                raise self._gone("previous_response_id")
+            output = await self._output(previous, "previous_response_id")
+            earlier = conversation.messages + messages_of(list(output.values()))
+        items, outputs = [], dict[str, dict[str | None, Item]]()
+        for index, item in enumerate(given.items):
+            if item.kind == "item_reference":
+                path, response_id = f"input[{index}].id", (item.id or "").split("_", 2)[-1]
+                if len(outputs) >= _MOST_REFERRED:
+                    raise invalid("input", f"may refer to {_MOST_REFERRED} responses")
+                if response_id not in outputs:
+                    outputs[response_id] = await self._output(response_id, path)
+                if item.id not in outputs[response_id]:
+                    raise self._gone(path)
+                item = outputs[response_id][item.id]
+            items.append(item)
+        return earlier + messages_of(items)
+
+    async def _output(self, response_id: str, param: str) -> dict[str | None, Item]:
+        try:
+            response = await self.response(response_id, {})
+        except RequestError as error:
+            raise self._gone(param) if error.status == 404 else error from None
+        if response["status"] == "in_progress":
+            raise invalid(param, "names a response that has not ended")
+        return {item.id: item for item in convert(response["output"], list[Item])}
+
+    async def _conversation(self, response_id: str) -> _Conversation | None:
+        stored_id = self._caller.stored_id(response_id)
+        data = await self._service.insist(lambda: self._service.broker.stored(stored_id))
+        return msgspec.json.decode(data, type=_Conversation) if data else None
+
+    def _gone(self, param: str) -> RequestError:
+        problem = (
+            f"names nothing that is stored. Responses are kept for {self.seconds:g} s "
+            "(--store-seconds); with `store: false`, send the whole conversation each time"
+        )
+        return invalid(param, problem, "previous_response_not_found")

@@ -1,0 +1,35 @@
+"""Answers a parsed request in its dialect's form, as a stream or whole."""
+
+from collections.abc import Awaitable, Callable
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.dialects.options import Asked
+from gateway.guard import caller_of
+from gateway.http import EventStream, JsonResponse, Respond, WhileConnected
+from gateway.reply import Reply
+from gateway.service import Service
+from gateway.streams import Form, plain_frames
+
+
+def serve(
+    service: Service,
+    request: Request,
+    asked: Asked,
+    form: Form,
+    once_queued: Callable[[Reply], Awaitable[None]] | None = None,
+) -> Response:
+    async def handle(respond: Respond) -> None:
+        async with service.generate(asked.generation, asked.view, caller_of(request)) as reply:
+            headers = {"X-Request-Id": reply.id}
+            if once_queued:
+                await once_queued(reply)
+            if asked.is_streamed:
+                keep_alive = service.config.keep_alive_seconds
+                await respond(EventStream(plain_frames(reply, form), headers, keep_alive))
+            else:
+                # The headers wait for the outcome, so that a failure has a real status.
+                await respond(JsonResponse(await form.whole(reply), headers=headers))
+
+    return WhileConnected(handle)

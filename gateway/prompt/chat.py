@@ -1,0 +1,104 @@
+"""Renders a chat with one model's templates, and says how the reply to it is to be read."""
+
+from collections.abc import Container
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from common.card import ModelCard
+from common.errors import RequestError
+from gateway.output.syntax import CallStyle, Syntax
+from gateway.prompt import tool_prompts
+from gateway.prompt.template import ChatTemplate
+from gateway.request import Message
+
+_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    variables: dict[str, Any]
+
+
+class ChatFormat:
+    def __init__(self, card: ModelCard, bos: str, eos: str, tokens: Container[str]) -> None:
+        sources = [source for source in (card.chat_template, card.tool_template) if source]
+        if not sources:
+            raise RequestError(
+                f"{card.name} has no chat template. Use /v1/completions.", param="messages"
+            )
+        self._sources, self._ends = sources, (bos, eos)
+        self._plain = ChatTemplate(sources[0], bos, eos)
+        known = (t for t in _REASONING_TAGS if t[1] in sources[0] or t[1] in tokens)
+        # A model may have the tokens of both pairs, and its template then tells which it uses.
+        self._reasoning = max(known, key=lambda tags: tags[1] in sources[0], default=None)
+
+    @property
+    def call_style(self) -> CallStyle:
+        return self._own_style or "hermes"
+
+    def render(self, chat: Chat, end_mark: str | None) -> tuple[str, Syntax]:
+        """With an `end_mark`, a character that is nowhere else, the last message is continued."""
+        template = self._plain
+        if chat.tools or any(m["role"] == "tool" or "tool_calls" in m for m in chat.messages):
+            template, chat = self._with_tools(chat)
+
+        def render(messages: list[Message], *, opens_reply: bool) -> str:
+            variables = chat.variables | {"add_generation_prompt": opens_reply}
+            return template.render(messages, tools=chat.tools or template.no_tools, **variables)
+
+        if end_mark is None:
+            text = render(chat.messages, opens_reply=True)
+            return text, self._syntax_after(text)
+        *earlier, last = chat.messages
+        if self._reasoning and (thought := _open_thought(last, *self._reasoning)) is not None:
+            text = render(earlier, opens_reply=True)
+            opening = "" if self._syntax_after(text).is_reasoning else f"{self._reasoning[0]}\n"
+            return text + opening + thought, Syntax(reasoning=self._reasoning, is_reasoning=True)
+        whole = render(
+            [*earlier, last | {"content": last["content"] + end_mark}], opens_reply=False
+        )
+        if end_mark not in whole:
+            problem = (
+                "The model's chat template leaves out the last message, which is to be continued."
+            )
+            raise RequestError(problem, param="messages")
+        return whole.partition(end_mark)[0], Syntax()
+
+    def _syntax_after(self, prompt: str) -> Syntax:
+        if self._reasoning is None or prompt.rstrip().endswith(self._reasoning[1]):
+            return Syntax()
+        is_open = prompt.rstrip().endswith(self._reasoning[0])
+        return Syntax(reasoning=self._reasoning, is_reasoning=is_open)
+
+    def _with_tools(self, chat: Chat) -> tuple[ChatTemplate, Chat]:
+        if style := self._own_style:
+            return self._for_tools, chat._replace(
+                messages=tool_prompts.fitted(chat.messages, style)
+            )
+        has_system_role = self._has_system_role
+        messages = tool_prompts.spelt_out(
+            chat.messages, chat.tools, has_system_role=has_system_role
+        )
+        return self._plain, chat._replace(messages=messages, tools=[])
+
+    @cached_property
+    def _for_tools(self) -> ChatTemplate:
+        return ChatTemplate(self._sources[1], *self._ends) if self._sources[1:] else self._plain
+
+    @cached_property
+    def _own_style(self) -> CallStyle | None:
+        return tool_prompts.own_style(self._for_tools)
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        return tool_prompts.takes_system_message(self._plain)
+
+
+def _open_thought(message: Message, opening: str, closing: str) -> str | None:
+    """The reasoning of a message that has not got to its answer."""
+    content: str = message["content"]
+    if not content:
+        return message.get("reasoning_content", "")  # type: ignore[no-any-return]
+    is_open = content.lstrip().startswith(opening) and closing not in content
+    return content.lstrip().removeprefix(opening).lstrip("\n") if is_open else None

@@ -1,0 +1,120 @@
+"""Finds out how a chat template writes tool calls, and stands in for one that writes none."""
+
+import hashlib
+import json
+import re
+from itertools import pairwise
+from typing import Any
+
+from common.errors import RequestError
+from gateway.output.syntax import CallStyle
+from gateway.prompt.template import ChatTemplate
+from gateway.request import Message
+
+# How a template may write the probe's call. The first match counts.
+_SIGNS: dict[CallStyle, str] = {
+    "hermes": r'<tool_call>\s*\{"name": "probe", "arguments"',
+    "qwen_xml": r"<tool_call>\s*<function=probe>\s*<parameter=city>",
+    "mistral_list": r'\[TOOL_CALLS] ?\[\{"name": "probe", "arguments"',
+    "mistral_args": r"\[TOOL_CALLS]probe(\[CALL_ID]\w+)?\[ARGS]",
+    "llama3": r'<\|end_header_id\|>\s*\{"name": "probe", "parameters"',
+}
+_CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}}
+_PROBE = {"name": "probe", "description": "Finds a style", "parameters": _CITY}
+_CALL = {
+    "id": "a" * 9,
+    "type": "function",
+    "function": {"name": "probe", "arguments": {"city": "x"}},
+}
+_PROBE_CHAT: list[Message] = [
+    {"role": "user", "content": "Question"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "Result", "tool_call_id": "a" * 9},
+]
+
+_INSTRUCTIONS = """You can call these tools:
+
+{tools}
+
+To call one, write exactly this, and nothing after your calls:
+<tool_call>
+{{"name": "NAME", "arguments": {{...}}}}
+</tool_call>
+Its result then comes between <tool_response> and </tool_response>.
+If you need no tool, just answer."""
+# Without this, a model that was not trained on tools tends to make its last call again.
+_GO_ON = "With that information, answer my question."
+
+
+def own_style(template: ChatTemplate) -> CallStyle | None:
+    """None unless the template shows both the tools and a call in a known style."""
+    text = _try(template, _PROBE_CHAT, [{"type": "function", "function": _PROBE}])
+    styles = (style for style, sign in _SIGNS.items() if re.search(sign, text))
+    return next(styles, None) if str(_PROBE["description"]) in text else None
+
+
+def takes_system_message(template: ChatTemplate) -> bool:
+    return "Rules" in _try(template, [{"role": "system", "content": "Rules"}, _PROBE_CHAT[0]], None)
+
+
+def fitted(messages: list[Message], style: CallStyle) -> list[Message]:
+    """Earlier calls may come from any model. Mistral's templates want ids of nine characters, and
+    Llama 3's one call in a message."""
+    result: list[Message] = []
+    for message in messages:
+        calls = message.get("tool_calls", [])
+        if style.startswith("mistral") and calls:
+            message = message | {"tool_calls": [c | {"id": _short_id(c["id"])} for c in calls]}
+        elif style.startswith("mistral") and message["role"] == "tool":
+            message = message | {"tool_call_id": _short_id(message.get("tool_call_id", ""))}
+        is_split = style == "llama3" and calls
+        result += [message | {"tool_calls": [c]} for c in calls] if is_split else [message]
+    return result
+
+
+def spelt_out(
+    messages: list[Message], tools: list[dict[str, Any]], *, has_system_role: bool
+) -> list[Message]:
+    """The generic format: tools, calls and results as plain messages, in Hermes's style."""
+    result: list[Message] = []
+    unshown: list[str] = []  # tools' results
+    for message, following in pairwise([*messages, {"role": None}]):
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            unshown.append(f"<tool_response>\n{content}\n</tool_response>")
+            if following["role"] in ("tool", "user"):  # many templates want roles to alternate
+                continue
+            message = {"role": "user", "content": _GO_ON}
+        elif calls := message.get("tool_calls"):
+            blocks = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
+            message = {"role": role, "content": "\n".join(filter(None, [content, *blocks]))}
+        result.append(_after("\n".join(unshown), "\n", message) if unshown else message)
+        unshown = []
+    if not tools:
+        return result
+    text = _INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+    first, *rest = result
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    if has_system_role:
+        return [{"role": "system", "content": text}, *result]
+    return [_after(text, "\n\n", first), *rest]
+
+
+def _after(text: str, gap: str, message: Message) -> Message:
+    return message | {"content": f"{text}{gap}{message['content']}"}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _short_id(call_id: str) -> str:
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _try(template: ChatTemplate, messages: list[Message], tools: list[Any] | None) -> str:
+    try:
+        return template.render(messages, tools=tools)
+    except RequestError:
+        return ""

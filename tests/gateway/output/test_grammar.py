@@ -1,0 +1,166 @@
+"""The grammars that the gateway writes, as a worker follows them."""
+
+import json
+
+import jsonschema
+import numpy as np
+import pytest
+
+from common.errors import RequestError
+from gateway.output.grammar import constrain
+from gateway.output.syntax import Syntax
+from gateway.request import Format, Tool, Tools
+from tests.gateway.output.test_parser import THINK, parse
+from tests.support.scripted import BYTES, EOS
+from tests.support.tools import CLOCK, PARIS, STYLES, TWO_CALLS, WEATHER, hermes_call
+from worker.grammar import GrammarError
+
+BOTH = [Tool(**WEATHER), Tool(**CLOCK)]
+NUMBER = Format("response_format", {"type": "object", "properties": {"name": {"type": "integer"}}})
+MAY_THINK = Syntax(reasoning=THINK)
+
+
+def allows(grammar, text):
+    constraint = BYTES.grammars.compile(grammar, []).result()
+    try:
+        for token in text.encode():
+            if not constraint.mask(())[token]:
+                return False
+            constraint.append(token)
+        return bool(constraint.mask(())[EOS])
+    except GrammarError:
+        return False
+
+
+def grammar_of(tools=None, format=None, style="hermes", syntax=Syntax()):  # noqa: B008
+    return constrain(syntax, style, tools, format)[0]
+
+
+def wander(grammar, seed):
+    """A random text of the grammar, with a taste for what closes things."""
+    constraint, rng, text = (
+        BYTES.grammars.compile(grammar, []).result(),
+        np.random.default_rng(seed),
+        b"",
+    )
+    weights = np.ones(EOS + 1)
+    weights[[*b'"}]', EOS]] = 30
+    while not constraint.is_complete:
+        chances = constraint.mask(())[: EOS + 1] * weights
+        token = int(rng.choice(EOS + 1, p=chances / chances.sum()))
+        if token == EOS:
+            break
+        constraint.append(token)
+        text += bytes([token])
+    return text.decode()
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_whatever_a_required_call_allows_is_read_as_valid_calls(style):
+    grammar, syntax = constrain(Syntax(), style, Tools(BOTH, is_required=True), None)
+    names, most = set(), 0
+    for seed in range(40):
+        pieces = parse(syntax, [wander(grammar, seed)])
+        assert [kind for kind, _ in pieces] == ["call", "arguments"] * max(len(pieces) // 2, 1)
+        for (_, name), (_, arguments) in zip(pieces[::2], pieces[1::2], strict=True):
+            schema = WEATHER["parameters"] if name == "weather" else {"const": {}}
+            jsonschema.validate(json.loads(arguments), schema)
+            names.add(name)
+        most = max(most, len(pieces) // 2)
+    assert names == {"weather", "clock"}
+    assert (most > 1) == (style != "llama3")
+
+
+CLOCK_CALLS = {
+    "hermes": hermes_call("clock", "{}"),
+    "qwen_xml": "<tool_call>\n<function=clock>\n</function>\n</tool_call>",
+    "llama3": '{"name": "clock", "parameters": {}}',
+    "mistral_list": '[TOOL_CALLS][{"name": "clock", "arguments": {}, "id": "abcDEF123"}]',
+    "mistral_args": "[TOOL_CALLS]clock[ARGS]{}",
+}
+
+
+@pytest.mark.parametrize(("style", "call"), CLOCK_CALLS.items())
+@pytest.mark.parametrize("thought", ["", "<think>\nMaybe <tool_call> [TOOL_CALLS]\n</think>\n\n"])
+def test_each_tool_choice_allows_what_it_should(style, call, thought):
+    def allowed(tools, format=None):
+        grammar = grammar_of(tools, format, style, MAY_THINK)
+        tag = "<|python_tag|>" if format and style == "llama3" else ""
+        texts = {"text": "No {tool} <b>", "call": tag + call, "json": '{"name": 1}'}
+        texts["unknown"] = tag + call.replace("clock", "other")
+        return {name for name, text in texts.items() if allows(grammar, thought + text)}
+
+    assert allowed(Tools(BOTH)) == {"text", "json", "call"}
+    assert allowed(Tools(BOTH, is_required=True)) == {"call"}
+    assert allowed(Tools(BOTH, ["weather"], is_required=True)) == set()
+    assert allowed(Tools(BOTH), NUMBER) == {"call", "json"}
+    assert allowed(None, NUMBER) == {"json"}
+
+
+def test_text_may_precede_calls_and_parallel_calls_can_be_forbidden():
+    assert allows(grammar_of(Tools(BOTH)), TWO_CALLS)
+    assert not allows(grammar_of(Tools(BOTH)), TWO_CALLS.replace('"days": 2', '"days": 20'))
+    assert not allows(grammar_of(Tools(BOTH, is_parallel=False)), TWO_CALLS)
+    assert allows(grammar_of(Tools(BOTH, is_parallel=False)), hermes_call("weather", PARIS))
+
+
+def test_reasoning_that_the_prompt_opened_must_end_before_the_json():
+    grammar = grammar_of(None, NUMBER, syntax=Syntax(reasoning=THINK, is_reasoning=True))
+    assert allows(grammar, 'hm\n</think>\n\n{"name": 1}')
+    assert not allows(grammar, '{"name": 1}')
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"properties": {"a": {}}, "type": "object"}, '{"a": 1}', '{"a": 1, "b": 2}'),
+        ({"properties": {"a": {}}, "required": ["b"]}, '{"b": 1}', '{"a": 1}'),
+        ({"allOf": [{"properties": {"a": {}}}, {"required": ["b"]}]}, '{"b": 1}', "{}"),
+        ({"type": "string", "format": "binary"}, '"x"', "1"),
+        ({"type": "string", "format": "date"}, '"2020-01-31"', '"x"'),
+        ({"const": {"format": "x", "properties": {}}}, '{"format": "x", "properties": {}}', "{}"),
+        ({"type": "array", "items": {"$ref": "#"}, "uniqueItems": False}, "[[], [[]]]", "[1]"),
+        ({"definitions": {"n": {"enum": ["é"]}}, "$ref": "#/definitions/n"}, '"é"', '"e"'),
+        ({}, "null", "nul"),
+    ],
+)
+def test_schemas_as_people_write_them_work(schema, good, bad):
+    grammar = grammar_of(format=Format("json_schema", schema))
+    assert (allows(grammar, good), allows(grammar, bad)) == (True, False)
+
+
+def test_gbnf_is_followed():
+    gbnf = 'root ::= word ("," ws word)*  # a list\nword ::= [a-z]+ | "é"\nws ::= " "?\n'
+    grammar = grammar_of(format=Format("grammar", gbnf=gbnf), syntax=MAY_THINK)
+    assert [allows(grammar, text) for text in ("a, é,bc", "<think></think>a", "a,", "A")] == [
+        1,
+        1,
+        0,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("format", "cause"),
+    [
+        (Format("p", {"type": "strin"}), "strin"),
+        (Format("p", {"$ref": "#/$defs/none"}), "none"),
+        (Format("p", {"$ref": "other.json"}), "other.json"),
+        (Format("p", {"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (Format("p", {"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
+        (Format("p", {"enum": ["x" * 2**20]}), "1 MiB"),
+        (Format("p", gbnf="root ::= other"), "other"),
+        (Format("p", gbnf='root ::= ("a"'), r"\)"),
+    ],
+)
+def test_a_bad_schema_or_grammar_is_a_400_that_names_the_cause(format, cause):
+    with pytest.raises(RequestError, match=cause) as refusal:
+        grammar_of(format=format)
+    assert (refusal.value.status, refusal.value.param) == (400, "p")
+
+
+def test_a_tool_that_cannot_be_enforced_fails_only_if_it_is_strict():
+    parameters = {"properties": {"a": {"type": "string", "pattern": "(?!x)"}}}
+    assert allows(grammar_of(Tools([Tool("f", "", parameters)])), hermes_call("f", '{"a": "y"}'))
+    with pytest.raises(RequestError, match="The tool is f"):
+        grammar_of(Tools([Tool("f", "", parameters, is_strict=True)]))

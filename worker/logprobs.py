@@ -1,0 +1,23 @@
+"""The model's own log-probabilities, before bias, penalties, a grammar or temperature."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from common.messages import Logprob
+from worker.candidates import top
+from worker.model import Logits
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity
+
+
+def logprob_of(token: int, logits: Logits, rivals: int, piece: Callable[[int], bytes]) -> Logprob:
+    highest = float(logits.max())
+    total = highest + float(np.log(np.exp(logits - highest).sum(dtype=np.float64)))
+
+    def entry(token: int, others: list[Logprob]) -> Logprob:
+        return Logprob(token, piece(token), max(_IMPOSSIBLE, float(logits[token]) - total), others)
+
+    best = top(logits, rivals).tolist() if rivals else []
+    best.sort(key=lambda each: (-logits[each], each))
+    return entry(token, [entry(each, []) for each in best])
