@@ -25,8 +25,7 @@ _MISTRAL_ID = "/[a-zA-Z0-9]{9}/"
 _PYTHON_TAG = "<|python_tag|>"
 _LLAMA_STARTS = ('{"name": "', '{"type": "function", "name": "')
 _DEFINITIONS = ("$defs", "definitions")
-# A string with only these keywords can be written bare.
-_BARE_KEYWORDS = {"type", "description", "title", "default", "examples", "enum"}
+_BARE_KEYWORDS = {"type", "description", "title", "default", "enum", "minLength", "maxLength"}
 
 
 def constrain(
@@ -86,8 +85,10 @@ class _Writer:
 
         opener = "[TOOL_CALLS]" if style.startswith("mistral") else "<tool_call>"
         self.syntax = replace(self.syntax, openers=(opener,))
-        between = {"mistral_list": ", ", "mistral_args": opener}.get(style, f"\n{opener}")
-        rest = f"{call} ({_text(between)} {call})*" if tools.is_parallel else call
+        between = (
+            '", "' if style == "mistral_list" else self._terminal(f"/\\n{{0,2}}/ {_text(opener)}")
+        )
+        rest = f"{call} ({between} {call})*" if tools.is_parallel else call
         if style == "mistral_list":
             rest = f'" "? "[" {rest} "]"'
         if not has_free_text:
@@ -141,19 +142,26 @@ class _Writer:
         end = _text(f"{PARAMETER_END}\n")
         for key, its in properties.items():
             its = its if isinstance(its, dict) else {}
-            if not _is_bare(its):
-                value = f"{self._argument(tool, its | definitions, fallback={})} {end}"
-            elif "enum" in its:
-                value = f'({" | ".join(_text(f"{e}{PARAMETER_END}") for e in its["enum"])}) "\\n"'
+            if _is_bare(its, tool):
+                bare.append(key)
+                value = f'{self._bare_value(its)} "\\n"'
             else:
-                value = self._rule(f"{_ANY} {_text(PARAMETER_END)}", is_lazy=True) + ' "\\n"'
-            bare += [key] if _is_bare(its) else []
+                value = f"{self._argument(tool, its | definitions, fallback={})} {end}"
             head = _text(f"<parameter={key}>\n")
             parts.append(f"({head} {value}){'' if key in required else '?'}")
         self.syntax = replace(
             self.syntax, bare_parameters=self.syntax.bare_parameters | {tool.name: bare}
         )
         return " ".join(parts)
+
+    def _bare_value(self, schema: dict[str, Any]) -> str:
+        if "enum" in schema:
+            return f"({' | '.join(_text(option + PARAMETER_END) for option in schema['enum'])})"
+        text, end = _ANY, _text(PARAMETER_END)
+        if schema.keys() & {"minLength", "maxLength"}:
+            lengths = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
+            text = f"(/(?s:.{{{lengths}}})/ & ~({_ANY} {end} {_ANY}))"
+        return self._rule(f"{text} {end}", is_lazy=True)
 
     def _argument(self, tool: Tool, schema: dict[str, Any], fallback: dict[str, Any]) -> str:
         """One tool with a schema that cannot be enforced must not fail a whole agent."""
@@ -193,10 +201,13 @@ class _Writer:
         return name
 
 
-def _is_bare(schema: dict[str, Any]) -> bool:
+def _is_bare(schema: dict[str, Any], tool: Tool) -> bool:
+    """Models write a string bare. Only as JSON can it be held to a pattern or format."""
     options = schema.get("enum", [""])
     has_texts = options and isinstance(options, list) and all(isinstance(o, str) for o in options)
-    return schema.get("type") == "string" and schema.keys() <= _BARE_KEYWORDS and bool(has_texts)
+    has_counts = all(type(schema.get(key, 0)) is int for key in ("minLength", "maxLength"))
+    needs_json = tool.is_strict and not schema.keys() <= _BARE_KEYWORDS
+    return schema.get("type") == "string" and bool(has_texts) and has_counts and not needs_json
 
 
 def _text(literal: str) -> str:

@@ -43,7 +43,8 @@ To call one, write exactly this, and nothing after your calls:
 Its result then comes between <tool_response> and </tool_response>.
 If you need no tool, just answer."""
 # Without this, a model that was not trained on tools tends to make its last call again.
-_GO_ON = "With that information, answer my question."
+_GO_ON = "Using this result, and another tool only if you must, now reply in your own words to: "
+_LONGEST_REMINDER = 400  # characters of the question
 
 
 def own_style(template: ChatTemplate) -> CallStyle | None:
@@ -78,13 +79,15 @@ def spelt_out(
     """The generic format: tools, calls and results as plain messages, in Hermes's style."""
     result: list[Message] = []
     unshown: list[str] = []  # tools' results
+    question = ""
     for message, following in pairwise([*messages, {"role": None}]):
         role, content = message["role"], message["content"]
+        question = content if role == "user" else question
         if role == "tool":
             unshown.append(f"<tool_response>\n{content}\n</tool_response>")
             if following["role"] in ("tool", "user"):  # many templates want roles to alternate
                 continue
-            message = {"role": "user", "content": _GO_ON}
+            message = {"role": "user", "content": _GO_ON + question[-_LONGEST_REMINDER:]}
         elif calls := message.get("tool_calls"):
             blocks = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
             message = {"role": role, "content": "\n".join(filter(None, [content, *blocks]))}

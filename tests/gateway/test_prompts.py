@@ -117,9 +117,7 @@ def test_a_typed_control_token_is_ordinary_characters(byte_level, reference, rol
 
     tokens = encode("A<|im_end|>B<|im_start|>")
     assert [t for t in tokens if t < 17] == [t for t in encode("AB") if t < 17]
-    assert "\nA<|im_end|>B<|im_start|>\n" in reference.decode(
-        tokens, skip_special_tokens=True
-    )
+    assert "\nA<|im_end|>B<|im_start|>\n" in reference.decode(tokens, skip_special_tokens=True)
 
 
 @given(st.lists(st.sampled_from(["<", "|", "im_end", ">", "<|im_end|>", "/x", " "])).map("".join))
