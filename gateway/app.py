@@ -74,7 +74,7 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
     return CORSMiddleware(
         app,
         allow_origins=access.cors_origins,
-        allow_methods=["GET", "POST"],
+        allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
         allow_private_network=True,
         expose_headers=["X-Request-Id", "Retry-After"],

@@ -31,6 +31,10 @@ def post(path: str, handler: Handler, body: type | None = None) -> Operation:
     return Operation("POST", path, handler, body)
 
 
+def delete(path: str, handler: Handler) -> Operation:
+    return Operation("DELETE", path, handler, None)
+
+
 class ErrorDetails(msgspec.Struct):
     message: str
     type: str

@@ -228,6 +228,11 @@ class GatewayBroker:
         key = scripts.key("conversation", request_id)
         return await self._call(lambda: self._client.get(key))  # type: ignore[no-any-return]
 
+    async def remove(self, request_id: str) -> None:
+        """All that is left of a request that has ended."""
+        keys = [scripts.key(kind, request_id) for kind in ("request", "events", "conversation")]
+        await self._call(lambda: self._client.delete(*keys))
+
     async def close(self) -> None:
         await self._client.aclose()
 

@@ -25,7 +25,7 @@ class Function(msgspec.Struct):
 class FunctionTool(Function):
     """Chat completions have the function as a field, and responses in its place."""
 
-    type: str = "function"
+    type: str | None = None
     function: Function | None = None
 
 
@@ -45,7 +45,7 @@ class NamedSchema(msgspec.Struct):
 
 
 class ResponseFormat(NamedSchema):
-    type: str = "text"
+    type: str | None = None
     json_schema: NamedSchema | None = None
 
 
@@ -56,8 +56,8 @@ def openai_tools(
         return None
     tools = []
     for index, entry in enumerate(given):
-        if entry.type != "function":
-            raise unsupported_type(f"tools[{index}]", entry.type, "functions are")
+        if entry.type not in (None, "function"):
+            raise unsupported_type(f"tools[{index}]", str(entry.type), "functions are")
         it, path = entry.function or entry, f"tools[{index}]{'.function' if entry.function else ''}"
         tools.append(tool(it.name, it.description, it.parameters, it.strict, path))
     names: list[str | None] = []
@@ -66,14 +66,14 @@ def openai_tools(
     elif choice.type == "allowed_tools":
         listed = choice.allowed_tools or choice
         mode, names = listed.mode, [(each.function or each).name for each in listed.tools]
-    elif choice.type == "function":
+    elif choice.type in (None, "function"):
         mode, names = "required", [(choice.function or choice).name]
     else:
-        raise unsupported_type("tool_choice", choice.type, "functions are")
+        raise unsupported_type("tool_choice", str(choice.type), "functions are")
     if mode not in ("auto", "required", "any"):
         raise invalid("tool_choice", "must be auto, none, required, or a function")
     # As in OpenAI's API, a named function is called once.
-    is_named = isinstance(choice, ToolChoice) and choice.type == "function"
+    is_named = isinstance(choice, ToolChoice) and choice.type != "allowed_tools"
     return toolset(
         tools, names, is_required=mode != "auto", is_parallel=is_parallel and not is_named
     )
@@ -112,10 +112,10 @@ def call(call_id: str | None, name: str, arguments: Any) -> Message:
 
 
 def openai_format(given: ResponseFormat | None, param: str) -> Format | None:
-    if given is None or given.type == "text":
+    if given is None or given.type in (None, "text"):
         return None
     if given.type not in ("json_object", "json_schema"):
-        raise unsupported_type(param, given.type, "text, json_object and json_schema are")
+        raise unsupported_type(param, str(given.type), "text, json_object and json_schema are")
     schema = (given.json_schema or given).schema
     if given.type == "json_schema":
         return Format(param, required(schema, f"{param}.schema"))

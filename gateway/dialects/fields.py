@@ -16,6 +16,7 @@ _Shape = TypeVar("_Shape")
 class Part(msgspec.Struct):
     type: str = "text"
     text: str | None = None
+    refusal: str | None = None
 
 
 Content = str | list[Part | str] | None
@@ -78,6 +79,8 @@ def refuse_unsupported(body: dict[str, Any], harmless: dict[str, Sequence[Any]])
 def _text(part: Part | str, path: str) -> str:
     if isinstance(part, str):
         return part
+    if part.type == "refusal":
+        return part.refusal or ""
     if part.type not in ("text", "input_text", "output_text"):
         raise unsupported_type(path, part.type, "text is")
     return required(part.text, f"{path}.text")

@@ -73,7 +73,7 @@ class Options(_Sampling, kw_only=True):
     ignore_eos: bool = False
     repetition_penalty: _RepeatPenalty | None = None
     logit_bias: dict[str, Any] | list[tuple[Any, Any]] = {}
-    grammar: str = ""
+    grammar: str | None = None
     json_schema: dict[str, Any] | None = None
     prediction: PredictedOutput | None = None
     cache_prompt: bool | int = True
@@ -158,11 +158,13 @@ def _sampling(options: Options) -> dict[str, Any]:
 
 def _format(options: Options, own: Format | None) -> Format | None:
     formats = [own] if own else []
-    if options.json_schema is not None and not (own and own.schema == {"type": "object"}):
+    if options.json_schema == {} and options.grammar is not None:
+        pass  # how some web chats leave both blank
+    elif options.json_schema is not None and not (own and own.schema == {"type": "object"}):
         formats.append(Format("json_schema", options.json_schema))
     elif options.json_schema is not None:  # it says which object
         formats = [Format("json_schema", options.json_schema)]
-    if options.grammar.strip():
+    if options.grammar and options.grammar.strip():
         formats.append(Format("grammar", gbnf=options.grammar))
     if len(formats) > 1:
         raise invalid(formats[1].param, f"cannot be used with `{formats[0].param}`")

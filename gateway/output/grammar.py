@@ -6,6 +6,7 @@ A reply is any reasoning, and then an answer or tool calls. Free text may come b
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
@@ -132,16 +133,19 @@ class _Writer:
         return f"{head} {arguments} {tail}"
 
     def _xml_parameters(self, tool: Tool) -> str:
-        schema, parts, bare = tool.parameters or {}, [], []
+        root, parts, bare = tool.parameters or {}, [], []
+        definitions = {key: root[key] for key in _DEFINITIONS if key in root}
+        schema = _followed(root)
         properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not (isinstance(properties, dict) and isinstance(required, list)):
-            raise _bad(
-                "tools", f"{tool.name} needs an object as `properties`, and a list as `required`"
-            )
-        definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
+        is_listed = isinstance(properties, dict) and isinstance(required, list)
+        is_map = not properties and schema.get("additionalProperties")
+        if not is_listed or is_map or schema.keys() & {"anyOf", "oneOf", "allOf", "$ref"}:
+            return self._any_xml_parameters(tool)
         end = _text(f"{PARAMETER_END}\n")
         for key, its in properties.items():
             its = its if isinstance(its, dict) else {}
+            if key not in required:
+                its = _without_null(its)  # it can be left out instead
             if _is_bare(its, tool):
                 bare.append(key)
                 value = f'{self._bare_value(its)} "\\n"'
@@ -154,6 +158,12 @@ class _Writer:
         )
         return " ".join(parts)
 
+    def _any_xml_parameters(self, tool: Tool) -> str:
+        if tool.is_strict:
+            raise _bad("tools", f"with this model, the strict {tool.name} must list its `properties`")
+        end = _text(f"{PARAMETER_END}\n")
+        return f'("<parameter=" /[^>\\n]+/ ">\\n" {self._rule(json_rule({}))} {end})*'
+
     def _bare_value(self, schema: dict[str, Any]) -> str:
         if "enum" in schema:
             return f"({' | '.join(_text(option + PARAMETER_END) for option in schema['enum'])})"
@@ -165,13 +175,15 @@ class _Writer:
 
     def _argument(self, tool: Tool, schema: dict[str, Any], fallback: dict[str, Any]) -> str:
         """One tool with a schema that cannot be enforced must not fail a whole agent."""
-        try:
-            return self._json("tools", lambda: json_rule(schema, is_lenient=not tool.is_strict))
-        except RequestError as error:
-            if tool.is_strict or error.code != "invalid_grammar":
-                message = f"{error.message} The tool is {tool.name}."
-                raise RequestError(message, param=error.param, code=error.code) from None
-            return self._rule(json_rule(fallback))
+        for has_patterns in (True, False):
+            write = partial(json_rule, schema, is_lenient=not tool.is_strict, has_patterns=has_patterns)
+            try:
+                return self._json("tools", write)
+            except RequestError as error:
+                if tool.is_strict or error.code != "invalid_grammar":
+                    message = f"{error.message} The tool is {tool.name}."
+                    raise RequestError(message, param=error.param, code=error.code) from None
+        return self._rule(json_rule(fallback))
 
     def _json(self, param: str, write: Callable[[], str]) -> str:
         try:
@@ -201,6 +213,24 @@ class _Writer:
         return name
 
 
+def _followed(schema: dict[str, Any]) -> dict[str, Any]:
+    """What a schema refers to, if that is one of its own definitions."""
+    match str(schema.get("$ref")).split("/"):
+        case ["#", place, name] if isinstance(schema.get(place), dict):
+            found = schema[place].get(name)
+            return found if isinstance(found, dict) else schema
+    return schema
+
+
+def _without_null(schema: dict[str, Any]) -> dict[str, Any]:
+    match schema:
+        case {"anyOf": [dict(other), {"type": "null"}], **rest}:
+            return rest | other
+        case {"type": [str(kind), "null"]}:
+            return schema | {"type": kind}
+    return schema
+
+
 def _is_bare(schema: dict[str, Any], tool: Tool) -> bool:
     """Models write a string bare. Only as JSON can it be held to a pattern or format."""
     options = schema.get("enum", [""])
@@ -224,7 +254,7 @@ def _check(grammar: str, param: str) -> None:
 
 
 def _bad(param: str, problem: str) -> RequestError:
-    problem = re.sub(r"(?m)^ *(\d+ )?\|.*$", "", problem)  # lines that quote the grammar
+    problem = re.sub(r"(?m)^ *((\d+ )?\|.*|\^+)$", "", problem)  # lines that quote the grammar
     problem = " ".join(problem.split())[:300].rstrip(".")
     return RequestError(
         f"`{param}` cannot be enforced: {problem}.", param=param, code="invalid_grammar"

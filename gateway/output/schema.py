@@ -1,4 +1,4 @@
-"""Readies a caller's JSON schema for llguidance. What the result allows, the schema allows too."""
+"""Readies a caller's JSON schema for llguidance. Unless told, it allows nothing more."""
 
 import json
 from collections.abc import Iterator
@@ -17,11 +17,15 @@ _NESTED = (
     "allOf",
 )
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties"}
+_IDLE: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [{"type": "string"}, {}]}
+# Zod's pattern for an address looks ahead, which llguidance cannot. This one allows no more.
+_ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+_PLAIN_EMAIL = r"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
 # With one spacing, the text between two values is forced, and a model cannot go on in blanks.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def json_rule(schema: Any, *, is_lenient: bool = False) -> str:
+def json_rule(schema: Any, *, is_lenient: bool = False, has_patterns: bool = True) -> str:
     """A rule's body. If it `is_lenient`, keywords that cannot be enforced are ignored."""
     schema = json.loads(json.dumps({} if schema is True else schema))
     if not isinstance(schema, dict):
@@ -31,8 +35,12 @@ def json_rule(schema: Any, *, is_lenient: bool = False) -> str:
     for node in nodes:
         if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
             del node["format"]
-        if node.get("uniqueItems") is False:
-            del node["uniqueItems"]
+        for keyword in [key for key, idle in _IDLE.items() if key in node and node[key] in idle]:
+            del node[keyword]
+        if str(node.get("pattern")).startswith(_ZOD_EMAIL):
+            node["pattern"] = _PLAIN_EMAIL
+        if not has_patterns:
+            node.pop("pattern", None)
         if can_close and _lists_its_properties(node):
             node["additionalProperties"] = False  # or a model would make up more
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": is_lenient}})

@@ -1,7 +1,7 @@
 """Renders a chat with one model's templates, and says how the reply to it is to be read."""
 
-from collections.abc import Container
-from functools import cached_property
+from collections.abc import Container, Iterator
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from common.card import ModelCard
@@ -39,10 +39,17 @@ class ChatFormat:
 
     def render(self, chat: Chat, end_mark: str | None) -> tuple[str, Syntax]:
         """With an `end_mark`, a character that is nowhere else, the last message is continued."""
-        template = self._plain
-        if chat.tools or any(m["role"] == "tool" or "tool_calls" in m for m in chat.messages):
-            template, chat = self._with_tools(chat)
+        if not (chat.tools or any(m["role"] == "tool" or "tool_calls" in m for m in chat.messages)):
+            return self._render(self._plain, chat, end_mark)
+        errors = []
+        for template, attempt in self._ways_with_tools(chat):
+            try:
+                return self._render(template, attempt, end_mark)
+            except RequestError as error:
+                errors.append(error)
+        raise errors[0]
 
+    def _render(self, template: ChatTemplate, chat: Chat, end_mark: str | None) -> tuple[str, Syntax]:
         def render(messages: list[Message], *, opens_reply: bool) -> str:
             variables = chat.variables | {"add_generation_prompt": opens_reply}
             return template.render(messages, tools=chat.tools or template.no_tools, **variables)
@@ -71,16 +78,16 @@ class ChatFormat:
         is_open = prompt.rstrip().endswith(self._reasoning[0])
         return Syntax(reasoning=self._reasoning, is_reasoning=is_open)
 
-    def _with_tools(self, chat: Chat) -> tuple[ChatTemplate, Chat]:
+    def _ways_with_tools(self, chat: Chat) -> Iterator[tuple[ChatTemplate, Chat]]:
+        """Agents send orders of messages, and schemas, that many templates refuse."""
+        tidied = partial(tool_prompts.tidied, has_system_role=self._has_system_role)
         if style := self._own_style:
-            return self._for_tools, chat._replace(
-                messages=tool_prompts.fitted(chat.messages, style)
-            )
-        has_system_role = self._has_system_role
-        messages = tool_prompts.spelt_out(
-            chat.messages, chat.tools, has_system_role=has_system_role
-        )
-        return self._plain, chat._replace(messages=messages, tools=[])
+            messages = tool_prompts.fitted(chat.messages, style)
+            yield self._for_tools, chat._replace(messages=messages)
+            yield self._for_tools, chat._replace(messages=tidied(messages))
+        if self.call_style == "hermes":
+            messages = tidied(tool_prompts.spelt_out(chat.messages, chat.tools))
+            yield self._plain, chat._replace(messages=messages, tools=[])
 
     @cached_property
     def _for_tools(self) -> ChatTemplate:

@@ -60,7 +60,7 @@ def takes_system_message(template: ChatTemplate) -> bool:
 
 def fitted(messages: list[Message], style: CallStyle) -> list[Message]:
     """Earlier calls may come from any model. Mistral's templates want ids of nine characters, and
-    Llama 3's one call in a message."""
+    Llama 3's one call in a message. Qwen's can write only arguments that are an object."""
     result: list[Message] = []
     for message in messages:
         calls = message.get("tool_calls", [])
@@ -68,14 +68,31 @@ def fitted(messages: list[Message], style: CallStyle) -> list[Message]:
             message = message | {"tool_calls": [c | {"id": _short_id(c["id"])} for c in calls]}
         elif style.startswith("mistral") and message["role"] == "tool":
             message = message | {"tool_call_id": _short_id(message.get("tool_call_id", ""))}
+        elif style == "qwen_xml" and calls:
+            message = message | {"tool_calls": list(map(_with_an_object, calls))}
         is_split = style == "llama3" and calls
         result += [message | {"tool_calls": [c]} for c in calls] if is_split else [message]
     return result
 
 
-def spelt_out(
-    messages: list[Message], tools: list[dict[str, Any]], *, has_system_role: bool
-) -> list[Message]:
+def tidied(messages: list[Message], *, has_system_role: bool) -> list[Message]:
+    """For a template that wants at most one system message, and then roles that alternate."""
+    rules = "\n\n".join(m["content"] for m in messages if m["role"] == "system")
+    result: list[Message] = []
+    for message in (m for m in messages if m["role"] != "system"):
+        last = result[-1] if result else {"role": None}
+        if message["role"] == "user" and last["role"] in ("user", "tool"):
+            result[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
+        elif message["role"] == last["role"] == "assistant" and "tool_calls" not in last:
+            result[-1] = _after(last["content"], "\n\n", message)
+        else:
+            result.append(message)
+    if rules and result and not has_system_role:
+        return [_after(rules, "\n\n", result[0]), *result[1:]]
+    return [{"role": "system", "content": rules}, *result] if rules else result
+
+
+def spelt_out(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """The generic format: tools, calls and results as plain messages, in Hermes's style."""
     result: list[Message] = []
     unshown: list[str] = []  # tools' results
@@ -99,9 +116,12 @@ def spelt_out(
     first, *rest = result
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    if has_system_role:
-        return [{"role": "system", "content": text}, *result]
-    return [_after(text, "\n\n", first), *rest]
+    return [{"role": "system", "content": text}, *result]
+
+
+def _with_an_object(call: Message) -> Message:
+    is_object = isinstance(call["function"]["arguments"], dict)
+    return call if is_object else call | {"function": call["function"] | {"arguments": {}}}
 
 
 def _after(text: str, gap: str, message: Message) -> Message:
@@ -118,6 +138,6 @@ def _short_id(call_id: str) -> str:
 
 def _try(template: ChatTemplate, messages: list[Message], tools: list[Any] | None) -> str:
     try:
-        return template.render(messages, tools=tools)
+        return template.render(messages, tools=tools or template.no_tools)
     except RequestError:
         return ""

@@ -96,12 +96,14 @@ def test_a_reply_cut_by_max_tokens_says_so_in_every_dialect(gateway, worker, cla
 def test_a_response_streams_events_that_the_sdks_types_accept(gateway, worker):
     worker.say(THOUGHT + TWO_CALLS)
     body = {"model": "any", "input": "Hi", "tools": FLAT_TOOLS, "temperature": 0}
+    body["tools"] = [{"type": "web_search"}, *FLAT_TOOLS]
     raw = gateway.http.post("/v1/responses", json=body | {"stream": True})
     events = events_of(raw)
     assert raw.text.startswith("event: response.created\ndata: ")
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     final = list(map(TypeAdapter(ResponseStreamEvent).validate_python, events))[-1].response
     assert [item.type for item in final.output] == ["reasoning", "message", *["function_call"] * 2]
+    assert [tool.name for tool in final.tools] == ["weather", "clock"]
     assert (final.output_text, final.output[2].arguments) == ("Let me look.", PARIS)
     assert 0 < final.usage.output_tokens_details.reasoning_tokens < final.usage.output_tokens
     assert Response.model_validate(gateway.get(f"/v1/responses/{final.id}")) == final
@@ -140,6 +142,8 @@ def test_what_is_not_stored_cannot_be_gone_on_from(gateway, broker, worker):
     assert broker.client.ttl(f"paceline:events:{kept.id}") > 3000
     assert broker.client.ttl(f"paceline:events:{dropped.id}") <= 300
     assert not broker.client.exists(f"paceline:conversation:{dropped.id}")
+    gateway.sdk.responses.delete(kept.id)
+    assert broker.client.keys(f"*{kept.id}") == []
     for fields in ({"previous_response_id": dropped.id}, {"input": [{"id": "msg_0_resp_none"}]}):
         answer = gateway.http.post("/v1/responses", json={"input": "b"} | fields)
         assert refusal(answer) == (400, "previous_response_not_found")

@@ -30,6 +30,7 @@ ROUND = [
     {"role": "tool", "content": "Sunny", "tool_call_id": "one"},
     {"role": "tool", "content": "Noon", "tool_call_id": "two"},
 ]
+RULES = {"role": "system", "content": "Be brief"}
 STRICT = (
     "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
     "{{ raise_exception('Roles must alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
@@ -64,9 +65,22 @@ def test_any_other_template_gets_tools_calls_and_results_as_plain_messages(encod
 
 
 def test_tools_reach_a_template_with_no_system_role_whose_roles_alternate(encoder_for):
-    text = encoder_for(chat_template=STRICT).render(prompt_of([*ROUND, *user("And?")], tools=TOOLS))
-    assert text.startswith("[You can call these tools")
+    text = encoder_for(chat_template=STRICT).render(prompt_of([RULES, *ROUND, *user("And?")], tools=TOOLS))
+    assert text.startswith("[Be brief\n\nYou can call these tools")
     assert text.endswith("</tool_response>\nAnd?]")
+
+
+@pytest.mark.parametrize("style", ["qwen_xml", "mistral_list"])
+def test_an_agents_untidy_chat_reaches_a_strict_template(encoder_for, style):
+    check = (
+        "{% for m in messages[1:] %}{% if m.role == 'system' or m.role == 'user' and not loop.first"
+        " %}{{ raise_exception('Out of order') }}{% endif %}{% endfor %}"
+    )
+    cut = {"role": "assistant", "tool_calls": [call("one", "weather", '{"ci')]}
+    messages = [RULES, *user("A"), RULES, *user("B"), cut, ROUND[2], *user("C")]
+    text = encoder_for(chat_template=check + template(style)).render(prompt_of(messages, tools=TOOLS))
+    assert "Be brief\n\nBe brief<|im_end|>\n<|im_start|>user\nA\n\nB" in text
+    assert "tool\nSunny\n\nC" in text
 
 
 def test_a_separate_template_for_tools_is_used_for_them_or_for_all_if_it_is_alone(encoder_for):
@@ -178,7 +192,7 @@ def test_all_dialects_make_one_prompt_of_one_conversation(encoder_for):
     )
     others = parse_messages(anthropic), parse_response(given, messages_of(given.items), 0)
     render = encoder_for(chat_template=template("mistral_args")).render
-    expected = render(prompt_of([{"role": "system", "content": "Be brief"}, *ROUND], tools=TOOLS))
+    expected = render(prompt_of([RULES, *ROUND], tools=TOOLS))
     assert [render(each.generation.prompts[0]) for each in others] == [expected] * 2
 
 

@@ -1,5 +1,6 @@
 """Grammars, logprobs and the other limits on a reply's text, in the engine."""
 
+import itertools
 import json
 from concurrent.futures import Future
 
@@ -101,6 +102,27 @@ def test_a_grammar_that_cannot_be_followed_fails_its_request_alone(rig, request_
     ending = rig.run(request_, job("other")).ending
     assert (type(ending), ending.code) == (Failed, "invalid_grammar")
     assert rig.results["other"].ids == Rig().run(job()).ids
+
+
+WIDE = {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(3000)}}
+
+
+@pytest.mark.parametrize("drafts", [None, b'{"a": {"p1": null}}'])
+def test_a_limit_of_the_matcher_fails_a_reply_that_meets_it_and_no_other(drafts):
+    schema = {"type": "object", "properties": {"a": {"anyOf": [{"type": "null"}, WIDE]}}}
+    request = constrained(schema | {"required": ["a"]})
+    good = Rig(says(b'{"a": null}'), drafts and says(drafts)).run(request)
+    assert (good.text, good.ending.reason) == ('{"a": null}', "stop")
+    bad = Rig(says(b'{"a": {"p1": null}}'), drafts and says(drafts)).run(request)
+    assert bad.ending.code == "invalid_grammar"
+
+
+def test_a_grammar_that_keeps_taking_too_long_fails(monkeypatch):
+    ticks = itertools.count(0, 0.05)
+    monkeypatch.setattr("worker.grammar.time.thread_time", lambda: next(ticks))
+    result = Rig(speculate="auto").run(constrained())
+    assert "takes too long" in result.ending.message
+    assert len(result.ids) < 30
 
 
 @pytest.mark.parametrize("rig", RIGS)

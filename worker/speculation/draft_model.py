@@ -87,7 +87,7 @@ class DraftModel:
                 slot, head = proposal.slot, proposal.head_tokens
                 try:
                     pick = slot.sampler.guess(logits[0, : self._shared_ids], slot.tokens, head)
-                except GrammarError:  # the target's own pick will report it
+                except GrammarError:  # the target will meet it, if it goes this way
                     proposal.may_use_model = False
                 else:
                     guesses[proposal] = Guess(*pick, "draft_model")

@@ -11,8 +11,8 @@ def within(constraint: Constraint, before: list[int], guesses: Iterator[Guess]) 
     """What may follow `before`: forced tokens, and between them the guesses, until one is wrong.
     The token that completes the grammar is left to the target, since it needs no row."""
     path = list(before)
-    with suppress(GrammarError):  # the target's own pick will report it
-        while True:
+    with suppress(GrammarError):  # the target will meet it, if it goes this way
+        while constraint.bears_drafts:
             forced: list[Guess | None]
             forced = [Guess(token, 1.0, "grammar") for token in constraint.forced(path)]
             for certain in forced or [None]:

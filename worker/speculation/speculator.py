@@ -89,6 +89,8 @@ class Speculator:
     def _begin(self, slot: Slot, room: int, *, prompts_wait: bool) -> Proposal:
         # The target adds a token of its own, so a draft stays one short of `max_tokens`.
         limit = min(self._drafting.longest, slot.remaining - 1, room)
+        if slot.sampler.constraint and not slot.sampler.constraint.bears_drafts:
+            limit = 0
         chance = self.remote.chance(slot) if self.remote else 0.0
         proposal = Proposal(slot, limit, draft_chance=chance, may_use_model=False)
         if self._model and self._model.is_seated(slot):

@@ -161,10 +161,10 @@ def _message(message: ChatMessage, path: str) -> Message:
         raise invalid(f"{path}.role", f"must be one of: {', '.join(chats.ROLES)}")
     if message.function_call:
         raise invalid(f"{path}.function_call", "is not supported: use `tool_calls`", "unsupported")
-    if message.role != "assistant":
+    if message.role not in ("assistant", "tool"):
         required(message.content, f"{path}.content")
-        if message.tool_calls:
-            raise invalid(f"{path}.tool_calls", "is only for a message of the assistant")
+    if message.tool_calls and message.role != "assistant":
+        raise invalid(f"{path}.tool_calls", "is only for a message of the assistant")
     calls = [
         chats.call(c.id, c.function.name, c.function.arguments) for c in message.tool_calls or ()
     ]

@@ -77,23 +77,30 @@ class ResponsesBody(Options, kw_only=True):
 
 def parse_body(body: dict[str, Any]) -> ResponsesBody:
     refuse_unsupported(body, _UNSUPPORTED)
-    return parse(body, ResponsesBody)
+    given = parse(body, ResponsesBody)
+    # Agents offer OpenAI's hosted tools beside their own functions, and do without them.
+    functions = [tool for tool in given.tools if tool.type in (None, "function")]
+    return replace(given, tools=functions) if functions else given
 
 
 def echo_of(body: dict[str, Any], given: ResponsesBody) -> dict[str, Any]:
     """What a response repeats of its request."""
     echo = {name: body[name] for name in _ECHOED if body.get(name) is not None}
+    if tools := echo.get("tools"):
+        echo["tools"] = [tool for tool in tools if tool.get("type") in (None, "function")]
     return echo | {"store": given.store, "background": given.background}
 
 
 def messages_of(items: list[Item]) -> list[Message]:
-    """The items of one turn of the assistant become one message."""
+    """The items of one turn become one message."""
     messages: list[Message] = []
     for index, item in enumerate(items):
         message, last = _message(item, f"input[{index}]"), messages[-1] if messages else {}
         if last.get("role") == message["role"] == "assistant":
             for key in message.keys() - {"role"}:
                 last[key] = last[key] + message[key] if key in last else message[key]
+        elif last.get("role") == message["role"] != "tool":
+            last["content"] += f"\n\n{message['content']}"
         else:
             messages.append(message)
     return messages

@@ -12,7 +12,7 @@ from gateway.dialects.responses.store import Store
 from gateway.dialects.serving import serve
 from gateway.guard import caller_of
 from gateway.http import JsonResponse, Respond, WhileConnected
-from gateway.operations import get, post
+from gateway.operations import delete, get, post
 from gateway.reply import Reply
 from gateway.request_routes import id_of, rest_of
 from gateway.service import Service
@@ -31,6 +31,7 @@ class ResponsesRoutes:
                 post(path, self._create, ResponsesBody),
                 post(f"{path}/input_tokens", self._count, ResponsesBody),
                 get(f"{path}/{{id}}", self._retrieve),
+                delete(f"{path}/{{id}}", self._delete),
                 post(f"{path}/{{id}}/cancel", self._cancel),
             )
         ]
@@ -74,6 +75,11 @@ class ResponsesRoutes:
 
         await store.response(response_id, {})  # it is one, and not another dialect's request
         return WhileConnected(handle)
+
+    async def _delete(self, request: Request) -> Response:
+        """Removes a response that has ended"""
+        await Store(self._service, caller_of(request)).remove(id_of(request))
+        return JsonResponse({"id": id_of(request), "object": "response", "deleted": True})
 
     async def _cancel(self, request: Request) -> Response:
         """Stops a response, and returns it"""

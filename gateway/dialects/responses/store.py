@@ -43,6 +43,12 @@ class Store:
             lambda: self._service.broker.store(stored_id, data, self.seconds)
         )
 
+    async def remove(self, response_id: str) -> None:
+        if (await self.response(response_id, {}))["status"] == "in_progress":
+            raise invalid("id", "names a response that has not ended: cancel it first")
+        stored_id = self._caller.stored_id(response_id)
+        await self._service.insist(lambda: self._service.broker.remove(stored_id))
+
     async def echo(self, response_id: str) -> Json:
         conversation = await self._conversation(response_id)
         return conversation.echo if conversation else {}

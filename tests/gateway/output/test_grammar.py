@@ -17,6 +17,10 @@ from worker.grammar import GrammarError
 
 BOTH = [Tool(**WEATHER), Tool(**CLOCK)]
 NUMBER = Format("response_format", {"type": "object", "properties": {"name": {"type": "integer"}}})
+ZOD_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+    r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+)
 MAY_THINK = Syntax(reasoning=THINK)
 
 
@@ -122,11 +126,28 @@ def test_reasoning_that_the_prompt_opened_must_end_before_the_json():
         ({"type": "array", "items": {"$ref": "#"}, "uniqueItems": False}, "[[], [[]]]", "[1]"),
         ({"definitions": {"n": {"enum": ["é"]}}, "$ref": "#/definitions/n"}, '"é"', '"e"'),
         ({}, "null", "nul"),
+        ({"type": "object", "propertyNames": {"type": "string"}}, '{"a": 1}', "1"),
+        ({"type": "string", "pattern": ZOD_EMAIL}, '"a.b@c.org"', '"a..b@c.org"'),
     ],
 )
 def test_schemas_as_people_write_them_work(schema, good, bad):
     grammar = grammar_of(format=Format("json_schema", schema))
     assert (allows(grammar, good), allows(grammar, bad)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "value"),
+    [
+        ({"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": {"type": "string"}}}}}, "x"),
+        ({"properties": {"a": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}, "x"),
+        ({"additionalProperties": {"type": "string"}}, '"x"'),
+    ],
+)
+def test_qwens_parameters_follow_schemas_of_other_shapes(parameters, value):
+    grammar, syntax = constrain(Syntax(), "qwen_xml", Tools([Tool("f", "", parameters)]), None)
+    text = f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+    assert allows(grammar, text)
+    assert parse(syntax, [text]) == [("call", "f"), ("arguments", '{"a": "x"}')]
 
 
 def test_gbnf_is_followed():
@@ -162,5 +183,6 @@ def test_a_bad_schema_or_grammar_is_a_400_that_names_the_cause(format, cause):
 def test_a_tool_that_cannot_be_enforced_fails_only_if_it_is_strict():
     parameters = {"properties": {"a": {"type": "string", "pattern": "(?!x)"}}}
     assert allows(grammar_of(Tools([Tool("f", "", parameters)])), hermes_call("f", '{"a": "y"}'))
+    assert not allows(grammar_of(Tools([Tool("f", "", parameters)])), hermes_call("f", '{"a": 1}'))
     with pytest.raises(RequestError, match="The tool is f"):
         grammar_of(Tools([Tool("f", "", parameters, is_strict=True)]))
