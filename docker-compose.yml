@@ -74,8 +74,8 @@ services:
     depends_on: {}
     command: [drafter]
     environment:
-      <<: *redis
-      PACELINE_REDIS_URL: ${DRAFTER_REDIS_URL:-redis://redis:6379}
+      # A PACELINE_REDIS_PASSWORD in .env beats the password in either URL.
+      PACELINE_REDIS_URL: ${DRAFTER_REDIS_URL:-redis://:paceline@redis:6379}
       PACELINE_MODEL: ${DRAFTER_MODEL:-} # and not the workers' target
       PACELINE_CACHE_DIR: /cache/paceline
       HF_HOME: /cache/huggingface

@@ -17,6 +17,7 @@ DRAFTING_VERSION = 1
 BEAT_SECONDS = 1.0
 # A drafter that has not been heard from for this long is gone.
 LEASE_SECONDS = 3.5
+LONGEST_LINE = 24  # a drafter looks at no more of one
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=60)]

@@ -48,7 +48,7 @@ class Sharing:
     @property
     def redis_options(self) -> list[str]:
         """Only the password's hash is in the process list. Without the administrative commands,
-        nobody who has the password can make Redis write files or load code."""
+        nobody who has the password can make Redis write files or load a module."""
         digest = hashlib.sha256(self.password.encode()).hexdigest()
         user = ["default", "on", f"#{digest}", "~*", "&*", "+@all", "-@admin"]
         return ["--bind", self.host, "--port", str(self.port), "--user", *user]
@@ -69,6 +69,8 @@ def share(host: str | None, port: int, cache: Path, settings: WorkerSettings) ->
     except (OSError, UnicodeError) as error:
         raise SetupError(f"--share-redis cannot listen on {host}, port {port}: {error}") from None
     bound = str(address[0])
+    if ipaddress.ip_address(bound).is_loopback and host not in ("localhost", bound):
+        raise SetupError(f"--share-redis: {host} is {bound} here, which no other machine reaches")
     is_everywhere = ipaddress.ip_address(bound).is_unspecified
     shown = (_local_address() or socket.gethostname()) if is_everywhere else host
     draft = draft_reference(settings) or "DRAFT.gguf"

@@ -20,11 +20,12 @@ class Roster(NamedTuple):
 class DrafterBroker:
     def __init__(self, client: redis.Redis, name: str) -> None:
         self._client, self._name = client, name
+        self._database = scripts.database_of(client)
         self._beat = client.register_script(scripts.source("drafter_beat"))
 
     def beat(self, report: DrafterReport, lease: float = LEASE_SECONDS) -> Roster:
         """With no lease, it leaves."""
-        arguments = encode({"name": self._name, "lease": lease})
+        arguments = encode({"name": self._name, "lease": lease, "database": self._database})
         is_subscribed, workers, cards = self._beat(args=[arguments, pack(report)])
         return Roster(
             {name.decode() for name in workers},

@@ -3,6 +3,8 @@
 import json
 from importlib import resources
 
+import redis
+
 from common.broker import rq_records
 from common.card import QUEUE_PREFIX
 from common.messages import PROTOCOL_VERSION, Ending, Failed, Finished, encode
@@ -25,7 +27,7 @@ KEYS = {
     "drafters": "paceline:drafters",  # sorted set: remote drafters, by the end of their lease
     "drafter": "paceline:drafter:%s",  # a drafter's report; exists while it lives
     # Channels
-    "drafter_news": "paceline:drafter-news",  # each drafter's reports, for all workers
+    "drafter_news": "paceline:drafter-news:%s",  # drafters' reports, for a database's workers
     "letters": "paceline:letters:%s",  # to one drafter
     "answers": "paceline:answers:%s",  # to one worker
     "to_gateway": "paceline:to-gateway:%s",  # lines of "REQUEST NUMBER EVENT"
@@ -62,6 +64,11 @@ _SHARED = ("base", "leases", "queue", "events", "failover", "readers", "affinity
 
 def key(kind: str, name: str) -> str:
     return KEYS[kind] % name
+
+
+def database_of(client: redis.Redis) -> str:
+    """Channels are shared by all databases of a server, which may hold different fleets."""
+    return str(client.get_connection_kwargs().get("db") or 0)
 
 
 def source(script: str) -> str:

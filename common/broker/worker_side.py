@@ -149,7 +149,8 @@ class WorkerBroker:
         subscription = self.client.pubsub()
         handlers: dict[str, Any] = {}
         if on_draft:
-            channels = scripts.KEYS["drafter_news"], scripts.key("answers", self.name)
+            news = scripts.key("drafter_news", scripts.database_of(self.client))
+            channels = news, scripts.key("answers", self.name)
             handlers = dict.fromkeys(channels, lambda message: on_draft(message["data"]))
         subscription.subscribe(
             scripts.key("cancels", self.name), scripts.key("wake", self._queue), **handlers

@@ -95,7 +95,7 @@ class Host:
         self.redis_port, self.gateway_port = str(free_port()), str(free_port())
 
     def _moved(self, text):
-        text = text.replace("//redis:", "//127.0.0.1:").replace("0.0.0.0", "127.0.0.1")
+        text = re.sub("(?<=[/@])redis:", "127.0.0.1:", text).replace("0.0.0.0", "127.0.0.1")
         ports = {"6379": self.redis_port, "8080": self.gateway_port}
         text = re.sub("6379|8080", lambda match: ports[match[0]], text)
         return re.sub("^/(?=cache/|models/)", f"{self.folder}/", text)

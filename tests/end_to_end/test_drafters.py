@@ -15,7 +15,7 @@ from common.broker import scripts
 from common.drafts import Answer, Run, digest_of, pack
 from tests.support.processes import Process, Server, free_port, run_paceline
 from tests.support.requests import Stream, chat
-from tests.support.scripted_worker import start_drafter
+from tests.support.scripted_worker import ScriptedWorker, start_drafter
 from tests.support.waiting import wait_for
 
 
@@ -123,6 +123,17 @@ def test_a_drafter_comes_back_with_redis(broker, gateway, worker, drafter):
     wait_for(lambda: gateway.http.get("/health").status_code == 200)
     stream = Stream(gateway, chat(token_origins=True))
     read_until_remote(stream)
+    stop_and_check(stream, gateway, worker)
+
+
+def test_a_drafter_of_another_database_is_not_heard(broker, gateway, worker, small_model, cleanup):
+    elsewhere = f"{broker.url}?db=1"
+    cleanup.callback(ScriptedWorker(elsewhere, small_model, is_live=True).start().stop)
+    process = start_drafter(elsewhere, small_model)
+    cleanup.callback(process.close)
+    process.wait_for_line("drafting for scripted")
+    stream = Stream(gateway, chat(token_origins=True))
+    assert "remote_drafter" not in read(stream, 60)
     stop_and_check(stream, gateway, worker)
 
 

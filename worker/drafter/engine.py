@@ -6,7 +6,15 @@ It does no I/O and starts no thread. It takes letters, and gives answers.
 from collections import defaultdict
 from collections.abc import Container
 
-from common.drafts import DRAFTING_VERSION, Answer, DrafterReport, Letter, Open, Progress
+from common.drafts import (
+    DRAFTING_VERSION,
+    LONGEST_LINE,
+    Answer,
+    DrafterReport,
+    Letter,
+    Open,
+    Progress,
+)
 from worker.drafter import batch
 from worker.drafter.lanes import MOST_LANES, Lanes
 from worker.drafter.request import DraftRequest, readable
@@ -31,7 +39,7 @@ class DraftEngine:
         self.pool = cache.pool
         self._cache, self._clock = cache, cache.pool.clock
         self._lanes = min(self.pool.limits.sequences // slots, MOST_LANES)
-        self._longest_line = min(batch.USUAL_LAG, self.pool.model.max_outputs - 1)
+        self._longest_line = min(LONGEST_LINE, self.pool.model.max_outputs - 1)
         self._requests: dict[tuple[str, int], DraftRequest] = {}  # by worker and handle
         self._offsets: dict[str, float] = {}  # from this clock to each worker's stamps
         self._dropped = defaultdict[str, list[int]](list)

@@ -3,7 +3,6 @@
 import logging
 import signal
 import threading
-import time
 from contextlib import suppress
 
 import redis
@@ -36,6 +35,7 @@ class Drafter:
         self._publisher = Publisher(client)
         self._fit = Fit(header, self._broker.card)
         self._stopped = threading.Event()
+        self._crash: Exception | None = None
         self._redis_seconds = 0.0
         # Each is replaced whole by one thread, and read by the other.
         self._standing: tuple[float, DrafterReport] | None = None  # when the loop last went round
@@ -45,7 +45,7 @@ class Drafter:
         self._stopped.set()
 
     def run(self) -> None:
-        beats = threading.Thread(target=self._beat, daemon=True)
+        beats = threading.Thread(target=self._keep_beating, daemon=True)
         beats.start()
         is_down = False
         try:
@@ -66,6 +66,8 @@ class Drafter:
             self.stop()
             beats.join(BEAT_SECONDS)
             self._publisher.close()
+        if self._crash:
+            raise self._crash
 
     def _serve(self, subscription: PubSub, subscribed_at: float) -> None:
         """Until it is stopped, or Redis no longer has its subscription."""
@@ -90,18 +92,29 @@ class Drafter:
         for worker, answer in self._engine.take_answers():
             self._publisher.publish("answers", worker, pack(answer))
 
+    def _keep_beating(self) -> None:
+        try:
+            self._beat()
+        except Exception as error:  # it must not live on unheard
+            self._crash = error
+            self.stop()
+
     def _beat(self) -> None:
         """Only while the loop goes round, so that a drafter that hangs is seen to be gone."""
-        report, delay = None, 0.0
+        report, delay, has_failed = None, 0.0, False
         while not self._stopped.wait(delay):
             standing, now, delay = self._standing, self._engine.pool.clock(), _RETRY_SECONDS
-            if standing and now - standing[0] < LEASE_SECONDS:
-                report = replace(standing[1], serves=self._fit.serves, unused=self._fit.unused)
-                with suppress(redis.RedisError):
-                    start = time.monotonic()
-                    self._roster = now, (roster := self._broker.beat(report))
-                    self._redis_seconds = min(time.monotonic() - start, LEASE_SECONDS)
-                    delay = 0.0 if self._fit.update(roster.cards) else BEAT_SECONDS
+            if not standing or now - standing[0] > LEASE_SECONDS:
+                continue
+            report = replace(standing[1], serves=self._fit.serves, unused=self._fit.unused)
+            try:
+                self._roster = now, (roster := self._broker.beat(report))
+                self._redis_seconds = min(self._engine.pool.clock() - now, LEASE_SECONDS)
+                delay, has_failed = 0.0 if self._fit.update(roster.cards) else BEAT_SECONDS, False
+            except redis.RedisError as error:
+                if not has_failed:
+                    log.warning("cannot tell the workers that it is here: %s", error)
+                has_failed = True
         if report:
             with suppress(redis.RedisError):
                 self._broker.beat(replace(report, serves=[]), lease=0)

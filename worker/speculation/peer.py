@@ -16,6 +16,9 @@ _JITTER_SECONDS = 0.005
 _OVERRUN_DECAY = 0.995
 _ROWS_A_REQUEST = 4  # that drafting ahead takes, for each guess that is waited for
 _USELESS_RATE = 0.15
+_LONGEST_ROUND_TRIP = 10.0
+# With each beat of a drafter that has no request of ours, this much of its record stays.
+_IDLE_DECAY = 0.95
 
 
 class Peer:
@@ -28,6 +31,7 @@ class Peer:
         self._others_requests = report.requests
         self._overrun = 0.0
         self._hits = Tally()
+        self._presence = Tally()  # of a guess, at the start of a step's tokens
         self._hits_by_confidence = defaultdict[int, Tally](Tally)
 
     @property
@@ -39,6 +43,11 @@ class Peer:
         return self.hit_rate < _USELESS_RATE
 
     @property
+    def is_failing(self) -> bool:
+        """Its guesses are wrong, or do not come."""
+        return self.is_useless or self._presence.rate(1.0) < _USELESS_RATE
+
+    @property
     def step_seconds(self) -> float:
         """From one guess to the next."""
         return self.report.step_seconds + self._overrun
@@ -47,23 +56,30 @@ class Peer:
     def burden(self) -> float:
         """The time for a right guess, were it given one more request."""
         rows = _ROWS_A_REQUEST * (self._others_requests + self.requests)
-        return self.seconds_to_guess(rows) / self.hit_rate
+        return self.seconds_to_guess(rows) / (self.hit_rate * self._presence.rate(1.0))
 
     def seconds_to_guess(self, more_rows: int) -> float:
         return self.round_trip + self.step_seconds + more_rows * self.report.row_seconds
 
     def has_room(self, tokens: int) -> bool:
-        """It has the last word, and may share cells that are counted here."""
         report = self.report
         return self._others_requests + self.requests < report.slots and tokens < report.cells
+
+    def lacks_cells(self, tokens: int) -> bool:
+        return tokens > self.report.cells - self.report.used_cells
 
     def hear_report(self, report: DrafterReport, now: float) -> None:
         self.report, self.heard_at = report, max(now, self.heard_at)
         self._others_requests = max(report.requests - self.requests, 0)
+        if not self.requests:  # then nothing else could ever clear its name
+            self.is_late = False
+            self.round_trip += (1 - _IDLE_DECAY) * (report.redis_seconds - self.round_trip)
+            for tally in (self._hits, self._presence):
+                tally.scale(_IDLE_DECAY)
 
     def hear_answer(self, round_trip: float, now: float) -> None:
         self.heard_at, self.is_late = max(now, self.heard_at), False
-        if round_trip >= 0:
+        if 0 <= round_trip <= _LONGEST_ROUND_TRIP:
             sample = min(round_trip, 2 * self.round_trip + _JITTER_SECONDS)
             self.round_trip += _TRACKING * (sample - self.round_trip)
 
@@ -73,6 +89,9 @@ class Peer:
 
     def note_step(self) -> None:
         self._overrun *= _OVERRUN_DECAY
+
+    def note_presence(self, has_guess: bool) -> None:
+        self._presence.add(has_guess, OVERALL_DECAY)
 
     def judge(self, confidence: float, is_hit: bool) -> None:
         self._hits.add(is_hit, OVERALL_DECAY)

@@ -8,7 +8,7 @@ one is used only when a proposal reaches that very text, and nothing here can go
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from common.drafts import (
     LEASE_SECONDS,
+    LONGEST_LINE,
     Answer,
     Close,
     DrafterReport,
@@ -37,8 +38,8 @@ from worker.speculation.proposal import Forecast, Guess, Proposal
 _MOST_GUESSES = 1024  # kept for one request
 # A pass may end early, so guesses are asked for by this share of its expected time.
 _PUNCTUALITY = 0.85
-# A request that a drafter has dropped is offered again after this long, doubled each time.
-_FIRST_RETRY_SECONDS = 0.25
+# A request that a drafter has dropped is offered to it again after this long, doubled each time.
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 8.0
 # No wait is longer than twice what was expected, and this.
 _SLACK_SECONDS = 0.005
 
@@ -75,6 +76,7 @@ class _Assignment:
     handle: int
     text: _Text  # the slot's, as of this step
     told: int  # how many of its tokens the drafter has been sent
+    read_by: float  # the time by which it should have read the prompt
     guesses: dict[_Text, tuple[int, float]] = field(default_factory=dict)
     # Whether guesses came during the last step, which shows that the drafter keeps up.
     reach: int = 0
@@ -98,7 +100,8 @@ class RemoteDrafters:
         self._assignments: dict[Slot, _Assignment] = {}
         self._slots: dict[int, Slot] = {}  # by handle
         self._handles = itertools.count()
-        self._retries: dict[Slot, tuple[float, float]] = {}  # when, and after how long
+        # When a drafter that dropped a request may be offered it again, and after how long.
+        self._retries = defaultdict[Slot, dict[Peer, tuple[float, float]]](dict)
 
     def catch_up(self) -> None:
         """At the start of a step."""
@@ -133,6 +136,8 @@ class RemoteDrafters:
         """Of the guesses after the proposal's head, unless they are not to be waited for."""
         assignment = self._heeded(proposal.slot)
         if not assignment or assignment.peer.is_late or assignment.reach < assignment.last_length:
+            return None
+        if proposal.head > LONGEST_LINE:
             return None
         peer = assignment.peer
         return Forecast(
@@ -215,6 +220,8 @@ class RemoteDrafters:
         if not gained:
             return
         assignment.last_length = assignment.text.length
+        if self._clock() > assignment.read_by:
+            assignment.peer.note_presence(assignment.text in assignment.guesses)
         for token in gained:
             if guess := assignment.guesses.get(assignment.text):
                 assignment.peer.judge(guess[1], guess[0] == token)
@@ -226,19 +233,28 @@ class RemoteDrafters:
         }
 
     def _assign(self, slot: Slot) -> Open | None:
-        if self._heeded(slot) or self._clock() < self._retries.get(slot, (0.0, 0.0))[0]:
+        present, length, now = self._assignments.get(slot), len(slot.tokens), self._clock()
+        if present and not present.peer.is_failing:
             return None
-        peers: Collection[Peer] = [p for p in self._peers.values() if p.has_room(len(slot.tokens))]
-        if slot in self._assignments:  # to a useless one, which keeps it until there is a better
-            peers = [peer for peer in peers if not peer.is_useless]
+        retries = self._retries[slot]
+        peers = [
+            peer
+            for peer in self._peers.values()
+            if peer.has_room(length)
+            and now >= retries.get(peer, (0.0, 0.0))[0]
+            and not (present and peer.is_failing)  # one that fails keeps it until there is a better
+        ]
         if not peers:
             return None
         self._take_back(slot)
-        peer = min(peers, key=lambda peer: (peer.is_late, peer.burden, peer.requests))
+        # Cells only rank them, since a drafter may have the text's beginning already.
+        peer = min(peers, key=lambda p: (p.lacks_cells(length), p.is_late, p.burden, p.requests))
         peer.requests += 1
-        handle, length = next(self._handles) % 2**31, len(slot.tokens)
-        text = _Text(length, digest_of(slot.tokens))
-        self._assignments[slot] = _Assignment(peer, handle, text, length, last_length=length)
+        handle, text = next(self._handles) % 2**31, _Text(length, digest_of(slot.tokens))
+        read_by = now + 2 * peer.seconds_to_guess(length)
+        self._assignments[slot] = _Assignment(
+            peer, handle, text, length, read_by, last_length=length
+        )
         self._slots[handle] = slot
         job = slot.job
         sampling, size = slot.sampler.sampling, self._vocabulary_size
@@ -287,10 +303,9 @@ class RemoteDrafters:
         for handle in answer.dropped:
             if (slot := self._slots.get(handle)) and self._assignments[slot].peer is peer:
                 self._take_back(slot)
-                delay = (
-                    2 * self._retries[slot][1] if slot in self._retries else _FIRST_RETRY_SECONDS
-                )
-                self._retries[slot] = time + delay, delay
+                retries = self._retries[slot]
+                delay = 2 * retries[peer][1] if peer in retries else _FIRST_RETRY_SECONDS
+                retries[peer] = time + delay, min(delay, _LONGEST_RETRY_SECONDS / 2)
 
     def _keep(self, assignment: _Assignment, run: Run) -> None:
         tokens = run.tokens

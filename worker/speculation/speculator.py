@@ -28,7 +28,7 @@ class Speculator:
         self._clock = target.clock
         self._acceptance = Acceptance(drafting)
         self._model = DraftModel(draft, target) if draft else None
-        # A fixed length is for comparing with other servers, so a draft model then works alone.
+        # A fixed length is for comparing with other servers, so lookup gives no help to a model.
         self._lookup = Lookup(searches_own_text=not (drafting.is_fixed and draft))
         self._planner: Planner = (
             FixedPlanner(drafting.shortest)

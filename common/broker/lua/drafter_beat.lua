@@ -10,7 +10,7 @@ else
   call('DEL', key('drafter', args.name))
   call('ZREM', KEY.drafters, args.name)
 end
-call('PUBLISH', KEY.drafter_news, ARGV[2])
+call('PUBLISH', key('drafter_news', args.database), ARGV[2])
 
 local workers, takes_drafts, cards = {}, {}, {}
 for _, worker_key in ipairs(call('SMEMBERS', RQ_KEY.workers)) do

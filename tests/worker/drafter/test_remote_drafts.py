@@ -242,14 +242,48 @@ def test_drafters_share_requests_by_speed_and_load(options, shares):
     assert [drafter.engine.requests for drafter in drafters] == shares
 
 
-def test_a_useless_drafter_loses_its_requests_to_a_good_one():
+@pytest.mark.parametrize("garbling", ["wrong and sure", "out of range", "another text"])
+def test_a_useless_drafter_loses_its_requests_to_a_good_one(garbling):
     rig = RemoteRig()
-    bad, good = rig.add(always_wrong, "bad"), rig.add(blurred, "good", delay=0.005)
+    bad, good = rig.add(blurred, "bad"), rig.add(blurred, "good", delay=0.005)
+    bad.tamper = garbled(GARBLINGS[garbling])
     rig.admit(job(**LONG))
     rig.step(2)
     assert (bad.engine.requests, good.engine.requests) == (1, 0)
-    rig.step(80)
+    rig.step(90)
     assert (bad.engine.requests, good.engine.requests) == (0, 1)
+
+
+def test_a_request_that_one_drafter_has_no_room_for_goes_to_another():
+    rig = RemoteRig()
+    near, far = rig.add(blurred, "near", cells=260), rig.add(blurred, "far", delay=0.02)
+    rig.admit(*four_jobs()[:2])
+    rig.step(10)
+    assert (near.engine.requests, far.engine.requests) == (1, 1)
+
+
+def test_a_hiccup_is_forgiven():
+    rig = RemoteRig()
+    near, _ = rig.add(blurred, "near"), rig.add(blurred, "far", delay=0.03)
+    rig.admit(job(**LONG))
+    rig.step(10)
+    near.is_frozen = True
+    rig.step(8)
+    rig.cancel("a")
+    near.letters.clear()
+    near.is_frozen = False
+    rig.idle(2)
+    drafted = near.engine.drafted
+    rig.run(job("b", prompt=PROMPT))
+    assert near.engine.drafted > drafted
+
+
+def test_no_stamp_can_blow_up_the_round_trip():
+    rig = RemoteRig()
+    drafter = rig.add(blurred)
+    drafter.messages += [(rig.clock.now, pack(Answer("drafter", -float("inf"), [])))] * 5000
+    rig.run(job(**LONG))
+    assert accepted(rig) > 100
 
 
 @pytest.mark.parametrize("limit", [{"slots": 2}, {"cells": 260}, {"cells": 50}, {"ids": 8}])
