@@ -160,7 +160,9 @@ class _Writer:
 
     def _any_xml_parameters(self, tool: Tool) -> str:
         if tool.is_strict:
-            raise _bad("tools", f"with this model, the strict {tool.name} must list its `properties`")
+            raise _bad(
+                "tools", f"with this model, the strict {tool.name} must list its `properties`"
+            )
         end = _text(f"{PARAMETER_END}\n")
         return f'("<parameter=" /[^>\\n]+/ ">\\n" {self._rule(json_rule({}))} {end})*'
 
@@ -176,7 +178,9 @@ class _Writer:
     def _argument(self, tool: Tool, schema: dict[str, Any], fallback: dict[str, Any]) -> str:
         """One tool with a schema that cannot be enforced must not fail a whole agent."""
         for has_patterns in (True, False):
-            write = partial(json_rule, schema, is_lenient=not tool.is_strict, has_patterns=has_patterns)
+            write = partial(
+                json_rule, schema, is_lenient=not tool.is_strict, has_patterns=has_patterns
+            )
             try:
                 return self._json("tools", write)
             except RequestError as error:

@@ -49,7 +49,9 @@ class ChatFormat:
                 errors.append(error)
         raise errors[0]
 
-    def _render(self, template: ChatTemplate, chat: Chat, end_mark: str | None) -> tuple[str, Syntax]:
+    def _render(
+        self, template: ChatTemplate, chat: Chat, end_mark: str | None
+    ) -> tuple[str, Syntax]:
         def render(messages: list[Message], *, opens_reply: bool) -> str:
             variables = chat.variables | {"add_generation_prompt": opens_reply}
             return template.render(messages, tools=chat.tools or template.no_tools, **variables)

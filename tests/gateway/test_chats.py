@@ -65,7 +65,9 @@ def test_any_other_template_gets_tools_calls_and_results_as_plain_messages(encod
 
 
 def test_tools_reach_a_template_with_no_system_role_whose_roles_alternate(encoder_for):
-    text = encoder_for(chat_template=STRICT).render(prompt_of([RULES, *ROUND, *user("And?")], tools=TOOLS))
+    text = encoder_for(chat_template=STRICT).render(
+        prompt_of([RULES, *ROUND, *user("And?")], tools=TOOLS)
+    )
     assert text.startswith("[Be brief\n\nYou can call these tools")
     assert text.endswith("</tool_response>\nAnd?]")
 
@@ -78,7 +80,9 @@ def test_an_agents_untidy_chat_reaches_a_strict_template(encoder_for, style):
     )
     cut = {"role": "assistant", "tool_calls": [call("one", "weather", '{"ci')]}
     messages = [RULES, *user("A"), RULES, *user("B"), cut, ROUND[2], *user("C")]
-    text = encoder_for(chat_template=check + template(style)).render(prompt_of(messages, tools=TOOLS))
+    text = encoder_for(chat_template=check + template(style)).render(
+        prompt_of(messages, tools=TOOLS)
+    )
     assert "Be brief\n\nBe brief<|im_end|>\n<|im_start|>user\nA\n\nB" in text
     assert "tool\nSunny\n\nC" in text
 

@@ -106,7 +106,10 @@ def test_options_at_their_neutral_values_and_unknown_fields_change_nothing():
     nulls = dict.fromkeys(["stop", "temperature", "logit_bias", "stream_options", "grammar"])
     fixed = {"seed": 1, "request_id": "a"}
     assert job_for(**fixed, **neutral, **nulls, user="u", novel={"x": 1}) == job_for(**fixed)
-    assert parse_completion({"prompt": "a", "grammar": "", "json_schema": {}}).generation.format is None
+    assert (
+        parse_completion({"prompt": "a", "grammar": "", "json_schema": {}}).generation.format
+        is None
+    )
     assert job_for(**fixed, tools=[{}], tool_choice="none", stop=[""]) == job_for(**fixed)
 
 
