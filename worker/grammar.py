@@ -45,6 +45,7 @@ class Constraint:
         self._masks: dict[tuple[int, ...], Mask] = {}  # a drafter's are the target's too
         self._error: str | None = None  # of the reply itself
         self._overtime = 0.0
+        self._ahead: list[int] = []  # what the matcher has consumed beyond the reply
         self._start_anew()
         self.mask(())  # the first is the dearest
         self._overtime, self.bears_drafts = 0.0, True
@@ -105,7 +106,7 @@ class Constraint:
     def _start_anew(self) -> None:
         self._matcher = self._blank.deep_copy()
         self._matcher.consume_tokens(self._reply)
-        self._ahead: list[int] = []  # what the matcher has consumed beyond the reply
+        self._ahead = []
 
 
 class Grammars:

@@ -80,7 +80,7 @@ def tidied(messages: list[Message], *, has_system_role: bool) -> list[Message]:
     rules = "\n\n".join(m["content"] for m in messages if m["role"] == "system")
     result: list[Message] = []
     for message in (m for m in messages if m["role"] != "system"):
-        last = result[-1] if result else {"role": None}
+        last: Message = result[-1] if result else {"role": None}
         if message["role"] == "user" and last["role"] in ("user", "tool"):
             result[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
         elif message["role"] == last["role"] == "assistant" and "tool_calls" not in last:

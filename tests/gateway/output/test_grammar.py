@@ -145,7 +145,8 @@ def test_schemas_as_people_write_them_work(schema, good, bad):
 )
 def test_qwens_parameters_follow_schemas_of_other_shapes(parameters, value):
     grammar, syntax = constrain(Syntax(), "qwen_xml", Tools([Tool("f", "", parameters)]), None)
-    text = f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+    call = f"<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>"
+    text = f"<tool_call>\n{call}\n</tool_call>"
     assert allows(grammar, text)
     assert parse(syntax, [text]) == [("call", "f"), ("arguments", '{"a": "x"}')]
 
