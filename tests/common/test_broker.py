@@ -190,6 +190,6 @@ def test_every_key_expires_or_goes_with_its_owner(fleet):
 def test_a_job_of_another_protocol_version_is_refused(fleet):
     worker = fleet.worker("w")
     fleet.reserve("a")
-    fleet.submit(msgspec.structs.replace(job(), version=2))
-    with pytest.raises(ValueError, match="protocol version 2"):
+    fleet.submit(msgspec.structs.replace(job(), version=99))
+    with pytest.raises(ValueError, match="protocol version 99"):
         read_job(worker.claim(1, []).jobs["a"].data)

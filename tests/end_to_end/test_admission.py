@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.broker.worker_side import WorkerBroker, loading
-from gateway.dialects import openai_requests
+from gateway.dialects.openai.requests import ChatBody, CompletionBody
 from tests.support.processes import Process
 from tests.support.requests import CHAT, Stream, chat, new_id, refusal, send_on_raw_socket, user
 from tests.support.scripted_worker import ScriptedWorker
@@ -158,9 +158,8 @@ def test_a_template_that_loops_costs_one_400(broker, gateway, worker):
     assert (doomed.result().status_code, "more than 5 s" in doomed.result().text) == (400, True)
 
 
-_SHAPES = (openai_requests._Options, openai_requests._Sampling, openai_requests._Completion)
-FIELDS = [name for shape in _SHAPES for name in shape.__struct_fields__]
-FIELDS += ["messages", *list(openai_requests._UNSUPPORTED)[:12]]
+_SHAPES = (ChatBody, CompletionBody)
+FIELDS = sorted({name for shape in _SHAPES for name in shape.__struct_fields__} | {"functions"})
 WORDS = st.sampled_from(["role", "content", "type", "text", "user", "1", "nan", "-inf", "1e400"])
 EDGES = st.sampled_from([0, 1, -1, 0.5, 2**31, 2**63, -(2**63) - 1, 10**30, 1e308, 5e-324])
 VALUES = st.recursive(

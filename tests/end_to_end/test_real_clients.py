@@ -14,8 +14,8 @@ from tests.support.requests import user
 from tests.support.tools import TOOLS, WEATHER
 
 QUESTION = "What is the weather in Paris?"
-# A model this small is as likely to copy the tags that it has seen.
-PROSE = {"grammar": "root ::= [A-Z] [^<]*"}
+# Left free, a model this small may copy tags or refuse. It can know the number only from the tool.
+PROSE = {"grammar": 'root ::= "The temperature in Paris is " [0-9]{2}'}
 # llama.cpp's logits for Q8_0 weights vary with the shape of a batch.
 LOGPROB_TOLERANCE = 0.35
 

@@ -164,7 +164,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"tools": [{"name": "f"}], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"response_format": {"type": "json_schema"}}, "response_format.schema"),
-        ({"json_schema": {}, "grammar": 'root ::= "a"'}, "grammar"),
+        ({"json_schema": {"type": "object"}, "grammar": 'root ::= "a"'}, "grammar"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"continue_final_message": True}, "continue_final_message"),
         ({"functions": [{"name": "f"}]}, "functions"),
