@@ -158,12 +158,11 @@ def _sampling(options: Options) -> dict[str, Any]:
 
 def _format(options: Options, own: Format | None) -> Format | None:
     formats = [own] if own else []
-    if options.json_schema == {} and options.grammar is not None:
-        pass  # how some web chats leave both blank
-    elif options.json_schema is not None and not (own and own.schema == {"type": "object"}):
+    is_blank = options.json_schema == {} and options.grammar is not None  # as some web chats send
+    if options.json_schema is not None and not is_blank:
+        if own and own.schema == {"type": "object"}:  # `json_schema` says which object
+            formats.clear()
         formats.append(Format("json_schema", options.json_schema))
-    elif options.json_schema is not None:  # it says which object
-        formats = [Format("json_schema", options.json_schema)]
     if options.grammar and options.grammar.strip():
         formats.append(Format("grammar", gbnf=options.grammar))
     if len(formats) > 1:
