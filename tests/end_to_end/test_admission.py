@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from common.broker.worker_side import WorkerBroker, loading
 from gateway.dialects.openai.requests import ChatBody, CompletionBody
+from gateway.dialects.options import UNSUPPORTED
 from tests.support.processes import Process
 from tests.support.requests import CHAT, Stream, chat, new_id, refusal, send_on_raw_socket, user
 from tests.support.scripted_worker import ScriptedWorker
@@ -159,7 +160,7 @@ def test_a_template_that_loops_costs_one_400(broker, gateway, worker):
 
 
 _SHAPES = (ChatBody, CompletionBody)
-FIELDS = sorted({name for shape in _SHAPES for name in shape.__struct_fields__} | {"functions"})
+FIELDS = sorted({name for shape in _SHAPES for name in shape.__struct_fields__} | set(UNSUPPORTED))
 WORDS = st.sampled_from(["role", "content", "type", "text", "user", "1", "nan", "-inf", "1e400"])
 EDGES = st.sampled_from([0, 1, -1, 0.5, 2**31, 2**63, -(2**63) - 1, 10**30, 1e308, 5e-324])
 VALUES = st.recursive(
