@@ -77,6 +77,8 @@ services:
       # A PACELINE_REDIS_PASSWORD in .env beats the password in either URL.
       PACELINE_REDIS_URL: ${DRAFTER_REDIS_URL:-redis://:paceline@redis:6379}
       PACELINE_MODEL: ${DRAFTER_MODEL:-} # and not the workers' target
+      PACELINE_HF_REPO: ""
+      PACELINE_HF_FILE: ""
       PACELINE_CACHE_DIR: /cache/paceline
       HF_HOME: /cache/huggingface
     volumes: *models

@@ -1,1 +1,1 @@
-"""Measurements that need a running Paceline. None of this is shipped."""
+"""Measures the figures in docs/performance.md. None of this is shipped."""

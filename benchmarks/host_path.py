@@ -16,15 +16,16 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from benchmarks.no_memory import NoMemory
 from benchmarks.processes import private_redis
-from benchmarks.replay.models import GPU_DRAFT, GPU_TARGET, MAX_ROWS, SimulatedClock
+from benchmarks.replay.simulate import GPU_DRAFT, GPU_TARGET
 from common.broker.connection import connect, connect_async
 from common.broker.gateway_side import GatewayBroker, Terms
 from common.broker.worker_side import WorkerBroker
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
 from common.messages import Job, Sampling
+from paceline.pair.no_memory import NoMemory
+from paceline.pair.playback import MAX_ROWS, SimulatedClock
 from worker.config import Caching, Drafting
 from worker.costs import CostCurve
 from worker.engine import Engine

@@ -31,7 +31,10 @@ class ModelCard(Message, frozen=True, kw_only=True):
     tool_template: str | None = None  # some models have one apart, for requests with tools
 
     @classmethod
-    def of(cls, name: str, header: GgufHeader, context_limit: int) -> "ModelCard":
+    def of(
+        cls, name: str, header: GgufHeader, context_limit: int, template: str | None = None
+    ) -> "ModelCard":
+        """A `template` replaces the model's own."""
         # The name's hash keeps two names apart that differ only in characters replaced here.
         slug = re.sub(r"[^A-Za-z0-9._]+", "-", name).strip("-")
         name_hash = hashlib.sha256(name.encode()).hexdigest()[:4]
@@ -40,14 +43,14 @@ class ModelCard(Message, frozen=True, kw_only=True):
             queue=f"{QUEUE_PREFIX}{slug}-{name_hash}-{header.vocabulary_hash()}",
             context_limit=context_limit,
             vocabulary_size=len(header.get("tokenizer.ggml.tokens", [])),
-            chat_template=header.get("tokenizer.chat_template"),
+            chat_template=template or header.get("tokenizer.chat_template"),
             recommended_sampling={
                 field: header.get(key)
                 for field, key in _RECOMMENDED_SAMPLING.items()
                 if key in header.entries
             },
             header=header.to_bytes(),
-            tool_template=header.get("tokenizer.chat_template.tool_use"),
+            tool_template=None if template else header.get("tokenizer.chat_template.tool_use"),
         )
 
     def pack(self) -> tuple[str, bytes]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 _LEAST_STEP = 16
 _STEPS_A_LENGTH = 32  # so a match is known to within 3%, and the longest text has a few hundred
-_BLOCK = 256
 
 
 def marks_of(scope: str, tokens: Sequence[int]) -> list[str]:
@@ -23,20 +22,3 @@ def marks_of(scope: str, tokens: Sequence[int]) -> list[str]:
 
 def length_of(mark: str) -> int:
     return int(mark.partition(":")[0])
-
-
-def agree_at(ours: list[int], theirs: list[int], position: int) -> bool:
-    """A quick way to rule out most texts before `common_length`."""
-    return position < len(ours) and position < len(theirs) and ours[position] == theirs[position]
-
-
-def common_length(ours: list[int], theirs: list[int]) -> int:
-    """How many tokens two texts begin alike with."""
-    most, length, block = min(len(ours), len(theirs)), 0, _BLOCK
-    while block and length < most:
-        end = min(length + block, most)
-        if ours[length:end] == theirs[length:end]:
-            length = end
-        else:
-            block //= 2
-    return length

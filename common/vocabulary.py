@@ -116,7 +116,8 @@ class Vocabulary:
         return bool(llama_cpp.llama_vocab_get_attr(self._vocab, token) & attributes)
 
     def tokenize(self, text: str, *, parse_control: bool) -> list[int]:
-        """Adds no BOS. Some tokenizers crash on some text: call this in a child process."""
+        """Adds no BOS. Some tokenizers crash on a very long word, so a user's text needs a
+        child process."""
         data = text.encode()
         size = len(data) + 8
         while True:

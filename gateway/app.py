@@ -12,7 +12,6 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from common.errors import RequestError
-from gateway.control import ControlRoutes
 from gateway.dialects.anthropic import replies as anthropic
 from gateway.dialects.anthropic.routes import PATH as ANTHROPIC_PATH
 from gateway.dialects.anthropic.routes import AnthropicRoutes
@@ -22,9 +21,10 @@ from gateway.dialects.openai import replies as openai
 from gateway.dialects.openai.routes import OpenAiRoutes
 from gateway.dialects.responses import replies as responses
 from gateway.dialects.responses.routes import ResponsesRoutes
+from gateway.fleet_routes import FleetRoutes
 from gateway.guard import Guard
 from gateway.http import JsonResponse
-from gateway.operations import describe, get
+from gateway.openapi import describe, get
 from gateway.page import page_routes
 from gateway.relay import redis_unavailable
 from gateway.request_log import log_refusal
@@ -58,7 +58,7 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
     forms = openai.FORMS | responses.FORMS | anthropic.FORMS | llama.FORMS
     dialects = (OpenAiRoutes, ResponsesRoutes, AnthropicRoutes, LlamaRoutes)
     operations = [route for dialect in dialects for route in dialect(service).routes]
-    operations += RequestRoutes(service, forms).routes + ControlRoutes(service).routes
+    operations += RequestRoutes(service, forms).routes + FleetRoutes(service).routes
     description = describe(operations)
     guard = Middleware(
         Guard, access=access, keys=service.keys, is_loopback=is_loopback, refuse=respond

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 SECRET = re.compile(r"[!-~]{1,1024}")  # what a client can send in a header
 
@@ -34,6 +35,8 @@ class GatewayConfig:
     redis_url: str = field(repr=False)
     keep_alive_seconds: float
     sampling_defaults: dict[str, float]  # only those that the operator set
+    max_tokens: int | None
+    template_variables: dict[str, Any]
     log_prompts: bool
     access: Access
     limits: Limits

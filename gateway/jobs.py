@@ -1,6 +1,7 @@
 """Turns a request into its jobs, one for each choice."""
 
 import asyncio
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from gateway.config import GatewayConfig
 from gateway.keys import Caller
 from gateway.output.syntax import Syntax
 from gateway.prompt.pool import EncoderPool
-from gateway.prompt.tasks import Answer, Prepare, Task
-from gateway.request import GenerationRequest
+from gateway.prompt.tasks import Answer, Prepare, Render, Task
+from gateway.request import ChatPrompt, GenerationRequest
 
 
 class Jobs(NamedTuple):
@@ -26,6 +27,13 @@ class JobMaker:
         self._config = config
         self._encoders = encoders
 
+    async def ask(self, served: ServedModel, task: Task) -> Answer:
+        """Has a child do it, with the gateway's own variables for the template."""
+        if isinstance(task, Prepare | Render) and isinstance(task.prompt, ChatPrompt):
+            variables = self._config.template_variables | task.prompt.variables
+            task = replace(task, prompt=replace(task.prompt, variables=variables))
+        return await self._encoders.ask(*served, task)
+
     async def make(
         self,
         request: GenerationRequest,
@@ -36,8 +44,10 @@ class JobMaker:
     ) -> Jobs:
         async def ask(task: Task) -> Answer:
             async with permit:
-                return await self._encoders.ask(*served, task)
+                return await self.ask(served, task)
 
+        longest = request.max_tokens or self._config.max_tokens
+        request = dataclasses.replace(request, max_tokens=longest)
         # Only a chat has a grammar that depends on its prompt, and a request has only one chat.
         first = await ask(Prepare(request.prompts[0], request.format, request.keeps_reasoning))
         prompts = [first.tokens, *[(await ask(Prepare(p))).tokens for p in request.prompts[1:]]]

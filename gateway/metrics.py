@@ -26,7 +26,7 @@ class GatewayMetrics(Metrics):
         self.inter_token = histogram(
             "inter_token_latency_seconds", "Between two steps of a reply", "model"
         )
-        self.resumes = counter("resumes", "Readers that came by the events route", "model")
+        self.resumes = counter("resumes", "Readings that were resumed", "model")
         self._duration = histogram("e2e_request_latency_seconds", "From arrival to end", "model")
         self._requests = counter("requests", "Queued requests that have ended", "model", "outcome")
         for status in _ERROR_STATUSES:

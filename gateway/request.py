@@ -10,20 +10,17 @@ import msgspec
 
 from common.broker.gateway_side import Priority
 from common.card import ModelCard
+from common.defaults import FALLBACK_SAMPLING
 from common.errors import RequestError
 from common.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, Sampling
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
-# For what neither the request, the gateway's flags nor the model's file sets.
-FALLBACK_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
-
-
 MOST_CHOICES = 64
 
 # As chat templates take it: `role` and `content`, and perhaps `name`, `reasoning_content`,
 # `tool_calls` or `tool_call_id`.
-Message = dict[str, Any]
+TemplateMessage = dict[str, Any]
 
 
 class Tool(msgspec.Struct, frozen=True):
@@ -55,7 +52,7 @@ class Format(msgspec.Struct, frozen=True):
 
 
 class ChatPrompt(msgspec.Struct, frozen=True, tag=True):
-    messages: list[Message]
+    messages: list[TemplateMessage]
     tools: Tools | None = None
     variables: dict[str, Any] = {}  # for the template
     is_continued: bool = False  # the reply goes on with the last message

@@ -10,7 +10,7 @@ from gateway import streams
 from gateway.config import GatewayConfig
 from gateway.guard import caller_of
 from gateway.http import EventStream, JsonResponse, Respond, WhileConnected
-from gateway.operations import get, post
+from gateway.openapi import get, post
 from gateway.reply import Reply
 from gateway.request import REQUEST_ID, request_not_found
 from gateway.service import Service

@@ -152,7 +152,7 @@ class Service:
         with self._lobby.enter(caller) as permit:
             served = await self.served(model)
             async with permit:
-                return await self._encoders.ask(*served, task)
+                return await self._jobs.ask(served, task)
 
     async def count_tokens(self, request: GenerationRequest, caller: Caller) -> int:
         return len((await self.ask(request.model, Prepare(request.prompts[0]), caller)).tokens)

@@ -1,3 +1,5 @@
+"""`python -m paceline`."""
+
 from paceline.cli import main
 
 main()

@@ -10,14 +10,17 @@ from typing import TypeVar
 from common.errors import SetupError
 from paceline import flags
 from paceline.settings import (
+    DEFAULT_DRAFT,
     AccessSettings,
     AdmissionSettings,
     BenchSettings,
     CacheSettings,
     DrafterSettings,
     DrainSettings,
+    FetchSettings,
     GatewaySettings,
     LogSettings,
+    PairSettings,
     RedisSettings,
     StatusSettings,
     UpSettings,
@@ -35,10 +38,13 @@ def up(arguments: Namespace) -> None:
     from common.broker.connection import connect
     from gateway.keys import KeyRing
     from gateway.server import bind
+    from paceline.gateway_config import api_keys
+    from paceline.pair.command import with_best_draft
     from paceline.redis_server import find_redis_server
-    from paceline.sharing import share
+    from paceline.shared_redis import share
     from paceline.up import Stack
-    from paceline.worker_config import usable_cores, worker_config
+    from paceline.worker_config import worker_config
+    from paceline.worker_shares import as_variables, shares
 
     network, settings = _read(GatewaySettings, arguments), _read(WorkerSettings, arguments)
     own, cache = _read(UpSettings, arguments), _read(CacheSettings, arguments).cache
@@ -47,7 +53,7 @@ def up(arguments: Namespace) -> None:
     # What fails at once is tried before the models, whose first fetch takes minutes.
     access, drain = _read(AccessSettings, arguments), _read(DrainSettings, arguments).drain_timeout
     _read(AdmissionSettings, arguments)
-    KeyRing((), access.keys_file)
+    needs_key = KeyRing(api_keys(access), access.keys_file).is_required
     listener = bind(network.host, network.port)
     if redis_url and own.share_redis:
         raise SetupError("--share-redis is for the Redis that `up` starts: leave out --redis-url")
@@ -56,14 +62,20 @@ def up(arguments: Namespace) -> None:
         connect(redis_url).close()
     else:
         find_redis_server()
-    worker_config(settings, cache)
+    workers = shares(settings, own.workers)
+    config = worker_config(workers[0], cache)
 
-    variables = {"PACELINE_THREADS": str(settings.threads or max(usable_cores() // own.workers, 1))}
+    variables: dict[str, str] = {}
     gateways = (GatewaySettings, AccessSettings, AdmissionSettings)
     for group in (WorkerSettings, *gateways, DrainSettings, CacheSettings, LogSettings):
-        variables = flags.given_as_variables(group, arguments) | variables
+        variables |= flags.given_as_variables(group, arguments)
+    variables["PACELINE_CONFIG"] = ""  # the file's settings are variables by now
+    if workers[1:] and settings.draft_reference == "auto":
+        # Left to themselves, the first workers might take the memory that the last ones need.
+        draft = with_best_draft(config, workers, cache).draft
+        variables["PACELINE_MODEL_DRAFT"] = str(draft.path) if draft else "none"
     stack = Stack(listener, redis_url, sharing, variables, drain)
-    stack.run(own.workers, needs_key=bool(access.api_keys or access.keys_file))
+    stack.run(list(map(as_variables, workers)), needs_key=needs_key)
 
 
 def gateway(arguments: Namespace) -> None:
@@ -88,6 +100,7 @@ def gateway(arguments: Namespace) -> None:
 def worker(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.broker.worker_side import loading
+    from paceline.pair.command import with_best_draft
     from paceline.plan import log_plan
     from paceline.worker_config import model_name, worker_config
     from worker.config import Patience
@@ -98,8 +111,8 @@ def worker(arguments: Namespace) -> None:
     drain = _read(DrainSettings, arguments).drain_timeout
     client = connect_for_serving(_read(RedisSettings, arguments).url)
     with loading(client, model_name(settings)):
-        config = worker_config(settings, cache)
-        log_plan(config)
+        config = with_best_draft(worker_config(settings, cache), [settings], cache)
+        log_plan(config, settings)
         engine, card = load(config)
     patience = Patience(lease=settings.lease, stall=settings.stall_timeout, drain=drain)
     run_worker(engine, card, client, patience)
@@ -116,16 +129,22 @@ def drafter(arguments: Namespace) -> None:
     client = connect_for_serving(_read(RedisSettings, arguments).url)
     config = drafter_config(settings, cache)
     header = GgufHeader.read(config.path)
-    engine = load(config, name_of(settings.model), settings.slots, cache / "costs")
+    engine = load(
+        config, name_of(settings.reference or DEFAULT_DRAFT), settings.slots, cache / "costs"
+    )
     run_drafter(Drafter(engine, header, client))
 
 
 def plan(arguments: Namespace) -> None:
+    from paceline.pair.command import with_best_draft
     from paceline.plan import describe, make_plan, shortfall
     from paceline.worker_config import worker_config
+    from paceline.worker_shares import shares
 
-    config = worker_config(_read(WorkerSettings, arguments), _read(CacheSettings, arguments).cache)
-    memory = make_plan(config, _read(UpSettings, arguments).workers)
+    cache = _read(CacheSettings, arguments).cache
+    workers = shares(_read(WorkerSettings, arguments), _read(UpSettings, arguments).workers)
+    config = with_best_draft(worker_config(workers[0], cache), workers, cache, may_measure=False)
+    memory = make_plan(config, workers)
     print(*describe(memory), sep="\n")
     if memory.overfull:
         raise SystemExit(f"paceline: {shortfall(memory)}")
@@ -149,7 +168,41 @@ def pull(arguments: Namespace) -> None:
     from paceline.models.pull import pull
     from paceline.models.reference import parse_reference
 
-    print(pull(parse_reference(arguments.reference), _read(CacheSettings, arguments).cache))
+    cache, fetching = (
+        _read(CacheSettings, arguments).cache,
+        _read(FetchSettings, arguments).fetching,
+    )
+    print(pull(parse_reference(arguments.reference), cache, fetching))
+
+
+def models(arguments: Namespace) -> None:
+    from paceline.models.listing import show_models
+
+    show_models(_read(CacheSettings, arguments).cache)
+
+
+def rm(arguments: Namespace) -> None:
+    from paceline.models.listing import remove_models
+
+    remove_models(arguments.references, _read(CacheSettings, arguments).cache)
+
+
+def pair(arguments: Namespace) -> None:
+    from paceline.pair.command import run_pair
+
+    if arguments.draft_model or arguments.draft_repository:
+        raise SetupError("pair takes candidates with no flag: paceline pair -m TARGET DRAFT...")
+    groups = (WorkerSettings, CacheSettings, LogSettings)
+    words = [word for group in groups for word in flags.given_as_words(group, arguments)]
+    words += ["--temp", arguments.temperature] if arguments.temperature else []
+    settings, own = _read(WorkerSettings, arguments), _read(PairSettings, arguments)
+    run_pair(arguments.candidates, settings, own, _read(CacheSettings, arguments).cache, words)
+
+
+def list_devices(arguments: Namespace) -> None:
+    from worker.llama.devices import describe_gpus
+
+    print("Available devices:", *describe_gpus(), "none: the CPU", sep="\n  ")
 
 
 def bench(arguments: Namespace) -> None:

@@ -2,19 +2,12 @@
 
 import argparse
 import dataclasses
-import math
-import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from common.errors import SetupError
 
-_Value = TypeVar("_Value")
 _Settings = TypeVar("_Settings")
-_Number = TypeVar("_Number", int, float)
-
-_YES, _NO = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +19,8 @@ class Flag:
     help: str
     bare: str | None  # the value that the flag has when none follows it
     is_secret: bool
+    is_repeatable: bool  # its values are joined by commas
+    negations: tuple[str, ...]  # flags that turn a switch off again
 
     @property
     def long(self) -> str:
@@ -34,6 +29,19 @@ class Flag:
     @property
     def variable(self) -> str:
         return "PACELINE_" + self.long[2:].upper().replace("-", "_")
+
+    def read(self, text: str, source: str) -> Any:
+        try:
+            return self.parse(text)
+        except ValueError as expected:
+            given = "" if self.is_secret else f", not {text!r}"
+            raise SetupError(f"{source} must be {expected}{given}") from None
+
+
+class _Join(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, values if earlier is None else f"{earlier},{values}")
 
 
 def setting(
@@ -44,9 +52,21 @@ def setting(
     help: str,
     bare: str | None = None,
     is_secret: bool = False,
+    is_repeatable: bool = False,
+    negations: str = "",
 ) -> Any:
     """A dataclass field. `parse` raises ValueError with what it expected."""
-    flag = Flag(tuple(spellings.split()), metavar, parse, default, help, bare, is_secret)
+    flag = Flag(
+        tuple(spellings.split()),
+        metavar,
+        parse,
+        default,
+        help,
+        bare,
+        is_secret,
+        is_repeatable,
+        tuple(negations.split()),
+    )
     return dataclasses.field(metadata={"flag": flag})
 
 
@@ -61,15 +81,30 @@ def add_flags(parser: argparse.ArgumentParser, settings: type) -> None:
         options: dict[str, Any] = {"metavar": flag.metavar}
         if flag.metavar is None:
             options = {"action": "store_const", "const": "true"}
+        elif flag.is_repeatable:
+            options |= {"action": _Join}
         elif flag.bare is not None:
             options |= {"nargs": "?", "const": flag.bare}
         parser.add_argument(*flag.spellings, dest=name, help=text or argparse.SUPPRESS, **options)
+        if flag.negations:
+            options["const"] = "false"
+            parser.add_argument(*flag.negations, dest=name, help=f"undo {flag.long}", **options)
 
 
 def given_as_variables(settings: type, arguments: argparse.Namespace) -> dict[str, str]:
     """The flags on the command line, in the form that hands them on to a child process."""
     given = {flag.variable: getattr(arguments, name) for name, flag in flags_of(settings).items()}
     return {variable: text for variable, text in given.items() if text is not None}
+
+
+def given_as_words(settings: type, arguments: argparse.Namespace) -> list[str]:
+    """The same, to be typed again. Secrets are left out."""
+    words: list[str] = []
+    for name, flag in flags_of(settings).items():
+        if (text := getattr(arguments, name)) is not None and not flag.is_secret:
+            switches = flag.spellings if text == "true" else flag.negations
+            words += [flag.spellings[0], text] if flag.metavar else [switches[0]]
+    return words
 
 
 def resolve(
@@ -81,59 +116,5 @@ def resolve(
         source, text = flag.long, getattr(arguments, name)
         if text is None:
             source, text = flag.variable, environment.get(flag.variable) or flag.default
-        try:
-            values[name] = None if text is None else flag.parse(text)
-        except ValueError as expected:
-            given = "" if flag.is_secret else f", not {text!r}"
-            raise SetupError(f"{source} must be {expected}{given}") from None
+        values[name] = None if text is None else flag.read(text, source)
     return settings(**values)
-
-
-def number(kind: type[_Number], least: float, most: float = math.inf) -> Callable[[str], _Number]:
-    noun = "a whole number" if kind is int else "a number"
-    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-
-    def parse(text: str) -> _Number:
-        try:
-            value = kind(text)
-            if least <= value <= most and value != math.inf:
-                return value
-        except ValueError:
-            pass
-        raise ValueError(f"{noun} {bounds}")
-
-    return parse
-
-
-def choice(*options: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in options:
-            raise ValueError(f"one of {', '.join(options)}")
-        return text.lower()
-
-    return parse
-
-
-def word_or(words: Mapping[str, Any], parse: Callable[[str], _Value]) -> Callable[[str], Any]:
-    def parse_either(text: str) -> Any:
-        try:
-            return words[text.lower()] if text.lower() in words else parse(text)
-        except ValueError as expected:
-            raise ValueError(f"{', '.join(words)} or {expected}") from None
-
-    return parse_either
-
-
-def switch(text: str) -> bool:
-    return choice(*_YES, *_NO)(text) in _YES
-
-
-def not_empty(text: str) -> str:
-    if not text.strip():
-        raise ValueError("some text")
-    return text
-
-
-def expand(text: str) -> Path:
-    """As a shell does: a `~name` that is no user's stays as it is, where `Path` would raise."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -1,8 +1,13 @@
 """From a gateway's settings to its configuration."""
 
+from common.errors import SetupError
+from common.messages import Sampling
 from gateway.config import Access, GatewayConfig, Limits
-from gateway.request import FALLBACK_SAMPLING
+from paceline import values
+from paceline.flags import flags_of
 from paceline.settings import AccessSettings, AdmissionSettings, GatewaySettings
+
+_SAMPLING = [name for name in Sampling.__struct_fields__ if name in flags_of(GatewaySettings)]
 
 
 def gateway_config(
@@ -12,14 +17,16 @@ def gateway_config(
     redis_url: str,
     drain_seconds: float,
 ) -> GatewayConfig:
-    given = {name: getattr(settings, name) for name in FALLBACK_SAMPLING}
+    given = {name: getattr(settings, name) for name in _SAMPLING}
     return GatewayConfig(
         redis_url=redis_url,
         keep_alive_seconds=settings.keep_alive,
         sampling_defaults={name: value for name, value in given.items() if value is not None},
+        max_tokens=settings.max_tokens,
+        template_variables=settings.template_variables or {},
         log_prompts=settings.log_prompts,
         access=Access(
-            api_keys=access.api_keys or (),
+            api_keys=api_keys(access),
             keys_file=access.keys_file,
             metrics_key=access.metrics_key,
             shares_cache=access.share_cache,
@@ -36,3 +43,18 @@ def gateway_config(
             storing=admission.store_seconds,
         ),
     )
+
+
+def api_keys(access: AccessSettings) -> tuple[str, ...]:
+    if not (path := access.api_key_file):
+        return access.api_keys or ()
+    try:
+        lines = map(str.strip, path.read_text(encoding="utf-8-sig").splitlines())
+        keys = [values.secret(line) for line in lines if line and not line.startswith("#")]
+    except OSError as error:
+        raise SetupError(f"cannot read the keys in {path}: {error.strerror}") from None
+    except ValueError:
+        raise SetupError(f"each key in {path} must be ASCII with no spaces") from None
+    if not keys:  # which would leave the gateway open
+        raise SetupError(f"{path} holds no key")
+    return (*(access.api_keys or ()), *keys)

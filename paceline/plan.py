@@ -2,7 +2,9 @@
 
 import io
 import logging
-from contextlib import closing
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
 import psutil
 from rich import box
@@ -10,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from common.errors import SetupError
+from paceline.settings import WorkerSettings
 from worker.config import WorkerConfig
 from worker.host_memory import available_bytes
 from worker.llama import devices
@@ -19,15 +22,27 @@ from worker.plan import MIB, MemoryPlanner, Plan
 log = logging.getLogger(__name__)
 
 
-def make_plan(config: WorkerConfig, workers: int) -> Plan:
-    free = {devices.HOST: available_bytes(), **devices.free_bytes()}
+def free_memory() -> dict[str, int]:
+    return {devices.HOST: available_bytes(), **devices.free_bytes()}
+
+
+@contextmanager
+def planner_for(workers: Sequence[WorkerSettings]) -> Iterator[MemoryPlanner]:
+    """For the first of these workers, whose GPUs are the fewest and have the most workers."""
+    by_gpu = Counter(gpu for each in workers for gpu in each.devices or ())
+    own = {gpu: by_gpu[gpu] for gpu in workers[0].devices or ()}
     with closing(Footprints()) as footprints:
-        return MemoryPlanner(footprints, free, workers).plan(config)
+        yield MemoryPlanner(footprints, free_memory(), len(workers), own)
 
 
-def log_plan(config: WorkerConfig) -> None:
+def make_plan(config: WorkerConfig, workers: Sequence[WorkerSettings]) -> Plan:
+    with planner_for(workers) as planner:
+        return planner.plan(config)
+
+
+def log_plan(config: WorkerConfig, settings: WorkerSettings) -> None:
     """Free memory is only an estimate, so a worker tries whatever has a chance."""
-    plan = make_plan(config, 1)
+    plan = make_plan(config, [settings])
     for line in describe(plan):
         log.info("%s", line)
     if plan.unpageable_bytes > psutil.virtual_memory().total + psutil.swap_memory().total:

@@ -14,7 +14,7 @@ from common.broker.connection import connect
 from common.errors import SetupError
 from gateway.server import url_of
 from paceline.redis_server import last_log_line, private_redis_command
-from paceline.sharing import Sharing
+from paceline.shared_redis import Sharing
 from paceline.status import from_redis
 from paceline.supervisor import Child, Supervisor
 from worker.naming import is_name_of
@@ -40,7 +40,8 @@ class Stack:
         self._environment = os.environ | variables
         self._http = httpx2.Client(base_url=self._url, timeout=1, trust_env=False)
 
-    def run(self, workers: int, *, needs_key: bool) -> None:
+    def run(self, workers: list[dict[str, str]], *, needs_key: bool) -> None:
+        """Takes each worker's own variables."""
         with Supervisor(self._drain_seconds) as supervisor:
             redis_url = self._redis_url or self._start_redis(supervisor)
             self._environment |= {"PACELINE_REDIS_URL": redis_url, "PACELINE_REDIS_PASSWORD": ""}
@@ -51,8 +52,9 @@ class Stack:
             gateway.pass_fds, gateway.stage = [descriptor], 0
             supervisor.start(gateway, lambda: self._get("/livez") is not None)
             # One after another, so that none measures its costs while another computes.
-            for number in range(1, workers + 1):
+            for number, variables in enumerate(workers, 1):
                 worker = self._child(f"worker {number}", "worker")
+                worker.environment = worker.environment | variables
                 supervisor.start(worker, partial(self._serves, worker, redis_url))
 
             private_url = None if self._redis_url else redis_url

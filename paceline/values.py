@@ -1,14 +1,80 @@
-"""Reads settings' paths, devices, keys, addresses and sites. A `ValueError` says what would do."""
+"""Reads settings' numbers, paths, keys and the like. A `ValueError` says what would do."""
 
+import math
+import os
 import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from gateway.config import SECRET
-from paceline.flags import expand, not_empty, number, switch
+import msgspec
 
+from gateway.config import SECRET
+
+_Value = TypeVar("_Value")
+_Number = TypeVar("_Number", int, float)
+
+_YES, _NO = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 _REDIS_PORT = 6379
+
+
+def number(kind: type[_Number], least: float, most: float = math.inf) -> Callable[[str], _Number]:
+    noun = "a whole number" if kind is int else "a number"
+    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+
+    def parse(text: str) -> _Number:
+        try:
+            value = kind(text)
+            if least <= value <= most and value != math.inf:
+                return value
+        except ValueError:
+            pass
+        raise ValueError(f"{noun} {bounds}")
+
+    return parse
+
+
+def choice(*options: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in options:
+            raise ValueError(f"one of {', '.join(options)}")
+        return text.lower()
+
+    return parse
+
+
+def word_or(words: Mapping[str, Any], parse: Callable[[str], _Value]) -> Callable[[str], Any]:
+    def parse_either(text: str) -> Any:
+        try:
+            return words[text.lower()] if text.lower() in words else parse(text)
+        except ValueError as expected:
+            raise ValueError(f"{', '.join(words)} or {expected}") from None
+
+    return parse_either
+
+
+def switch(text: str) -> bool:
+    return choice(*_YES, *_NO)(text) in _YES
+
+
+def not_empty(text: str) -> str:
+    if not text.strip():
+        raise ValueError("some text")
+    return text
+
+
+def expand(text: str) -> Path:
+    """As a shell does: a `~name` that is no user's stays as it is, where `Path` would raise."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+count = number(int, 0, 2**31 - 1)
+size = number(int, 1, 2**31 - 1)
+fraction = number(float, 0, 1)
+port = number(int, 0, 65535)
+seconds = number(float, 0, 10**7)
 
 
 def path(text: str) -> Path:
@@ -28,6 +94,39 @@ def proportions(text: str) -> tuple[float, ...]:
     except ValueError:
         pass
     raise ValueError("proportions such as 3,1")
+
+
+def paths(text: str) -> tuple[Path, ...]:
+    """A file's own name may have a comma in it."""
+    return (path(text),) if os.path.lexists(path(text)) else tuple(map(path, text.split(",")))
+
+
+def scaled_paths(text: str) -> tuple[tuple[Path, float], ...]:
+    with suppress(ValueError):
+        pairs = (part.rpartition(":") for part in text.split(","))
+        return tuple((path(name), number(float, -100, 100)(scale)) for name, _, scale in pairs)
+    raise ValueError("FILE:SCALE")
+
+
+def overrides(text: str) -> tuple[tuple[str, str], ...]:
+    pairs = re.findall(r"([^=]+)=(\w+)(?:,|$)", text)  # a pattern may have commas in it
+    with suppress(re.error):
+        if ",".join(map("=".join, pairs)) == text and all(re.compile(each) for each, _ in pairs):
+            return tuple(pairs)
+    raise ValueError("PATTERN=DEVICE, such as exps=CPU")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        return msgspec.json.decode(text, type=dict[str, Any])
+    raise ValueError("a JSON object")
+
+
+def host_secrets(text: str) -> dict[str, str]:
+    pairs = [part.strip().partition("=") for part in text.split(",")]
+    if not all(host and SECRET.fullmatch(token) for host, _, token in pairs):
+        raise ValueError("HOST=TOKEN or HOST=USER:PASSWORD")
+    return {re.sub(r"^\w+://|:443$|/$", "", host.lower()): token for host, _, token in pairs}
 
 
 def secret(text: str) -> str:

@@ -5,11 +5,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
-
 from common.errors import RequestError, SetupError
 from common.gguf_header import GgufHeader
 from gateway.prompt.template import ChatTemplate
+from paceline.cores import usable_cores
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from paceline.settings import (
@@ -17,26 +16,26 @@ from paceline.settings import (
     DEFAULT_TARGET,
     DeviceSettings,
     DrafterSettings,
+    TuningSettings,
     WorkerSettings,
 )
-from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
+from worker.config import Caching, Drafting, ModelConfig, Placement, WorkerConfig
 from worker.drafter.lanes import MOST_LANES
 from worker.llama import devices
 from worker.speculation.pairing import check_pair
 
 _UNQUANTIZED = ("f32", "f16", "bf16")
+_ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}  # llama.cpp's numbers
 _MOST_UNDO_STATES = 3
 _MOST_LANE_IDS = 128  # a sliding-window model needs two ids for each, of llama.cpp's 256
 _DRAFTER_OUTPUTS = 128
 
-
-def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(filter(None, [allowed, psutil.cpu_count(logical=False)]), default=1)
+_Overrides = tuple[tuple[str, str], ...]
 
 
 def model_name(settings: WorkerSettings) -> str:
-    return _as_text(settings.alias) if settings.alias else name_of(settings.model or DEFAULT_TARGET)
+    alias = settings.alias
+    return _as_text(alias) if alias else name_of(settings.reference or DEFAULT_TARGET)
 
 
 def name_of(reference: str) -> str:
@@ -48,29 +47,30 @@ def _as_text(name: str) -> str:
     return os.fsencode(name).decode(errors="replace")
 
 
-def draft_reference(settings: WorkerSettings) -> str | None:
-    return settings.draft_model or (None if settings.model else DEFAULT_DRAFT)
-
-
 def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
-    """All that can be refused without a model is, before a download that may take minutes."""
-    target_reference = parse_reference(settings.model or DEFAULT_TARGET)
-    draft_text = draft_reference(settings)
-    draft_source = parse_reference(draft_text) if draft_text else None
+    """All that can be refused without a model is, before a download that may take minutes.
+    Under `-md auto` it has no draft yet."""
+    target_reference = parse_reference(settings.reference or DEFAULT_TARGET)
+    draft_text = settings.draft_reference
+    draft_source = parse_reference(draft_text) if draft_text and draft_text != "auto" else None
     drafting = _drafting(settings)
     _check(settings)
     chat_template = _chat_template(settings.chat_template_file)
 
+    path = pull(target_reference, cache, settings.fetching)
     target = replace(
-        _model_config(settings, pull(target_reference, cache), settings.cells, settings.slots),
+        _model_config(settings, path, settings.cells, settings.slots),
         max_outputs=settings.slots * (1 + (drafting.longest if drafting else 0)),
         keeps_texts=not settings.no_cache,
         shifts_cells=settings.cache_reuse > 0,
         undo_states=min(drafting.longest, _MOST_UNDO_STATES) if drafting else 0,
+        rope=_rope(settings),
+        adapters=_adapters(settings),
     )
     draft = None
     if draft_source and drafting:
-        draft = _draft_config(settings, target, pull(draft_source, cache))
+        draft = draft_config(settings, target, pull(draft_source, cache, settings.fetching))
+        check_pair(GgufHeader.read(target.path), GgufHeader.read(draft.path))
     return WorkerConfig(
         model_name=model_name(settings),
         target=target,
@@ -83,11 +83,13 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
 
 
 def drafter_config(settings: DrafterSettings, cache: Path) -> ModelConfig:
-    reference = parse_reference(settings.model)
+    reference = parse_reference(settings.reference or DEFAULT_DRAFT)
     _check_devices(settings)
     rows = min(settings.batch_size, settings.micro_batch_size, settings.cells or 2**31)
     sequences = max(min(settings.slots * MOST_LANES, _MOST_LANE_IDS, rows), settings.slots)
-    config = _model_config(settings, pull(reference, cache), settings.cells, sequences)
+    config = _model_config(
+        settings, pull(reference, cache, settings.fetching), settings.cells, sequences
+    )
     return replace(config, max_outputs=_DRAFTER_OUTPUTS, keeps_texts=True)
 
 
@@ -106,7 +108,39 @@ def _model_config(settings: DeviceSettings, path: Path, cells: int, sequences: i
         gpu_layers=settings.gpu_layers,
         devices=settings.devices,
         tensor_split=settings.tensor_split,
+        batch_threads=settings.batch_threads,
+        offloads_kv=not settings.no_kv_offload,
+        placement=Placement(
+            overrides=_overrides(settings.overrides, settings.cpu_moe, settings.cpu_moe_layers),
+            split_mode=settings.split_mode,
+            main_gpu=settings.main_gpu,
+            is_mapped=not settings.no_mmap,
+            is_locked=settings.mlock,
+        ),
     )
+
+
+def _overrides(given: _Overrides | None, all_experts: bool, layers: int) -> _Overrides:
+    """The first pattern that matches a tensor counts."""
+    experts = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+    patterns = [experts] if all_experts else [rf"blk\.{layer}{experts}" for layer in range(layers)]
+    return (*(given or ()), *((pattern, devices.HOST) for pattern in patterns))
+
+
+def _rope(settings: TuningSettings) -> tuple[tuple[str, float], ...]:
+    fields = {
+        name: value
+        for name, value in vars(settings).items()
+        if name.startswith(("rope_freq", "yarn_"))
+    }
+    if settings.rope_scale:
+        fields["rope_freq_scale"] = 1 / settings.rope_scale
+    fields["rope_scaling_type"] = _ROPE_SCALINGS.get(settings.rope_scaling or "")
+    return tuple((name, value) for name, value in fields.items() if value is not None)
+
+
+def _adapters(settings: TuningSettings) -> tuple[tuple[Path, float], ...]:
+    return (*((path, 1.0) for path in settings.loras or ()), *(settings.scaled_loras or ()))
 
 
 def _chat_template(path: Path | None) -> str | None:
@@ -136,7 +170,7 @@ def _drafting(settings: WorkerSettings) -> Drafting | None:
     flag, longest = "--draft-max", settings.draft_max
     if isinstance(settings.speculate, int):
         flag, longest = "--speculate", settings.speculate
-    if settings.speculate == "off" or not longest:
+    if settings.speculate == "off" or not (longest and settings.spec_type):
         return None
     if settings.draft_min > longest:
         raise SetupError(f"--draft-min {settings.draft_min} is above {flag} {longest}")
@@ -148,8 +182,10 @@ def _drafting(settings: WorkerSettings) -> Drafting | None:
     )
 
 
-def _draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> ModelConfig:
-    check_pair(GgufHeader.read(target.path), GgufHeader.read(path))
+def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> ModelConfig:
+    overrides = _overrides(
+        settings.draft_overrides, settings.draft_cpu_moe, settings.draft_cpu_moe_layers
+    )
     own_devices = settings.draft_devices is not None
     return replace(
         target,
@@ -164,6 +200,13 @@ def _draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> 
         devices=settings.draft_devices if own_devices else settings.devices,
         # The split's parts stand for the target's devices.
         tensor_split=None if own_devices else settings.tensor_split,
+        placement=replace(
+            target.placement, overrides=overrides, main_gpu=0 if own_devices else settings.main_gpu
+        ),
+        threads=settings.draft_threads or target.threads,
+        batch_threads=settings.draft_threads or target.batch_threads,
+        rope=(),
+        adapters=(),
     )
 
 
@@ -174,12 +217,18 @@ def _check(settings: WorkerSettings) -> None:
     _check_value_type("-ctvd", settings.draft_value_type, settings)
     if settings.draft_devices:
         devices.select(settings.draft_devices)
+    for _, device in settings.draft_overrides or ():
+        devices.buffer_type(device)
+    for path, _ in _adapters(settings):
+        GgufHeader.read(path)
 
 
 def _check_devices(settings: DeviceSettings) -> None:
     _check_value_type("-ctv", settings.value_type, settings)
     if settings.devices:
         devices.select(settings.devices)
+    for _, device in settings.overrides or ():
+        devices.buffer_type(device)
 
 
 def _check_value_type(flag: str, kind: str | None, settings: DeviceSettings) -> None:

@@ -19,6 +19,8 @@ get_nginx() {
     if unpack nginx; then link "$folder/usr/sbin/nginx" nginx; else has brew && brew install nginx; fi
 }
 
+get_registry() { unpack docker-registry && link "$folder/usr/bin/docker-registry" docker-registry; }
+
 get_openssl() { apt_install openssl; }
 
 get_prometheus() {
@@ -42,6 +44,7 @@ obtain() {
 
 has chromium || has chromium-browser || has google-chrome || obtain chromium
 has nginx || obtain nginx
+has docker-registry || obtain registry
 has openssl || obtain openssl
 { has prometheus && has promtool; } || obtain prometheus
 [ -x "$venv/bin/docker-compose" ] || docker compose version >/dev/null 2>&1 || obtain compose

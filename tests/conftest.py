@@ -1,6 +1,7 @@
 """Real parts that tests share. Whatever is missing fails the tests that need it."""
 
 import os
+import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from paceline.settings import CacheSettings
 from tests.support.checkpoints import write_checkpoint
-from tests.support.processes import RedisServer
+from tests.support.processes import RedisServer, find_program
 
 # No test is timed, and each run tries the same cases.
 settings.register_profile(
@@ -61,6 +62,19 @@ def make_tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(make_tiny_model):
     return make_tiny_model()
+
+
+@pytest.fixture(scope="session")
+def certificate_and_key(tmp_path_factory):
+    """For 127.0.0.1, and signed by itself."""
+    folder = tmp_path_factory.mktemp("tls")
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    command = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    files = ("-keyout", key, "-out", certificate)
+    subprocess.run(
+        [find_program("openssl"), *command.split(), *files], check=True, capture_output=True
+    )
+    return certificate, key
 
 
 @pytest.fixture

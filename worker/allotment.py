@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterable, Sequence
 
-from common.prefixes import common_length
 from worker.kv.cache import PrefixCache
 from worker.kv.reuse import park_tail
 from worker.slot import Slot
+from worker.token_lists import common_length
 
 # A request starts only with room to grow by this much, so that it is not paused at once.
 _HEADROOM_CELLS = 32

@@ -6,18 +6,15 @@ The files are only a shortcut: one that is missing, damaged, of another format o
 pass takes now is measured again and replaced.
 """
 
-import hashlib
 import logging
-import secrets
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from filelock import FileLock
 
+from worker import kept_files
 from worker.costs import Clock
 from worker.model import Model, Span
 
@@ -66,25 +63,15 @@ def calibrate(
 ) -> dict[int, float]:
     """`measure`, unless `folder` has its result. `setup` names all that the result depends on."""
     setup = f"{setup}; rows {tuple(row_counts)}"
-    path = folder / f"{hashlib.sha256(setup.encode()).hexdigest()[:16]}.json"
-    with _turn_to_measure(folder):
+    with kept_files.turn_to_measure(folder, setup, _LONGEST_WAIT_SECONDS) as path:
         if kept := _read(path):
             now = statistics.median(_time_pass(model, 1, clock) for _ in range(_LEAST_ROUNDS))
             if kept[1] / _STALE_FACTOR < now < kept[1] * _STALE_FACTOR:
                 return kept
         log.info("measuring what a pass costs, which takes a few seconds")
         seconds = measure(model, row_counts, clock)
-        _write(path, _Kept(FORMAT, setup, seconds))
+        kept_files.write(path, _Kept(FORMAT, setup, seconds))
     return seconds
-
-
-@contextmanager
-def _turn_to_measure(folder: Path) -> Iterator[None]:
-    """Workers that start together would measure each other. No lock is no reason to fail."""
-    with ExitStack() as stack:
-        with suppress(OSError):
-            stack.enter_context(FileLock(folder.with_suffix(".lock"), _LONGEST_WAIT_SECONDS))
-        yield
 
 
 def _time_pass(model: Model, rows: int, clock: Clock) -> float:
@@ -97,18 +84,5 @@ def _time_pass(model: Model, rows: int, clock: Clock) -> float:
 
 
 def _read(path: Path) -> dict[int, float] | None:
-    try:
-        kept = msgspec.json.decode(path.read_bytes(), type=_Kept)
-    except (OSError, ValueError):
-        return None
-    return kept.seconds if kept.format == FORMAT and 1 in kept.seconds else None
-
-
-def _write(path: Path, kept: _Kept) -> None:
-    scratch = path.with_suffix(f".{secrets.token_hex(4)}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch.write_bytes(msgspec.json.encode(kept))
-        scratch.replace(path)
-    except OSError as error:
-        log.warning("cannot keep the measurement for the next start: %s", error)
+    kept = kept_files.read(path, _Kept)
+    return kept.seconds if kept and kept.format == FORMAT and 1 in kept.seconds else None

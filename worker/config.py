@@ -11,6 +11,15 @@ KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_
 
 
 @dataclass(frozen=True, kw_only=True)
+class Placement:
+    overrides: tuple[tuple[str, str], ...] = ()  # patterns of tensors' names, and their devices
+    split_mode: str = "layer"
+    main_gpu: int = 0
+    is_mapped: bool = True
+    is_locked: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     path: Path
     cells: int  # 0 for the target's trained length, and for a draft to have as many as the target
@@ -25,10 +34,17 @@ class ModelConfig:
     gpu_layers: int  # negative for all
     devices: tuple[str, ...] | None  # None for all, empty for the CPU alone
     tensor_split: tuple[float, ...] | None
-    keeps_texts: bool = False  # for the prefix cache
+    keeps_texts: bool = False  # for the prompt cache
     shifts_cells: bool = False  # if the model allows it
     # Copies of a recurrent state, by which each sequence can take back so many drafted tokens.
     undo_states: int = 0
+    batch_threads: int | None = None  # for a pass of several rows, if not `threads`
+    offloads_kv: bool = True
+    placement: Placement = Placement()
+    rope: tuple[
+        tuple[str, float], ...
+    ] = ()  # fields of llama.cpp's context, if not the model's own
+    adapters: tuple[tuple[Path, float], ...] = ()  # LoRA files, with their scales
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from common.messages import TAGS
-from common.prefixes import common_length
+from worker.token_lists import common_length
 
 Mask = NDArray[np.bool_]
 

@@ -10,12 +10,18 @@ _GROUPS, _OWN_GROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 def available_bytes() -> int:
     spare = [psutil.virtual_memory().available]
+    for group in own_groups():
+        with suppress(OSError, ValueError, KeyError):  # a group with no limit says "max"
+            spare.append(_spare_in(group))
+    return max(min(spare), 0)
+
+
+def own_groups() -> list[Path]:
+    """The folders of this process's control group, and of those above it."""
     with suppress(OSError):
         group = Path(_OWN_GROUP.read_text().rpartition("::/")[2].strip())
-        for each in (group, *group.parents):
-            with suppress(OSError, ValueError, KeyError):  # a group with no limit says "max"
-                spare.append(_spare_in(_GROUPS / each))
-    return max(min(spare), 0)
+        return [_GROUPS / each for each in (group, *group.parents)]
+    return []
 
 
 def _spare_in(group: Path) -> int:

@@ -1,8 +1,8 @@
 """The worker's link to Redis, on threads of its own so that the decode loop never waits for it.
 
-The listener hears cancels, new jobs and drafters. The sender makes every call: it commits events,
-claims jobs, beats, and in the end hands over what is left. Being alone in that, it always knows
-which requests the worker holds, and it can give them up in the middle of a step.
+The listener hears cancels, new jobs and drafters. The sender makes every call about requests: it
+commits events, claims jobs, beats, and in the end hands over what is left. Being alone in that, it
+always knows which requests the worker holds, and it can give them up in the middle of a step.
 """
 
 import logging
@@ -15,12 +15,13 @@ from contextlib import suppress
 from redis import RedisError
 
 from common.broker.worker_side import COURTESY_SECONDS, WorkerBroker
+from common.defaults import STALL_SECONDS
 from common.messages import Advert, Event, Failed, Job, SlotReport
 from worker.inbox import Inbox
 from worker.ledger import Ledger
 from worker.metrics import WorkerMetrics
 from worker.post import RedisPost
-from worker.watchdog import STALL_SECONDS, Watchdog
+from worker.watchdog import Watchdog
 
 _RETRY_SECONDS = 0.2
 _LISTEN_SECONDS = 1.0

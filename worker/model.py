@@ -1,4 +1,4 @@
-"""What the scheduler needs from a model. llama.cpp implements it, and so can a test's script."""
+"""What the engine needs from a model. llama.cpp implements it, and so can a test's script."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol

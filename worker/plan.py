@@ -41,7 +41,15 @@ class Plan:
 
 
 class MemoryPlanner:
-    def __init__(self, footprints: Footprints, free: Mapping[str, int], workers: int) -> None:
+    def __init__(
+        self,
+        footprints: Footprints,
+        free: Mapping[str, int],
+        workers: int,
+        by_gpu: Mapping[str, int] | None = None,
+    ) -> None:
+        """`by_gpu` has the workers on each GPU that not all of them use."""
+        self._by_gpu = by_gpu or {}
         self._footprints, self._free, self._workers = footprints, free, workers
 
     def plan(self, config: WorkerConfig) -> Plan:
@@ -56,6 +64,10 @@ class MemoryPlanner:
         remedies = list(self._remedies(config, largest)) if _overfull(needed, self._free) else []
         return Plan(models, sizes, self._workers, needed, self._free, largest, ceiling, remedies)
 
+    def draft_bytes(self, config: WorkerConfig) -> int:
+        by_device = self._footprints.of(self._models(config)["draft"])
+        return sum(int(parts.sum()) for parts in by_device.values())
+
     def _models(self, config: WorkerConfig) -> dict[str, ModelConfig]:
         cells = config.target.cells or self._footprints.trained_length(config.target)
         models = {"target": replace(config.target, cells=cells)}
@@ -68,10 +80,16 @@ class MemoryPlanner:
         for by_device in sizes.values():
             for device, parts in by_device.items():
                 shared = int(parts[MAPPED])  # workers map the same file
-                needed[device] += shared + self._workers * (int(parts.sum()) - shared)
-        return {device: size + self._workers * _RESERVE_BYTES for device, size in needed.items()}
+                needed[device] += shared + self._workers_on(device) * (int(parts.sum()) - shared)
+        return {
+            device: size + self._workers_on(device) * _RESERVE_BYTES
+            for device, size in needed.items()
+        }
 
-    def _fits(self, config: WorkerConfig) -> bool:
+    def _workers_on(self, device: str) -> int:
+        return self._by_gpu.get(device, self._workers)
+
+    def fits(self, config: WorkerConfig) -> bool:
         with suppress(SetupError):  # such as a KV type that the model's heads do not allow
             sizes = {role: self._footprints.of(m) for role, m in self._models(config).items()}
             return not _overfull(self._needed(sizes), self._free)
@@ -79,9 +97,9 @@ class MemoryPlanner:
 
     def _most(self, values: range, change: Callable[[int], WorkerConfig]) -> int:
         """The largest value that fits, or 0."""
-        if values and self._fits(change(values[-1])):
+        if values and self.fits(change(values[-1])):
             return values[-1]
-        count = bisect_left(values, True, key=lambda value: not self._fits(change(value)))
+        count = bisect_left(values, True, key=lambda value: not self.fits(change(value)))
         return values[count - 1] if count else 0
 
     def _remedies(self, config: WorkerConfig, largest: int) -> Iterator[str]:
@@ -92,16 +110,18 @@ class MemoryPlanner:
             if most := self._most(cells, lambda count: _with_draft(config, cells=count)):
                 yield f"-cd {most}"
         for flags, changed in _cheaper(config):
-            if self._fits(changed):
+            if self.fits(changed):
                 yield flags
         if len(self._free) > 1 and config.target.gpu_layers:
             layers = range(1, self._footprints.layers(config.target))
-            gpus = MemoryPlanner(self._footprints, {**self._free, HOST: 2**62}, self._workers)
+            gpus = MemoryPlanner(
+                self._footprints, {**self._free, HOST: 2**62}, self._workers, self._by_gpu
+            )
             most = gpus._most(layers, lambda count: _with_target(config, gpu_layers=count))
-            if self._fits(_with_target(config, gpu_layers=most)):
+            if self.fits(_with_target(config, gpu_layers=most)):
                 yield f"-ngl {most}"
         for workers in reversed(range(1, self._workers)):
-            if MemoryPlanner(self._footprints, self._free, workers)._fits(config):
+            if MemoryPlanner(self._footprints, self._free, workers).fits(config):
                 yield f"--workers {workers}"
                 break
 

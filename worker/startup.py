@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from msgspec import structs
-
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
 from common.messages import TAGS
+from common.shards import size_of
 from common.vocabulary import Vocabulary
 from worker.calibration import COARSE_ROWS, FINE_ROWS, calibrate
 from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
@@ -67,11 +66,11 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
         caching=config.caching,
     )
     _explain_caching(config.caching, host, target.memory.limits, engine)
-    context_limit = min(target.cells, target.trained_length or target.cells)
-    card = ModelCard.of(config.model_name, header, context_limit)
-    if config.chat_template is not None:
-        card = structs.replace(card, chat_template=config.chat_template, tool_template=None)
-    return engine, card
+    # Whoever changes RoPE means to go beyond the trained length.
+    is_stretched = any(value > 0 for _, value in config.target.rope)
+    longest = target.cells if is_stretched else target.trained_length or target.cells
+    limit = min(target.cells, longest)
+    return engine, ModelCard.of(config.model_name, header, limit, config.chat_template)
 
 
 def load_lexicon(header: GgufHeader) -> Lexicon:
@@ -102,7 +101,7 @@ def _host_tier(config: WorkerConfig, target: LlamaModel) -> HostTier:
     """Mapped weights count as available memory, but every pass needs them."""
     is_all_on_gpus = target.device_names != [HOST] and config.target.gpu_layers < 0
     models = () if is_all_on_gpus else filter(None, (config.target, config.draft))
-    mapped = sum(model.path.stat().st_size for model in models)
+    mapped = sum(size_of(model.path) for model in models if model.placement.is_mapped)
     capacity = config.caching.host_bytes
     if capacity is None:
         capacity = min(_HOST_SHARE * max(available_bytes() - mapped, 0), _MOST_HOST_BYTES)
@@ -117,6 +116,10 @@ def _explain_caching(caching: Caching, host: HostTier, limits: Limits, engine: E
     if caching.least_reused_chunk and not engine.can_reuse_chunks:
         cause = "-np leaves no spare sequence ids" if limits.can_shift else "the model cannot shift"
         log.warning("--cache-reuse is off: %s", cause)
+    elif caching.least_reused_chunk:
+        log.info(
+            "after an edit, chunks of %d tokens or more are reused", caching.least_reused_chunk
+        )
     return None
 
 
@@ -142,11 +145,14 @@ def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None)
     if drafting.is_fixed:
         drafter = "the draft model" if draft else "lookup"
         return f"{drafter} will propose {drafting.longest} tokens a step"
+    least = f"{drafting.shortest} to" if drafting.shortest else "up to"
+    sure = drafting.least_confidence
+    bounds = f"{least} {drafting.longest} tokens a step"
+    bounds += f", each with a confidence of {sure:g} or more" if sure else ""
     times = ", ".join(f"{1000 * target.costs.seconds(rows):.1f}" for rows in (1, 2, 4, 8))
     return (
-        f"{'lookup and the draft model' if draft else 'lookup'} will propose up to "
-        f"{drafting.longest} tokens a step, when that pays: a pass takes {times} ms for 1, 2, 4 "
-        "and 8 rows"
+        f"{'lookup and the draft model' if draft else 'lookup'} will propose {bounds}, "
+        f"when that pays: a pass takes {times} ms for 1, 2, 4 and 8 rows"
         + (f", and the draft's {1000 * draft.costs.seconds(1):.1f} ms" if draft else "")
     )
 
@@ -155,5 +161,6 @@ def describe_model(config: ModelConfig, model: LlamaModel) -> str:
     return (
         f"{config.path} on {', '.join(model.device_names)}, {config.threads} threads, "
         f"{model.cells} KV cells (K {config.key_type}, V {config.value_type}), "
-        f"flash attention {config.flash_attention}"
+        f"flash attention {config.flash_attention}, {model.max_rows} rows a pass"
+        + "".join(f", adapter {path.name} at {scale:g}" for path, scale in config.adapters)
     )

@@ -1,6 +1,5 @@
 """Tells a long step from a decode loop that has stopped advancing."""
 
-STALL_SECONDS = 60.0
 # A step may also take this many times as long as the longest so far.
 _PATIENCE = 10
 

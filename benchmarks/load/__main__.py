@@ -1,3 +1,5 @@
+"""Runs one case of the load benchmark."""
+
 import argparse
 import resource
 
@@ -6,7 +8,7 @@ import uvloop
 from benchmarks.load import cases
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
-from paceline.settings import CacheSettings
+from paceline.settings import DEFAULT_DRAFT, CacheSettings
 
 _CASES = {
     "first-token": cases.first_token,
@@ -16,7 +18,6 @@ _CASES = {
     "stalled-readers": cases.stalled_readers,
     "redis-cost": cases.redis_cost,
 }
-_VOCABULARY_OF = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 _FILES = 4096
 
 
@@ -28,7 +29,7 @@ def main() -> None:
         parser.error(f"there is no case {min(unknown)}; choose from {', '.join(_CASES)}")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, _FILES), hard))
-    gguf = pull(parse_reference(_VOCABULARY_OF), CacheSettings(cache_dir=None).cache)
+    gguf = pull(parse_reference(DEFAULT_DRAFT), CacheSettings(cache_dir=None).cache)
     for name in names:
         print(f"== {name}", flush=True)
         uvloop.run(_CASES[name](gguf))

@@ -1,103 +1,58 @@
 """Replays a recording under each way of speculating, and prints the speed-ups over none."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle, islice
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
-from benchmarks.replay.models import (
-    GPU_DRAFT,
-    GPU_TARGET,
-    MAX_ROWS,
-    Device,
-    SimulatedClock,
-    TraceModel,
-    compact,
-)
-from benchmarks.replay.traces import Recording, Trace
-from common.messages import Finished, Job
-from worker.calibration import COARSE_ROWS, FINE_ROWS, measure
+from paceline.pair.playback import MAX_ROWS
+from paceline.pair.replay import Replay
+from paceline.pair.traces import Recording, Trace
 from worker.config import Drafting, Speculate
 from worker.costs import CostCurve
-from worker.engine import Engine
-from worker.kv.cache import PrefixCache
-from worker.kv.pool import KvPool
-from worker.slot import Lexicon
 from worker.speculation.lookup import Source
-from worker.speculation.speculator import Speculator
 
 _DRAFT_MAX = 16
+# An invented GPU: a pass is nearly flat up to 32 rows, and then rises. No GPU was measured.
+GPU_TARGET = {1: 0.0060, 32: 0.0070, 64: 0.0100, 512: 0.0600}
+GPU_DRAFT = {1: 0.0012, 64: 0.0016, 512: 0.0080}
 _FIXED_LENGTHS = (1, 2, 3, 4, 5, 7, 11, 15)
 
 
-class Times(NamedTuple):
-    decode: float  # summed over replies, after each one's first token
-    total: float
-
-
 @dataclass(frozen=True)
-class Replay:
-    recording: Recording
-    device: Device
+class UnsteadyReplay(Replay):
+    """Its passes also pay for a change of shape."""
 
-    def run(self, speculate: Speculate, clients: int, *, with_draft_model: bool = True) -> Times:
-        traces, size = compact(self.recording.traces)
-        clock = SimulatedClock()
+    reshaping: float = 0.0  # as a share of a pass of one row
 
-        def pool(is_target: bool) -> PrefixCache:
-            true = self.recording.target_costs if is_target else self.recording.draft_costs
-            answer = _reply if is_target else _guess
-            model = TraceModel(traces, size, answer, CostCurve(true, MAX_ROWS), clock, self.device)
-            measured = measure(model, FINE_ROWS if is_target else COARSE_ROWS, clock)
-            return PrefixCache(KvPool(model, CostCurve(measured, MAX_ROWS), clock))
+    def timing(self, costs: CostCurve) -> Callable[[int], float]:
+        noisy, last_rows = super().timing(costs), 0
 
-        target, draft = pool(True), pool(False) if with_draft_model else None
-        drafting = _drafting(speculate)
-        engine = Engine(
-            target=target,
-            speculator=Speculator(drafting, target.pool, draft) if drafting else None,
-            lexicon=Lexicon(lambda _: b"", frozenset()),
-            slot_count=clients,
-            clock=clock,
-        )
-        waiting = list(enumerate(islice(cycle(traces), max(2 * len(traces), 3 * clients))))[::-1]
-        start, decode, running = clock.now, 0.0, 0
-        while waiting or running:
-            while waiting and running < clients:
-                number, trace = waiting.pop()
-                engine.admit(Job(id=str(number), prompt=trace.prompt, max_tokens=len(trace.reply)))
-                running += 1
-            engine.step()
-            for _, event in engine.take_events():
-                if isinstance(event, Finished):
-                    decode, running = decode + event.timings.decode_seconds, running - 1
-        return Times(decode, clock.now - start)
+        def seconds(rows: int) -> float:
+            nonlocal last_rows
+            extra = self.reshaping * costs.seconds(1) if rows != last_rows else 0.0
+            last_rows = rows
+            return noisy(rows) * (1 + extra / costs.seconds(rows))
 
-    def ceiling(self) -> float:
-        """The decoding speed-up, for one client, of a planner that knows which guesses will be
-        right, and whose draft model reads for free."""
-        target = CostCurve(self.recording.target_costs, MAX_ROWS)
-        draft_step = self.recording.draft_costs[1]
-        traces = self.recording.traces
-        plain = sum(len(trace.reply) - 1 for trace in traces) * target.seconds(1)
-        return plain / sum(_least_seconds(trace, target, draft_step) for trace in traces)
+        return seconds
 
 
-def _drafting(speculate: Speculate) -> Drafting | None:
+def ceiling(recording: Recording) -> float:
+    """The decoding speed-up, for one client, of a planner that knows which guesses will be
+    right, and whose draft model reads for free."""
+    target = CostCurve(recording.target_costs, MAX_ROWS)
+    draft_step = recording.draft_costs[1]
+    traces = recording.traces
+    plain = sum(len(trace.reply) - 1 for trace in traces) * target.seconds(1)
+    return plain / sum(_least_seconds(trace, target, draft_step) for trace in traces)
+
+
+def drafting_for(speculate: Speculate) -> Drafting | None:
     if isinstance(speculate, int):
         return Drafting(longest=speculate, is_fixed=True)
     return Drafting(longest=_DRAFT_MAX) if speculate == "auto" else None
-
-
-def _reply(trace: Trace, position: int) -> tuple[int, float]:
-    return trace.reply[position], 1.0
-
-
-def _guess(trace: Trace, position: int) -> tuple[int, float]:
-    return trace.guesses[position]
 
 
 def _least_seconds(trace: Trace, target: CostCurve, draft_step: float) -> float:
@@ -131,17 +86,20 @@ def main() -> None:
     recording = msgspec.json.decode(arguments.recording.read_bytes(), type=Recording)
     if arguments.gpu:
         recording = Recording(recording.traces, GPU_TARGET, GPU_DRAFT)
-    replay = Replay(recording, Device(arguments.noise, arguments.reshaping))
+    replay = UnsteadyReplay(recording, arguments.noise, arguments.reshaping)
 
     print("Simulated speed-up: of decoding for one client, and in total for more.")
     for clients in arguments.clients:
-        runs = {f"fixed {length}": replay.run(length, clients) for length in _FIXED_LENGTHS}
-        runs["lookup alone"] = replay.run("auto", clients, with_draft_model=False)
-        runs["auto"] = replay.run("auto", clients)
-        plain, figure = replay.run("off", clients), 0 if clients == 1 else 1
+        runs = {
+            f"fixed {length}": replay.run(drafting_for(length), clients)
+            for length in _FIXED_LENGTHS
+        }
+        runs["lookup alone"] = replay.run(drafting_for("auto"), clients, with_draft_model=False)
+        runs["auto"] = replay.run(drafting_for("auto"), clients)
+        plain, figure = replay.run(drafting_for("off"), clients), 0 if clients == 1 else 1
         cells = [f"{name} {plain[figure] / times[figure]:.2f}" for name, times in runs.items()]
         if clients == 1:
-            cells.append(f"ceiling {replay.ceiling():.2f}")
+            cells.append(f"ceiling {ceiling(recording):.2f}")
         print(f"{clients:3} clients: {', '.join(cells)}", flush=True)
 
 

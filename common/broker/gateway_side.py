@@ -15,6 +15,7 @@ import redis.asyncio
 
 from common.broker import rq_records, scripts
 from common.card import ModelCard
+from common.defaults import RETENTION_SECONDS
 from common.drafts import DrafterReport, read_from_drafter
 from common.errors import RequestError
 from common.messages import (
@@ -42,7 +43,7 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
 
     view: str = ""  # how its reply is formatted, which means nothing to Redis
     others: str = ""  # the ids of its further choices, which are requests of their own
-    retention: float = scripts.RETENTION_SECONDS
+    retention: float = RETENTION_SECONDS
     reader_grace: float = 0.0  # how long it goes on with no reader
     longest_wait: float | None = None  # in the queue
     # Of its API key, if it has one: which it is, the name to count tokens under, and how many open

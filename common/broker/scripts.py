@@ -7,6 +7,7 @@ import redis
 
 from common.broker import rq_records
 from common.card import QUEUE_PREFIX
+from common.defaults import RETENTION_SECONDS
 from common.messages import PROTOCOL_VERSION, Ending, Failed, Finished, encode
 
 KEYS = {
@@ -39,8 +40,6 @@ KEYS = {
 # An open request expires this long, plus its grace, after a gateway or worker last looked after it.
 OPEN_SECONDS = 120
 LONGEST_GRACE_SECONDS = 300
-# An ended request can be looked up for this long, and its id stays taken, unless it says otherwise.
-RETENTION_SECONDS = 300
 # A silent gateway loses its readers after this long, and their requests after twice that at least.
 GATEWAY_LEASE_SECONDS = 5.0
 _SERVED_SECONDS = 20

@@ -11,12 +11,12 @@ from redis.client import PubSub
 
 from common.broker import rq_records, scripts
 from common.card import ModelCard
+from common.defaults import WORKER_LEASE_SECONDS
 from common.messages import Advert, Event, SlotReport, Tokens, WorkerReport, encode, outcome_of
 
-LEASE_SECONDS = 1.6
 _BEATS_PER_LEASE = 4
 # How long a worker whose lease has run out has to come back, in beats.
-_GRACE_BEATS = 1.5
+_COMEBACK_BEATS = 1.5
 # How long a new job is left to a worker that has less to do.
 COURTESY_SECONDS = 0.02
 # A loading worker says so this often, and is believed for this long.
@@ -66,7 +66,11 @@ class Beat(NamedTuple):
 
 class WorkerBroker:
     def __init__(
-        self, client: redis.Redis, name: str, card: ModelCard, lease_seconds: float = LEASE_SECONDS
+        self,
+        client: redis.Redis,
+        name: str,
+        card: ModelCard,
+        lease_seconds: float = WORKER_LEASE_SECONDS,
     ) -> None:
         self.name = name
         self.beat_seconds = lease_seconds / _BEATS_PER_LEASE
@@ -107,7 +111,7 @@ class WorkerBroker:
             "room": room,
             "held": list(held),
             "is_draining": self.is_draining,
-            "grace": self.beat_seconds * _GRACE_BEATS,
+            "grace": self.beat_seconds * _COMEBACK_BEATS,  # the worker's, and not a reader's
             "courtesy": COURTESY_SECONDS,
             "beat": self.beat_seconds,
             "token_seconds": self.advert.token_seconds,

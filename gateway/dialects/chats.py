@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from gateway.dialects.fields import invalid, required, unsupported_type
-from gateway.request import Format, Message, Tool, Tools
+from gateway.request import Format, TemplateMessage, Tool, Tools
 
 ROLES = {"developer": "system", **{r: r for r in ("system", "user", "assistant", "tool")}}
 
@@ -106,7 +106,7 @@ def toolset(
     return Tools(tools, allowed, is_required, is_parallel) if tools else None
 
 
-def call(call_id: str | None, name: str, arguments: Any) -> Message:
+def call(call_id: str | None, name: str, arguments: Any) -> TemplateMessage:
     function = {"name": name, "arguments": "{}" if arguments is None else arguments}
     return {"id": call_id or "", "type": "function", "function": function}
 
@@ -130,7 +130,7 @@ def template_variables(given: dict[str, Any], reasoning_effort: str | None) -> d
     return {"reasoning_effort": reasoning_effort} | given if reasoning_effort else given
 
 
-def is_unfinished(messages: list[Message]) -> bool:
+def is_unfinished(messages: list[TemplateMessage]) -> bool:
     """Whether the last message is a reply's beginning, which the model is to go on with."""
     last = messages[-1]
     has_text = last["content"] or last.get("reasoning_content")

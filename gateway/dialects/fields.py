@@ -8,6 +8,7 @@ import msgspec
 
 from common.errors import RequestError
 
+Json = dict[str, Any]
 MOST_ITEMS = 4096  # of a list or object, and of all messages' parts together
 
 _Shape = TypeVar("_Shape")

@@ -1,11 +1,8 @@
 """What several dialects say alike of a reply: llama-server's `timings`, and logprobs."""
 
-from typing import Any
-
 from common.messages import Logprob
+from gateway.dialects.fields import Json
 from gateway.reply import Choice
-
-Json = dict[str, Any]
 
 
 def timings(choice: Choice) -> Json:

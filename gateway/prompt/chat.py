@@ -9,13 +9,13 @@ from common.errors import RequestError
 from gateway.output.syntax import CallStyle, Syntax
 from gateway.prompt import tool_prompts
 from gateway.prompt.template import ChatTemplate
-from gateway.request import Message
+from gateway.request import TemplateMessage
 
 _REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 class Chat(NamedTuple):
-    messages: list[Message]
+    messages: list[TemplateMessage]
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
 
@@ -52,7 +52,7 @@ class ChatFormat:
     def _render(
         self, template: ChatTemplate, chat: Chat, end_mark: str | None
     ) -> tuple[str, Syntax]:
-        def render(messages: list[Message], *, opens_reply: bool) -> str:
+        def render(messages: list[TemplateMessage], *, opens_reply: bool) -> str:
             variables = chat.variables | {"add_generation_prompt": opens_reply}
             return template.render(messages, tools=chat.tools or template.no_tools, **variables)
 
@@ -104,7 +104,7 @@ class ChatFormat:
         return tool_prompts.takes_system_message(self._plain)
 
 
-def _open_thought(message: Message, opening: str, closing: str) -> str | None:
+def _open_thought(message: TemplateMessage, opening: str, closing: str) -> str | None:
     """The reasoning of a message that has not got to its answer."""
     content: str = message["content"]
     if not content:

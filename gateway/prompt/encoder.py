@@ -26,10 +26,10 @@ from gateway.prompt.infill import infill_tokens
 from gateway.request import (
     ChatPrompt,
     InfillPrompt,
-    Message,
     Prediction,
     Prompt,
     RawPrompt,
+    TemplateMessage,
     no_such_token,
     too_long,
 )
@@ -163,8 +163,8 @@ class PromptEncoder:
             raise RequestError("The messages use every private-use character.", param="messages")
         return masks.pop(), dict(zip(map(ord, self._openers), masks, strict=True))
 
-    def _masked(self, message: Message, masks: dict[int, str]) -> Message:
-        masked: Message = {key: _translated(value, masks) for key, value in message.items()}
+    def _masked(self, message: TemplateMessage, masks: dict[int, str]) -> TemplateMessage:
+        masked: TemplateMessage = {key: _translated(value, masks) for key, value in message.items()}
         masked["role"] = message["role"]
         if message["role"] == "assistant":
             # Templates look into earlier replies, to cut reasoning for one. So only markers
@@ -223,7 +223,7 @@ def _translated(value: Any, masks: dict[int, str]) -> Any:
     return value.translate(masks) if isinstance(value, str) else value
 
 
-def _with_parsed_arguments(message: Message) -> Message:
+def _with_parsed_arguments(message: TemplateMessage) -> TemplateMessage:
     """Templates want an object. Arguments that were cut short stay the text that they are."""
     for call in message.get("tool_calls", ()):
         if isinstance(arguments := call["function"]["arguments"], str):

@@ -9,7 +9,7 @@ from typing import Any
 from common.errors import RequestError
 from gateway.output.syntax import CallStyle
 from gateway.prompt.template import ChatTemplate
-from gateway.request import Message
+from gateway.request import TemplateMessage
 
 # How a template may write the probe's call. The first match counts.
 _SIGNS: dict[CallStyle, str] = {
@@ -26,7 +26,7 @@ _CALL = {
     "type": "function",
     "function": {"name": "probe", "arguments": {"city": "x"}},
 }
-_PROBE_CHAT: list[Message] = [
+_PROBE_CHAT: list[TemplateMessage] = [
     {"role": "user", "content": "Question"},
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "Result", "tool_call_id": "a" * 9},
@@ -58,10 +58,10 @@ def takes_system_message(template: ChatTemplate) -> bool:
     return "Rules" in _try(template, [{"role": "system", "content": "Rules"}, _PROBE_CHAT[0]], None)
 
 
-def fitted(messages: list[Message], style: CallStyle) -> list[Message]:
+def fitted(messages: list[TemplateMessage], style: CallStyle) -> list[TemplateMessage]:
     """Earlier calls may come from any model. Mistral's templates want ids of nine characters, and
     Llama 3's one call in a message. Qwen's can write only arguments that are an object."""
-    result: list[Message] = []
+    result: list[TemplateMessage] = []
     for message in messages:
         calls = message.get("tool_calls", [])
         if style.startswith("mistral") and calls:
@@ -75,12 +75,12 @@ def fitted(messages: list[Message], style: CallStyle) -> list[Message]:
     return result
 
 
-def tidied(messages: list[Message], *, has_system_role: bool) -> list[Message]:
+def tidied(messages: list[TemplateMessage], *, has_system_role: bool) -> list[TemplateMessage]:
     """For a template that wants at most one system message, and then roles that alternate."""
     rules = "\n\n".join(m["content"] for m in messages if m["role"] == "system")
-    result: list[Message] = []
+    result: list[TemplateMessage] = []
     for message in (m for m in messages if m["role"] != "system"):
-        last: Message = result[-1] if result else {"role": None}
+        last: TemplateMessage = result[-1] if result else {"role": None}
         if message["role"] == "user" and last["role"] in ("user", "tool"):
             result[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
         elif message["role"] == last["role"] == "assistant" and "tool_calls" not in last:
@@ -92,9 +92,11 @@ def tidied(messages: list[Message], *, has_system_role: bool) -> list[Message]:
     return [{"role": "system", "content": rules}, *result] if rules else result
 
 
-def spelt_out(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+def spelt_out(
+    messages: list[TemplateMessage], tools: list[dict[str, Any]]
+) -> list[TemplateMessage]:
     """The generic format: tools, calls and results as plain messages, in Hermes's style."""
-    result: list[Message] = []
+    result: list[TemplateMessage] = []
     unshown: list[str] = []  # tools' results
     question = ""
     for message, following in pairwise([*messages, {"role": None}]):
@@ -119,12 +121,12 @@ def spelt_out(messages: list[Message], tools: list[dict[str, Any]]) -> list[Mess
     return [{"role": "system", "content": text}, *result]
 
 
-def _with_an_object(call: Message) -> Message:
+def _with_an_object(call: TemplateMessage) -> TemplateMessage:
     is_object = isinstance(call["function"]["arguments"], dict)
     return call if is_object else call | {"function": call["function"] | {"arguments": {}}}
 
 
-def _after(text: str, gap: str, message: Message) -> Message:
+def _after(text: str, gap: str, message: TemplateMessage) -> TemplateMessage:
     return message | {"content": f"{text}{gap}{message['content']}"}
 
 
@@ -136,7 +138,7 @@ def _short_id(call_id: str) -> str:
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
-def _try(template: ChatTemplate, messages: list[Message], tools: list[Any] | None) -> str:
+def _try(template: ChatTemplate, messages: list[TemplateMessage], tools: list[Any] | None) -> str:
     try:
         return template.render(messages, tools=tools or template.no_tools)
     except RequestError:

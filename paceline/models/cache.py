@@ -1,7 +1,8 @@
 """The model cache. An entry is a folder that counts only once its manifest is there.
 
 models/NAME-HASH/manifest.json   {"format": 1, "source": ..., "file": ...}
-models/NAME-HASH/model.gguf      a converted model; a downloaded one stays in the hub's cache
+models/NAME-HASH/model.gguf      or its shards; one from Hugging Face stays in the hub's cache
+models/NAME-HASH.partial/        work in progress
 """
 
 import hashlib
@@ -10,14 +11,18 @@ import os
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from filelock import FileLock, Timeout
 
 from common.errors import SetupError
+from common.shards import shards_of, size_of
 
 FORMAT = 1
+_SOURCE = "source"  # a file in a scratch folder
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +33,57 @@ class Manifest(msgspec.Struct, frozen=True):
     file: str  # absolute, or relative to the entry's folder
 
 
+class Entry(NamedTuple):
+    source: str
+    folder: Path
+    path: Path | None  # None while it is unfinished
+    size: int
+
+
 class ModelCache:
     def __init__(self, root: Path) -> None:
         self._root = root.absolute() / "models"
 
-    def get(self, source: str, make: Callable[[Path], Path]) -> Path:
-        """The GGUF of `source`. If it is not cached, `make` gets an empty scratch folder and
-        returns a finished file, in that folder or elsewhere. One process makes it; others wait."""
+    def get(self, source: str, make: Callable[[Path], Path], *, resumes: bool = False) -> Path:
+        """The GGUF of `source`. If it is not cached, `make` gets a scratch folder and returns a
+        finished file, in that folder or elsewhere. One process makes it; others wait. The folder
+        is empty, unless `make` `resumes` what an earlier one left."""
         slug = re.sub(r"[^\w.]+", "-", source, flags=re.ASCII).strip("-")[-80:]
         entry = self._root / f"{slug}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:8]}"
         try:
-            return _finished(entry) or _make_once(entry, source, make)
+            return _finished(entry) or _make_once(entry, source, make, resumes)
         except OSError as error:
             raise SetupError(f"cannot put {source} into {self._root}: {error}") from None
+
+    def entries(self) -> list[Entry]:
+        entries = []
+        for folder in sorted(self._root.glob("*")):
+            with suppress(OSError, ValueError, SetupError):
+                if folder.suffix == ".partial":
+                    size = sum(file.stat().st_size for file in folder.iterdir())
+                    entries.append(
+                        Entry(os.fsdecode((folder / _SOURCE).read_bytes()), folder, None, size)
+                    )
+                elif path := _finished(folder):
+                    manifest = msgspec.json.decode(
+                        (folder / "manifest.json").read_bytes(), type=Manifest
+                    )
+                    entries.append(Entry(manifest.source, folder, path, size_of(path)))
+        return entries
+
+    def remove(self, entry: Entry) -> list[Path]:
+        """Returns its files in the hub's cache, unless another entry has them."""
+        others = {each.path for each in self.entries() if each != entry}
+        name = entry.folder.name.removesuffix(".partial")
+        try:
+            with FileLock(entry.folder.with_name(f"{name}.lock"), blocking=False):
+                shutil.rmtree(entry.folder)
+        except Timeout:
+            raise SetupError(f"another process is fetching {entry.source}") from None
+        except OSError as error:
+            raise SetupError(f"cannot remove {entry.source}: {error}") from None
+        is_left = entry.path not in others and entry.path and entry.path.parent != entry.folder
+        return shards_of(entry.path) if entry.path and is_left else []
 
 
 def _finished(entry: Path) -> Path | None:
@@ -49,12 +92,12 @@ def _finished(entry: Path) -> Path | None:
         if fields.get("format", FORMAT) != FORMAT:
             raise SetupError(f"{entry} has cache format {fields['format']}: upgrade Paceline")
         path = entry / msgspec.convert(fields, Manifest).file
-    except (FileNotFoundError, msgspec.DecodeError):
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         return None
-    return path if path.exists() else None
+    return path if all(map(Path.exists, shards_of(path))) else None
 
 
-def _make_once(entry: Path, source: str, make: Callable[[Path], Path]) -> Path:
+def _make_once(entry: Path, source: str, make: Callable[[Path], Path], resumes: bool) -> Path:
     entry.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(entry.with_name(f"{entry.name}.lock"))
     try:
@@ -66,18 +109,26 @@ def _make_once(entry: Path, source: str, make: Callable[[Path], Path]) -> Path:
     try:
         if path := _finished(entry):
             return path
-        shutil.rmtree(scratch, ignore_errors=True)  # what a killed process left
-        scratch.mkdir()
+        if not resumes:
+            shutil.rmtree(scratch, ignore_errors=True)  # what a killed process left
+        scratch.mkdir(exist_ok=True)
+        (scratch / _SOURCE).write_bytes(os.fsencode(source))
         made = make(scratch)
         entry.mkdir(exist_ok=True)
         if made.is_relative_to(scratch):
-            made = _move_durably(made, entry / "model.gguf").relative_to(entry)
+            shards = shards_of(made)
+            names = [shard.name for shard in shards] if shards[1:] else ["model.gguf"]
+            for shard, name in zip(shards, names, strict=True):
+                _move_durably(shard, entry / name)
+            made = Path(names[0])
         manifest = scratch / "manifest.json"
         manifest.write_bytes(msgspec.json.encode(Manifest(FORMAT, source, str(made))))
         _move_durably(manifest, entry / manifest.name)
+        shutil.rmtree(scratch)
         return entry / made
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        if not (resumes and any(file.name != _SOURCE for file in scratch.glob("*"))):
+            shutil.rmtree(scratch, ignore_errors=True)
         lock.release()
 
 

@@ -1,36 +1,65 @@
 """Downloads from a Hugging Face repository, into the hub's own cache."""
 
 import re
+import secrets
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub import (
+    HfApi,
+    constants,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    scan_cache_dir,
+)
 from huggingface_hub.errors import HfHubHTTPError
 
 from common.errors import SetupError
+from common.shards import shard_names
+from paceline.models.client import Client, host_of
+from paceline.models.download import SHA256, download
 
 # With no quant named, the first of these that the repository has.
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
-_SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _REFUSED = (401, 403, 404)
+_ADVICE = "; check the name, or if it is gated, accept its terms and give -hft or HF_TOKEN"
+
+
+def remove_from_hub(paths: Sequence[Path]) -> None:
+    """The hub's library knows what else has a file's data."""
+    for repository in {p for path in paths for p in path.parents if p.name.startswith("models--")}:
+        cache = scan_cache_dir(repository.parent)
+        files = (
+            file for each in cache.repos for version in each.revisions for file in version.files
+        )
+        real_paths = {path.parent.resolve() / path.name for path in paths}
+        cache.delete_files(*(file for file in files if file.file_path in real_paths)).execute()
 
 
 class HubRepository:
     """One revision of a repository, so that its files belong together."""
 
-    def __init__(self, repository: str) -> None:
-        self._id = repository
+    def __init__(self, repository: str, token: str | None, scratch: Path) -> None:
+        self._id, self._token, self._scratch = repository, token, scratch
         with self._explained():
-            info = HfApi().model_info(repository, timeout=30)
+            info = HfApi(token=token).model_info(repository, timeout=30)
         self._revision = info.sha
         self.files = sorted(sibling.rfilename for sibling in info.siblings or [])
 
     def download(self, files: Sequence[str]) -> Path:
         """Returns the first file. The others lie beside it as they do in the repository."""
+        paths = []
         with self._explained():
-            paths = [hf_hub_download(self._id, file, revision=self._revision) for file in files]
+            for file in files:
+                if file.endswith((".gguf", ".safetensors")):
+                    self._fetch_blob(file)
+                paths.append(
+                    hf_hub_download(self._id, file, revision=self._revision, token=self._token)
+                )
         return Path(paths[0])
 
     def gguf_files(self, quant: str | None) -> list[str]:
@@ -38,12 +67,32 @@ class HubRepository:
         models: dict[str, list[str]] = {}
         for file in self.files:
             if file.endswith(".gguf") and "mmproj" not in file.lower():
-                models.setdefault(_SHARD.sub("", file), []).append(file)
+                models.setdefault(shard_names(file)[0], []).append(file)
         for wanted in [quant] if quant else _PREFERRED_QUANTS:
             pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}([-./])", re.IGNORECASE)
             if matches := [name for name in models if pattern.search(name)]:
-                return models[min(matches, key=len)]
+                return models[min(matches, key=lambda name: len(name.partition("-00001-of-")[0]))]
         return [] if quant else next(iter(models.values()), [])
+
+    def _fetch_blob(self, file: str) -> None:
+        """Puts weights where the hub's library will find them. Its own download neither checks
+        their digest, nor goes on from where an earlier process stopped."""
+        url = hf_hub_url(self._id, file, revision=self._revision)
+        metadata = get_hf_file_metadata(url, token=self._token, timeout=30)
+        digest, folder = metadata.etag or "", f"models--{self._id.replace('/', '--')}"
+        blob = Path(constants.HF_HUB_CACHE, folder, "blobs", digest)
+        needs_xet = (metadata.size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE
+        if needs_xet or not SHA256.fullmatch(digest) or blob.exists():
+            return
+        path = self._scratch / Path(file).name
+        with closing(
+            Client({host_of(httpx2.URL(url)): self._token} if self._token else {})
+        ) as client:
+            download(client, url, path, digest)
+        blob.parent.mkdir(parents=True, exist_ok=True)
+        # A move to another disk is a copy, which must not be seen half done.
+        shutil.move(path, moved := blob.with_suffix(f".{secrets.token_hex(4)}.incomplete"))
+        moved.replace(blob)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -51,10 +100,9 @@ class HubRepository:
             yield
         except HfHubHTTPError as error:
             status = error.response.status_code
-            hint = "; check the name, or set HF_TOKEN if it is gated" if status in _REFUSED else ""
             raise SetupError(
                 f"cannot fetch {self._id}: it is no local path, and Hugging Face answered "
-                f"{status}{hint}"
+                f"{status}{_ADVICE if status in _REFUSED else ''}"
             ) from None
         except (httpx2.HTTPError, OSError, ValueError) as error:
             raise SetupError(f"cannot fetch {self._id} from Hugging Face: {error}") from None

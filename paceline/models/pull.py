@@ -2,15 +2,26 @@
 
 import hashlib
 import logging
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+from huggingface_hub import get_token
 
 from common.errors import SetupError
 from common.gguf_header import GgufHeader
+from common.shards import shard_names, shards_of
 from paceline.models.cache import ModelCache
+from paceline.models.client import Client, authorization
 from paceline.models.convert import Checkpoint
+from paceline.models.download import download
 from paceline.models.hub import HubRepository
-from paceline.models.reference import Folder, GgufFile, Reference, Repository
+from paceline.models.ollama import find_stored
+from paceline.models.reference import Folder, GgufFile, Image, Reference, Repository, Url
+from paceline.models.registry import Registry
 from worker.llama.quantize import QUANTS, quantize
 
 CONVERTED_QUANT = "Q8_0"
@@ -22,25 +33,88 @@ _DESCRIPTION_FILES = (
 log = logging.getLogger(__name__)
 
 
-def pull(reference: Reference, cache_dir: Path) -> Path:
-    """The path of a whole GGUF file. A cached model needs no network."""
-    cache = ModelCache(cache_dir)
+@dataclass(frozen=True)
+class Fetching:
+    """What a download may use."""
+
+    tokens: Mapping[str, str] = field(default_factory=dict, repr=False)  # by HOST[:PORT]
+    hf_token: str | None = field(default=None, repr=False)
+    is_offline: bool = False
+
+
+_FREELY = Fetching()
+
+
+def pull(reference: Reference, cache_dir: Path, fetching: Fetching = _FREELY) -> Path:
+    """The path of a whole GGUF file, or of its first shard. A cached model needs no network."""
+    cache, source = ModelCache(cache_dir), source_of(reference) or ""
     match reference:
         case GgufFile(path):
             pass
         case Folder(folder, quant):
-            quant = _convertible(quant)
-            make = partial(_convert, folder, reference.name, quant)
-            path = cache.get(f"{folder}@{_fingerprint(folder)}:{quant}", make)
-        case Repository(repository, quant):
-            path = cache.get(f"{repository}:{quant or 'default'}", partial(_fetch, reference))
-    GgufHeader.read(path)
-    return path
+            path = cache.get(source, partial(_convert, folder, reference.name, _convertible(quant)))
+        case Image("ollama") if stored := find_stored(reference):
+            path = stored
+        case _:
+            path = cache.get(source, partial(_fetch, reference, fetching), resumes=True)
+    return _checked(path)
 
 
-def _fetch(reference: Repository, scratch: Path) -> Path:
-    repository = HubRepository(reference.id)
-    if files := repository.gguf_files(reference.quant):
+def source_of(reference: Reference) -> str | None:
+    """Its name in the cache, if it gets an entry there."""
+    if isinstance(reference, Folder):
+        return f"{reference.path}@{_fingerprint(reference.path)}:{_convertible(reference.quant)}"
+    return None if isinstance(reference, GgufFile) else reference.source
+
+
+def _checked(path: Path) -> Path:
+    shards = shards_of(path)
+    for shard in shards:
+        GgufHeader.read(shard)
+    return shards[0]
+
+
+def _fetch(reference: Repository | Url | Image, fetching: Fetching, scratch: Path) -> Path:
+    if fetching.is_offline:
+        raise SetupError(f"{reference.source} is not cached, and --offline forbids fetching it")
+    hub_token = fetching.hf_token or get_token()
+    if isinstance(reference, Repository):
+        return _from_hub(reference, hub_token, scratch)
+    secrets = dict(fetching.tokens)
+    if hub_token and not reference.source.startswith("http:"):
+        secrets.setdefault("huggingface.co", hub_token)
+    with closing(Client(secrets)) as client:
+        if isinstance(reference, Image):
+            path = Registry(client, reference).pull(scratch)
+        else:
+            path = _from_url(reference, client, scratch)
+    try:
+        return _checked(path)
+    except SetupError as error:  # such as a page that asks to log in
+        for shard in shards_of(path):
+            shard.unlink()
+        cause = str(error).replace(f"{scratch}/", "")
+        raise SetupError(f"{reference.source} gave no model: {cause}") from None
+
+
+def _from_url(url: Url, client: Client, scratch: Path) -> Path:
+    address, names = urlsplit(url.address), shard_names(url.file)
+    if url.secret:
+        host = address.netloc.removesuffix({"https": ":443", "http": ":80"}[address.scheme])
+        client.authorizations[host] = authorization(url.secret)
+    for name in names:
+        path = f"{address.path.rpartition('/')[0]}/{quote(name)}" if names[1:] else address.path
+        digest = url.sha256 if name == url.file else None
+        download(client, address._replace(path=path).geturl(), scratch / name, digest)
+    return scratch / names[0]
+
+
+def _from_hub(reference: Repository, token: str | None, scratch: Path) -> Path:
+    repository = HubRepository(reference.id, token, scratch)
+    if reference.file and reference.file not in repository.files:
+        raise SetupError(f"{reference.id} has no file {reference.file}")
+    named = shard_names(reference.file) if reference.file else []
+    if files := named or repository.gguf_files(reference.quant):
         log.info("downloading %s from %s", files[0], reference.id)
         return repository.download(files)
     if "config.json" not in repository.files or not any(
@@ -67,10 +141,16 @@ def _convert(folder: Path, name: str, quant: str, scratch: Path) -> Path:
 def _write(checkpoint: Checkpoint, quant: str, scratch: Path) -> Path:
     exact, quantized = scratch / "exact.gguf", scratch / "quantized.gguf"
     log.info("converting %s to GGUF, once", checkpoint.name)
-    checkpoint.write_gguf(exact)
-    pace = "about 20 s" if quant == CONVERTED_QUANT else "up to 90 s"
-    log.info("quantizing to %s: %s per billion parameters on two cores", quant, pace)
-    quantize(exact, quantized, quant)
+    try:
+        checkpoint.write_gguf(exact)
+        pace = "about 20 s" if quant == CONVERTED_QUANT else "up to 90 s"
+        log.info("quantizing to %s: %s per billion parameters on two cores", quant, pace)
+        quantize(exact, quantized, quant)
+    except BaseException:
+        quantized.unlink(missing_ok=True)
+        raise
+    finally:
+        exact.unlink(missing_ok=True)
     return quantized
 
 

@@ -1,3 +1,5 @@
+"""A chaos run of any size and seed."""
+
 import argparse
 import asyncio
 import sys

@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from common.broker.connection import connect_for_serving
-from common.broker.worker_side import LEASE_SECONDS
 from common.card import ModelCard
+from common.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
 from tests.support.scripted import ScriptedModel, build_engine, sure_of
 from tests.support.scripted_worker import CACHING, CELLS, MODEL_NAME, load_vocabulary
 from worker.config import Patience
 from worker.process import run_worker
 from worker.slot import Lexicon
-from worker.watchdog import STALL_SECONDS
 
 SLOTS = 8
 STEP_SECONDS = 0.03
@@ -59,7 +58,7 @@ def main(redis_url, model_path):
         target, draft, speculate=2, slots=SLOTS, lexicon=chatter.lexicon, caching=CACHING
     )
     card = ModelCard.of(MODEL_NAME, chatter.header, CELLS)
-    patience = Patience(lease=LEASE_SECONDS, stall=STALL_SECONDS, drain=30)
+    patience = Patience(lease=WORKER_LEASE_SECONDS, stall=STALL_SECONDS, drain=30)
     run_worker(engine, card, connect_for_serving(redis_url), patience)
 
 

@@ -1,3 +1,5 @@
+"""A short chaos run."""
+
 import asyncio
 
 import pytest

@@ -1,3 +1,5 @@
+"""Fixtures for the broker's tests."""
+
 import asyncio
 
 import pytest

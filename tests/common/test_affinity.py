@@ -3,10 +3,11 @@
 import pytest
 
 from common.messages import Advert
-from common.prefixes import common_length, length_of, marks_of
+from common.prefixes import length_of, marks_of
 from tests.support.broker import SLOTS
 from tests.support.scripted import job
 from tests.support.waiting import wait_for
+from worker.token_lists import common_length
 
 TEXT = list(range(1000))
 

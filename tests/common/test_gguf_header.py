@@ -1,3 +1,5 @@
+"""Reading and rewriting a GGUF's header."""
+
 import gguf
 import pytest
 

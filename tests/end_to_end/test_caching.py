@@ -1,4 +1,4 @@
-"""The prefix cache as a client sees it."""
+"""The prompt cache as a client sees it."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor

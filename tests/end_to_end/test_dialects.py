@@ -269,7 +269,7 @@ def test_logprobs_come_in_each_dialects_form(gateway, worker):
     assert len(response.output[0].content[0].logprobs) == len(ids)
 
 
-def test_llama_servers_completion(gateway, worker):
+def test_completion_answers_in_llama_servers_form(gateway, worker):
     ids = worker.say("One\ntwo three")
     body = {"prompt": "a", "stop": [" three"], "return_tokens": True, "temperature": 0.5}
     whole = gateway.http.post("/completion", json=body).json()

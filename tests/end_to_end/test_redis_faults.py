@@ -1,14 +1,13 @@
 """Redis stalls, drops connections, restarts and fails over. It may want a password and TLS."""
 
 import signal
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from paceline.redis_server import find_redis_server
-from tests.support.processes import Process, RedisServer, find_program, free_port, run_paceline
+from tests.support.processes import Process, RedisServer, free_port, run_paceline
 from tests.support.requests import CHAT, Stream, chat, refusal
 from tests.support.scripted_worker import ScriptedWorker
 from tests.support.waiting import wait_for
@@ -130,15 +129,9 @@ def test_an_evicting_policy_gets_a_warning(start_redis, start_gateway, gateway):
 
 
 @pytest.fixture(scope="module")
-def tls(tmp_path_factory):
+def tls(certificate_and_key):
     """A certificate for loopback, and the options that make a Redis server use it."""
-    folder = tmp_path_factory.mktemp("tls")
-    key, certificate = folder / "key.pem", folder / "certificate.pem"
-    command = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    files = ("-keyout", key, "-out", certificate)
-    subprocess.run(
-        [find_program("openssl"), *command.split(), *files], check=True, capture_output=True
-    )
+    certificate, key = certificate_and_key
     options = [
         "--tls-cert-file",
         certificate,

@@ -1,3 +1,5 @@
+"""`paceline bench`: workloads and figures."""
+
 import argparse
 import json
 

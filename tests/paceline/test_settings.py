@@ -1,10 +1,15 @@
-import argparse
+"""From flags and variables to a worker's configuration."""
+
+import re
 
 import pytest
 from redis.connection import parse_url
 
 from common.errors import SetupError
 from paceline import flags
+from paceline.cli import COMMANDS
+from paceline.foreign_flags import NEEDLESS, lacking
+from paceline.manual import manual
 from paceline.settings import (
     DEFAULT_DRAFT,
     DEFAULT_TARGET,
@@ -13,22 +18,26 @@ from paceline.settings import (
     WorkerSettings,
 )
 from paceline.worker_config import worker_config
-
-
-def parse(line):
-    parser = argparse.ArgumentParser()
-    flags.add_flags(parser, WorkerSettings)
-    return parser.parse_args(line.split())
-
-
-def settings(line="", **environment):
-    return flags.resolve(WorkerSettings, parse(line), environment)
+from tests.support.processes import ROOT
+from tests.support.settings import parse, settings
 
 
 def test_a_flag_beats_a_variable_which_beats_the_default():
     assert settings().slots == settings(PACELINE_PARALLEL="").slots == 4
     assert settings(PACELINE_PARALLEL="2").slots == 2
     assert settings("-np 3", PACELINE_PARALLEL="2").slots == 3
+
+
+def test_a_switch_that_a_variable_has_set_can_be_undone():
+    assert settings(PACELINE_NO_MMAP="1").no_mmap
+    assert not settings("--mmap", PACELINE_NO_MMAP="1").no_mmap
+    assert flags.given_as_words(WorkerSettings, parse("--mmap --mlock")) == ["--mmap", "--mlock"]
+
+
+def test_llama_servers_other_ways_to_write_a_flag_are_taken():
+    theirs = settings("--n_gpu_layers 9 --ctx_size=64 -fa 1 --lora-scaled a_b.gguf -0.5 -a a_b")
+    assert theirs == settings("-ngl 9 -c 64 -fa on --lora-scaled a_b.gguf:-0.5 -a a_b")
+    assert theirs.alias == "a_b"
 
 
 def test_a_bad_variable_is_named():
@@ -74,7 +83,7 @@ def test_a_password_joins_any_redis_url(url):
 def config(monkeypatch, tiny_model, tmp_path):
     pulled = []
     monkeypatch.setattr(
-        "paceline.worker_config.pull", lambda ref, cache: pulled.append(ref) or tiny_model
+        "paceline.worker_config.pull", lambda ref, *_: pulled.append(ref) or tiny_model
     )
     return lambda line: (worker_config(settings(line), tmp_path), pulled)
 
@@ -108,3 +117,37 @@ def test_the_draft_follows_the_target_except_where_it_has_its_own_flag(config):
         for model in (built.target, built.draft)
     ]
     assert shown == [("q8_0", "q4_0", 9, None, (2, 1)), ("f32", "q4_0", 3, (), None)]
+
+
+def test_experts_are_placed_for_the_target_and_the_draft_apart(config):
+    built, _ = config("-ot a{1,2}=CPU -ot z=cpu -ncmoe 2 -cmoed")
+    names = ("blk.1.ffn_up_exps.weight", "blk.11.ffn_up_exps.weight", "blk.1.ffn_up.weight")
+
+    def on_cpu(model):
+        patterns = [pattern for pattern, _ in model.placement.overrides]
+        return [any(re.search(pattern, name) for pattern in patterns) for name in names]
+
+    assert built.target.placement.overrides[:2] == (("a{1,2}", "CPU"), ("z", "cpu"))
+    assert (on_cpu(built.target), on_cpu(built.draft)) == (
+        [True, False, False],
+        [True, True, False],
+    )
+
+
+def test_hugging_faces_flags_name_repositories(config):
+    _, pulled = config("-hf a/b:q4_0 -hff sub/m.gguf -hfd c/d:q8_0")
+    assert [reference.source for reference in pulled] == ["hf://a/b/sub/m.gguf", "c/d:Q8_0"]
+
+
+def test_no_flag_of_llama_servers_is_said_to_be_lacking_while_it_is_taken():
+    taken = {
+        spelling for flag in COMMANDS["up"].flags for spelling in flag.spellings + flag.negations
+    }
+    assert not taken & set(NEEDLESS)
+    assert not (taken | set(NEEDLESS)) & set(lacking())
+
+
+def test_the_settings_reference_is_up_to_date():
+    assert (ROOT / "docs/settings.md").read_text() == manual(), (
+        "run `python -m paceline.manual > docs/settings.md`"
+    )

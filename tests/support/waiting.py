@@ -1,3 +1,5 @@
+"""Waits for a condition, under a deadline."""
+
 import time
 
 DEADLINE_SECONDS = 30

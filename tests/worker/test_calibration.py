@@ -1,3 +1,5 @@
+"""The start-up measurement, and the files that keep it."""
+
 import json
 
 import pytest

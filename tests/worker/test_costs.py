@@ -1,3 +1,5 @@
+"""How the cost curve learns from live passes."""
+
 import random
 
 import pytest

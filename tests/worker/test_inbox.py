@@ -1,3 +1,5 @@
+"""The decode loop's inbox."""
+
 from tests.support.scripted import job
 from worker.inbox import Inbox
 

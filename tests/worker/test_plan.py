@@ -5,13 +5,18 @@ import re
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import llama_cpp
+import numpy as np
 import pytest
 
+from paceline.plan import make_plan
 from tests.support.architectures import KINDS, write_gguf
 from tests.support.checkpoints import model_config
 from tests.support.processes import run_paceline
+from tests.support.settings import settings
 from worker.config import Caching, WorkerConfig
 from worker.llama.footprint import COPIED, KV, MAPPED, Footprints
 from worker.llama.model import LlamaModel
@@ -98,6 +103,17 @@ def test_each_remedy_fits_and_no_larger_context_does(tiny_model, deep_model, foo
         assert planner.plan(worker_config(smaller, draft)).overfull == overfull
         smaller = replace(draft, cells=int(most["-cd"]) + more)
         assert planner.plan(worker_config(target, smaller)).overfull == overfull
+
+
+def test_the_host_holds_every_worker_and_a_gpu_only_its_own(monkeypatch):
+    kv = np.zeros(4, np.int64)
+    kv[KV] = 100 * MIB
+    sizer = SimpleNamespace(of=lambda _: {"CPU": kv, "G0": kv}, trained_length=lambda _: 512)
+    monkeypatch.setattr("paceline.plan.Footprints", lambda: sizer)
+    sizer.close = lambda: None
+    workers = [settings(f"-dev {gpu}") for gpu in ("G0", "G1", "G0")]
+    needed = make_plan(worker_config(Path("a"), Path("b")), workers).needed
+    assert needed == {"CPU": 3 * (200 + 384) * MIB, "G0": 2 * (200 + 384) * MIB}
 
 
 @pytest.mark.parametrize("command", ["plan", "worker"])

@@ -1,3 +1,5 @@
+"""The sampler and its noise."""
+
 from collections import Counter
 from itertools import product
 

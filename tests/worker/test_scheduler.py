@@ -1,3 +1,5 @@
+"""How much prompt a step reads."""
+
 from itertools import count
 
 from tests.support.scripted import Rig, always_wrong, flat_cost, job

@@ -1,3 +1,5 @@
+"""Stop strings, and characters that tokens split."""
+
 from itertools import pairwise
 
 import pytest

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from worker.drafter.request import DraftRequest, readable
+from worker.drafter.request import DraftRequest
 from worker.drafter.tree import Want
 from worker.kv.pool import Feed, KvPool, KvSequence
+from worker.speculation.pairing import readable
 
 # With more unread tokens than this, a request is read like a prompt.
 USUAL_LAG = 24

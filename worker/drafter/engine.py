@@ -17,10 +17,11 @@ from common.drafts import (
 )
 from worker.drafter import batch
 from worker.drafter.lanes import MOST_LANES, Lanes
-from worker.drafter.request import DraftRequest, readable
+from worker.drafter.request import DraftRequest
 from worker.drafter.tree import BRANCHES
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed
+from worker.speculation.pairing import readable
 
 # A request's `Close` may be lost. One that was only quiet is opened again by its worker.
 IDLE_SECONDS = 20.0

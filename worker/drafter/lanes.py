@@ -5,9 +5,9 @@ A lane holds a beginning of the text, or all of it and then a path.
 
 from collections.abc import Container, Sequence
 
-from common.prefixes import common_length
 from worker.kv.cache import Match, PrefixCache
 from worker.kv.pool import Feed, KvSequence
+from worker.token_lists import common_length
 
 MOST_LANES = 12
 

@@ -1,17 +1,11 @@
 """A request while a remote drafter holds it."""
 
-from collections.abc import Iterable
-
 from common.drafts import Open, Progress, unpack_chances
 from worker.drafter.lanes import Lanes
 from worker.drafter.tree import BRANCHES, Path, Tree
 from worker.model import Logits
 from worker.sampling import Sampler
-
-
-def readable(tokens: Iterable[int], shared_ids: int) -> list[int]:
-    """For an id that only the target has, any stand-in will do: it can cost only a guess."""
-    return [token if token < shared_ids else 0 for token in tokens]
+from worker.speculation.pairing import readable
 
 
 class DraftRequest:

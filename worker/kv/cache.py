@@ -1,4 +1,4 @@
-"""The prefix cache of one pool: a sequence outlives its request, until its cells are needed.
+"""The prompt cache of one pool: a sequence outlives its request, until its cells are needed.
 
 A new sequence shares the cells of the longest match among running and kept ones, or comes back
 from host memory. Only sequences of one scope ever meet.
@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from common.prefixes import agree_at, common_length, length_of, marks_of
+from common.prefixes import length_of, marks_of
 from worker.kv.host import HostTier, Saved
 from worker.kv.pool import KvPool, KvSequence
+from worker.token_lists import agree_at, common_length
 
 # A kept sequence loses at least this many cells at a time, so that most steps evict nothing.
 _LEAST_CUT = 32

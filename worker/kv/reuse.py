@@ -8,9 +8,9 @@ from bisect import bisect_left
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from common.prefixes import common_length
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool, KvSequence
+from worker.token_lists import common_length
 
 # Chunks are found by their first few tokens, at so many places at most for each.
 _ANCHOR_TOKENS, _MOST_PLACES = 8, 8

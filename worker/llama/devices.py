@@ -25,6 +25,8 @@ _description = _bind("ggml_backend_dev_description", ctypes.c_char_p, ctypes.c_v
 _type = _bind("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)
 _memory = _bind("ggml_backend_dev_memory", None, *[ctypes.c_void_p] * 3)
 _device_of = _bind("ggml_backend_buft_get_device", ctypes.c_void_p, ctypes.c_void_p)
+_buffer_type = _bind("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p)
+_host_buffer_type = _bind("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
 _is_host = _bind("ggml_backend_buft_is_host", ctypes.c_bool, ctypes.c_void_p)
 
 
@@ -44,6 +46,19 @@ def free_bytes() -> dict[str, int]:
         if total.value:
             sizes[name] = free.value
     return sizes
+
+
+def buffer_type(device: str) -> int:
+    """That of a GPU, or of the CPU."""
+    if device.upper() == HOST:
+        return int(_host_buffer_type())
+    return int(_buffer_type(*select([device]).values()))
+
+
+def describe_gpus() -> list[str]:
+    free = free_bytes()
+    makes = {name: _description(handle).decode(errors="replace") for name, handle in gpus().items()}
+    return [f"{name}: {makes[name]} ({free.get(name, 0) // 2**20} MiB free)" for name in makes]
 
 
 def place_of(buffer_type: int) -> tuple[str, bool]:

@@ -64,7 +64,13 @@ class Footprints:
             llama_cpp.llama_model_free(self._models.popitem()[1])
 
     def _model(self, config: ModelConfig) -> llama_cpp.llama_model_p:
-        placement = config.path, config.gpu_layers, config.devices, config.tensor_split
+        placement = (
+            config.path,
+            config.gpu_layers,
+            config.devices,
+            config.tensor_split,
+            config.placement,
+        )
         if placement not in self._models:
             self._models[placement] = loading.load_weights(config, is_dry=True)
         return self._models[placement]
@@ -85,6 +91,7 @@ class Footprints:
         sizes = defaultdict[str, Bytes](lambda: np.zeros(4, np.int64))
         for buffer_type, weights, kv, compute in _entries(_breakdown(context)):
             device, is_mapped = devices.place_of(buffer_type)
+            is_mapped &= config.placement.is_mapped
             sizes[device][[MAPPED if is_mapped else COPIED, KV, COMPUTE]] += weights, kv, compute
         llama_cpp.llama_free(context)
         vocab = llama_cpp.llama_model_get_vocab(model)

@@ -12,6 +12,7 @@ from common.vocabulary import take_llama_error
 from worker.config import ModelConfig
 from worker.llama import devices
 from worker.llama.memory import MOST_SEQUENCES
+from worker.llama.placement import place
 
 # Running and cached texts each have a sequence id. One costs a row of logits, and in a recurrent or
 # hybrid model a whole state.
@@ -40,6 +41,7 @@ def load_weights(config: ModelConfig, *, is_dry: bool = False) -> llama_cpp.llam
     gpus = devices.select(config.devices)
     params = llama_cpp.llama_model_default_params()
     params.n_gpu_layers = config.gpu_layers
+    _kept_alive = place(params, config.placement, len(gpus))
     if is_dry:
         params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
     handles = (ctypes.c_void_p * (len(gpus) + 1))(*gpus.values(), None)
@@ -85,7 +87,13 @@ def open_context(
     if has_running_state(model):
         params.n_rs_seq = min(config.undo_states, max_rows - 1)
     params.n_outputs_max = shape.logit_rows
-    params.n_threads = params.n_threads_batch = config.threads
+    params.n_threads, params.n_threads_batch = (
+        config.threads,
+        config.batch_threads or config.threads,
+    )
+    params.offload_kqv = config.offloads_kv
+    for name, value in config.rope:
+        setattr(params, name, value)
     params.flash_attn_type = _FLASH_ATTENTION[config.flash_attention]
     params.type_k = GGMLQuantizationType[config.key_type.upper()]
     params.type_v = GGMLQuantizationType[config.value_type.upper()]
@@ -101,6 +109,20 @@ def open_context(
     if not (llama_cpp.llama_get_memory(context) and llama_cpp.llama_model_has_decoder(model)):
         raise SetupError(f"{config.path} is not a model that generates text")
     return context, shape
+
+
+def apply_adapters(
+    model: llama_cpp.llama_model_p, context: llama_cpp.llama_context_p, config: ModelConfig
+) -> None:
+    """They are freed with the model."""
+    adapters = []
+    for path, _ in config.adapters:
+        adapters.append(llama_cpp.llama_adapter_lora_init(model, os.fsencode(path)))
+        if not adapters[-1]:
+            raise SetupError(f"cannot apply the adapter {path}: {take_llama_error()}")
+    handles = (llama_cpp.llama_adapter_lora_p_ctypes * len(adapters))(*adapters)
+    scales = (ctypes.c_float * len(adapters))(*(scale for _, scale in config.adapters))
+    llama_cpp.llama_set_adapters_lora(context, handles, len(adapters), scales)
 
 
 def _wanted_sequences(model: llama_cpp.llama_model_p, config: ModelConfig) -> int:

@@ -16,6 +16,13 @@ from worker.model import Limits, Logits, Span
 _ROUNDED_SHARE = 0.001  # of a quantized cache's bytes may change when it is written again
 
 
+def setup_of(config: ModelConfig) -> str:
+    """All that the speed of a pass depends on."""
+    file = config.path.stat()
+    build = llama_cpp.llama_print_system_info(), Path(llama_cpp.__file__).stat().st_mtime_ns
+    return ascii((config, file.st_size, file.st_mtime_ns, devices.hardware(), build))
+
+
 class LlamaModel:
     def __init__(self, config: ModelConfig) -> None:
         self._model = loading.load_weights(config)
@@ -24,6 +31,8 @@ class LlamaModel:
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.trained_length: int = llama_cpp.llama_model_n_ctx_train(self._model)
         self._context, shape = loading.open_context(self._model, config)
+        if config.adapters:
+            loading.apply_adapters(self._model, self._context, config)
         self.cells, self.max_rows, self.max_outputs, ids = shape
         gpus = devices.select(config.devices)
         self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
@@ -31,10 +40,7 @@ class LlamaModel:
         self.memory = self._open_memory(ids)
         if config.shifts_cells and self._can_shift():
             self.memory.limits = self.memory.limits._replace(can_shift=True)
-        # All that the speed of a pass depends on.
-        file = config.path.stat()
-        build = llama_cpp.llama_print_system_info(), Path(llama_cpp.__file__).stat().st_mtime_ns
-        self.setup = ascii((config, file.st_size, file.st_mtime_ns, devices.hardware(), build))
+        self.setup = setup_of(config)
 
     def _open_memory(self, ids: int) -> LlamaMemory:
         context, window = self._context, llama_cpp.llama_model_n_swa(self._model)

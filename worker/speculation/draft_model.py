@@ -14,6 +14,7 @@ from worker.grammar import GrammarError
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed, KvPool, KvSequence
 from worker.slot import Slot
+from worker.speculation.pairing import readable
 from worker.speculation.proposal import Guess, Proposal
 from worker.speculation.search import Table
 
@@ -173,6 +174,4 @@ class DraftModel:
         start = self.cells(slot)
         head = proposal.head_tokens[max(start - len(slot.tokens), 0) :]
         tokens = [*slot.tokens[start : start + count], *head][:count]
-        # For an id that only the target has, any stand-in will do: it can cost only a guess.
-        tokens = [token if token < self._shared_ids else 0 for token in tokens]
-        return Feed(self._sequences[slot], tokens, outputs)
+        return Feed(self._sequences[slot], readable(tokens, self._shared_ids), outputs)

@@ -1,5 +1,7 @@
 """Whether a draft model's token ids mean what the target's do."""
 
+from collections.abc import Iterable
+
 from common.errors import SetupError
 from common.gguf_header import GgufHeader
 
@@ -28,3 +30,8 @@ def vocabulary_difference(target: GgufHeader, draft: GgufHeader) -> str | None:
                 f"token {token} is {ours[token]!r} in the target and {theirs[token]!r} in the draft"
             )
     return None
+
+
+def readable(tokens: Iterable[int], shared_ids: int) -> list[int]:
+    """For an id that only the target has, any stand-in will do: it can cost only a guess."""
+    return [token if token < shared_ids else 0 for token in tokens]

@@ -8,7 +8,7 @@ import msgspec
 
 from common.errors import RequestError
 from gateway.dialects.blocks import Block, all_blocks, changes
-from gateway.dialects.figures import Json
+from gateway.dialects.fields import Json
 from gateway.reply import Reply
 from gateway.streams import Chunk, Form
 

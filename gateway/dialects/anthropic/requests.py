@@ -17,7 +17,7 @@ from gateway.dialects.fields import (
 )
 from gateway.dialects.options import UNSUPPORTED, Asked, Options, Stops, asked, stops
 from gateway.reply import View
-from gateway.request import ChatPrompt, Format, Message, Tools
+from gateway.request import ChatPrompt, Format, TemplateMessage, Tools
 
 _UNSUPPORTED = UNSUPPORTED | {"mcp_servers": ([],), "container": (), "n": (1,)}
 
@@ -78,7 +78,7 @@ def parse_messages(body: dict[str, Any]) -> Asked:
     given = parse(body, MessagesBody)
     given = replace(given, stop=[*stops(given.stop_sequences, "stop_sequences")] or given.stop)
     system = text_of(given.system, "system")
-    messages: list[Message] = [{"role": "system", "content": system}] if system else []
+    messages: list[TemplateMessage] = [{"role": "system", "content": system}] if system else []
     for index, turn in enumerate(given.messages):
         for message in _messages(turn, f"messages[{index}].content"):
             _append(messages, message)
@@ -116,11 +116,11 @@ def _tools(given: MessagesBody) -> Tools | None:
     )
 
 
-def _messages(turn: Turn, path: str) -> list[Message]:
+def _messages(turn: Turn, path: str) -> list[TemplateMessage]:
     """Each tool result is a message of its own, before the rest of its turn."""
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": turn.content}]
-    results: list[Message] = []
+    results: list[TemplateMessage] = []
     texts, thoughts, calls = [], [], []
     for index, block in enumerate(turn.content):
         at = f"{path}[{index}]"
@@ -144,7 +144,7 @@ def _messages(turn: Turn, path: str) -> list[Message]:
     return results if results and not (texts or calls) else [*results, message]
 
 
-def _append(messages: list[Message], message: Message) -> None:
+def _append(messages: list[TemplateMessage], message: TemplateMessage) -> None:
     """As in Anthropic's API, turns of one role in a row are one turn."""
     last = messages[-1] if messages else {}
     if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:

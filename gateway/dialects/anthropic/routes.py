@@ -9,7 +9,7 @@ from gateway.dialects.anthropic.requests import MessagesBody, parse_messages
 from gateway.dialects.serving import serve
 from gateway.guard import caller_of
 from gateway.http import JsonResponse
-from gateway.operations import post
+from gateway.openapi import post
 from gateway.service import Service
 
 PATH = "/v1/messages"

@@ -5,8 +5,9 @@ from contextlib import suppress
 from functools import reduce
 from operator import getitem
 
-from gateway.dialects.figures import Json, logprob_entry, timings
-from gateway.dialects.openai.replies import error_body
+from gateway.dialects.errors import error_body
+from gateway.dialects.fields import Json
+from gateway.dialects.figures import logprob_entry, timings
 from gateway.reply import Choice, Reply, Step
 from gateway.streams import Chunk, Form
 

@@ -7,7 +7,6 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from gateway.dialects.fields import parse, refuse_unsupported
-from gateway.dialects.openai.requests import Prompts, prompts_of
 from gateway.dialects.options import (
     UNSUPPORTED,
     Asked,
@@ -18,6 +17,7 @@ from gateway.dialects.options import (
     asked,
     max_tokens,
 )
+from gateway.dialects.prompts import Prompts, prompts_of
 from gateway.reply import View
 from gateway.request import InfillPrompt, Prompt
 

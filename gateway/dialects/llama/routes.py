@@ -18,7 +18,7 @@ from gateway.dialects.options import Asked
 from gateway.dialects.serving import serve
 from gateway.guard import caller_of
 from gateway.http import JsonResponse
-from gateway.operations import get, post
+from gateway.openapi import get, post
 from gateway.prompt.tasks import Answer, Describe, Detokenize, Render, Task, Tokenize
 from gateway.reply import Reply
 from gateway.request import default_sampling
@@ -101,8 +101,9 @@ class LlamaRoutes:
         return await self._service.ask(model, task, caller_of(request))
 
     def _settings(self, card: ModelCard) -> dict[str, Any]:
-        defaults = default_sampling(card, self._service.config.sampling_defaults)
-        return _settings(Sampling(**defaults, seed=-1), -1, [])
+        config = self._service.config
+        defaults = default_sampling(card, {"seed": -1} | config.sampling_defaults)
+        return _settings(Sampling(**defaults), config.max_tokens or -1, [])
 
 
 def _settings(sampling: Sampling, n_predict: int, stop: list[str]) -> dict[str, Any]:

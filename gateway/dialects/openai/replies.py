@@ -3,9 +3,10 @@
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
-from common.errors import RequestError
 from common.messages import Logprob, Tokens
-from gateway.dialects.figures import Json, logprob_entry, timings, token_text
+from gateway.dialects.errors import error_body
+from gateway.dialects.fields import Json
+from gateway.dialects.figures import logprob_entry, timings, token_text
 from gateway.output.parser import Piece
 from gateway.reply import Choice, Reply
 from gateway.streams import Chunk, Form
@@ -97,13 +98,6 @@ class _Chat(_Completion):
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json:
         return {"content": list(map(logprob_entry, logprobs)), "refusal": None}
-
-
-def error_body(error: RequestError) -> Json:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    }
 
 
 async def whole_reply(reply: Reply) -> Json:

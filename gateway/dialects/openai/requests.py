@@ -8,18 +8,15 @@ from msgspec import Meta
 from gateway.dialects import chats
 from gateway.dialects.fields import Content, invalid, parse, refuse_unsupported, required, text_of
 from gateway.dialects.options import UNSUPPORTED, Asked, Choices, Options, Rivals, asked
+from gateway.dialects.prompts import Prompts, prompts_of
 from gateway.reply import View
 from gateway.request import (
-    MOST_CHOICES,
     ChatPrompt,
     InfillPrompt,
-    Message,
-    MixedPrompt,
     Prompt,
     RawPrompt,
+    TemplateMessage,
 )
-
-Prompts = str | list[str | int | list[str | int]]
 
 
 class StreamOptions(msgspec.Struct):
@@ -129,22 +126,6 @@ def chat_prompt(given: ChatBody) -> ChatPrompt:
     )
 
 
-def prompts_of(prompt: Prompts) -> list[Prompt]:
-    """As in llama-server, a list with an id in it is one prompt, and any other is several."""
-    if isinstance(prompt, str):
-        return [RawPrompt(prompt)]
-    if int in set(map(type, prompt)):
-        parts = [part for part in prompt if not isinstance(part, list)]
-        if len(parts) < len(prompt):
-            raise invalid("prompt", "cannot hold both token ids and lists")
-        return [MixedPrompt(parts)]
-    if not 0 < len(prompt) <= MOST_CHOICES:
-        raise invalid("prompt", f"takes 1 to {MOST_CHOICES} prompts")
-    return [
-        MixedPrompt(each) if isinstance(each, list) else RawPrompt(str(each)) for each in prompt
-    ]
-
-
 def _asked(
     given: _OpenAiOptions, prompts: list[Prompt], id_prefix: str, form: str, **fields: Any
 ) -> Asked:
@@ -156,7 +137,7 @@ def _asked(
     return asked(given, prompts, id_prefix, view, format, **fields)
 
 
-def _message(message: ChatMessage, path: str) -> Message:
+def _message(message: ChatMessage, path: str) -> TemplateMessage:
     if message.role not in chats.ROLES:
         raise invalid(f"{path}.role", f"must be one of: {', '.join(chats.ROLES)}")
     if message.function_call:

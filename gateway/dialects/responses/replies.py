@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Iterator
 from common.errors import RequestError
 from common.messages import Logprob
 from gateway.dialects.blocks import Block, all_blocks, changes
-from gateway.dialects.figures import Json, logprob_entry
-from gateway.dialects.openai.replies import error_body
+from gateway.dialects.errors import error_body
+from gateway.dialects.fields import Json
+from gateway.dialects.figures import logprob_entry
 from gateway.reply import Reply
 from gateway.streams import Chunk, Form
 

@@ -20,7 +20,7 @@ from gateway.dialects.fields import (
 )
 from gateway.dialects.options import UNSUPPORTED, Asked, Options, Rivals, asked
 from gateway.reply import View
-from gateway.request import ChatPrompt, Message
+from gateway.request import ChatPrompt, TemplateMessage
 
 _UNSUPPORTED = UNSUPPORTED | {"conversation": (), "prompt": (), "n": (1,)}
 _ECHOED = (
@@ -91,9 +91,9 @@ def echo_of(body: dict[str, Any], given: ResponsesBody) -> dict[str, Any]:
     return echo | {"store": given.store, "background": given.background}
 
 
-def messages_of(items: list[Item]) -> list[Message]:
+def messages_of(items: list[Item]) -> list[TemplateMessage]:
     """The items of one turn become one message."""
-    messages: list[Message] = []
+    messages: list[TemplateMessage] = []
     for index, item in enumerate(items):
         message, last = _message(item, f"input[{index}]"), messages[-1] if messages else {}
         if last.get("role") == message["role"] == "assistant":
@@ -106,7 +106,9 @@ def messages_of(items: list[Item]) -> list[Message]:
     return messages
 
 
-def parse_response(given: ResponsesBody, messages: list[Message], retention: float) -> Asked:
+def parse_response(
+    given: ResponsesBody, messages: list[TemplateMessage], retention: float
+) -> Asked:
     """`messages` are all of the conversation but its instructions."""
     if given.instructions and messages and messages[0]["role"] == "system":
         text = f"{given.instructions}\n\n{messages[0]['content']}"  # many templates take only one
@@ -134,7 +136,7 @@ def parse_response(given: ResponsesBody, messages: list[Message], retention: flo
     )
 
 
-def _message(item: Item, path: str) -> Message:
+def _message(item: Item, path: str) -> TemplateMessage:
     match item.kind:
         case "message" if item.role in chats.ROLES:
             content = text_of(required(item.content, f"{path}.content"), f"{path}.content")

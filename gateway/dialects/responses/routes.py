@@ -4,15 +4,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.body import read_json_object
-from gateway.dialects.fields import invalid
-from gateway.dialects.figures import Json
+from gateway.dialects.fields import Json, invalid
 from gateway.dialects.responses.replies import FORMS, response_so_far
 from gateway.dialects.responses.requests import ResponsesBody, echo_of, parse_body, parse_response
 from gateway.dialects.responses.store import Store
 from gateway.dialects.serving import serve
 from gateway.guard import caller_of
 from gateway.http import JsonResponse, Respond, WhileConnected
-from gateway.operations import delete, get, post
+from gateway.openapi import delete, get, post
 from gateway.reply import Reply
 from gateway.request_routes import id_of, rest_of
 from gateway.service import Service

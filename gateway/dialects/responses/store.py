@@ -11,12 +11,11 @@ import msgspec
 
 from common.errors import RequestError
 from common.messages import encode
-from gateway.dialects.fields import convert, invalid
-from gateway.dialects.figures import Json
+from gateway.dialects.fields import Json, convert, invalid
 from gateway.dialects.responses import replies
 from gateway.dialects.responses.requests import Item, ResponsesBody, messages_of
 from gateway.keys import Caller
-from gateway.request import REQUEST_ID, Message, request_not_found
+from gateway.request import REQUEST_ID, TemplateMessage, request_not_found
 from gateway.service import Service
 
 FORMAT = 1
@@ -25,7 +24,7 @@ _MOST_REFERRED = 512  # responses, by one request
 
 class _Conversation(msgspec.Struct, frozen=True):
     format: int
-    messages: list[Message]
+    messages: list[TemplateMessage]
     echo: dict[str, Any]
 
 
@@ -34,7 +33,7 @@ class Store:
         self.seconds = service.config.limits.storing
         self._service, self._caller = service, caller
 
-    async def keep(self, response_id: str, messages: list[Message], echo: Json) -> None:
+    async def keep(self, response_id: str, messages: list[TemplateMessage], echo: Json) -> None:
         stored_id, data = (
             self._caller.stored_id(response_id),
             encode(_Conversation(FORMAT, messages, echo)),
@@ -70,9 +69,9 @@ class Store:
                     return replies.failed(reply, error)
                 raise
 
-    async def messages(self, given: ResponsesBody) -> list[Message]:
+    async def messages(self, given: ResponsesBody) -> list[TemplateMessage]:
         """The request's conversation, with all that it refers to filled in."""
-        earlier: list[Message] = []
+        earlier: list[TemplateMessage] = []
         if previous := given.previous_response_id:
             if not (conversation := await self._conversation(previous)):
                 raise self._gone("previous_response_id")

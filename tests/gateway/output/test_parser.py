@@ -1,3 +1,5 @@
+"""Finding reasoning and tool calls in a reply."""
+
 from itertools import groupby, pairwise
 
 import pytest

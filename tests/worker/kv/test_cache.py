@@ -1,4 +1,4 @@
-"""What the prefix cache spares, exactly, on a scripted model."""
+"""What the prompt cache spares, exactly, on a scripted model."""
 
 import random
 

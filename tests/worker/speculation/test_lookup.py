@@ -1,3 +1,5 @@
+"""Drafts that are copied from a text."""
+
 from itertools import islice
 
 import pytest

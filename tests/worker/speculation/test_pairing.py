@@ -1,3 +1,5 @@
+"""Which vocabularies make a pair."""
+
 import pytest
 
 from common.errors import SetupError

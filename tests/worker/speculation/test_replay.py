@@ -4,29 +4,33 @@ import random
 
 import pytest
 
-from benchmarks.replay.models import GPU_DRAFT, GPU_TARGET, Device
-from benchmarks.replay.simulate import Replay
-from benchmarks.replay.traces import Recording, Trace
+from benchmarks.replay.simulate import GPU_DRAFT, GPU_TARGET, ceiling, drafting_for
+from paceline.pair.replay import Replay
+from paceline.pair.traces import Recording, Trace
 
 
 def replay(is_right):
     reply = list(range(1000, 1065))
     guesses = [(token if is_right else 7, 0.99) for token in reply]
     return Replay(
-        Recording([Trace([1, 2], reply, guesses)], {1: 1.0, 512: 1.0}, {1: 0.1, 512: 0.1}), Device()
+        Recording([Trace([1, 2], reply, guesses)], {1: 1.0, 512: 1.0}, {1: 0.1, 512: 0.1})
     )
 
 
 def test_a_right_draft_on_a_flat_curve_gains_what_arithmetic_says():
     right = replay(is_right=True)
-    plain, drafted = right.run("off", 1), right.run(3, 1)
+    plain, drafted = right.run(drafting_for("off"), 1), right.run(drafting_for(3), 1)
     assert plain.decode / drafted.decode == pytest.approx(4 / 1.3)
-    assert right.ceiling() == pytest.approx(64 / (4 + 6.0))
-    assert drafted.decode > right.run("auto", 1).decode >= plain.decode / right.ceiling() - 1e-6
+    assert ceiling(right.recording) == pytest.approx(64 / (4 + 6.0))
+    assert (
+        drafted.decode
+        > right.run(drafting_for("auto"), 1).decode
+        >= plain.decode / ceiling(right.recording) - 1e-6
+    )
 
 
 def test_a_wrong_draft_has_no_ceiling_to_reach():
-    assert replay(is_right=False).ceiling() == pytest.approx(1)
+    assert ceiling(replay(is_right=False).recording) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("clients", [1, 8, 32])
@@ -39,6 +43,6 @@ def test_on_a_gpu_shaped_curve_auto_is_level_with_the_best_fixed_length(clients)
             (t if rng.random() < c else 7, c) for t, c in zip(reply, confidences, strict=True)
         ]
         traces.append(Trace(list(range(2000, 2040)), reply, guesses))
-    gpu = Replay(Recording(traces, GPU_TARGET, GPU_DRAFT), Device())
-    best_fixed = min(gpu.run(length, clients).total for length in (1, 2, 3, 5))
-    assert gpu.run("auto", clients).total < 1.02 * best_fixed
+    gpu = Replay(Recording(traces, GPU_TARGET, GPU_DRAFT))
+    best_fixed = min(gpu.run(drafting_for(length), clients).total for length in (1, 2, 3, 5))
+    assert gpu.run(drafting_for("auto"), clients).total < 1.02 * best_fixed

@@ -15,3 +15,8 @@ class Recording(msgspec.Struct, frozen=True):
     # Seconds of a pass by its rows.
     target_costs: dict[int, float]
     draft_costs: dict[int, float]
+
+    @property
+    def agreement(self) -> float:
+        pairs = [pair for t in self.traces for pair in zip(t.guesses, t.reply, strict=True)]
+        return sum(guess == token for (guess, _), token in pairs) / len(pairs)

@@ -21,9 +21,8 @@ import msgspec
 import psutil
 
 from common.errors import SetupError
-from paceline.flags import expand
 from paceline.settings import WorkerSettings
-from paceline.worker_config import draft_reference
+from paceline.values import expand
 
 FORMAT = 1
 
@@ -73,7 +72,10 @@ def share(host: str | None, port: int, cache: Path, settings: WorkerSettings) ->
         raise SetupError(f"--share-redis: {host} is {bound} here, which no other machine reaches")
     is_everywhere = ipaddress.ip_address(bound).is_unspecified
     shown = (_local_address() or socket.gethostname()) if is_everywhere else host
-    draft = draft_reference(settings) or "DRAFT.gguf"
+    draft = settings.draft_reference or "auto"
+    draft = (
+        "DRAFT.gguf" if draft == "auto" or draft.startswith("http") else draft
+    )  # it may be signed
     if (file := expand(draft)).exists():  # the other machine has it in another place
         draft = file.name
     return Sharing(bound, shown, port, password_in(cache), draft)

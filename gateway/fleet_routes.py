@@ -7,11 +7,11 @@ from starlette.responses import Response
 
 from gateway.fleet_metrics import FleetCollector
 from gateway.http import JsonResponse
-from gateway.operations import get
+from gateway.openapi import get
 from gateway.service import Service
 
 
-class ControlRoutes:
+class FleetRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._broker = service.broker

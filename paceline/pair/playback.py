@@ -1,25 +1,19 @@
-"""Stand-ins for a target and a draft model, which answer from traces on a simulated clock."""
+"""Plays back what a real model answered, and moves a clock on by what its passes took."""
 
 import math
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.no_memory import NoMemory
-from benchmarks.replay.traces import Trace
-from worker.costs import CostCurve
+from paceline.pair.no_memory import NoMemory
+from paceline.pair.traces import Trace
 from worker.model import Logits, Span
 
 MAX_ROWS = 512
 # Ids below this stand for no token: they name a trace, or hold a draft's spare probability.
 RESERVED_IDS = 256
 _RIVALS = 32
-# An invented GPU: a pass is nearly flat up to 32 rows, and then rises. No GPU was measured.
-GPU_TARGET = {1: 0.0060, 32: 0.0070, 64: 0.0100, 512: 0.0600}
-GPU_DRAFT = {1: 0.0012, 64: 0.0016, 512: 0.0080}
 
 
 @dataclass
@@ -28,13 +22,6 @@ class SimulatedClock:
 
     def __call__(self) -> float:
         return self.now
-
-
-class Device(NamedTuple):
-    """How passes stray from their curve."""
-
-    noise: float = 0.0  # the spread of a pass's time, such as 0.15
-    reshaping: float = 0.0  # what a change of shape costs, as a share of a pass of one row
 
 
 def compact(traces: Sequence[Trace]) -> tuple[list[Trace], int]:
@@ -56,7 +43,7 @@ def compact(traces: Sequence[Trace]) -> tuple[list[Trace], int]:
     return renumbered, RESERVED_IDS + len(ids)
 
 
-class TraceModel:
+class Playback:
     """Answers by position alone. After a wrong guess, the true text's next guess stands in for
     what the draft model would say: it is rejected either way, and only its confidence counts."""
 
@@ -68,18 +55,14 @@ class TraceModel:
         traces: Sequence[Trace],
         vocabulary_size: int,
         answer: Callable[[Trace, int], tuple[int, float]],
-        costs: CostCurve,
+        seconds: Callable[[int], float],
         clock: SimulatedClock,
-        device: Device,
     ) -> None:
         self.vocabulary_size = vocabulary_size
         self._traces = traces
         self._answer = answer
-        self._costs = costs
+        self._seconds = seconds
         self._clock = clock
-        self._device = device
-        self._last_rows = 0
-        self._random = random.Random(0)
         self._trace_of: dict[int, Trace] = {}
 
     def decode(self, spans: Sequence[Span]) -> Logits:
@@ -100,10 +83,3 @@ class TraceModel:
             row[token] = math.log(confidence)
         self._clock.now += self._seconds(sum(len(span.tokens) for span in spans))
         return logits
-
-    def _seconds(self, rows: int) -> float:
-        noise, seconds = self._device.noise, self._costs.seconds(rows)
-        if rows != self._last_rows:
-            seconds += self._device.reshaping * self._costs.seconds(1)
-        self._last_rows = rows
-        return seconds * self._random.lognormvariate(-(noise**2) / 2, noise)

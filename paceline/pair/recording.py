@@ -1,0 +1,164 @@
+"""Runs real models, for a target's replies, a draft's guesses at them, and what passes cost."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import cycle, islice
+
+from common.card import ModelCard
+from common.errors import RequestError, SetupError
+from common.gguf_header import GgufHeader
+from common.messages import Job, Sampling, Tokens
+from gateway.dialects.openai.requests import parse_chat
+from gateway.prompt.encoder import PromptEncoder
+from gateway.request import RawPrompt
+from paceline.bench.workload import Fields
+from paceline.pair.stopwatch import Stopwatch
+from paceline.pair.traces import Recording, Trace
+from worker.calibration import FINE_ROWS, measure
+from worker.config import ModelConfig, WorkerConfig
+from worker.costs import CostCurve
+from worker.engine import Engine
+from worker.kv.cache import PrefixCache
+from worker.kv.pool import Feed, KvPool
+from worker.llama.model import LlamaModel
+from worker.sampling import Sampler
+from worker.speculation.pairing import readable
+from worker.speculation.speculator import Speculator
+from worker.startup import RECURRENT, load_lexicon
+
+_DRAFT_ROWS, _DRAFT_OUTPUTS = (1, 2, 4, 8, 16, 64), 64
+_DRAFT_ROUNDS = 9
+_TIMING_SHARE = 0.25  # of the time in which the target answers
+_LONGEST_CONTEXT = 256  # at which costs are measured; reading more would take too long
+_LEAST_TOKENS = 64  # of replies, to go by
+
+log = logging.getLogger(__name__)
+
+
+def jobs_for(
+    config: WorkerConfig, prompts: Sequence[Fields], max_tokens: int, temperature: float
+) -> list[Job]:
+    """Sampled as `paceline bench` does."""
+    header = GgufHeader.read(config.target.path)
+    card = ModelCard.of(
+        config.model_name, header, config.target.cells or 2**20, config.chat_template
+    )
+    encoder, jobs = PromptEncoder(card), []
+    for seed, fields in enumerate(prompts):
+        try:
+            prompt = parse_chat(fields).generation.prompts[0]
+            if not (card.chat_template or card.tool_template):
+                prompt = RawPrompt("\n\n".join(str(m["content"]) for m in fields["messages"]))
+            tokens = encoder.encode(prompt)
+        except RequestError as error:
+            raise SetupError(f"prompt {seed + 1} cannot be used: {error}") from None
+        sampling = Sampling(seed=seed, temperature=temperature, top_k=40)
+        jobs.append(Job(id=str(seed), prompt=tokens, max_tokens=max_tokens, sampling=sampling))
+    return jobs
+
+
+class Recorder:
+    """Holds the target, whose passes are timed beside each draft model's."""
+
+    def __init__(self, config: WorkerConfig, jobs: Sequence[Job], seconds: float) -> None:
+        """Has the target answer, as far as it gets in so many seconds."""
+        self._jobs, target, deadline = jobs, config.target, time.monotonic() + seconds
+        slots = min(target.sequences, len(jobs))
+        self._model = LlamaModel(replace(target, sequences=slots + 1, keeps_texts=False))
+        if self._model.memory.limits.undo is not None:
+            raise SetupError(f"no speed-up can be foreseen for the target: it {RECURRENT} freely")
+        pool, self._watch = self._timed(
+            self._model, FINE_ROWS, self._model.max_outputs // target.sequences
+        )
+        engine = Engine(
+            target=PrefixCache(pool),
+            speculator=Speculator(config.drafting, pool, None) if config.drafting else None,
+            lexicon=load_lexicon(GgufHeader.read(target.path)),
+            slot_count=slots,
+            clock=pool.clock,
+        )
+        replies = self._answer(engine, deadline)
+        self._replies = [(job, replies[job.id]) for job in jobs if len(replies[job.id]) > 1]
+        if not self._replies:
+            raise SetupError("the target wrote no reply of over one token; do the prompts fit -c?")
+        self._drafts: dict[str, tuple[list[Trace], Stopwatch]] = {}
+
+    @property
+    def noise(self) -> float:
+        return self._watch.noise
+
+    def close(self) -> None:
+        self._model.close()
+
+    def add_draft(self, name: str, config: ModelConfig) -> None:
+        longest = max(len(job.prompt) + len(reply) for job, reply in self._replies)
+        cells = longest + _LONGEST_CONTEXT + 4 * _DRAFT_ROWS[-1]
+        config = replace(
+            config, cells=cells, sequences=2, max_outputs=_DRAFT_OUTPUTS, keeps_texts=False
+        )
+        with closing(LlamaModel(config)) as model:
+            if model.memory.limits.undo is not None:
+                raise SetupError(f"it {RECURRENT}")
+            pool, watch = self._timed(model, _DRAFT_ROWS, 1)
+            for _ in range(_DRAFT_ROUNDS):
+                watch.run_round(self._watch.run_round())
+            self._drafts[name] = [_trace(pool, *each) for each in self._replies], watch
+
+    def recording(self, draft: str | None) -> Recording:
+        """All have the same costs for the target, once every draft has been added."""
+        pace = self._watch.pace
+        if draft is None:
+            traces = [Trace(job.prompt, reply, []) for job, reply in self._replies]
+            return Recording(traces, self._watch.costs(pace), {})
+        traces, watch = self._drafts[draft]
+        return Recording(traces, self._watch.costs(pace), watch.costs(pace))
+
+    def _timed(
+        self, model: LlamaModel, row_counts: Sequence[int], widest: int
+    ) -> tuple[KvPool, Stopwatch]:
+        """`widest` is the rows of a whole draft, which the rough curve may stop short of."""
+        rough = measure(model, [r for r in row_counts if r <= model.cells // 4], time.perf_counter)
+        pool = KvPool(model, CostCurve(rough, model.max_rows), time.perf_counter)
+        usual = sum(len(job.prompt) + job.max_tokens // 2 for job in self._jobs) // len(self._jobs)
+        text = islice(cycle(self._jobs[0].prompt), min(usual, _LONGEST_CONTEXT, model.cells // 4))
+        return pool, Stopwatch(
+            pool, sorted({*rough, max(widest, 1)}), readable(text, model.vocabulary_size)
+        )
+
+    def _answer(self, engine: Engine, deadline: float) -> dict[str, list[int]]:
+        replies: dict[str, list[int]] = {job.id: [] for job in self._jobs}
+        waiting, next_round = list(reversed(self._jobs)), 0.0
+        while waiting or not engine.is_idle:
+            now = time.monotonic()
+            if now > deadline and sum(map(len, replies.values())) >= _LEAST_TOKENS:
+                log.info("going by the replies so far, since more would take too long")
+                break
+            if now >= next_round:
+                self._watch.run_round()
+                next_round = now + (time.monotonic() - now) / _TIMING_SHARE
+            while waiting and any(slot.state == "idle" for slot in engine.report()):
+                engine.admit(waiting.pop())
+            engine.step()
+            for request_id, event in engine.take_events():
+                if isinstance(event, Tokens):
+                    replies[request_id] += event.ids
+        for job in self._jobs:
+            engine.cancel(job.id)
+        return replies
+
+
+def _trace(draft: KvPool, job: Job, reply: list[int]) -> Trace:
+    sampler, text, guesses = Sampler(job.sampling, len(job.prompt)), job.prompt + reply, []
+    fed, sequence = readable(text[:-1], draft.model.vocabulary_size), draft.open()
+    for start in range(0, len(fed), draft.model.max_outputs):
+        end = min(start + draft.model.max_outputs, len(fed))
+        outputs = min(max(end - len(job.prompt) + 1, 0), end - start)
+        (rows,) = draft.run([Feed(sequence, fed[start:end], outputs)])
+        guesses += [
+            sampler.guess(row, text[:at], []) for at, row in enumerate(rows, end + 1 - outputs)
+        ]
+    draft.release(sequence)
+    return Trace(job.prompt, reply, guesses)

@@ -1,0 +1,74 @@
+"""Times a model's passes a few at a time, between other work.
+
+A shared host's speed drifts, and not for all row counts alike: passes that were timed within ten
+seconds gave speed-ups a quarter too high. So the rounds are spread over the whole recording.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import cycle, islice
+
+from worker.kv.pool import Feed, KvPool
+
+Costs = dict[int, float]
+
+_USUAL_ROWS = 5  # counts up to this are in every round, and larger ones take turns
+_LONGEST_STALL = 2.0  # times the median; a longer pass counts as this long
+
+
+class Stopwatch:
+    def __init__(self, pool: KvPool, row_counts: Sequence[int], text: list[int]) -> None:
+        """Passes follow `text`, which takes a sequence of the pool."""
+        self._pool, self._text, self._sequence = pool, text, pool.open()
+        self._usual = [rows for rows in row_counts if rows <= _USUAL_ROWS]
+        self._larger = cycle(rows for rows in row_counts if rows > _USUAL_ROWS)
+        self._samples = defaultdict[int, list[tuple[float, float]]](list)
+        self._paces: list[float] = []
+        for start in range(0, len(text), pool.model.max_rows):
+            pool.run([Feed(self._sequence, text[start : start + pool.model.max_rows], 0)])
+
+    @property
+    def pace(self) -> float:
+        """The mean time of a round's usual passes, which stands for the host's speed."""
+        return _mean(self._paces)
+
+    @property
+    def noise(self) -> float:
+        """The spread of a pass's time, as a share of it."""
+        logs = ([math.log(seconds) for seconds, _ in self._samples[rows]] for rows in self._usual)
+        return statistics.fmean(map(statistics.pstdev, logs))
+
+    def run_round(self, pace: float | None = None) -> float:
+        """Takes another model's pace at this moment, to go by. Returns its own."""
+        counts = (*self._usual, *islice(self._larger, 1))
+        if max(counts) > self._pool.empty_cells:  # replies have filled the pool
+            return self.pace
+        self._time(1)  # the first pass after other work is slow, and plain decoding has none such
+        times = {rows: self._time(rows) for rows in counts}
+        self._paces.append(own := sum(times[rows] for rows in self._usual))
+        for rows, seconds in times.items():
+            self._samples[rows].append((seconds, pace or own))
+        return own
+
+    def costs(self, pace: float) -> Costs:
+        """Seconds by rows, at that pace."""
+        return {
+            rows: pace * _mean([seconds / then for seconds, then in samples])
+            for rows, samples in sorted(self._samples.items())
+        }
+
+    def _time(self, rows: int) -> float:
+        pool, tokens = self._pool, list(islice(cycle(self._text), rows))
+        start = pool.clock()
+        pool.run([Feed(self._sequence, tokens, min(rows, pool.model.max_outputs))])
+        seconds = pool.clock() - start
+        pool.roll_back(self._sequence, len(self._text))
+        return seconds
+
+
+def _mean(values: list[float]) -> float:
+    """A reply's time is a sum, so slow passes must count, which a median would not let them."""
+    most = _LONGEST_STALL * statistics.median(values)
+    return statistics.fmean(min(value, most) for value in values)

@@ -1,0 +1,39 @@
+"""Each worker's share of a machine under `up --workers N`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from paceline.cores import usable_cores
+from paceline.settings import WorkerSettings
+from worker.llama import devices
+
+
+def shares(settings: WorkerSettings, workers: int) -> list[WorkerSettings]:
+    """Flags that say how one model lies across the GPUs keep those together."""
+    threads = (
+        [settings.threads] * workers if settings.threads else share_cores(usable_cores(), workers)
+    )
+    result = [replace(settings, threads=count) for count in threads]
+    names_gpus = any(device.upper() != devices.HOST for _, device in settings.overrides or ())
+    if workers == 1 or settings.tensor_split or settings.main_gpu or names_gpus:
+        return result
+    if len(gpus := list(devices.select(settings.devices))) < 2:
+        return result
+    pairs = zip(result, share_gpus(gpus, workers), strict=True)
+    return [replace(each, devices=tuple(its)) for each, its in pairs]
+
+
+def share_cores(cores: int, workers: int) -> list[int]:
+    return [max(cores // workers + (n < cores % workers), 1) for n in range(workers)]
+
+
+def share_gpus(gpus: Sequence[str], workers: int) -> list[Sequence[str]]:
+    """Neighbours stay together. With more workers than GPUs, they take turns."""
+    if workers >= len(gpus):
+        return [[gpus[n % len(gpus)]] for n in range(workers)]
+    return [gpus[n * len(gpus) // workers : (n + 1) * len(gpus) // workers] for n in range(workers)]
+
+
+def as_variables(share: WorkerSettings) -> dict[str, str]:
+    gpus = {"PACELINE_DEVICE": ",".join(share.devices)} if share.devices else {}
+    return {"PACELINE_THREADS": str(share.threads)} | gpus
