@@ -1,3 +1,5 @@
+"""Starts the servers and their drafters, and compares them with `paceline bench`."""
+
 import argparse
 import signal
 import subprocess
@@ -20,12 +22,15 @@ def main() -> None:
     parser.add_argument("--delays", type=float, nargs="+", default=[0, 2, 20, 100], metavar="MS")
     parser.add_argument("-m", default=DEFAULT_TARGET)
     parser.add_argument("-md", default=DEFAULT_DRAFT)
+    parser.add_argument("--no-local", action="store_true", help="leave that server out")
     split = [*sys.argv, "--"].index("--")
     arguments = parser.parse_args(sys.argv[1:split])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     with Rig(arguments.m, arguments.md) as rig:
-        urls = {"none": rig.serve(), "local": rig.serve("-md", arguments.md)}
+        urls = {"none": rig.serve()}
+        if not arguments.no_local:
+            urls["local"] = rig.serve("-md", arguments.md)
         cables = {}
         for delay in arguments.delays:
             name = f"{delay:g}ms"
