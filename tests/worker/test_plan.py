@@ -112,7 +112,8 @@ def test_the_host_holds_every_worker_and_a_gpu_only_its_own(monkeypatch):
     monkeypatch.setattr("paceline.plan.Footprints", lambda: sizer)
     sizer.close = lambda: None
     workers = [settings(f"-dev {gpu}") for gpu in ("G0", "G1", "G0")]
-    needed = make_plan(worker_config(Path("a"), Path("b")), workers).needed
+    config = worker_config(model_config(Path("a")), model_config(Path("b")))
+    needed = make_plan(config, workers).needed
     assert needed == {"CPU": 3 * (200 + 384) * MIB, "G0": 2 * (200 + 384) * MIB}
 
 
