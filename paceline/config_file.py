@@ -29,7 +29,7 @@ _ALSO_READ = {
 def read_config(path: Path, command: str, known: Mapping[str, Sequence[Flag]]) -> dict[str, str]:
     """The command's settings, as variables. `known` has every command's flags."""
     table = _table(path)
-    if (version := table.pop("version", VERSION)) != VERSION:
+    if (version := _text(table.pop("version", VERSION))) != str(VERSION):
         raise SetupError(f"{path} has version {version}, and this release reads {VERSION}")
     everyones = [*known[command], *(flag for flags in known.values() for flag in flags)]
     layers, shared = {}, {}
