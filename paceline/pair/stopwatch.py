@@ -45,7 +45,7 @@ class Stopwatch:
         counts = (*self._usual, *islice(self._larger, 1))
         if max(counts) > self._pool.empty_cells:  # replies have filled the pool
             return self.pace
-        self._time(1)  # the first pass after other work is slow, and plain decoding has none such
+        self._time(1)  # slow after other work, which would make plain decoding look dear
         times = {rows: self._time(rows) for rows in counts}
         self._paces.append(own := sum(times[rows] for rows in self._usual))
         for rows, seconds in times.items():

@@ -73,6 +73,7 @@ def test_naming_a_model_overrules_every_way_in_which_it_was_named_before(read):
         ("api-key = 'top secret'", "must be ASCII with no spaces, and not empty$"),
         ("model = a.gguf", "is not TOML: .* line 1"),
         ("version = 2", "has version 2, and this release reads 1"),
+        ('version = "1"\nversoin = 1', "has versoin, which is no setting"),
     ],
 )
 def test_a_mistake_is_named(read, text, problem):

@@ -97,6 +97,13 @@ def test_a_host_that_slows_down_or_stalls_does_not_bend_the_costs():
     assert draft.costs(target.pace) == pytest.approx({n: n * one / 10 for n in (1, 2, 8, 16)})
 
 
+def test_the_slow_first_pass_of_a_round_does_not_count():
+    pool = SimpleNamespace(open=lambda: None, empty_cells=99, model=SimpleNamespace(max_rows=8))
+    watch, seconds = Stopwatch(pool, [1, 2], []), iter([1.5, 1.0, 1.25])
+    watch._time = lambda rows: next(seconds)
+    assert watch.costs(watch.run_round()) == pytest.approx({1: 1.0, 2: 1.25})
+
+
 @pytest.fixture(autouse=True)
 def _no_ollama_of_the_user(monkeypatch):
     monkeypatch.setattr(candidates, "all_stored", list)
