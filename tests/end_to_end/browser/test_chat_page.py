@@ -32,6 +32,8 @@ def send(page, text="Hi"):
     page.get_by_label("Message").fill(text)
     with page.expect_request(f"**{CHAT}") as sent:
         page.keyboard.press("Enter")
+    # A route's handler runs only during a call to Playwright, and holds the request until then.
+    sent.value.response()
     return sent.value.post_data_json
 
 
