@@ -1,6 +1,6 @@
 """Turns timed replies into figures, and two servers' figures into a ratio with its spread."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +9,6 @@ from paceline.bench.client import Sample
 
 _RESAMPLES = 5000
 
-_Amounts = Mapping[str, Sequence[tuple[float, float]]]  # by server and round: tokens and seconds
-
 
 @dataclass(frozen=True)
 class Round:
@@ -18,12 +16,16 @@ class Round:
 
     samples: list[Sample]
 
-    def decode(self, baseline: "Round") -> tuple[float, float]:
-        """Tokens after each reply's first, and the replies' seconds less the baseline's time to
-        their first token. So a draft's reading of the prompt counts, wherever a server does it."""
+    @property
+    def decode(self) -> tuple[float, float]:
+        """Tokens after each reply's first, and the seconds from its first token to its end."""
         tokens = sum(max((sample.tokens or 0) - 1, 0) for sample in self.samples)
-        reading = sum(sample.first_token_seconds for sample in baseline.samples)
-        return tokens, sum(sample.seconds for sample in self.samples) - reading
+        return tokens, sum(sample.seconds - sample.first_token_seconds for sample in self.samples)
+
+    @property
+    def first_tokens(self) -> tuple[float, float]:
+        """The replies, and the seconds to their first tokens."""
+        return len(self.samples), sum(sample.first_token_seconds for sample in self.samples)
 
     @property
     def total(self) -> tuple[float, float]:
@@ -56,25 +58,25 @@ class Figures:
     # Over each server that was named before this one, by its name.
     decode_ratios: dict[str, Ratio | None]
     total_ratios: dict[str, Ratio | None]
+    ttft_ratios: dict[str, Ratio | None]  # above 1 if its first tokens come sooner
 
 
 def summarize(turns: Mapping[str, Sequence[Round]]) -> list[Figures]:
-    """Takes each server's rounds. The first server is the baseline."""
+    """Takes each server's rounds."""
     names = list(turns)
-    decode = {
-        name: [ours.decode(first) for ours, first in zip(rounds, turns[names[0]], strict=True)]
-        for name, rounds in turns.items()
-    }
-    total = {name: [turn.total for turn in rounds] for name, rounds in turns.items()}
     return [
-        _figures(name, turns[name], decode, total, names[:index])
+        _figures(name, turns[name], {other: turns[other] for other in names[:index]})
         for index, name in enumerate(names)
     ]
 
 
 def _figures(
-    server: str, rounds: Sequence[Round], decode: _Amounts, total: _Amounts, earlier: list[str]
+    server: str, rounds: Sequence[Round], earlier: Mapping[str, Sequence[Round]]
 ) -> Figures:
+    def ratios(amount: Callable[[Round], tuple[float, float]]) -> dict[str, Ratio | None]:
+        ours = list(map(amount, rounds))
+        return {name: paired_ratio(ours, list(map(amount, each))) for name, each in earlier.items()}
+
     samples = [sample for turn in rounds for sample in turn.samples]
     first_tokens = [sample.first_token_seconds for sample in samples]
     gaps = [gap for sample in samples for gap in sample.gaps] or [0.0]
@@ -83,16 +85,17 @@ def _figures(
         server=server,
         requests=len(samples),
         tokens=sum(sample.tokens or 0 for sample in samples),
-        decode_tps=_rate(decode[server]),
-        total_tps=_rate(total[server]),
+        decode_tps=_rate([turn.decode for turn in rounds]),
+        total_tps=_rate([turn.total for turn in rounds]),
         median_ttft_s=float(np.median(first_tokens)),
         p95_ttft_s=float(np.percentile(first_tokens, 95)),
         median_gap_s=float(np.median(gaps)),
         p99_gap_s=float(np.percentile(gaps, 99)),
         longest_gap_s=max(gaps),
         acceptance=sum(sample.accepted for sample in samples) / proposed if proposed else None,
-        decode_ratios={name: paired_ratio(decode[server], decode[name]) for name in earlier},
-        total_ratios={name: paired_ratio(total[server], total[name]) for name in earlier},
+        decode_ratios=ratios(lambda turn: turn.decode),
+        total_ratios=ratios(lambda turn: turn.total),
+        ttft_ratios=ratios(lambda turn: turn.first_tokens),
     )
 
 

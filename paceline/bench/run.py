@@ -68,9 +68,19 @@ def _milliseconds(*seconds: float) -> str:
     return " / ".join(f"{1000 * value:.0f}" for value in seconds)
 
 
+_Ratios = Callable[[Figures], dict[str, Ratio | None]]
+
+# Each of these is followed by its ratios.
+_COMPARED: dict[str, tuple[Callable[[Figures], str], _Ratios]] = {
+    "decode tokens/s": (lambda f: f"{f.decode_tps:.2f}", lambda f: f.decode_ratios),
+    "total tokens/s": (lambda f: f"{f.total_tps:.2f}", lambda f: f.total_ratios),
+    "first token ms: median / p95": (
+        lambda f: _milliseconds(f.median_ttft_s, f.p95_ttft_s),
+        lambda f: f.ttft_ratios,
+    ),
+}
 _ROWS: dict[str, Callable[[Figures], str]] = {
     "requests / tokens": lambda f: f"{f.requests} / {f.tokens}",
-    "first token ms: median / p95": lambda f: _milliseconds(f.median_ttft_s, f.p95_ttft_s),
     "gap ms: median / p99 / longest": lambda f: _milliseconds(
         f.median_gap_s, f.p99_gap_s, f.longest_gap_s
     ),
@@ -82,14 +92,11 @@ def _table(figures: list[Figures]) -> Table:
     table = Table("", box=box.SIMPLE_HEAD)
     for column in figures:
         table.add_column(Text(column.server), justify="right", overflow="fold")
-    for kind, rates, ratios in (
-        ("decode", [f.decode_tps for f in figures], [f.decode_ratios for f in figures]),
-        ("total", [f.total_tps for f in figures], [f.total_ratios for f in figures]),
-    ):
-        table.add_row(f"{kind} tokens/s", *(f"{rate:.2f}" for rate in rates))
+    for name, (cell, ratios) in _COMPARED.items():
+        table.add_row(name, *map(cell, figures))
         for other in figures[:-1]:
-            label = Text(f"  over {other.server}\n  90% interval")
-            table.add_row(label, *(_ratio(column.get(other.server)) for column in ratios))
+            label = Text(f"  speed over {other.server}\n  90% interval")
+            table.add_row(label, *(_ratio(ratios(column).get(other.server)) for column in figures))
     for name, cell in _ROWS.items():
         table.add_row(name, *map(cell, figures))
     return table

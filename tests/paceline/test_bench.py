@@ -25,13 +25,14 @@ def test_figures_come_from_the_clients_times():
     assert (figures.median_ttft_s, figures.longest_gap_s, figures.acceptance) == (2.0, 2.0, 0.6)
 
 
-def test_time_spent_before_the_first_token_beyond_the_baselines_counts_as_decoding():
+def test_a_quicker_prefill_shows_in_the_first_token_and_not_in_decoding():
     def turn(first_token_at, end):
-        return [Round([Sample(0.0, end, [first_token_at], tokens=9)])]
+        return [Round([Sample(0.0, end, [first_token_at, end], tokens=9)])]
 
-    _, eager, lazy = summarize({"plain": turn(1, 9), "eager": turn(3, 5), "lazy": turn(1, 5)})
-    assert eager.decode_tps == lazy.decode_tps == 2
-    assert {name: r.value for name, r in lazy.decode_ratios.items()} == {"plain": 2, "eager": 1}
+    _, early, quick = summarize({"plain": turn(4, 12), "early": turn(1, 9), "quick": turn(4, 8)})
+    assert (early.decode_tps, quick.decode_tps) == (1, 2)
+    assert {name: r.value for name, r in quick.decode_ratios.items()} == {"plain": 2, "early": 2}
+    assert {name: r.value for name, r in quick.ttft_ratios.items()} == {"plain": 1, "early": 0.25}
 
 
 def test_a_drift_that_both_servers_share_does_not_widen_the_ratio():
