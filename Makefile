@@ -1,11 +1,13 @@
 # make run ARGS="-m model.gguf"    serve
 # make test                        run the tests
+# make test-sanitized              run the kernels' tests under AddressSanitizer and UBSan
 # make dist                        build a wheel and an sdist
-# make check                       run ruff, mypy and import-linter
+# make check                       run ruff, mypy and import-linter, and compile with -Werror
 PYTHON ?= python3
 BIN := .venv/bin
+KERNEL_SOURCES := $(wildcard worker/kernels/*.cpp worker/kernels/*.h worker/kernels/tiles/*.h worker/kernels/build.py)
 
-.PHONY: run test dist check setup redis
+.PHONY: run test test-sanitized dist check setup redis
 
 run: setup
 	@exec $(BIN)/paceline up $(ARGS)
@@ -13,6 +15,13 @@ run: setup
 test: .venv/dev.installed redis
 	@sh scripts/ensure-test-tools.sh .venv
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Python does not link the sanitizers' runtime, or the C++ library whose exceptions they intercept.
+test-sanitized: .venv/dev.installed
+	$(BIN)/python worker/kernels/build.py -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys tests/worker/kernels $(ARGS); \
+	    status=$$?; $(BIN)/python worker/kernels/build.py; exit $$status
 
 dist: .venv/dev.installed
 	$(BIN)/python -m build
@@ -22,13 +31,14 @@ check: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python worker/kernels/build.py -Werror
 
 setup: .venv/base.installed redis
 
 redis: .venv/base.installed
 	@sh scripts/ensure-redis.sh .venv
 
-.venv/base.installed: pyproject.toml constraints.txt scripts/llama-build.cmake
+.venv/base.installed: pyproject.toml constraints.txt scripts/llama-build.cmake $(KERNEL_SOURCES)
 	@sh scripts/install.sh "$(PYTHON)" .venv
 	@touch $@
 

@@ -1,6 +1,7 @@
 """What each command does. Each imports its parts itself: a gateway must not load llama.cpp, and
 `--help` should not wait for anything."""
 
+import logging
 import os
 import socket
 from argparse import Namespace
@@ -29,6 +30,8 @@ from paceline.settings import (
 
 _Settings = TypeVar("_Settings")
 
+log = logging.getLogger(__name__)
+
 
 def _read(settings: type[_Settings], arguments: Namespace) -> _Settings:
     return flags.resolve(settings, arguments, os.environ)
@@ -40,11 +43,13 @@ def up(arguments: Namespace) -> None:
     from gateway.server import bind
     from paceline.gateway_config import api_keys
     from paceline.pair.command import with_best_draft
+    from paceline.plan import make_plan
     from paceline.redis_server import find_redis_server
     from paceline.shared_redis import share
     from paceline.up import Stack
     from paceline.worker_config import worker_config
     from paceline.worker_shares import as_variables, shares
+    from worker.llama.devices import gpus
 
     network, settings = _read(GatewaySettings, arguments), _read(WorkerSettings, arguments)
     own, cache = _read(UpSettings, arguments), _read(CacheSettings, arguments).cache
@@ -72,8 +77,12 @@ def up(arguments: Namespace) -> None:
     variables["PACELINE_CONFIG"] = ""  # the file's settings are variables by now
     if workers[1:] and settings.draft_reference == "auto":
         # Left to themselves, the first workers might take the memory that the last ones need.
-        draft = with_best_draft(config, workers, cache).draft
-        variables["PACELINE_MODEL_DRAFT"] = str(draft.path) if draft else "none"
+        config = with_best_draft(config, workers, cache)
+        variables["PACELINE_MODEL_DRAFT"] = str(config.draft.path) if config.draft else "none"
+    # Each worker plans for itself alone, and would find room for its own repacked weights.
+    if workers[1:] and not gpus() and make_plan(config, workers).forgoes_repacking:
+        log.warning("repacked weights would not fit %d times, so --no-repack is on", len(workers))
+        variables["PACELINE_NO_REPACK"] = "true"
     stack = Stack(listener, redis_url, sharing, variables, drain)
     stack.run(list(map(as_variables, workers)), needs_key=needs_key)
 
@@ -101,7 +110,7 @@ def worker(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.broker.worker_side import loading
     from paceline.pair.command import with_best_draft
-    from paceline.plan import log_plan
+    from paceline.plan import planned
     from paceline.worker_config import model_name, worker_config
     from worker.config import Patience
     from worker.process import run_worker
@@ -112,8 +121,7 @@ def worker(arguments: Namespace) -> None:
     client = connect_for_serving(_read(RedisSettings, arguments).url)
     with loading(client, model_name(settings)):
         config = with_best_draft(worker_config(settings, cache), [settings], cache)
-        log_plan(config, settings)
-        engine, card = load(config)
+        engine, card = load(planned(config, settings))
     patience = Patience(lease=settings.lease, stall=settings.stall_timeout, drain=drain)
     run_worker(engine, card, client, patience)
 

@@ -15,9 +15,9 @@ from common.errors import SetupError
 from paceline.settings import WorkerSettings
 from worker.config import WorkerConfig
 from worker.host_memory import available_bytes
-from worker.llama import devices
-from worker.llama.footprint import COMPUTE, COPIED, KV, MAPPED, Footprints
-from worker.plan import MIB, MemoryPlanner, Plan
+from worker.llama import devices, kernels
+from worker.llama.footprint import COMPUTE, COPIED, KV, MAPPED, REPACKED, Footprints
+from worker.plan import MIB, MemoryPlanner, Plan, without_repacking
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,9 @@ def make_plan(config: WorkerConfig, workers: Sequence[WorkerSettings]) -> Plan:
         return planner.plan(config)
 
 
-def log_plan(config: WorkerConfig, settings: WorkerSettings) -> None:
-    """Free memory is only an estimate, so a worker tries whatever has a chance."""
+def planned(config: WorkerConfig, settings: WorkerSettings) -> WorkerConfig:
+    """Logs a worker's plan, and returns its configuration by that plan. Free memory is only an
+    estimate, so a worker tries whatever has a chance."""
     plan = make_plan(config, [settings])
     for line in describe(plan):
         log.info("%s", line)
@@ -49,20 +50,26 @@ def log_plan(config: WorkerConfig, settings: WorkerSettings) -> None:
         raise SetupError(shortfall(plan))
     if plan.overfull:
         log.warning("%s; trying all the same", shortfall(plan))
+    return without_repacking(config) if plan.forgoes_repacking else config
 
 
 def describe(plan: Plan) -> list[str]:
     table = Table("MiB", "device", "cells", "K, V", box=box.SIMPLE_HEAD, show_edge=False)
-    for name in ("weights", "KV", "compute", "total"):
+    for name in ("weights", "of them repacked", "KV", "compute", "total"):
         table.add_column(name, justify="right")
     for role, model in plan.models.items():
         types = f"{model.key_type}, {model.value_type}"
         for device, parts in sorted(plan.sizes[role].items()):
-            sizes = parts[MAPPED] + parts[COPIED], parts[KV], parts[COMPUTE], parts.sum()
+            weights = parts[[MAPPED, COPIED, REPACKED]].sum()
+            sizes = weights, parts[REPACKED], parts[KV], parts[COMPUTE], parts.sum()
             table.add_row(role, device, str(model.cells), types, *map(_mib, sizes))
     text = io.StringIO()
     Console(file=text, width=200, color_system=None).print(table)
     lines = [line.rstrip() for line in text.getvalue().splitlines()]
+    if plan.forgoes_repacking:
+        lines.append("CPU kernels: llama.cpp's, which are slower; repacked weights would not fit")
+    else:
+        lines.append(kernels.describe(plan.models["target"].placement))
     workers = "one worker" if plan.workers == 1 else f"{plan.workers} workers"
     for device, size in sorted(plan.needed.items()):
         free = _mib(plan.free[device]) if device in plan.free else "unknown"

@@ -116,6 +116,7 @@ def _model_config(settings: DeviceSettings, path: Path, cells: int, sequences: i
             main_gpu=settings.main_gpu,
             is_mapped=not settings.no_mmap,
             is_locked=settings.mlock,
+            repacks=not settings.no_repack,
         ),
     )
 

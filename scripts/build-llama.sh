@@ -12,7 +12,7 @@ command -v "${CXX:-c++}" >/dev/null || fail "found no C++ compiler, which llama.
 echo "==> Compiling llama.cpp (once: 4 to 7 minutes on two cores, longer for a GPU)"
 log=$venv/llama-build.log
 rm -f "$log.ok"
-# A wheel from pip's cache or from an index would have neither CMAKE_ARGS nor the hook.
+# A wheel from pip's cache or from an index would not have CMAKE_ARGS.
 {
     "$venv/bin/pip" install --verbose --no-deps --force-reinstall --no-cache-dir \
         --no-binary llama-cpp-python "$(grep -i '^llama.cpp.python==' "$scripts/../constraints.txt")" \

@@ -10,7 +10,16 @@ from typing import Any
 from common.errors import SetupError
 from worker.config import ModelConfig, WorkerConfig
 from worker.llama.devices import HOST
-from worker.llama.footprint import CELL_STEP, COMPUTE, COPIED, KV, MAPPED, Bytes, Footprints
+from worker.llama.footprint import (
+    CELL_STEP,
+    COMPUTE,
+    COPIED,
+    KV,
+    MAPPED,
+    REPACKED,
+    Bytes,
+    Footprints,
+)
 
 MIB = 2**20
 _SMALL_MICRO_BATCH = 128
@@ -28,6 +37,7 @@ class Plan:
     largest_context: int  # 0 if none fits
     context_ceiling: int  # the trained length for each slot: no more is of use to requests
     remedies: list[str]  # flags, each enough by itself
+    forgoes_repacking: bool = False  # because only mapped weights fit
 
     @property
     def overfull(self) -> list[str]:
@@ -37,7 +47,9 @@ class Plan:
     def unpageable_bytes(self) -> int:
         """What the host must hold in any case. Mapped weights can be read from disk as needed."""
         on_host = [sizes[HOST] for sizes in self.sizes.values()]
-        return self.workers * sum(int(each[[COPIED, KV, COMPUTE]].sum()) for each in on_host)
+        return self.workers * sum(
+            int(each[[COPIED, REPACKED, KV, COMPUTE]].sum()) for each in on_host
+        )
 
 
 class MemoryPlanner:
@@ -53,6 +65,17 @@ class MemoryPlanner:
         self._footprints, self._free, self._workers = footprints, free, workers
 
     def plan(self, config: WorkerConfig) -> Plan:
+        """Repacked weights are each worker's own, and cannot be paged out. Where the host has no
+        room for them, the plan is for mapped ones."""
+        plan = self._plan(config)
+        free = self._free.get(HOST, plan.unpageable_bytes)
+        if plan.unpageable_bytes > free:
+            mapped = self._plan(without_repacking(config))
+            if mapped.unpageable_bytes <= free:
+                return replace(mapped, forgoes_repacking=True)
+        return plan
+
+    def _plan(self, config: WorkerConfig) -> Plan:
         models = self._models(config)
         sizes = {role: self._footprints.of(model) for role, model in models.items()}
         needed, target = self._needed(sizes), models["target"]
@@ -124,6 +147,15 @@ class MemoryPlanner:
             if MemoryPlanner(self._footprints, self._free, workers).fits(config):
                 yield f"--workers {workers}"
                 break
+
+
+def without_repacking(config: WorkerConfig) -> WorkerConfig:
+    def mapped(model: ModelConfig) -> ModelConfig:
+        return replace(model, placement=replace(model.placement, repacks=False))
+
+    return replace(
+        config, target=mapped(config.target), draft=config.draft and mapped(config.draft)
+    )
 
 
 def _cheaper(config: WorkerConfig) -> Iterator[tuple[str, WorkerConfig]]:

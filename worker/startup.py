@@ -11,7 +11,6 @@ from pathlib import Path
 from common.card import ModelCard
 from common.gguf_header import GgufHeader
 from common.messages import TAGS
-from common.shards import size_of
 from common.vocabulary import Vocabulary
 from worker.calibration import COARSE_ROWS, FINE_ROWS, calibrate
 from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
@@ -22,7 +21,6 @@ from worker.host_memory import available_bytes
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool
-from worker.llama.devices import HOST
 from worker.llama.model import LlamaModel
 from worker.model import Limits
 from worker.slot import Lexicon
@@ -41,10 +39,10 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     header = GgufHeader.read(config.target.path)
     target = LlamaModel(config.target)
     drafting = _possible_drafting(config.drafting, target.memory.limits)
-    draft = drafting and _load_draft(config, target)
+    draft = _load_draft(config, target) if drafting else None
     log.info("target: %s", describe_model(config.target, target))
 
-    host = _host_tier(config, target)
+    host = _host_tier(config, target, draft)
     is_planned = drafting and not drafting.is_fixed
     pool = measured_pool(target, config.costs_folder, FINE_ROWS if is_planned else COARSE_ROWS)
     if drafting is None:
@@ -97,11 +95,9 @@ def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | 
     return replace(drafting, longest=limits.undo)
 
 
-def _host_tier(config: WorkerConfig, target: LlamaModel) -> HostTier:
+def _host_tier(config: WorkerConfig, *models: LlamaModel | None) -> HostTier:
     """Mapped weights count as available memory, but every pass needs them."""
-    is_all_on_gpus = target.device_names != [HOST] and config.target.gpu_layers < 0
-    models = () if is_all_on_gpus else filter(None, (config.target, config.draft))
-    mapped = sum(size_of(model.path) for model in models if model.placement.is_mapped)
+    mapped = sum(model.mapped_bytes for model in models if model)
     capacity = config.caching.host_bytes
     if capacity is None:
         capacity = min(_HOST_SHARE * max(available_bytes() - mapped, 0), _MOST_HOST_BYTES)

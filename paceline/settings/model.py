@@ -180,6 +180,14 @@ class DeviceSettings(SourceSettings):
         negations="--mmap",
     )
     mlock: bool = setting("--mlock", None, switch, "false", "keep them out of swap")
+    no_repack: bool = setting(
+        "-nr --no-repack",
+        None,
+        switch,
+        "false",
+        "use llama.cpp's plain CPU kernels: slower, but workers share the mapped weights",
+        negations="--repack",
+    )
 
 
 @dataclass(frozen=True)

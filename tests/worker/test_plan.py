@@ -18,7 +18,7 @@ from tests.support.checkpoints import model_config
 from tests.support.processes import run_paceline
 from tests.support.settings import settings
 from worker.config import Caching, WorkerConfig
-from worker.llama.footprint import COPIED, KV, MAPPED, Footprints
+from worker.llama.footprint import COPIED, KV, MAPPED, REPACKED, Footprints
 from worker.llama.model import LlamaModel
 from worker.plan import MIB, MemoryPlanner
 
@@ -53,7 +53,7 @@ def reported_mib(config):
 
 def planned_mib(footprints, config):
     parts = sum(footprints.of(config).values()) / MIB
-    return {"weights": parts[MAPPED] + parts[COPIED], "kv": parts[KV]}
+    return {"weights": parts[[MAPPED, COPIED, REPACKED]].sum(), "kv": parts[KV]}
 
 
 @pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_0"])
@@ -106,7 +106,7 @@ def test_each_remedy_fits_and_no_larger_context_does(tiny_model, deep_model, foo
 
 
 def test_the_host_holds_every_worker_and_a_gpu_only_its_own(monkeypatch):
-    kv = np.zeros(4, np.int64)
+    kv = np.zeros(5, np.int64)
     kv[KV] = 100 * MIB
     sizer = SimpleNamespace(of=lambda _: {"CPU": kv, "G0": kv}, trained_length=lambda _: 512)
     monkeypatch.setattr("paceline.plan.Footprints", lambda: sizer)

@@ -8,6 +8,7 @@ from worker.calibration import FINE_ROWS
 from worker.config import ModelConfig
 from worker.drafter.engine import DraftEngine
 from worker.kv.cache import PrefixCache
+from worker.llama import kernels
 from worker.llama.model import LlamaModel
 from worker.naming import new_name
 from worker.startup import RECURRENT, describe_model, measured_pool
@@ -20,6 +21,7 @@ def load(config: ModelConfig, model_name: str, slots: int, costs_folder: Path) -
     if model.memory.limits.undo is not None:
         raise SetupError(f"{config.path} cannot draft: it {RECURRENT}")
     log.info("draft model: %s", describe_model(config, model))
+    log.info("%s", kernels.describe(config.placement))
     pool = measured_pool(model, costs_folder, FINE_ROWS)
     engine = DraftEngine(new_name(), model_name, PrefixCache(pool), slots)
     milliseconds = 1000 * engine.step_seconds

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import llama_cpp
-from llama_cpp._ggml import libggml
 
 from common.errors import SetupError
 
@@ -14,8 +13,9 @@ _GPU_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
 
 
 def _bind(name: str, result: Any, *parameters: Any) -> Any:
-    """llama-cpp-python binds none of ggml's device functions."""
-    return ctypes.CFUNCTYPE(result, *parameters)((name, libggml))
+    """llama-cpp-python binds none of ggml's device functions. Its wheel has several copies of each
+    library, so they are found through libllama, in the copy that it uses."""
+    return ctypes.CFUNCTYPE(result, *parameters)((name, llama_cpp.llama_cpp._lib))
 
 
 _count = _bind("ggml_backend_dev_count", ctypes.c_size_t)

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker.config import ModelConfig
-from worker.llama import devices, loading
+from worker.llama import devices, kernels, loading
 
-# Bytes of weights that a file's mapping holds, of other weights, of KV, and for computing.
+# Bytes of weights that a file's mapping holds, of those copied as they are, of those that a CPU
+# kernel has repacked, of KV, and for computing.
 Bytes = NDArray[np.int64]
-MAPPED, COPIED, KV, COMPUTE = range(4)
+MAPPED, COPIED, REPACKED, KV, COMPUTE = range(5)
 
 CELL_STEP = 256  # llama.cpp rounds a pool up to this
 # Even a dry context lists its cells. Past this many, its sizes are extended along a line.
@@ -88,17 +89,26 @@ class Footprints:
     def _dry_run(self, config: ModelConfig) -> dict[str, Bytes]:
         model = self._model(config)
         context, shape = loading.open_context(model, config)
-        sizes = defaultdict[str, Bytes](lambda: np.zeros(4, np.int64))
-        for buffer_type, weights, kv, compute in _entries(_breakdown(context)):
-            device, is_mapped = devices.place_of(buffer_type)
-            is_mapped &= config.placement.is_mapped
-            sizes[device][[MAPPED if is_mapped else COPIED, KV, COMPUTE]] += weights, kv, compute
+        sizes = sizes_of(context, config)
         llama_cpp.llama_free(context)
         vocab = llama_cpp.llama_model_get_vocab(model)
         assert vocab is not None
         logits = 4 * shape.logit_rows * llama_cpp.llama_vocab_n_tokens(vocab)
         sizes[devices.HOST][COMPUTE] += logits
         return dict(sizes)
+
+
+def sizes_of(context: llama_cpp.llama_context_p, config: ModelConfig) -> dict[str, Bytes]:
+    """What a context and its model have allocated, or would have, by device."""
+    sizes = defaultdict[str, Bytes](lambda: np.zeros(COMPUTE + 1, np.int64))
+    for buffer_type, weights, kv, compute in _entries(_breakdown(context)):
+        device, is_plain = devices.place_of(buffer_type)
+        if is_plain:
+            kind = MAPPED if kernels.is_mapped(config.placement) else COPIED
+        else:
+            kind = REPACKED if device == devices.HOST else COPIED
+        sizes[device][[kind, KV, COMPUTE]] += weights, kv, compute
+    return sizes
 
 
 def _entries(breakdown: _Map) -> Iterator[list[int]]:

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType
 from common.errors import SetupError
 from common.vocabulary import take_llama_error
 from worker.config import ModelConfig
-from worker.llama import devices
+from worker.llama import devices, kernels
 from worker.llama.memory import MOST_SEQUENCES
 from worker.llama.placement import place
 
@@ -56,7 +56,8 @@ def load_weights(config: ModelConfig, *, is_dry: bool = False) -> llama_cpp.llam
         limit = llama_cpp.llama_max_devices()
         params.tensor_split = (ctypes.c_float * limit)(*config.tensor_split[:limit])
     model: llama_cpp.llama_model_p | None
-    model = llama_cpp.llama_model_load_from_file(os.fsencode(config.path), params)
+    with kernels.loading(config.placement, config.threads):
+        model = llama_cpp.llama_model_load_from_file(os.fsencode(config.path), params)
     if model is None:
         raise SetupError(f"cannot load {config.path}: {take_llama_error()}")
     return model

@@ -9,7 +9,7 @@ import numpy as np
 
 from common.vocabulary import take_llama_error
 from worker.config import ModelConfig
-from worker.llama import devices, loading
+from worker.llama import devices, footprint, kernels, loading
 from worker.llama.memory import MOST_SEQUENCES, LlamaMemory
 from worker.model import Limits, Logits, Span
 
@@ -19,8 +19,12 @@ _ROUNDED_SHARE = 0.001  # of a quantized cache's bytes may change when it is wri
 def setup_of(config: ModelConfig) -> str:
     """All that the speed of a pass depends on."""
     file = config.path.stat()
-    build = llama_cpp.llama_print_system_info(), Path(llama_cpp.__file__).stat().st_mtime_ns
-    return ascii((config, file.st_size, file.st_mtime_ns, devices.hardware(), build))
+    builds = (
+        kernels.build_id(),
+        llama_cpp.llama_print_system_info(),
+        Path(llama_cpp.__file__).stat().st_mtime_ns,
+    )
+    return ascii((config, file.st_size, file.st_mtime_ns, devices.hardware(), builds))
 
 
 class LlamaModel:
@@ -41,6 +45,9 @@ class LlamaModel:
         if config.shifts_cells and self._can_shift():
             self.memory.limits = self.memory.limits._replace(can_shift=True)
         self.setup = setup_of(config)
+        self.mapped_bytes = int(
+            footprint.sizes_of(self._context, config)[devices.HOST][footprint.MAPPED]
+        )
 
     def _open_memory(self, ids: int) -> LlamaMemory:
         context, window = self._context, llama_cpp.llama_model_n_swa(self._model)

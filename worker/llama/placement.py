@@ -7,7 +7,7 @@ import llama_cpp
 
 from common.errors import SetupError
 from worker.config import Placement
-from worker.llama import devices
+from worker.llama import devices, kernels
 
 _SPLIT_MODES = {
     "none": llama_cpp.LLAMA_SPLIT_MODE_NONE,
@@ -32,7 +32,11 @@ def place(params: llama_cpp.llama_model_params, placement: Placement, gpu_count:
     if gpu_count and placement.main_gpu >= gpu_count:
         raise SetupError(f"-mg {placement.main_gpu} counts from 0, and there are {gpu_count} GPUs")
     params.split_mode, params.main_gpu = _SPLIT_MODES[placement.split_mode], placement.main_gpu
-    params.load_mode = _LOAD_MODES[placement.is_mapped, placement.is_locked]
+    params.load_mode = _LOAD_MODES[kernels.is_mapped(placement), placement.is_locked]
+    params.use_extra_bufts = placement.repacks
+    # Beside a GPU, its host buffer would take the tensors that are sent to the CPU's kernels.
+    is_sent = any(name.upper() == devices.HOST for _, name in placement.overrides)
+    params.no_host = is_sent and kernels.in_use(placement)
     overrides = [
         _Override(pattern.encode(), devices.buffer_type(name))
         for pattern, name in placement.overrides
