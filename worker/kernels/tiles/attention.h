@@ -1,7 +1,7 @@
 // The inner loops of attention, in F32, with an online softmax over blocks of cells.
 //
-// A block's keys and values are converted once, and then serve all tokens and all query heads of
-// their KV head. The keys are transposed, so both products are the same tile and sum across no lanes.
+// A block's keys and values are read from memory once, and serve all tokens and all query heads of
+// their KV head. A few queries use them where they lie. For many it pays to convert them first.
 // tests/worker/kernels/reference.py is the plain version.
 #pragma once
 
@@ -14,7 +14,10 @@
 namespace paceline {
 namespace {
 
-constexpr int QUERY_TILE = 6, COLUMN_VECTORS = LANES == 16 ? 4 : 2;
+constexpr int FEW_QUERIES = 16;
+// Tiles that fill the registers: queries by four cells, and queries by vectors of columns.
+constexpr int DOT_QUERIES = LANES == 16 ? 6 : 3;
+constexpr int SUM_QUERIES = 6, SUM_VECTORS = LANES == 16 ? 4 : 2;
 constexpr int16_t HALF_MINUS_INFINITY = int16_t(0xfc00);
 
 void visible(const uint16_t* mask, int64_t columns, uint32_t* bits) {
@@ -23,101 +26,173 @@ void visible(const uint16_t* mask, int64_t columns, uint32_t* bits) {
     for (int i = 0; i < columns; i++) *bits |= uint32_t(int16_t(mask[i]) != HALF_MINUS_INFINITY) << i;
 }
 
-// LANES of a head's elements in one cell.
-template <ggml::Type TYPE>
-INLINE Floats elements(const uint8_t* head, int first) {
-    if (TYPE == ggml::Type::F16) return load_halves(head + 2 * first);
-    const uint8_t* block = head + first / 32 * 34;  // Q8_0: a scale, and 32 signed bytes
-    return to_floats(load_bytes(block + 2 + first % 32)) * _cvtsh_ss(load<uint16_t>(block));
-}
-
-// The addresses of a block's cells. A short block repeats its last cell, which the mask hides.
-struct BlockCells {
-    const uint8_t* at[BLOCK_CELLS];
-
-    BlockCells(const Cache& cache, const int32_t* cells, int count) {
-        for (int i = 0; i < BLOCK_CELLS; i++)
-            at[i] = cache.data + cells[std::min(i, count - 1)] * cache.cell_stride;
-    }
-};
-
-template <ggml::Type TYPE>
-void transpose_keys(const BlockCells& cells, int count, size_t offset, int size, float* tile) {
-    for (int cell = 0; cell < count; cell += LANES)
-        for (int first = 0; first < size; first += LANES) {
-            Floats square[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++) square[i] = elements<TYPE>(cells.at[cell + i] + offset, first);
-            transpose(square);
-            UNROLLED for (int i = 0; i < LANES; i++) store(tile + (first + i) * BLOCK_CELLS + cell, square[i]);
-        }
-}
-
-template <ggml::Type TYPE>
-void convert_values(const BlockCells& cells, int count, size_t offset, int size, float* tile) {
-    for (int cell = 0; cell < count; cell++)
-        for (int first = 0; first < size; first += LANES)
-            store(tile + cell * size + first, elements<TYPE>(cells.at[cell] + offset, first));
-}
-
 // Walks the next block's cells in the order of their addresses, a few cache lines at a time. A
 // head's part of a cell is too short for the CPU's own prefetcher.
-struct CellPrefetcher {
-    const Cache& cache;
-    const int32_t *cell, *end;
-    size_t cell_bytes, done = 0;
+class CellPrefetcher {
+public:
+    CellPrefetcher(const Cache& cache, int heads, const int32_t* cells, const int32_t* end)
+        : cache(&cache), cell_bytes(heads * cache.head_stride), cell(cells), end(end) {}
 
     INLINE void fetch(int lines) {
-        for (; lines > 0 && cell < end; lines--) {
-            _mm_prefetch(reinterpret_cast<const char*>(cache.data + *cell * cache.cell_stride + done), _MM_HINT_T1);
-            if ((done += CACHE_LINE) >= cell_bytes) done = 0, cell++;
+        for (; lines > 0; lines--, next += CACHE_LINE) {
+            if (next >= cell_end) {
+                if (cell == end) return;
+                next = uintptr_t(cache->data) + *cell++ * cache->cell_stride;
+                cell_end = next + cell_bytes;
+                next -= next % CACHE_LINE;
+            }
+            _mm_prefetch(reinterpret_cast<const char*>(next), _MM_HINT_T1);
         }
+    }
+
+private:
+    const Cache* cache;
+    size_t cell_bytes;
+    const int32_t *cell, *end;
+    uintptr_t next = 0, cell_end = 0;
+};
+
+// The keys or the values of a block of cells.
+struct CacheBlock {
+    const Cache& cache;
+    const int count;
+    // Where each cell starts. A short block repeats its last one, which the mask hides.
+    const uint8_t* cells[BLOCK_CELLS];
+    CellPrefetcher ahead;
+
+    CacheBlock(const Cache& cache, const AttentionTask& task, int first)
+        : cache(cache), count(std::min(task.cell_count - first, BLOCK_CELLS)),
+          ahead(cache, task.heads, task.cells + first + count,
+                task.cells + std::min(task.cell_count, first + 2 * BLOCK_CELLS)) {
+        for (int i = 0; i < BLOCK_CELLS; i++)
+            cells[i] = cache.data + task.cells[first + std::min(i, count - 1)] * cache.cell_stride;
+    }
+
+    // How many cache lines to prefetch in each of so many steps through one head's cell.
+    int lines(int steps) const { return divide_up(cache.head_stride, CACHE_LINE * steps); }
+};
+
+// The two kinds of matrix that the tiles read. `at` gives LANES columns of a row.
+template <ggml::Type TYPE>
+struct CachedHead {
+    const uint8_t* const* cells;
+    size_t offset;
+
+    INLINE Floats at(int cell, unsigned column) const {
+        const uint8_t* head = cells[cell] + offset;
+        if (TYPE == ggml::Type::F16) return load_halves(head + 2 * column);
+        const uint8_t* block = head + column / 32 * 34;  // Q8_0: a scale, and 32 signed bytes
+        return to_floats(load_bytes(block + 2 + column % 32)) * _cvtsh_ss(load<uint16_t>(block));
     }
 };
 
-// out[query][column] (+)= sum over i of left[query][i] * right[i][column]
-struct SmallProduct {
-    const float* left;
-    int left_stride;
-    const float* right;
-    float* out;
-    int stride;  // of `right` and `out`
-    int depth;
-    bool accumulates;
+struct FloatMatrix {
+    float* data;
+    size_t stride;
 
-    template <int QUERIES, int VECTORS>
-    void tile(int query, int column, CellPrefetcher& ahead, int lines) const {
-        Floats sums[QUERIES][VECTORS];
-        float* to = out + query * stride + column;
-        UNROLLED for (int q = 0; q < QUERIES; q++)
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                sums[q][v] = accumulates ? load<Floats>(to + q * stride + v * LANES) : Floats{};
-        const float *factors = left + query * left_stride, *from = right + column;
-        for (int i = 0; i < depth; i++, from += stride) {
-            ahead.fetch(lines);
-            Floats row[VECTORS];
-            UNROLLED for (int v = 0; v < VECTORS; v++) row[v] = load<Floats>(from + v * LANES);
-            UNROLLED for (int q = 0; q < QUERIES; q++) {
-                const Floats factor = splat(factors[q * left_stride + i]);
-                UNROLLED for (int v = 0; v < VECTORS; v++) sums[q][v] = fma(factor, row[v], sums[q][v]);
-            }
-        }
-        UNROLLED for (int q = 0; q < QUERIES; q++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) store(to + q * stride + v * LANES, sums[q][v]);
-    }
-
-    void run(int queries, int columns, CellPrefetcher& ahead) const {
-        const int tiles = divide_up(queries, QUERY_TILE);
-        for (int column = 0; column < columns; column += COLUMN_VECTORS * LANES)
-            for (int i = 0; i < tiles; i++) {
-                const Range own = Range{0, queries}.part(i, tiles);
-                with_count<QUERY_TILE>(own.size(), [&](auto count) {
-                    with_count<COLUMN_VECTORS>((columns - column) / LANES, [&](auto vectors) {
-                        tile<decltype(count)::value, vectors.value>(own.begin, column, ahead, tiles == 1 ? 2 : i < 2);
-                    });
-                });
-            }
-    }
+    INLINE float* row(int index) const { return data + index * stride; }
+    INLINE Floats at(int index, int column) const { return load<Floats>(row(index) + column); }
+    FloatMatrix from(int index) const { return {row(index), stride}; }
 };
+
+// Calls call(first, Count<n>) for nearly equal tiles of up to MOST queries.
+template <int MOST, class Call>
+INLINE void for_query_tiles(int queries, Call call) {
+    for (int first = 0, tiles = divide_up(queries, MOST); tiles; tiles--) {
+        const int count = unsigned(queries - first) / tiles;
+        with_count<MOST>(count, [&](auto constant) { call(first, constant); });
+        first += count;
+    }
+}
+
+// scores[query][cell] = queries[query] . keys[cell]
+template <int QUERIES, class Keys>
+void dot_tile(FloatMatrix queries, Keys keys, int cells, FloatMatrix scores, CellPrefetcher& prefetcher, int lines) {
+    CellPrefetcher ahead = prefetcher;
+    for (int first = 0; first < cells; first += LANES) {
+        Floats partial[QUERIES][LANES / 4];
+        _Pragma("GCC unroll 1") for (int four = 0; four < LANES / 4; four++) {
+            ahead.fetch(4 * lines);
+            Floats sums[QUERIES][4] = {};
+            for (size_t column = 0; column < queries.stride; column += LANES)
+                UNROLLED for (int i = 0; i < 4; i++) {
+                    const Floats key = keys.at(first + 4 * four + i, column);
+                    UNROLLED for (int q = 0; q < QUERIES; q++) sums[q][i] = fma(queries.at(q, column), key, sums[q][i]);
+                }
+            UNROLLED for (int q = 0; q < QUERIES; q++) partial[q][four] = sum_within_parts(sums[q]);
+        }
+        UNROLLED for (int q = 0; q < QUERIES; q++) store(scores.row(q) + first, sum_across_parts(partial[q]));
+    }
+    prefetcher = ahead;
+}
+
+// out[query][column] += the sum over i below `depth` of left[query][i] * right[i][column]
+template <int QUERIES, int VECTORS, class Right>
+void sum_tile(FloatMatrix left, Right right, int depth, FloatMatrix out, int column,
+              CellPrefetcher& prefetcher, int lines) {
+    CellPrefetcher ahead = prefetcher;
+    Floats sums[QUERIES][VECTORS];
+    UNROLLED for (int q = 0; q < QUERIES; q++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) sums[q][v] = out.at(q, column + v * LANES);
+    for (int i = 0; i < depth; i++) {
+        ahead.fetch(lines);
+        Floats row[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) row[v] = right.at(i, column + v * LANES);
+        UNROLLED for (int q = 0; q < QUERIES; q++) {
+            const Floats factor = splat(left.row(q)[i]);
+            UNROLLED for (int v = 0; v < VECTORS; v++) sums[q][v] = fma(factor, row[v], sums[q][v]);
+        }
+    }
+    UNROLLED for (int q = 0; q < QUERIES; q++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) store(out.row(q) + column + v * LANES, sums[q][v]);
+    prefetcher = ahead;
+}
+
+template <class Right>
+void add_product(FloatMatrix left, int queries, Right right, int depth, int columns, FloatMatrix out, CacheBlock& block) {
+    constexpr int WIDTH = SUM_VECTORS * LANES;
+    const int lines = block.lines(divide_up(queries, SUM_QUERIES) * divide_up(columns, WIDTH));
+    for (int column = 0; column < columns; column += WIDTH)
+        for_query_tiles<SUM_QUERIES>(queries, [&](int first, auto count) {
+            with_count<SUM_VECTORS>((columns - column) / LANES, [&](auto vectors) {
+                sum_tile<decltype(count)::value, vectors.value>(left.from(first), right, depth, out.from(first),
+                                                                column, block.ahead, lines);
+            });
+        });
+}
+
+template <ggml::Type TYPE>
+void score(FloatMatrix queries, int count, CacheBlock& block, int head, FloatMatrix scores, float* scratch) {
+    const CachedHead<TYPE> keys{block.cells, head * block.cache.head_stride};
+    if (count <= FEW_QUERIES) {
+        const int lines = block.lines(divide_up(count, DOT_QUERIES));
+        return for_query_tiles<DOT_QUERIES>(count, [&](int first, auto tile) {
+            dot_tile<tile.value>(queries.from(first), keys, block.count, scores.from(first), block.ahead, lines);
+        });
+    }
+    // With a cell in each lane, no sums across lanes are needed.
+    const FloatMatrix transposed{scratch, BLOCK_CELLS};
+    for (int cell = 0; cell < block.count; cell += LANES)
+        for (int column = 0; column < block.cache.head_size; column += LANES) {
+            Floats square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) square[i] = keys.at(cell + i, column);
+            transpose(square);
+            UNROLLED for (int i = 0; i < LANES; i++) store(transposed.row(column + i) + cell, square[i]);
+        }
+    std::fill_n(scores.data, count * BLOCK_CELLS, 0.0f);
+    add_product(queries, count, transposed, block.cache.head_size, round_up(block.count, LANES), scores, block);
+}
+
+template <ggml::Type TYPE>
+void add_values(FloatMatrix weights, int count, CacheBlock& block, int head, FloatMatrix sums, float* scratch) {
+    const CachedHead<TYPE> values{block.cells, head * block.cache.head_stride};
+    const int size = block.cache.head_size;
+    if (count <= FEW_QUERIES) return add_product(weights, count, values, block.count, size, sums, block);
+    const FloatMatrix converted{scratch, size_t(size)};
+    for (int cell = 0; cell < block.count; cell++)
+        for (int column = 0; column < size; column += LANES) store(converted.row(cell) + column, values.at(cell, column));
+    add_product(weights, count, converted, block.count, size, sums, block);
+}
 
 void gather_mask(const uint16_t* mask, const int32_t* columns, int count, float* out) {
     uint16_t gathered[BLOCK_CELLS];
@@ -163,38 +238,26 @@ INLINE void weigh(float* scores, const float* mask, float softcap, Softmax& soft
 
 void attend(const AttentionTask& task) {
     using ggml::Type;
-    const Cache &keys = task.keys, &values = task.values;
-    const auto read_keys = keys.type == Type::F16 ? transpose_keys<Type::F16> : transpose_keys<Type::Q8_0>;
-    const auto read_values = values.type == Type::F16 ? convert_values<Type::F16> : convert_values<Type::Q8_0>;
-    const int queries = task.tokens * task.group;
-    float* masks = task.scratch;
-    float* scores = masks + task.tokens * BLOCK_CELLS;
-    float* tile = scores + queries * BLOCK_CELLS;
+    const auto score_keys = task.keys.type == Type::F16 ? score<Type::F16> : score<Type::Q8_0>;
+    const auto sum_values = task.values.type == Type::F16 ? add_values<Type::F16> : add_values<Type::Q8_0>;
+    const int count = task.tokens * task.group;
+    const FloatMatrix queries{task.queries, size_t(task.keys.head_size)};
+    const FloatMatrix sums{task.sums, size_t(task.values.head_size)};
+    const FloatMatrix masks{task.scratch, BLOCK_CELLS}, scores = masks.from(task.tokens);
+    float* scratch = scores.row(count);
 
     for (int first = 0; first < task.cell_count; first += BLOCK_CELLS) {
-        const int count = std::min(task.cell_count - first, BLOCK_CELLS);
-        const int32_t* cells = task.cells + first;
-        const int32_t* next_end = cells + std::min(task.cell_count - first, 2 * BLOCK_CELLS);
-        CellPrefetcher next_keys{keys, cells + count, next_end, task.heads * keys.head_stride};
-        CellPrefetcher next_values{values, cells + count, next_end, task.heads * values.head_stride};
-        const BlockCells key_cells(keys, cells, count), value_cells(values, cells, count);
+        CacheBlock keys(task.keys, task, first), values(task.values, task, first);
         for (int token = 0; token < task.tokens; token++)
-            gather_mask(task.masks[token], task.columns + first, count, masks + token * BLOCK_CELLS);
-
+            gather_mask(task.masks[token], task.columns + first, keys.count, masks.row(token));
         for (int head = 0; head < task.heads; head++) {
-            float* sums = task.sums + head * queries * values.head_size;
-            read_keys(key_cells, count, head * keys.head_stride, keys.head_size, tile);
-            SmallProduct{task.queries + head * queries * keys.head_size, keys.head_size, tile, scores,
-                         BLOCK_CELLS, keys.head_size, false}
-                .run(queries, round_up(count, LANES), next_keys);
+            const int base = head * count;
+            score_keys(queries.from(base), count, keys, head, scores, scratch);
             for (int token = 0, query = 0; token < task.tokens; token++)
                 for (int i = 0; i < task.group; i++, query++)
-                    weigh(scores + query * BLOCK_CELLS, masks + token * BLOCK_CELLS, task.softcap,
-                          task.softmax[head * queries + query], sums + query * values.head_size,
-                          values.head_size);
-            read_values(value_cells, count, head * values.head_stride, values.head_size, tile);
-            SmallProduct{scores, BLOCK_CELLS, tile, sums, values.head_size, count, true}
-                .run(queries, values.head_size, next_values);
+                    weigh(scores.row(query), masks.row(token), task.softcap, task.softmax[base + query],
+                          sums.row(base + query), sums.stride);
+            sum_values(scores, count, values, head, sums.from(base), scratch);
         }
     }
 }

@@ -180,6 +180,20 @@ INLINE void transpose(Floats (&rows)[LANES]) {
     if constexpr (LANES == 16) exchange_parts<8>(rows);
 }
 
+// Two steps that sum the lanes of each of LANES vectors into one lane each. The first takes four
+// vectors, and leaves their partial sums in every 128-bit part. The second takes its results.
+INLINE Floats sum_within_parts(const Floats (&four)[4]) {
+    const Floats a = SIMD(unpacklo_ps)(four[0], four[1]) + SIMD(unpackhi_ps)(four[0], four[1]);
+    const Floats b = SIMD(unpacklo_ps)(four[2], four[3]) + SIMD(unpackhi_ps)(four[2], four[3]);
+    return SIMD(shuffle_ps)(a, b, 0x44) + SIMD(shuffle_ps)(a, b, 0xee);
+}
+
+INLINE Floats sum_across_parts(const Floats* partial) {
+    const auto pairs = [](Floats a, Floats b) { return even_parts(a, b) + odd_parts(a, b); };
+    const Floats first = pairs(partial[0], partial[1]);
+    return LANES == 8 ? first : pairs(first, pairs(partial[2], partial[3]));
+}
+
 // For x up to 80. Below -60 it gives 0, which keeps slow subnormal numbers out of the sums.
 INLINE Floats exp(Floats x) {
     const Ints power = nearest(x * 1.44269504f);
