@@ -41,8 +41,8 @@ class _Kept(msgspec.Struct, frozen=True):
 
 
 def measure(model: Model, row_counts: Sequence[int], clock: Clock) -> dict[int, float]:
-    """Seconds by rows, on an empty model. Sizes take turns and each keeps its median, so a busy
-    moment on the host does not bend the curve."""
+    """Seconds by rows, on an empty model. Sizes take turns, and each keeps the mean of its quicker
+    half, since a busy moment on the host only ever adds time."""
     _time_pass(model, 1, clock)  # the first pass also pages the weights in
     start = clock()
     times: dict[int, list[float]] = {}
@@ -55,7 +55,10 @@ def measure(model: Model, row_counts: Sequence[int], clock: Clock) -> dict[int, 
             break
         for rows, samples in times.items():
             samples.append(_time_pass(model, rows, clock))
-    return {rows: statistics.median(samples) for rows, samples in times.items()}
+    return {
+        rows: statistics.fmean(sorted(samples)[: (len(samples) + 1) // 2])
+        for rows, samples in times.items()
+    }
 
 
 def calibrate(

@@ -32,6 +32,14 @@ _FORGETTING = 0.001
 # An error counts up to this share of the expected time, so a stall does little.
 _LARGEST_ERROR = 0.3
 _HOPE = 0.3  # in standard deviations
+# A noisy host can leave a row count priced too high, and one that the planner then avoids is never
+# corrected. So each is offered at a discount, which grows with the host's noise and with the root
+# of its age: the passes since one of its size last took as long as expected. The dearer it really
+# is, the less often it is tried in vain. At this age, which start-up's measurements begin with, the
+# discount equals the mean error of a pass.
+_STALE_AGE = 400
+_LARGEST_DISCOUNT = 0.4
+_NOISE_TRACKING = 0.02
 
 # The unknowns after the knots.
 _ATTENDED, _CONTEXT, _SAVING, _SPEED = range(-4, 0)
@@ -78,6 +86,8 @@ class CostCurve:
         self._returning_doubt = _FORGETTING * self._doubt
         self._returning_doubt[_SPEED, _SPEED] = _SPEED_DRIFT**2
         self._speed = 1.0
+        self._ages = np.full(len(rows), float(_STALE_AGE))
+        self._noise = 0.0
 
     @cached_property
     def by_rows(self) -> Seconds:
@@ -88,7 +98,9 @@ class CostCurve:
     def hopeful_by_rows(self) -> Seconds:
         """To plan with. A row count that was measured too high would otherwise never be tried, and
         so never be corrected. It may fall: a whole tile can be quicker than part of one."""
-        return self._through((self._state - _HOPE * np.sqrt(self._doubt.diagonal()))[:_ATTENDED])
+        knots = (self._state - _HOPE * np.sqrt(self._doubt.diagonal()))[:_ATTENDED]
+        discounts = np.minimum(self._noise * np.sqrt(self._ages / _STALE_AGE), _LARGEST_DISCOUNT)
+        return self._through(knots * (1 - discounts))
 
     @property
     def per_attended_cell(self) -> float:
@@ -138,6 +150,10 @@ class CostCurve:
         expected = weights[_SPEED] = float(weights @ self._state)
         bound = _LARGEST_ERROR * expected
         error = min(max(seconds / self._speed - expected, -bound), bound)
+        self._noise += _NOISE_TRACKING * (abs(error) / expected - self._noise)
+        self._ages += 1
+        if error > -_PASS_NOISE / 2 * expected:
+            self._ages *= 1 - weights[:_ATTENDED]
 
         self._doubt *= 1 - _FORGETTING
         self._doubt += self._returning_doubt

@@ -52,6 +52,24 @@ def test_the_cost_of_context_and_of_a_new_shape_is_learned_from_noisy_passes():
     assert curve.reshaping == pytest.approx(0.2, rel=0.2)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_noisy_host_that_made_long_drafts_look_dear_does_not_keep_them_short(seed):
+    def true_seconds(rows):
+        return 1 + 0.05 * rows
+
+    def tokens(rows):
+        return (1 - 0.85**rows) / 0.15
+
+    counts, rng = range(1, 9), random.Random(seed)
+    curve = CostCurve({n: true_seconds(n) * (1 if n <= 3 else 1.8) for n in counts}, max_rows=8)
+    chosen = []
+    for _ in range(600):
+        chosen.append(max(counts, key=lambda n: tokens(n) / curve.hopeful_by_rows[n]))
+        curve.observe(Load(chosen[-1]), true_seconds(chosen[-1]) * rng.lognormvariate(0, 0.15))
+    assert chosen[0] == 3
+    assert sum(rows >= 6 for rows in chosen[-200:]) > 180
+
+
 def test_a_count_that_is_never_seen_gets_the_benefit_of_the_doubt():
     curve = CostCurve({1: 1.0, 2: 2.0, 3: 3.0, 4: 4.0}, max_rows=4)
     for rows in [1, 2, 4] * 100:
