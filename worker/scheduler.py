@@ -8,19 +8,20 @@ from worker.slot import Slot
 
 # A step that reads prompts beside running streams takes as long as this many plain steps at the
 # prompt's context. Their readers feel it as a pause.
-_PROMPT_STEPS = 7
+_PROMPT_STEPS = 5
 # Rows of a chunk share the reading of each cell, so a lone row pays at least this many times what
 # they do. That stands in for a worker that has yet to decode after a long text.
 _LONE_ROW_FACTOR = 3
 _PAUSE_STEPS = 4  # for the draft model's reading, and for a prompt that is read alone
-# With no stream to disturb, only a cancel or a new request waits for the step to end.
-_LONE_PROMPT_SECONDS = 1.0
-# Matrix kernels work in tiles of rows, and a tile that is partly filled costs a whole one.
+# With no stream to disturb, only a cancel or a new request waits for the step to end. A step is
+# one to two times as long as this.
+_LONE_PROMPT_SECONDS = 0.5
+# Matrix kernels work in tiles of rows, and a tile that is partly filled may cost a whole one.
 _ROW_TILE = 4
-# On a CPU, attention is quickest in tiles of this many rows. A step that disturbs no stream is
-# stretched to whole such tiles, if one takes no longer than this.
-_ATTENTION_TILE = 64
-_STRETCHED_SECONDS = 2.5
+# Below this many rows, prefill on a CPU is markedly slower. A step that disturbs no stream is
+# stretched to them, if they take no longer than this.
+_EFFICIENT_ROWS = 64
+_STRETCHED_SECONDS = 2.0
 # Short prompts go first, but the oldest gets a step after so many with no row.
 _MOST_STEPS_PASSED_OVER = 3
 
@@ -57,13 +58,12 @@ def step_rows(reading: Sequence[Slot], decoding: Sequence[Slot], pool: KvPool) -
         rows = max(rows + _ROW_TILE // 2, len(decoding) + _ROW_TILE) // _ROW_TILE * _ROW_TILE
         return min(rows, costs.max_rows)
     rows = costs.rows_within(max(pause_seconds(costs, 1), _LONE_PROMPT_SECONDS), context)
-    is_stretched = pool.costs.seconds(_ATTENTION_TILE) <= _STRETCHED_SECONDS
-    tile = _ATTENTION_TILE if is_stretched else 2 * _ROW_TILE
-    rows = min(max(rows + -rows % tile, tile), costs.max_rows)
-    if is_stretched and rows % tile == 0 and reading[0].readable > rows:
-        # The odd rows go first, where there is least to attend to.
-        rows -= -sum(slot.readable for slot in reading) % tile
-    return rows
+    is_stretched = pool.costs.seconds(_EFFICIENT_ROWS) <= _STRETCHED_SECONDS
+    rows = min(max(rows, _EFFICIENT_ROWS if is_stretched else 2 * _ROW_TILE), costs.max_rows)
+    # A prompt's chunks are equal, since a short last one would cost a whole read of the weights.
+    readable = max(reading[0].readable, rows)
+    chunks = max(readable // rows, -(-readable // costs.max_rows))
+    return -(-readable // chunks)
 
 
 def prompt_chunks(reading: Sequence[Slot], rows: int) -> dict[Slot, int]:

@@ -9,10 +9,10 @@ def chunks(rig):
     return [sum(len(span.tokens) for span in spans) for spans in rig.target.passes]
 
 
-def test_a_lone_prompt_is_read_in_whole_attention_tiles_with_the_odd_rows_first():
+def test_a_lone_prompt_is_read_in_equal_chunks_of_64_rows_or_more():
     rig = Rig()
     rig.run(job(prompt=b"x" * 150, max_tokens=1))
-    assert chunks(rig) == [22, 64, 64]
+    assert chunks(rig) == [75, 75]
 
 
 def test_a_slow_model_keeps_its_steps_short_instead():
