@@ -20,7 +20,8 @@ test: .venv/dev.installed redis
 test-sanitized: .venv/dev.installed
 	$(BIN)/python worker/kernels/build.py -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys tests/worker/kernels $(ARGS); \
+	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys tests/worker/kernels/test_products.py \
+	    tests/worker/kernels/test_attention.py $(ARGS); \
 	    status=$$?; $(BIN)/python worker/kernels/build.py; exit $$status
 
 dist: .venv/dev.installed

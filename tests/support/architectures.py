@@ -30,6 +30,15 @@ def _llama(writer, layers, head):
     return [_attention(head) | _FEED_FORWARD] * layers
 
 
+def _experts(writer, layers, head):
+    writer.add_head_count_kv(_KV_HEADS)
+    writer.add_expert_count(4)
+    writer.add_expert_used_count(2)
+    experts = {f"ffn_{part}_exps.weight": (4, _WIDTH, _WIDTH) for part in ("gate", "up", "down")}
+    router = {"ffn_norm.weight": (_WIDTH,), "ffn_gate_inp.weight": (4, _WIDTH)}
+    return [_attention(head) | router | experts] * layers
+
+
 def _gemma3(writer, layers, head):
     writer.add_head_count_kv(_KV_HEADS)
     writer.add_sliding_window(WINDOW)
@@ -76,11 +85,13 @@ KINDS = {
     "recurrent": ("mamba", _mamba),
     "hybrid": ("lfm2", _lfm2),
 }
+# Its memory is that of the first kind.
+WITH_EXPERTS = KINDS | {"experts": ("llama", _experts)}
 
 
 def write_gguf(path, kind, tokenizer_from, *, layers=2, head=16, yarn=None):
     """The tokenizer is that of another GGUF, whose vocabulary has `TOKENS` ids or more."""
-    architecture, describe = KINDS[kind]
+    architecture, describe = WITH_EXPERTS[kind]
     writer = gguf.GGUFWriter(path, architecture)
     fields = gguf.GGUFReader(tokenizer_from).fields
     for name, field in fields.items():

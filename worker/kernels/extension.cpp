@@ -25,8 +25,9 @@ namespace paceline {
 namespace {
 
 constexpr size_t HUGE_PAGE = 2 << 20;
-// Weights are repacked in pieces of about this size.
-constexpr size_t PIECE_BYTES = 4 << 20;
+// Weights are repacked in pieces of about the first size. A buffer's memory is touched in stretches
+// of the second, by all threads, since clearing new pages takes longer than the repacking does.
+constexpr size_t PIECE_BYTES = 1 << 20, STRETCH_BYTES = 32 << 20;
 
 extern ggml::BufferType buffer_type;
 
@@ -58,31 +59,47 @@ void release(const uint8_t* from, size_t size) {
     if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
 }
 
-void set_tensor(ggml::Buffer*, ggml::Tensor* weights, const void* data, size_t offset, size_t size) {
+template <class Work>
+void in_parallel(Range indices, Work work) {
+    int64_t taken = indices.begin;
+    const auto take = [&] {
+        for (int64_t index; (index = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < indices.end;) work(index);
+    };
+    std::vector<std::thread> helpers;
+    try {
+        for (int64_t i = 1; i < std::min<int64_t>(loading.threads, indices.size()); i++) helpers.emplace_back(take);
+    } catch (const std::system_error&) {  // the threads that did start do all the work
+    }
+    take();
+    for (std::thread& helper : helpers) helper.join();
+}
+
+// Touches the stretches that begin within a tensor.
+void touch_ahead(const ggml::Buffer& buffer, const ggml::Tensor& weights) {
+    auto* base = static_cast<volatile uint8_t*>(buffer.context);
+    const int64_t offset = weights.data - base;
+    const auto page_after = [&](int64_t at) {
+        return divide_up(std::min<int64_t>(round_up(at, STRETCH_BYTES), buffer.size), HUGE_PAGE);
+    };
+    in_parallel({page_after(offset), page_after(offset + repacked_size(nullptr, &weights))},
+                [&](int64_t page) { __atomic_fetch_or(base + page * HUGE_PAGE, 0, __ATOMIC_RELAXED); });
+}
+
+void set_tensor(ggml::Buffer* buffer, ggml::Tensor* weights, const void* data, size_t offset, size_t size) {
     const BlockLayout& layout = *layout_of(weights->type);
     const int64_t rows = row_count(*weights), panels = divide_up(rows, PANEL_ROWS);
     const size_t panel_bytes = layout.panel_bytes(weights->ne[0]);
     if (offset || size != rows * weights->nb[1]) abort();  // llama.cpp sets whole tensors
+    touch_ahead(*buffer, *weights);
     const auto* file = static_cast<const uint8_t*>(data);
     const int64_t pieces = std::min(divide_up(size, PIECE_BYTES), panels);
-    int64_t taken = 0;
-    const auto work = [&] {
-        for (int64_t index; (index = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < pieces;) {
-            const Range piece = Range{0, panels}.part(index, pieces);
-            for (int64_t i = piece.begin; i < piece.end; i++)
-                repack_panel(layout, file + i * panel_bytes, std::min<int64_t>(rows - i * PANEL_ROWS, PANEL_ROWS),
-                             weights->ne[0] / layout.weights, weights->data + i * panel_bytes);
-            const size_t begin = piece.begin * panel_bytes;
-            if (loading.is_mapped) release(file + begin, std::min(piece.end * panel_bytes, size) - begin);
-        }
-    };
-    std::vector<std::thread> helpers;
-    try {
-        for (int64_t i = 1; i < std::min<int64_t>(loading.threads, pieces); i++) helpers.emplace_back(work);
-    } catch (const std::system_error&) {  // the threads that did start do all the work
-    }
-    work();
-    for (std::thread& helper : helpers) helper.join();
+    in_parallel({0, pieces}, [&](int64_t index) {
+        const Range piece = Range{0, panels}.part(index, pieces);
+        for (int64_t i = piece.begin; i < piece.end; i++)
+            repack_panel(layout, file + i * panel_bytes, std::min<int64_t>(rows - i * PANEL_ROWS, PANEL_ROWS),
+                         weights->ne[0] / layout.weights, weights->data + i * panel_bytes);
+    });
+    if (loading.is_mapped) release(file, size);
 }
 
 ggml::Buffer* allocate(ggml::BufferType* type, size_t size) {

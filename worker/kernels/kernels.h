@@ -83,7 +83,7 @@ struct AttentionTask {
     const int32_t* cells;          // in the cache, for each of those columns
     int cell_count;
     float softcap;         // 0 for none
-    const float* queries;  // already scaled
+    float* queries;        // already scaled
     Softmax* softmax;
     float* sums;
     float* scratch;  // of `attention_scratch_floats`

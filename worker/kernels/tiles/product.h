@@ -15,21 +15,9 @@ namespace {
 
 // A tile is so many vectors of rows by up to so many tokens, which fills the registers.
 constexpr int TILE_VECTORS = 2;
-#ifndef VT
-#define VT 5
-#endif
-#ifndef PT
-#define PT 4
-#endif
-#ifndef PD
-#define PD 4096
-#endif
-#ifndef PH
-#define PH _MM_HINT_T1
-#endif
 template <class Format>
-constexpr int TILE_TOKENS = LANES == 16 ? (Format::GROUPS == 1 ? 8 : 6) : HAS_VNNI ? VT : PT;
-constexpr int PREFETCH_BYTES = PD;
+constexpr int TILE_TOKENS = LANES == 16 ? (Format::GROUPS == 1 ? 8 : 6) : HAS_VNNI ? 5 : 4;
+constexpr int PREFETCH_BYTES = 4096;
 
 // One token's activations for one block. A TokenGroup has them by block, and then by token.
 template <class Format>
@@ -79,7 +67,7 @@ struct Prefetcher {
 
     INLINE void fetch(int count) {
         UNROLLED for (int i = 0; i < count; i++, next += stride)
-            _mm_prefetch(reinterpret_cast<const char*>(next), PH);
+            _mm_prefetch(reinterpret_cast<const char*>(next), _MM_HINT_T1);
     }
 };
 

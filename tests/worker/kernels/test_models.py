@@ -1,0 +1,123 @@
+"""Whole models on the kernels, and what happens without them."""
+
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from contextlib import closing
+
+import numpy as np
+import psutil
+import pytest
+
+from benchmarks.kernels.quality import divergence, log_probabilities
+from common.gguf_header import GgufHeader
+from common.vocabulary import Vocabulary
+from tests.conftest import SMALL, pull_model
+from tests.support.architectures import WITH_EXPERTS, write_gguf
+from tests.support.checkpoints import model_config
+from tests.support.processes import ROOT, Server, environment, run_paceline
+from tests.support.requests import Stream, chat
+from worker.config import Caching, Placement, WorkerConfig
+from worker.kernels import build
+from worker.llama.footprint import Footprints
+from worker.llama.model import LlamaModel
+from worker.llama.quantize import quantize
+from worker.plan import MIB, MemoryPlanner
+
+
+@pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
+def test_a_real_model_differs_from_llama_cpp_about_as_it_does_from_itself(kernels, quant):
+    path = pull_model(f"{SMALL}:{quant}")
+    text = (ROOT / "LICENSE").read_text()
+    tokens = Vocabulary(GgufHeader.read(path)).tokenize(text, parse_control=False)[:128]
+    config = model_config(path)
+    stock = log_probabilities(config, None, tokens, 128)
+    own_difference = divergence(stock, log_probabilities(config, None, tokens, 1))
+    for name in kernels.instruction_sets:
+        ours = log_probabilities(config, name, tokens, 9)
+        assert 0 < divergence(stock, ours) < 2 * own_difference
+
+
+@pytest.mark.parametrize("kind", WITH_EXPERTS)
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_other_architectures_agree_with_llama_cpp(kernels, tiny_model, tmp_path, kind, cache):
+    quantize(write_gguf(tmp_path / "f32", kind, tiny_model, head=32), tmp_path / "q8", "Q8_0")
+    config = model_config(tmp_path / "q8", key_type=cache, value_type=cache)
+    tokens = np.random.default_rng(0).integers(200, size=70).tolist()
+    stock = log_probabilities(config, None, tokens, 7)
+    assert (
+        0
+        < divergence(stock, log_probabilities(config, kernels.instruction_sets[0], tokens, 7))
+        < 0.02
+    )
+
+
+def resident_bytes(path):
+    return sum(each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_the_file_does_not_stay_resident_beside_repacked_weights(small_model, tmp_path, is_locked):
+    path = shutil.copy(small_model, tmp_path / "own.gguf")  # no other test has this one mapped
+    with closing(LlamaModel(model_config(path, placement=Placement(is_locked=is_locked)))):
+        assert resident_bytes(path) < 0.3 * path.stat().st_size
+    with closing(LlamaModel(model_config(path, placement=Placement(repacks=False)))):
+        assert resident_bytes(path) > 0.9 * path.stat().st_size
+
+
+def repacked_mib(plan):
+    (target,) = (line.split() for line in plan.splitlines() if " target " in line)
+    return float(target[-4])
+
+
+def test_the_plan_names_the_kernels_and_counts_their_memory(kernels, small_model):
+    plan = run_paceline("plan", "-m", small_model).stdout
+    assert f"CPU kernels: Paceline's, for {kernels.instruction_sets[0]}\n" in plan
+    assert repacked_mib(plan) == pytest.approx(small_model.stat().st_size / MIB, rel=0.03)
+    plan = run_paceline("plan", "-m", small_model, "--no-repack").stdout
+    assert "CPU kernels: llama.cpp's, with no repacking (--no-repack)\n" in plan
+    assert repacked_mib(plan) == 0
+
+
+def test_workers_share_mapped_weights_where_repacked_ones_would_not_fit(small_model):
+    config = WorkerConfig(
+        model_name="m",
+        target=model_config(small_model),
+        draft=None,
+        drafting=None,
+        caching=Caching(),
+        costs_folder="",
+    )
+    with closing(Footprints()) as footprints:
+        plans = [MemoryPlanner(footprints, {"CPU": 600 * MIB}, n).plan(config) for n in (1, 4)]
+    assert [plan.forgoes_repacking for plan in plans] == [False, True]
+    assert plans[1].unpageable_bytes < 600 * MIB < 4 * plans[0].unpageable_bytes
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"), [(None, "were not built"), (b"damaged", "cannot be loaded: .*")]
+)
+def test_without_the_library_a_server_runs_on_llama_cpp_and_says_so_once(
+    small_model, tmp_path, cleanup, content, reason
+):
+    shutil.copytree(ROOT / "worker", tmp_path / "worker", ignore=shutil.ignore_patterns("*.so"))
+    if content:
+        (tmp_path / build.LIBRARY.relative_to(ROOT)).write_bytes(content)
+    server = Server("up", "-m", small_model, "--speculate", "off", cwd=tmp_path)
+    cleanup.callback(server.close)
+    assert Stream(server, chat(max_tokens=5, ignore_eos=True)).finish().finish_reason == "length"
+    (line,) = re.findall("CPU kernels: .*", server.log)
+    assert re.search(f"llama.cpp's, which are slower; Paceline's {reason}", line)
+
+
+def test_a_package_is_built_without_the_kernels_where_they_do_not_compile(tmp_path):
+    """It is built from the sdist, so the checkout's own library is left alone."""
+    command = [sys.executable, "-m", "build", "--outdir", tmp_path]
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment(CXX="no-such-compiler"), capture_output=True, text=True
+    )
+    assert "kernels are left out: cannot run no-such-compiler" in done.stdout + done.stderr
+    (wheel,) = tmp_path.glob("*-none-any.whl")
+    assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".so")]
