@@ -18,11 +18,11 @@ test: .venv/dev.installed redis
 
 # Python does not link the sanitizers' runtime, or the C++ library whose exceptions they intercept.
 test-sanitized: .venv/dev.installed
-	$(BIN)/python worker/kernels/build.py -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
+	trap '$(BIN)/python worker/kernels/build.py' EXIT; trap 'exit 130' INT TERM; \
+	$(BIN)/python worker/kernels/build.py -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all && \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys tests/worker/kernels/test_products.py \
-	    tests/worker/kernels/test_attention.py $(ARGS); \
-	    status=$$?; $(BIN)/python worker/kernels/build.py; exit $$status
+	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys \
+	    tests/worker/kernels/test_products.py tests/worker/kernels/test_attention.py $(ARGS)
 
 dist: .venv/dev.installed
 	$(BIN)/python -m build
@@ -32,7 +32,7 @@ check: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python worker/kernels/build.py -Werror
+	[ "$$(uname -sm)" != "Linux x86_64" ] || $(BIN)/python worker/kernels/build.py -Werror
 
 setup: .venv/base.installed redis
 

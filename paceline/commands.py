@@ -49,7 +49,7 @@ def up(arguments: Namespace) -> None:
     from paceline.up import Stack
     from paceline.worker_config import worker_config
     from paceline.worker_shares import as_variables, shares
-    from worker.llama.devices import gpus
+    from worker.llama.devices import select
 
     network, settings = _read(GatewaySettings, arguments), _read(WorkerSettings, arguments)
     own, cache = _read(UpSettings, arguments), _read(CacheSettings, arguments).cache
@@ -80,7 +80,10 @@ def up(arguments: Namespace) -> None:
         config = with_best_draft(config, workers, cache)
         variables["PACELINE_MODEL_DRAFT"] = str(config.draft.path) if config.draft else "none"
     # Each worker plans for itself alone, and would find room for its own repacked weights.
-    if workers[1:] and not gpus() and make_plan(config, workers).forgoes_repacking:
+    # With all weights on GPUs there is nothing to decide, and a plan would open those GPUs here.
+    target = config.target
+    is_on_host = target.placement.overrides or not select(target.devices)
+    if workers[1:] and is_on_host and make_plan(config, workers).forgoes_repacking:
         log.warning("repacked weights would not fit %d times, so --no-repack is on", len(workers))
         variables["PACELINE_NO_REPACK"] = "true"
     stack = Stack(listener, redis_url, sharing, variables, drain)

@@ -17,7 +17,7 @@ from worker.config import WorkerConfig
 from worker.host_memory import available_bytes
 from worker.llama import devices, kernels
 from worker.llama.footprint import COMPUTE, COPIED, KV, MAPPED, REPACKED, Footprints
-from worker.plan import MIB, MemoryPlanner, Plan, without_repacking
+from worker.plan import MIB, MemoryPlanner, Plan
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def planned(config: WorkerConfig, settings: WorkerSettings) -> WorkerConfig:
         raise SetupError(shortfall(plan))
     if plan.overfull:
         log.warning("%s; trying all the same", shortfall(plan))
-    return without_repacking(config) if plan.forgoes_repacking else config
+    return plan.config
 
 
 def describe(plan: Plan) -> list[str]:
@@ -69,7 +69,7 @@ def describe(plan: Plan) -> list[str]:
     if plan.forgoes_repacking:
         lines.append("CPU kernels: llama.cpp's, which are slower; repacked weights would not fit")
     else:
-        lines.append(kernels.describe(plan.models["target"].placement))
+        lines.append(kernels.describe(plan.config.target.placement, plan.repacked_bytes))
     workers = "one worker" if plan.workers == 1 else f"{plan.workers} workers"
     for device, size in sorted(plan.needed.items()):
         free = _mib(plan.free[device]) if device in plan.free else "unknown"

@@ -17,7 +17,7 @@ class Placement:
     main_gpu: int = 0
     is_mapped: bool = True
     is_locked: bool = False
-    repacks: bool = True  # weights on the CPU, for the kernels that need it
+    repacks: bool = True  # false for --no-repack
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,11 +32,10 @@ _FORGETTING = 0.001
 # An error counts up to this share of the expected time, so a stall does little.
 _LARGEST_ERROR = 0.3
 _HOPE = 0.3  # in standard deviations
-# A noisy host can leave a row count priced too high, and one that the planner then avoids is never
-# corrected. So each is offered at a discount, which grows with the host's noise and with the root
-# of its age: the passes since one of its size last took as long as expected. The dearer it really
-# is, the less often it is tried in vain. At this age, which start-up's measurements begin with, the
-# discount equals the mean error of a pass.
+# A noisy host can leave a row count priced too high, and if the planner then avoids it, nothing
+# corrects it. So each count is offered at a discount of noise * sqrt(age / _STALE_AGE). The noise
+# is the mean relative error of a pass. The age is the number of passes since one of that size last
+# took as long as expected; start-up's measurements begin stale.
 _STALE_AGE = 400
 _LARGEST_DISCOUNT = 0.4
 _NOISE_TRACKING = 0.02

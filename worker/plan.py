@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from common.errors import SetupError
 from worker.config import ModelConfig, WorkerConfig
 from worker.llama.devices import HOST
@@ -25,6 +27,7 @@ MIB = 2**20
 _SMALL_MICRO_BATCH = 128
 # Left free on each device: for a driver's context and scratch space, or for Python.
 _RESERVE_BYTES = 384 * MIB
+_UNPAGEABLE = [COPIED, REPACKED, KV, COMPUTE]
 
 
 @dataclass(frozen=True)
@@ -37,19 +40,23 @@ class Plan:
     largest_context: int  # 0 if none fits
     context_ceiling: int  # the trained length for each slot: no more is of use to requests
     remedies: list[str]  # flags, each enough by itself
-    forgoes_repacking: bool = False  # because only mapped weights fit
+    config: WorkerConfig  # to run with
+    forgoes_repacking: bool  # because only mapped weights fit
 
     @property
     def overfull(self) -> list[str]:
         return _overfull(self.needed, self.free)
 
     @property
+    def repacked_bytes(self) -> int:
+        """Of the target's weights, those that Paceline's kernels hold."""
+        return int(self.sizes["target"][HOST][REPACKED])
+
+    @property
     def unpageable_bytes(self) -> int:
         """What the host must hold in any case. Mapped weights can be read from disk as needed."""
         on_host = [sizes[HOST] for sizes in self.sizes.values()]
-        return self.workers * sum(
-            int(each[[COPIED, REPACKED, KV, COMPUTE]].sum()) for each in on_host
-        )
+        return self.workers * sum(int(each[_UNPAGEABLE].sum()) for each in on_host)
 
 
 class MemoryPlanner:
@@ -64,18 +71,17 @@ class MemoryPlanner:
         self._by_gpu = by_gpu or {}
         self._footprints, self._free, self._workers = footprints, free, workers
 
-    def plan(self, config: WorkerConfig) -> Plan:
+    def fitted(self, config: WorkerConfig) -> WorkerConfig:
         """Repacked weights are each worker's own, and cannot be paged out. Where the host has no
-        room for them, the plan is for mapped ones."""
-        plan = self._plan(config)
-        free = self._free.get(HOST, plan.unpageable_bytes)
-        if plan.unpageable_bytes > free:
-            mapped = self._plan(without_repacking(config))
-            if mapped.unpageable_bytes <= free:
-                return replace(mapped, forgoes_repacking=True)
-        return plan
+        room for them, this turns repacking off."""
+        on_host = np.sum([self._footprints.of(m)[HOST] for m in self._models(config).values()], 0)
+        needed = self._workers * (int(on_host[_UNPAGEABLE].sum()) + _RESERVE_BYTES)
+        if on_host[REPACKED] and needed > self._free.get(HOST, needed):
+            return _without_repacking(config)
+        return config
 
-    def _plan(self, config: WorkerConfig) -> Plan:
+    def plan(self, wanted: WorkerConfig) -> Plan:
+        config = self.fitted(wanted)
         models = self._models(config)
         sizes = {role: self._footprints.of(model) for role, model in models.items()}
         needed, target = self._needed(sizes), models["target"]
@@ -85,7 +91,18 @@ class MemoryPlanner:
             lambda cells: _with_target(config, cells=cells),
         )
         remedies = list(self._remedies(config, largest)) if _overfull(needed, self._free) else []
-        return Plan(models, sizes, self._workers, needed, self._free, largest, ceiling, remedies)
+        return Plan(
+            models,
+            sizes,
+            self._workers,
+            needed,
+            self._free,
+            largest,
+            ceiling,
+            remedies,
+            config,
+            config != wanted,
+        )
 
     def draft_bytes(self, config: WorkerConfig) -> int:
         by_device = self._footprints.of(self._models(config)["draft"])
@@ -149,7 +166,7 @@ class MemoryPlanner:
                 break
 
 
-def without_repacking(config: WorkerConfig) -> WorkerConfig:
+def _without_repacking(config: WorkerConfig) -> WorkerConfig:
     def mapped(model: ModelConfig) -> ModelConfig:
         return replace(model, placement=replace(model.placement, repacks=False))
 

@@ -21,7 +21,7 @@ _ROW_TILE = 4
 # Below this many rows, prefill on a CPU is markedly slower. A step that disturbs no stream is
 # stretched to them, if they take no longer than this.
 _EFFICIENT_ROWS = 64
-_STRETCHED_SECONDS = 2.0
+_STRETCHED_SECONDS = 2.5
 # Short prompts go first, but the oldest gets a step after so many with no row.
 _MOST_STEPS_PASSED_OVER = 3
 
@@ -62,7 +62,8 @@ def step_rows(reading: Sequence[Slot], decoding: Sequence[Slot], pool: KvPool) -
     rows = min(max(rows, _EFFICIENT_ROWS if is_stretched else 2 * _ROW_TILE), costs.max_rows)
     # A prompt's chunks are equal, since a short last one would cost a whole read of the weights.
     readable = max(reading[0].readable, rows)
-    chunks = max(readable // rows, -(-readable // costs.max_rows))
+    most = max(costs.rows_within(_STRETCHED_SECONDS, context), rows)
+    chunks = max(readable // rows, -(-readable // most))
     return -(-readable // chunks)
 
 

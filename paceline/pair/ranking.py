@@ -68,11 +68,11 @@ class Ranking:
         candidates: Sequence[Candidate],
         workers: Sequence[WorkerSettings],
     ) -> None:
-        self._config = config = replace(config, draft=None)
         self.drafts: dict[str, ModelConfig] = {}
         self.sizes: dict[str, int] = {}
         self.refused: list[Trial] = []
         with planner_for(workers) as planner:
+            self._config = config = planner.fitted(replace(config, draft=None))
             for name, path, problem in candidates:
                 if path and not problem:
                     paired = replace(

@@ -15,6 +15,7 @@ import pytest
 from paceline.redis_server import find_redis_server
 from tests.support.processes import ROOT, Server
 from tests.support.requests import Stream, chat
+from worker.kernels import build
 
 
 def run(*command, cwd):
@@ -79,7 +80,7 @@ def test_an_installed_paceline_serves_the_page_and_a_reply(
     variables = {"PATH": f"{tmp_path}:{os.defpath}", "PYTHONPATH": ""}
     server = Server("up", "-m", tiny_model, program=[program], cwd=tmp_path, variables=variables)
     cleanup.callback(server.close)
-    assert "CPU kernels: Paceline's" in server.log
+    assert ("CPU kernels: Paceline's" in server.output) == build.is_supported()
     assert re.search("<title>Paceline</title>", server.http.get("/").text)
     files = ROOT / "gateway/page/files"
     for path in filter(Path.is_file, files.rglob("*")):

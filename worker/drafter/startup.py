@@ -21,7 +21,7 @@ def load(config: ModelConfig, model_name: str, slots: int, costs_folder: Path) -
     if model.memory.limits.undo is not None:
         raise SetupError(f"{config.path} cannot draft: it {RECURRENT}")
     log.info("draft model: %s", describe_model(config, model))
-    log.info("%s", kernels.describe(config.placement))
+    log.info("%s", kernels.describe(config.placement, model.repacked_bytes))
     pool = measured_pool(model, costs_folder, FINE_ROWS)
     engine = DraftEngine(new_name(), model_name, PrefixCache(pool), slots)
     milliseconds = 1000 * engine.step_seconds

@@ -22,9 +22,17 @@ constexpr int LEAST_PART_CELLS = 128;
 class Attention {
 public:
     Attention(const ggml::Tensor& op, int threads, size_t room)
-        : op(op), q(*op.src[0]), k(*op.src[1]), v(*op.src[2]), mask(*op.src[3]),
-          sinks(op.src[4]), cells_of_columns(op.src[5]),
-          kv_heads(k.ne[2]), group(q.ne[2] / kv_heads), key_size(k.ne[0]), value_size(v.ne[0]),
+        : op(op),
+          q(*op.src[0]),
+          k(*op.src[1]),
+          v(*op.src[2]),
+          mask(*op.src[3]),
+          sinks(op.src[4]),
+          cells_of_columns(op.src[5]),
+          kv_heads(k.ne[2]),
+          group(q.ne[2] / kv_heads),
+          key_size(k.ne[0]),
+          value_size(v.ne[0]),
           columns(cells_of_columns ? cells_of_columns->ne[0] : k.ne[1]),
           windows(divide_up(q.ne[1], std::max(WINDOW_QUERIES / group, 1))),
           window_tokens(divide_up(q.ne[1], windows)) {
@@ -43,7 +51,9 @@ public:
     int64_t units;
 
     bool has_parts() const { return parts > 1; }
-    size_t shared_bytes() const { return has_parts() ? queries() * parts * part_floats() * sizeof(float) : 0; }
+    size_t shared_bytes() const {
+        return has_parts() ? queries() * parts * part_floats() * sizeof(float) : 0;
+    }
 
     void run(const InstructionSet& isa, int64_t unit, float* shared) const {
         const int part = unit % parts;
@@ -77,7 +87,8 @@ public:
             for (int part = 1; part < parts; part++) {
                 const float* sums = first + part * part_floats();
                 const float max = std::max(total.max, sums[value_size]);
-                const float old = std::exp(total.max - max), added = std::exp(sums[value_size] - max);
+                const float old = std::exp(total.max - max),
+                            added = std::exp(sums[value_size] - max);
                 for (int i = 0; i < value_size; i++) first[i] = old * first[i] + added * sums[i];
                 total = {max, old * total.sum + added * sums[value_size + 1]};
             }
@@ -102,7 +113,9 @@ private:
         int part;
     };
 
-    static bool is_balanced(int64_t units, int threads) { return 8 * round_up(units, threads) <= 9 * units; }
+    static bool is_balanced(int64_t units, int threads) {
+        return 8 * round_up(units, threads) <= 9 * units;
+    }
 
     int64_t queries() const { return q.ne[1] * q.ne[2] * q.ne[3]; }
     int part_floats() const { return value_size + 2; }  // the sums, and their Softmax
@@ -153,20 +166,24 @@ private:
                 for (int i = 0; i < group; i++) visit(index++, token, head * group + i);
     }
 
-    void attend(const InstructionSet& isa, const Share& share, Workspace& space, float* shared) const {
+    void attend(const InstructionSet& isa, const Share& share, Workspace& space,
+                float* shared) const {
         const int tokens = share.tokens.size(), count = tokens * group * share.heads.size();
         const Range cells = Range{0, list_cells(share.slice, space)}.part(share.part, parts);
         space.masks.resize(tokens);
-        for (int i = 0; i < tokens; i++) space.masks[i] = mask_of(share.tokens.begin + i, share.slice);
+        for (int i = 0; i < tokens; i++)
+            space.masks[i] = mask_of(share.tokens.begin + i, share.slice);
         space.softmax.assign(count, {-FLT_MAX, 0});
 
-        const size_t floats = CACHE_LINE + count * (key_size + value_size) +
-                              attention_scratch_floats(tokens, group, std::max(key_size, value_size));
+        const size_t floats =
+            CACHE_LINE + count * (key_size + value_size) +
+            attention_scratch_floats(tokens, group, std::max(key_size, value_size));
         if (space.floats.size() < floats) space.floats.resize(floats);
         float* scaled = aligned(space.floats.data());
         float* sums = scaled + count * key_size;
         std::fill_n(sums, count * value_size, 0.0f);
-        const float softcap = op.float_param(2), scale = op.float_param(0) / (softcap ? softcap : 1);
+        const float softcap = op.float_param(2),
+                    scale = op.float_param(0) / (softcap ? softcap : 1);
         for_each_query(share, [&](int index, int64_t token, int64_t head) {
             const float* query = q.row<float>(token, head, share.slice);
             for (int i = 0; i < key_size; i++) scaled[index * key_size + i] = scale * query[i];
@@ -204,7 +221,8 @@ private:
 };
 
 bool can_read(const ggml::Tensor& cache) {
-    return (cache.type == ggml::Type::F16 || cache.type == ggml::Type::Q8_0) && cache.ne[0] % HEAD_UNIT == 0;
+    return (cache.type == ggml::Type::F16 || cache.type == ggml::Type::Q8_0) &&
+           cache.ne[0] % HEAD_UNIT == 0;
 }
 
 }  // namespace
@@ -213,15 +231,16 @@ bool can_read(const ggml::Tensor& cache) {
 bool can_attend(const ggml::Tensor& op) {
     const ggml::Tensor &q = *op.src[0], &k = *op.src[1], &v = *op.src[2], *mask = op.src[3];
     const bool has_alibi = op.float_param(1) > 0;
-    return q.type == ggml::Type::F32 && q.ne[1] && can_read(k) && can_read(v) && k.ne[2] == v.ne[2] &&
-           mask && mask->ne[2] == 1 && !has_alibi;
+    return q.type == ggml::Type::F32 && q.ne[1] && can_read(k) && can_read(v) &&
+           k.ne[2] == v.ne[2] && mask && mask->ne[2] == 1 && !has_alibi;
 }
 
 size_t attention_scratch_bytes(const InstructionSet&, const ggml::Tensor& op, int threads) {
     return CACHE_LINE + Attention(op, threads, SIZE_MAX).shared_bytes();
 }
 
-void compute_attention(const InstructionSet& isa, const ggml::Tensor& op, const ggml::Thread& thread) {
+void compute_attention(const InstructionSet& isa, const ggml::Tensor& op,
+                       const ggml::Thread& thread) {
     const Attention attention(op, thread.count, thread.scratch_bytes - CACHE_LINE);
     float* shared = reinterpret_cast<float*>(aligned(thread.scratch));
     const bool has_more = attention.units > thread.count;

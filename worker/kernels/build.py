@@ -41,6 +41,8 @@ def is_supported() -> bool:
 def build(library: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
     if not is_supported():
         raise BuildError("they are for Linux on x86-64")
+    # An old library must not outlast a failed build, nor be written over while a worker maps it.
+    library.unlink(missing_ok=True)
     sources = sorted(path for path in FOLDER.glob("*.cpp") if path.name != "isa.cpp")
     units = [[str(source), "-mpopcnt"] for source in sources]
     units += [
@@ -51,8 +53,6 @@ def build(library: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
         objects = [f"{folder}/{index}.o" for index in range(len(units))]
         commands = [[*u, *flags, "-c", "-o", out] for u, out in zip(units, objects, strict=True)]
         list(pool.map(run_compiler, reversed(commands)))
-        # A running worker has the old library mapped, so that file must not be written over.
-        library.unlink(missing_ok=True)
         run_compiler([*objects, *flags, "-shared", "-ldl", "-o", str(library)])
 
 

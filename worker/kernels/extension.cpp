@@ -1,13 +1,15 @@
 // Joins llama.cpp as an "extra buffer type" of its CPU backend, as its own repacking does.
 //
 // llama.cpp asks such a type whether it supports each weight's operation, and loads the weight into
-// one of its buffers if so. During a pass it offers the type every operation, inside ggml's threads.
+// one of its buffers if so. During a pass it offers the type every operation, inside ggml's
+// threads.
 #include <cpuid.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <system_error>
@@ -41,15 +43,19 @@ struct {
     bool is_mapped = false, is_locked = false;
 } loading;
 
-int64_t row_count(const ggml::Tensor& weights) { return weights.ne[1] * weights.ne[2] * weights.ne[3]; }
+int64_t row_count(const ggml::Tensor& weights) {
+    return weights.ne[1] * weights.ne[2] * weights.ne[3];
+}
 
 // Only a lone matrix can end in padding. In a stack of them, ggml's strides must stay true.
 bool can_repack(const ggml::Tensor& weights) {
-    return layout_of(weights.type) && (weights.ne[1] % PANEL_ROWS == 0 || row_count(weights) == weights.ne[1]);
+    return layout_of(weights.type) &&
+           (weights.ne[1] % PANEL_ROWS == 0 || row_count(weights) == weights.ne[1]);
 }
 
 size_t repacked_size(ggml::BufferType*, const ggml::Tensor* weights) {
-    return divide_up(row_count(*weights), PANEL_ROWS) * layout_of(weights->type)->panel_bytes(weights->ne[0]);
+    return divide_up(row_count(*weights), PANEL_ROWS) *
+           layout_of(weights->type)->panel_bytes(weights->ne[0]);
 }
 
 // Unmaps the pages of a file that have been repacked, so the weights are never resident twice.
@@ -63,11 +69,14 @@ template <class Work>
 void in_parallel(Range indices, Work work) {
     int64_t taken = indices.begin;
     const auto take = [&] {
-        for (int64_t index; (index = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < indices.end;) work(index);
+        for (int64_t index;
+             (index = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < indices.end;)
+            work(index);
     };
     std::vector<std::thread> helpers;
     try {
-        for (int64_t i = 1; i < std::min<int64_t>(loading.threads, indices.size()); i++) helpers.emplace_back(take);
+        for (int64_t i = 1; i < std::min<int64_t>(loading.threads, indices.size()); i++)
+            helpers.emplace_back(take);
     } catch (const std::system_error&) {  // the threads that did start do all the work
     }
     take();
@@ -81,11 +90,13 @@ void touch_ahead(const ggml::Buffer& buffer, const ggml::Tensor& weights) {
     const auto page_after = [&](int64_t at) {
         return divide_up(std::min<int64_t>(round_up(at, STRETCH_BYTES), buffer.size), HUGE_PAGE);
     };
-    in_parallel({page_after(offset), page_after(offset + repacked_size(nullptr, &weights))},
-                [&](int64_t page) { __atomic_fetch_or(base + page * HUGE_PAGE, 0, __ATOMIC_RELAXED); });
+    in_parallel(
+        {page_after(offset), page_after(offset + repacked_size(nullptr, &weights))},
+        [&](int64_t page) { __atomic_fetch_or(base + page * HUGE_PAGE, 0, __ATOMIC_RELAXED); });
 }
 
-void set_tensor(ggml::Buffer* buffer, ggml::Tensor* weights, const void* data, size_t offset, size_t size) {
+void set_tensor(ggml::Buffer* buffer, ggml::Tensor* weights, const void* data, size_t offset,
+                size_t size) {
     const BlockLayout& layout = *layout_of(weights->type);
     const int64_t rows = row_count(*weights), panels = divide_up(rows, PANEL_ROWS);
     const size_t panel_bytes = layout.panel_bytes(weights->ne[0]);
@@ -96,9 +107,14 @@ void set_tensor(ggml::Buffer* buffer, ggml::Tensor* weights, const void* data, s
     in_parallel({0, pieces}, [&](int64_t index) {
         const Range piece = Range{0, panels}.part(index, pieces);
         for (int64_t i = piece.begin; i < piece.end; i++)
-            repack_panel(layout, file + i * panel_bytes, std::min<int64_t>(rows - i * PANEL_ROWS, PANEL_ROWS),
+            repack_panel(layout, file + i * panel_bytes,
+                         std::min<int64_t>(rows - i * PANEL_ROWS, PANEL_ROWS),
                          weights->ne[0] / layout.weights, weights->data + i * panel_bytes);
+        const size_t begin = piece.begin * panel_bytes;
+        if (loading.is_mapped)
+            release(file + begin, std::min(piece.end * panel_bytes, size) - begin);
     });
+    // Reading a piece may have mapped its neighbours' edges again.
     if (loading.is_mapped) release(file, size);
 }
 
@@ -106,17 +122,21 @@ ggml::Buffer* allocate(ggml::BufferType* type, size_t size) {
     void* memory;
     if (posix_memalign(&memory, HUGE_PAGE, size)) return nullptr;
     madvise(memory, size, MADV_HUGEPAGE);
-    if (loading.is_locked) mlock2(memory, size, MLOCK_ONFAULT);
+    if (loading.is_locked && mlock2(memory, size, MLOCK_ONFAULT))
+        perror("paceline: --mlock cannot lock the repacked weights (see `ulimit -l`)");
     ggml::BufferFunctions functions{};
     functions.free = [](ggml::Buffer* buffer) { free(buffer->context); };
     functions.base = [](ggml::Buffer* buffer) { return buffer->context; };
     functions.set_tensor = set_tensor;
-    functions.clear = [](ggml::Buffer* buffer, uint8_t value) { memset(buffer->context, value, buffer->size); };
+    functions.clear = [](ggml::Buffer* buffer, uint8_t value) {
+        memset(buffer->context, value, buffer->size);
+    };
     return ggml::call.new_buffer(type, functions, memory, size);
 }
 
 bool is_repacked_product(const ggml::Tensor& op) {
-    return (op.op == mul_mat || op.op == mul_mat_id) && op.src[0]->buffer && op.src[0]->buffer->type == &buffer_type;
+    return (op.op == mul_mat || op.op == mul_mat_id) && op.src[0]->buffer &&
+           op.src[0]->buffer->type == &buffer_type;
 }
 
 template <auto scratch, auto run>
@@ -139,7 +159,8 @@ struct Kernels : ggml::Extension {
     bool supports(void*, const ggml::Tensor* op) override {
         if (!is_repacked_product(*op)) return false;
         const ggml::Tensor &weights = *op->src[0], &in = *op->src[1];
-        // Weights that have been repacked stay the kernels' own.
+        // A weight has no data while llama.cpp is still choosing its buffer. Once it is repacked,
+        // only these kernels can read it, enabled or not.
         return (is_enabled || weights.data) && can_repack(weights) && in.type == ggml::Type::F32 &&
                in.nb[0] == sizeof(float);
     }
@@ -173,8 +194,9 @@ struct Choice {
 // The quickest comes first.
 std::vector<Choice> choices() {
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    const bool has_avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-                            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+    const bool has_avx512 =
+        __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
     unsigned features = 0, unused;
     __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
     return {{"AVX-512 VNNI", avx_512_vnni, has_avx2 && has_avx512},
@@ -198,7 +220,8 @@ EXPORTED const char* paceline_instruction_set(int index) {
 EXPORTED void paceline_use(const char* name) {
     is_enabled = false;
     for (const Choice& choice : choices())
-        if (name && choice.is_supported && !strcmp(name, choice.name)) isa = &choice.isa, is_enabled = true;
+        if (name && choice.is_supported && !strcmp(name, choice.name))
+            isa = &choice.isa, is_enabled = true;
 }
 
 EXPORTED void paceline_prepare_loading(int threads, bool is_mapped, bool is_locked) {
@@ -212,7 +235,8 @@ EXPORTED ggml::BufferType* paceline_buffer_type() { return &buffer_type; }
 EXPORTED const char* paceline_register(void* llama) {
     const char* missing = nullptr;
     const auto find = [&](auto& function, const char* name) {
-        if (!(function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(llama, name)))) missing = name;
+        if (!(function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(llama, name))))
+            missing = name;
     };
     const char* (*op_name)(int32_t);
     void* (*device_by_name)(const char*);

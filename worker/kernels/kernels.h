@@ -82,8 +82,8 @@ struct AttentionTask {
     const int32_t* columns;        // of the masks, rising
     const int32_t* cells;          // in the cache, for each of those columns
     int cell_count;
-    float softcap;         // 0 for none
-    float* queries;        // already scaled
+    float softcap;   // 0 for none
+    float* queries;  // already scaled
     Softmax* softmax;
     float* sums;
     float* scratch;  // of `attention_scratch_floats`

@@ -30,7 +30,8 @@ int64_t token_count(const ggml::Tensor& op) { return op.ne[1] * op.ne[2] * op.ne
 
 bool is_small(const ggml::Tensor& op, int threads) {
     const int64_t columns = op.src[0]->ne[0];
-    return columns * token_count(op) <= FEW_ACTIVATIONS && columns * op.ne[0] <= FEW_WEIGHTS * threads;
+    return columns * token_count(op) <= FEW_ACTIVATIONS &&
+           columns * op.ne[0] <= FEW_WEIGHTS * threads;
 }
 
 size_t activation_bytes(const ProductKernel& kernel, const ggml::Tensor& op) {
@@ -50,8 +51,8 @@ void for_each_token(const ggml::Tensor& op, Visit visit) {
                           Token{in.row<float>(i1 % in.ne[1], i2), op.row<float>(i1, i2)});
                 continue;
             }
-            const int64_t matrix = i2 / (op.ne[2] / weights.ne[2]) +
-                                   i3 / (op.ne[3] / weights.ne[3]) * weights.ne[2];
+            const int64_t matrix =
+                i2 / (op.ne[2] / weights.ne[2]) + i3 / (op.ne[3] / weights.ne[3]) * weights.ne[2];
             for (int64_t i1 = 0; i1 < op.ne[1]; i1++)
                 visit(matrix, Token{in.row<float>(i1, i2, i3), op.row<float>(i1, i2, i3)});
         }
@@ -108,7 +109,8 @@ private:
         tokens.resize(token_count(op));
         for_each_token(op, [&](int64_t matrix, Token) { ends[matrix + 2]++; });
         for (size_t i = 1; i < ends.size(); i++) ends[i] += ends[i - 1];
-        for_each_token(op, [&](int64_t matrix, Token token) { tokens[ends[matrix + 1]++] = token; });
+        for_each_token(op,
+                       [&](int64_t matrix, Token token) { tokens[ends[matrix + 1]++] = token; });
     }
 
     void add_batches(const uint8_t* weights, Range own, uint8_t* activations) {
@@ -139,7 +141,8 @@ size_t product_scratch_bytes(const InstructionSet& isa, const ggml::Tensor& op, 
     return CACHE_LINE + copies * activation_bytes(isa.product(op.src[0]->type), op);
 }
 
-void compute_product(const InstructionSet& isa, const ggml::Tensor& op, const ggml::Thread& thread) {
+void compute_product(const InstructionSet& isa, const ggml::Tensor& op,
+                     const ggml::Thread& thread) {
     thread_local Product kept;  // for its vectors' memory
     Product& product = kept;
     const bool small = is_small(op, thread.count);

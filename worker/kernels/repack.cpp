@@ -24,21 +24,25 @@ uint32_t spread_fifth_bits(uint32_t bits) {
 }
 
 // Takes four words from each of four rows. A block has four at least, so the last four may overlap.
-void transpose_words(const uint8_t* from, size_t row_bytes, int count, uint32_t flipped, uint32_t* to) {
+void transpose_words(const uint8_t* from, size_t row_bytes, int count, uint32_t flipped,
+                     uint32_t* to) {
     const __m128 flip = _mm_castsi128_ps(_mm_set1_epi32(flipped));
     for (int next = 0; next < count; next += 4) {
         const int word = std::min(next, count - 4);
         __m128 square[4];
-        for (int i = 0; i < 4; i++) memcpy(&square[i], from + i * row_bytes + 4 * word, sizeof(__m128));
+        for (int i = 0; i < 4; i++)
+            memcpy(&square[i], from + i * row_bytes + 4 * word, sizeof(__m128));
         _MM_TRANSPOSE4_PS(square[0], square[1], square[2], square[3]);
         for (int i = 0; i < 4; i++)
-            _mm_storeu_ps(reinterpret_cast<float*>(to + (word + i) * PANEL_ROWS), _mm_xor_ps(square[i], flip));
+            _mm_storeu_ps(reinterpret_cast<float*>(to + (word + i) * PANEL_ROWS),
+                          _mm_xor_ps(square[i], flip));
     }
 }
 
 }  // namespace
 
-void repack_panel(const BlockLayout& layout, const uint8_t* from, int rows, int64_t blocks, uint8_t* to) {
+void repack_panel(const BlockLayout& layout, const uint8_t* from, int rows, int64_t blocks,
+                  uint8_t* to) {
     const size_t bytes = layout.bytes(), row_bytes = bytes * blocks;
     // One read in order is much quicker than 32 side by side, and brings the rows into the cache.
     thread_local std::vector<uint8_t> panel;
@@ -61,7 +65,8 @@ void repack_panel(const BlockLayout& layout, const uint8_t* from, int rows, int6
             }
         auto* words = reinterpret_cast<uint32_t*>(to + PANEL_ROWS * scales * scale_bytes);
         for (int row = 0; row < PANEL_ROWS; row += 4)
-            transpose_words(from + row * row_bytes + layout.words_at, row_bytes, layout.words, signs, words + row);
+            transpose_words(from + row * row_bytes + layout.words_at, row_bytes, layout.words,
+                            signs, words + row);
         if (has_fifth_bits) std::transform(words, words + PANEL_ROWS, words, spread_fifth_bits);
     }
 }

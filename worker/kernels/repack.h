@@ -18,10 +18,10 @@ struct BlockLayout {
 };
 
 constexpr BlockLayout LAYOUTS[] = {
-    {ggml::Type::Q8_0, 32, 0, 1, 2, 2, 8},     {ggml::Type::Q4_0, 32, 0, 1, 2, 2, 4},
-    {ggml::Type::Q5_0, 32, 0, 1, 2, 2, 5},     {ggml::Type::Q5_1, 32, 0, 2, 2, 4, 5},
-    {ggml::Type::MXFP4, 32, 0, 1, 1, 1, 4},    {ggml::Type::Q4_K, 256, 0, 2, 2, 4, 35},
-    {ggml::Type::Q5_K, 256, 0, 2, 2, 4, 43},   {ggml::Type::Q6_K, 256, 208, 1, 2, 0, 52},
+    {ggml::Type::Q8_0, 32, 0, 1, 2, 2, 8},   {ggml::Type::Q4_0, 32, 0, 1, 2, 2, 4},
+    {ggml::Type::Q5_0, 32, 0, 1, 2, 2, 5},   {ggml::Type::Q5_1, 32, 0, 2, 2, 4, 5},
+    {ggml::Type::MXFP4, 32, 0, 1, 1, 1, 4},  {ggml::Type::Q4_K, 256, 0, 2, 2, 4, 35},
+    {ggml::Type::Q5_K, 256, 0, 2, 2, 4, 43}, {ggml::Type::Q6_K, 256, 208, 1, 2, 0, 52},
 };
 
 // Null for a type that has no kernel.

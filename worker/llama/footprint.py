@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from worker.config import ModelConfig
 from worker.llama import devices, kernels, loading
 
-# Bytes of weights that a file's mapping holds, of those copied as they are, of those that a CPU
-# kernel has repacked, of KV, and for computing.
+# Bytes of weights that a file's mapping holds, of those copied as they are, of those that
+# Paceline's kernels have repacked, of KV, and for computing.
 Bytes = NDArray[np.int64]
 MAPPED, COPIED, REPACKED, KV, COMPUTE = range(5)
 
@@ -106,7 +106,7 @@ def sizes_of(context: llama_cpp.llama_context_p, config: ModelConfig) -> dict[st
         if is_plain:
             kind = MAPPED if kernels.is_mapped(config.placement) else COPIED
         else:
-            kind = REPACKED if device == devices.HOST else COPIED
+            kind = REPACKED if kernels.own(buffer_type) else COPIED
         sizes[device][[kind, KV, COMPUTE]] += weights, kv, compute
     return sizes
 

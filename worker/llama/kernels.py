@@ -10,6 +10,7 @@ import llama_cpp
 
 from worker.config import Placement
 from worker.kernels import build
+from worker.llama import devices
 
 # The kernels declare ggml's structures as this version has them.
 _LLAMA_CPP_VERSION = "0.3.38"
@@ -54,22 +55,29 @@ def load() -> Kernels | str:
     if not build.LIBRARY.exists():
         return "Paceline's were not built; install it again with GCC 11 or Clang 12, or newer"
     try:
-        library = ctypes.CDLL(str(build.LIBRARY))
-    except OSError as error:
+        return _register(ctypes.CDLL(str(build.LIBRARY)))
+    except (OSError, AttributeError) as error:
         return f"Paceline's cannot be loaded: {error}"
-    library.paceline_instruction_set.restype = library.paceline_register.restype = ctypes.c_char_p
-    names = [
-        name.decode() for name in takewhile(bool, map(library.paceline_instruction_set, count()))
-    ]
+
+
+def _register(library: ctypes.CDLL) -> Kernels | str:
+    name_at, register = library.paceline_instruction_set, library.paceline_register
+    name_at.restype = register.restype = ctypes.c_char_p
+    names = [name.decode() for name in takewhile(bool, map(name_at, count()))]
     if not names:
         return "Paceline's need a CPU with AVX2"
-    if missing := library.paceline_register(ctypes.c_void_p(llama_cpp.llama_cpp._lib._handle)):
+    if missing := register(ctypes.c_void_p(llama_cpp.llama_cpp._lib._handle)):
         return f"this build of llama.cpp lacks {missing.decode()}, which Paceline's need"
     return Kernels(library, names)
 
 
 def in_use(placement: Placement) -> bool:
     return placement.repacks and isinstance(load(), Kernels)
+
+
+def own(buffer_type: int) -> bool:
+    kernels = load()
+    return isinstance(kernels, Kernels) and buffer_type == kernels.buffer_type
 
 
 def is_mapped(placement: Placement) -> bool:
@@ -84,14 +92,19 @@ def loading(placement: Placement, threads: int) -> AbstractContextManager[None]:
     return nullcontext() if isinstance(kernels, str) else kernels.loading(placement, threads)
 
 
-def describe(placement: Placement) -> str:
+def describe(placement: Placement, repacked_bytes: int) -> str:
     """One line that names the kernels with which a model will run on the CPU."""
     kernels = load()
     if not placement.repacks:
         return "CPU kernels: llama.cpp's, with no repacking (--no-repack)"
     if isinstance(kernels, str):
         return f"CPU kernels: llama.cpp's, which are slower; {kernels}"
-    return f"CPU kernels: Paceline's, for {kernels.instruction_set}"
+    line = f"CPU kernels: Paceline's, for {kernels.instruction_set}"
+    if not repacked_bytes:
+        return f"{line}, in attention only; the weights are on a GPU or on llama.cpp's kernels"
+    if placement.overrides and devices.gpus():
+        return f"{line}; with --no-repack a GPU would prefill for the tensors on the CPU too"
+    return line
 
 
 def build_id() -> tuple[str | None, int] | None:

@@ -45,9 +45,9 @@ class LlamaModel:
         if config.shifts_cells and self._can_shift():
             self.memory.limits = self.memory.limits._replace(can_shift=True)
         self.setup = setup_of(config)
-        self.mapped_bytes = int(
-            footprint.sizes_of(self._context, config)[devices.HOST][footprint.MAPPED]
-        )
+        on_host = footprint.sizes_of(self._context, config)[devices.HOST]
+        self.mapped_bytes = int(on_host[footprint.MAPPED])
+        self.repacked_bytes = int(on_host[footprint.REPACKED])
 
     def _open_memory(self, ids: int) -> LlamaMemory:
         context, window = self._context, llama_cpp.llama_model_n_swa(self._model)

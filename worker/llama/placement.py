@@ -34,7 +34,9 @@ def place(params: llama_cpp.llama_model_params, placement: Placement, gpu_count:
     params.split_mode, params.main_gpu = _SPLIT_MODES[placement.split_mode], placement.main_gpu
     params.load_mode = _LOAD_MODES[kernels.is_mapped(placement), placement.is_locked]
     params.use_extra_bufts = placement.repacks
-    # Beside a GPU, its host buffer would take the tensors that are sent to the CPU's kernels.
+    # A GPU's host buffer comes before the kernels' in llama.cpp's list, and would take the tensors
+    # that -cmoe or -ot send to the CPU. Without it they decode faster, but the GPU no longer
+    # borrows them for a prefill.
     is_sent = any(name.upper() == devices.HOST for _, name in placement.overrides)
     params.no_host = is_sent and kernels.in_use(placement)
     overrides = [

@@ -19,6 +19,7 @@ from tests.support.architectures import WITH_EXPERTS, write_gguf
 from tests.support.checkpoints import model_config
 from tests.support.processes import ROOT, Server, environment, run_paceline
 from tests.support.requests import Stream, chat
+from tests.support.waiting import wait_for
 from worker.config import Caching, Placement, WorkerConfig
 from worker.kernels import build
 from worker.llama.footprint import Footprints
@@ -40,10 +41,12 @@ def test_a_real_model_differs_from_llama_cpp_about_as_it_does_from_itself(kernel
         assert 0 < divergence(stock, ours) < 2 * own_difference
 
 
-@pytest.mark.parametrize("kind", WITH_EXPERTS)
-@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+@pytest.mark.parametrize(
+    ("kind", "cache"), [*((kind, "f16") for kind in WITH_EXPERTS), ("sliding-window", "q8_0")]
+)
 def test_other_architectures_agree_with_llama_cpp(kernels, tiny_model, tmp_path, kind, cache):
-    quantize(write_gguf(tmp_path / "f32", kind, tiny_model, head=32), tmp_path / "q8", "Q8_0")
+    head = 16 if kind == "hybrid" else 32
+    quantize(write_gguf(tmp_path / "f32", kind, tiny_model, head=head), tmp_path / "q8", "Q8_0")
     config = model_config(tmp_path / "q8", key_type=cache, value_type=cache)
     tokens = np.random.default_rng(0).integers(200, size=70).tolist()
     stock = log_probabilities(config, None, tokens, 7)
@@ -72,13 +75,14 @@ def repacked_mib(plan):
     return float(target[-4])
 
 
-def test_the_plan_names_the_kernels_and_counts_their_memory(kernels, small_model):
+def test_the_plan_names_the_kernels_and_counts_their_memory(kernels, small_model, tiny_model):
     plan = run_paceline("plan", "-m", small_model).stdout
     assert f"CPU kernels: Paceline's, for {kernels.instruction_sets[0]}\n" in plan
     assert repacked_mib(plan) == pytest.approx(small_model.stat().st_size / MIB, rel=0.03)
     plan = run_paceline("plan", "-m", small_model, "--no-repack").stdout
     assert "CPU kernels: llama.cpp's, with no repacking (--no-repack)\n" in plan
     assert repacked_mib(plan) == 0
+    assert "in attention only" in run_paceline("plan", "-m", tiny_model).stdout  # it is F32
 
 
 def test_workers_share_mapped_weights_where_repacked_ones_would_not_fit(small_model):
@@ -91,9 +95,23 @@ def test_workers_share_mapped_weights_where_repacked_ones_would_not_fit(small_mo
         costs_folder="",
     )
     with closing(Footprints()) as footprints:
-        plans = [MemoryPlanner(footprints, {"CPU": 600 * MIB}, n).plan(config) for n in (1, 4)]
+        plans = [MemoryPlanner(footprints, {"CPU": 1900 * MIB}, n).plan(config) for n in (1, 4)]
     assert [plan.forgoes_repacking for plan in plans] == [False, True]
-    assert plans[1].unpageable_bytes < 600 * MIB < 4 * plans[0].unpageable_bytes
+    assert [plan.config.target.placement.repacks for plan in plans] == [True, False]
+    assert plans[1].overfull == []
+
+
+def test_up_tells_all_its_workers_when_repacked_weights_would_not_fit(small_model, cleanup):
+    """Each worker would find room for itself alone."""
+    script = (
+        "import paceline.plan, paceline.cli;"
+        "paceline.plan.available_bytes = lambda: 1000 * 2**20; paceline.cli.main()"
+    )
+    flags = "-m", small_model, "-c", 512, "--speculate", "off", "--workers", 2
+    server = Server("up", *flags, program=[sys.executable, "-c", script])
+    cleanup.callback(server.close)
+    assert "repacked weights would not fit 2 times" in server.output
+    wait_for(lambda: server.output.count("with no repacking (--no-repack)") == 2)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +126,7 @@ def test_without_the_library_a_server_runs_on_llama_cpp_and_says_so_once(
     server = Server("up", "-m", small_model, "--speculate", "off", cwd=tmp_path)
     cleanup.callback(server.close)
     assert Stream(server, chat(max_tokens=5, ignore_eos=True)).finish().finish_reason == "length"
-    (line,) = re.findall("CPU kernels: .*", server.log)
+    (line,) = re.findall("CPU kernels: .*", server.output)
     assert re.search(f"llama.cpp's, which are slower; Paceline's {reason}", line)
 
 

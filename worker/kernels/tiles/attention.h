@@ -21,9 +21,11 @@ constexpr int SUM_QUERIES = 6, SUM_VECTORS = LANES == 16 ? 4 : 2;
 constexpr int16_t HALF_MINUS_INFINITY = int16_t(0xfc00);
 
 void visible(const uint16_t* mask, int64_t columns, uint32_t* bits) {
-    for (; columns >= 32; columns -= 32, mask += 32) *bits++ = ~halves_equal(mask, HALF_MINUS_INFINITY);
+    for (; columns >= 32; columns -= 32, mask += 32)
+        *bits++ = ~halves_equal(mask, HALF_MINUS_INFINITY);
     if (columns) *bits = 0;
-    for (int i = 0; i < columns; i++) *bits |= uint32_t(int16_t(mask[i]) != HALF_MINUS_INFINITY) << i;
+    for (int i = 0; i < columns; i++)
+        *bits |= uint32_t(int16_t(mask[i]) != HALF_MINUS_INFINITY) << i;
 }
 
 // Walks the next block's cells in the order of their addresses, a few cache lines at a time. A
@@ -61,7 +63,8 @@ struct CacheBlock {
     CellPrefetcher ahead;
 
     CacheBlock(const Cache& cache, const AttentionTask& task, int first)
-        : cache(cache), count(std::min(task.cell_count - first, BLOCK_CELLS)),
+        : cache(cache),
+          count(std::min(task.cell_count - first, BLOCK_CELLS)),
           ahead(cache, task.heads, task.cells + first + count,
                 task.cells + std::min(task.cell_count, first + 2 * BLOCK_CELLS)) {
         for (int i = 0; i < BLOCK_CELLS; i++)
@@ -107,21 +110,25 @@ INLINE void for_query_tiles(int queries, Call call) {
 
 // scores[query][cell] = queries[query] . keys[cell]
 template <int QUERIES, class Keys>
-void dot_tile(FloatMatrix queries, Keys keys, int cells, FloatMatrix scores, CellPrefetcher& prefetcher, int lines) {
+void dot_tile(FloatMatrix queries, Keys keys, int cells, FloatMatrix scores,
+              CellPrefetcher& prefetcher, int lines) {
     CellPrefetcher ahead = prefetcher;
     for (int first = 0; first < cells; first += LANES) {
         Floats partial[QUERIES][LANES / 4];
-        _Pragma("GCC unroll 1") for (int four = 0; four < LANES / 4; four++) {
+        ROLLED for (int four = 0; four < LANES / 4; four++) {
             ahead.fetch(4 * lines);
             Floats sums[QUERIES][4] = {};
             for (size_t column = 0; column < queries.stride; column += LANES)
                 UNROLLED for (int i = 0; i < 4; i++) {
                     const Floats key = keys.at(first + 4 * four + i, column);
-                    UNROLLED for (int q = 0; q < QUERIES; q++) sums[q][i] = fma(queries.at(q, column), key, sums[q][i]);
+                    UNROLLED for (int q = 0; q < QUERIES; q++)
+                        sums[q][i] = fma(queries.at(q, column), key, sums[q][i]);
                 }
-            UNROLLED for (int q = 0; q < QUERIES; q++) partial[q][four] = sum_within_parts(sums[q]);
+            UNROLLED for (int q = 0; q < QUERIES; q++)
+                partial[q][four] = sum_within_parts(sums[q]);
         }
-        UNROLLED for (int q = 0; q < QUERIES; q++) store(scores.row(q) + first, sum_across_parts(partial[q]));
+        UNROLLED for (int q = 0; q < QUERIES; q++)
+            store(scores.row(q) + first, sum_across_parts(partial[q]));
     }
     prefetcher = ahead;
 }
@@ -137,37 +144,43 @@ void sum_tile(FloatMatrix left, Right right, int depth, FloatMatrix out, int col
     for (int i = 0; i < depth; i++) {
         ahead.fetch(lines);
         Floats row[VECTORS];
-        UNROLLED for (int v = 0; v < VECTORS; v++) row[v] = right.at(i, column + v * LANES);
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            row[v] = right.at(i, column + v * LANES);
         UNROLLED for (int q = 0; q < QUERIES; q++) {
             const Floats factor = splat(left.row(q)[i]);
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[q][v] = fma(factor, row[v], sums[q][v]);
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                sums[q][v] = fma(factor, row[v], sums[q][v]);
         }
     }
     UNROLLED for (int q = 0; q < QUERIES; q++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) store(out.row(q) + column + v * LANES, sums[q][v]);
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            store(out.row(q) + column + v * LANES, sums[q][v]);
     prefetcher = ahead;
 }
 
 template <class Right>
-void add_product(FloatMatrix left, int queries, Right right, int depth, int columns, FloatMatrix out, CacheBlock& block) {
+void add_product(FloatMatrix left, int queries, Right right, int depth, int columns,
+                 FloatMatrix out, CacheBlock& block) {
     constexpr int WIDTH = SUM_VECTORS * LANES;
     const int lines = block.lines(divide_up(queries, SUM_QUERIES) * divide_up(columns, WIDTH));
     for (int column = 0; column < columns; column += WIDTH)
         for_query_tiles<SUM_QUERIES>(queries, [&](int first, auto count) {
             with_count<SUM_VECTORS>((columns - column) / LANES, [&](auto vectors) {
-                sum_tile<decltype(count)::value, vectors.value>(left.from(first), right, depth, out.from(first),
-                                                                column, block.ahead, lines);
+                sum_tile<decltype(count)::value, vectors.value>(
+                    left.from(first), right, depth, out.from(first), column, block.ahead, lines);
             });
         });
 }
 
 template <ggml::Type TYPE>
-void score(FloatMatrix queries, int count, CacheBlock& block, int head, FloatMatrix scores, float* scratch) {
+void score(FloatMatrix queries, int count, CacheBlock& block, int head, FloatMatrix scores,
+           float* scratch) {
     const CachedHead<TYPE> keys{block.cells, head * block.cache.head_stride};
     if (count <= FEW_QUERIES) {
         const int lines = block.lines(divide_up(count, DOT_QUERIES));
         return for_query_tiles<DOT_QUERIES>(count, [&](int first, auto tile) {
-            dot_tile<tile.value>(queries.from(first), keys, block.count, scores.from(first), block.ahead, lines);
+            dot_tile<tile.value>(queries.from(first), keys, block.count, scores.from(first),
+                                 block.ahead, lines);
         });
     }
     // With a cell in each lane, no sums across lanes are needed.
@@ -175,22 +188,28 @@ void score(FloatMatrix queries, int count, CacheBlock& block, int head, FloatMat
     for (int cell = 0; cell < block.count; cell += LANES)
         for (int column = 0; column < block.cache.head_size; column += LANES) {
             Floats square[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++) square[i] = keys.at(cell + i, column);
+            UNROLLED for (int i = 0; i < LANES; i++)
+                square[i] = keys.at(cell + i, column);
             transpose(square);
-            UNROLLED for (int i = 0; i < LANES; i++) store(transposed.row(column + i) + cell, square[i]);
+            UNROLLED for (int i = 0; i < LANES; i++)
+                store(transposed.row(column + i) + cell, square[i]);
         }
     std::fill_n(scores.data, count * BLOCK_CELLS, 0.0f);
-    add_product(queries, count, transposed, block.cache.head_size, round_up(block.count, LANES), scores, block);
+    add_product(queries, count, transposed, block.cache.head_size, round_up(block.count, LANES),
+                scores, block);
 }
 
 template <ggml::Type TYPE>
-void add_values(FloatMatrix weights, int count, CacheBlock& block, int head, FloatMatrix sums, float* scratch) {
+void add_values(FloatMatrix weights, int count, CacheBlock& block, int head, FloatMatrix sums,
+                float* scratch) {
     const CachedHead<TYPE> values{block.cells, head * block.cache.head_stride};
     const int size = block.cache.head_size;
-    if (count <= FEW_QUERIES) return add_product(weights, count, values, block.count, size, sums, block);
+    if (count <= FEW_QUERIES)
+        return add_product(weights, count, values, block.count, size, sums, block);
     const FloatMatrix converted{scratch, size_t(size)};
     for (int cell = 0; cell < block.count; cell++)
-        for (int column = 0; column < size; column += LANES) store(converted.row(cell) + column, values.at(cell, column));
+        for (int column = 0; column < size; column += LANES)
+            store(converted.row(cell) + column, values.at(cell, column));
     add_product(weights, count, converted, block.count, size, sums, block);
 }
 
@@ -200,7 +219,8 @@ void gather_mask(const uint16_t* mask, const int32_t* columns, int count, float*
     if (count == BLOCK_CELLS && columns[count - 1] - columns[0] == count - 1)
         halves = mask + columns[0];
     else
-        for (int i = 0; i < BLOCK_CELLS; i++) gathered[i] = i < count ? mask[columns[i]] : HALF_MINUS_INFINITY;
+        for (int i = 0; i < BLOCK_CELLS; i++)
+            gathered[i] = i < count ? mask[columns[i]] : HALF_MINUS_INFINITY;
     for (int i = 0; i < BLOCK_CELLS; i += LANES) store(out + i, load_halves(halves + i));
 }
 
@@ -211,7 +231,8 @@ INLINE Floats tanh(Floats x) {
 }
 
 // Turns a query's scores into weights, and rescales what it has summed if there is a new maximum.
-INLINE void weigh(float* scores, const float* mask, float softcap, Softmax& softmax, float* sums, int size) {
+INLINE void weigh(float* scores, const float* mask, float softcap, Softmax& softmax, float* sums,
+                  int size) {
     constexpr int VECTORS = BLOCK_CELLS / LANES;
     const Floats hidden = splat(-INFINITY);
     Floats masked[VECTORS], largest = hidden;
@@ -239,7 +260,8 @@ INLINE void weigh(float* scores, const float* mask, float softcap, Softmax& soft
 void attend(const AttentionTask& task) {
     using ggml::Type;
     const auto score_keys = task.keys.type == Type::F16 ? score<Type::F16> : score<Type::Q8_0>;
-    const auto sum_values = task.values.type == Type::F16 ? add_values<Type::F16> : add_values<Type::Q8_0>;
+    const auto sum_values =
+        task.values.type == Type::F16 ? add_values<Type::F16> : add_values<Type::Q8_0>;
     const int count = task.tokens * task.group;
     const FloatMatrix queries{task.queries, size_t(task.keys.head_size)};
     const FloatMatrix sums{task.sums, size_t(task.values.head_size)};
@@ -255,8 +277,8 @@ void attend(const AttentionTask& task) {
             score_keys(queries.from(base), count, keys, head, scores, scratch);
             for (int token = 0, query = 0; token < task.tokens; token++)
                 for (int i = 0; i < task.group; i++, query++)
-                    weigh(scores.row(query), masks.row(token), task.softcap, task.softmax[base + query],
-                          sums.row(base + query), sums.stride);
+                    weigh(scores.row(query), masks.row(token), task.softcap,
+                          task.softmax[base + query], sums.row(base + query), sums.stride);
             sum_values(scores, count, values, head, sums.from(base), scratch);
         }
     }

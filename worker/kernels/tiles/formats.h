@@ -26,7 +26,9 @@ struct Block {
     const uint8_t* data;  // the panel's block
     int row;              // of the first lane
 
-    INLINE Floats half(int index) const { return load_halves(data + 2 * (index * PANEL_ROWS + row)); }
+    INLINE Floats half(int index) const {
+        return load_halves(data + 2 * (index * PANEL_ROWS + row));
+    }
 
     INLINE Words word(int index) const {
         constexpr int SCALE_BYTES = LAYOUT.scales * LAYOUT.scale_bytes;
@@ -39,7 +41,9 @@ struct Block {
     }
 
     // In the types of 32 weights, four words hold the first half low and the second half high.
-    INLINE Words nibbles(int first_word, int i) const { return bits(first_word + i % 4, i / 4 * 4, 4); }
+    INLINE Words nibbles(int first_word, int i) const {
+        return bits(first_word + i % 4, i / 4 * 4, 4);
+    }
 
     INLINE Floats scale(int) const { return half(0); }
 };
@@ -64,7 +68,8 @@ struct Q5_1 : Block<ggml::Type::Q5_1, 32, 31, 0> {
 // A nibble is a sign, two bits of exponent and one of mantissa. Twice its value is an integer.
 struct MXFP4 : Block<ggml::Type::MXFP4, 32, 24, 12> {
     INLINE Words quants(int, int i) const {
-        const __m128i biased = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+        const __m128i biased =
+            _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
         return look_up(biased, nibbles(0, i));
     }
 
@@ -100,7 +105,9 @@ struct SixBitScales : Block<TYPE, 32, LARGEST, 0> {
 
 // Two groups share eight words, the first in the low nibbles.
 struct Q4_K : SixBitScales<ggml::Type::Q4_K, 15> {
-    INLINE Words quants(unsigned group, int i) const { return bits(3 + group / 2 * 8 + i, group % 2 * 4, 4); }
+    INLINE Words quants(unsigned group, int i) const {
+        return bits(3 + group / 2 * 8 + i, group % 2 * 4, 4);
+    }
 };
 
 struct Q5_K : SixBitScales<ggml::Type::Q5_K, 31> {

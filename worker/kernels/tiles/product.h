@@ -6,6 +6,8 @@
 // tests/worker/kernels/reference.py is the plain version.
 #pragma once
 
+#include <algorithm>
+#include <iterator>
 #include <type_traits>
 
 #include "formats.h"
@@ -16,7 +18,9 @@ namespace {
 // A tile is so many vectors of rows by up to so many tokens, which fills the registers.
 constexpr int TILE_VECTORS = 2;
 template <class Format>
-constexpr int TILE_TOKENS = LANES == 16 ? (Format::GROUPS == 1 ? 8 : 6) : HAS_VNNI ? 5 : 4;
+constexpr int TILE_TOKENS = LANES == 16 ? (Format::GROUPS == 1 ? 8 : 6)
+                            : HAS_VNNI  ? 5
+                                        : 4;
 constexpr int PREFETCH_BYTES = 4096;
 
 // One token's activations for one block. A TokenGroup has them by block, and then by token.
@@ -92,10 +96,12 @@ struct Tile {
         UNROLLED for (int step = 0; step < STEPS; step++) {
             ahead.fetch((step + 1) * LINES / STEPS - step * LINES / STEPS);
             Words quants[TILE_VECTORS];
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) quants[v] = weights[v].quants(group, step);
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+                quants[v] = weights[v].quants(group, step);
             UNROLLED for (int t = 0; t < TOKENS; t++) {
                 const Ints activations = four(tokens[t], group, step);
-                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) add_dot(sums[t][v], quants[v], activations);
+                UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+                    add_dot(sums[t][v], quants[v], activations);
             }
         }
     }
@@ -128,16 +134,19 @@ struct Tile {
                 UNROLLED for (int t = 0; t < TOKENS; t++)
                     UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
                         sums[t][v] += widen(pairs[t][v], 1 << shift);
+                // Likewise, activations are loaded again for the next run, and not kept.
                 asm volatile("" ::: "memory");
             }
     }
 
-    static INLINE void add_group(const Weights& weights, const Activations<Format>* tokens, int group,
-                                 const Floats (&scales)[TILE_VECTORS], Floats (&block)[TOKENS][TILE_VECTORS], Prefetcher& ahead) {
+    static INLINE void add_group(const Weights& weights, const Activations<Format>* tokens,
+                                 int group, const Floats (&scales)[TILE_VECTORS],
+                                 Floats (&block)[TOKENS][TILE_VECTORS], Prefetcher& ahead) {
         Sums sums = {};
         if constexpr (!Format::HAS_OFFSET) {
             UNROLLED for (int t = 0; t < TOKENS; t++)
-                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[t][v] = splat(tokens[t].sums[group]);
+                UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+                    sums[t][v] = splat(tokens[t].sums[group]);
         }
         if constexpr (HAS_VNNI)
             dot_with_vnni(weights, tokens, group, sums, ahead);
@@ -165,12 +174,14 @@ struct Tile {
             Floats block[TOKENS][TILE_VECTORS] = {};
             Floats scales[Format::GROUPS][TILE_VECTORS];
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-                UNROLLED for (int g = 0; g < Format::GROUPS; g++) scales[g][v] = weights[v].scale(g);
+                UNROLLED for (int g = 0; g < Format::GROUPS; g++)
+                    scales[g][v] = weights[v].scale(g);
                 if constexpr (Format::HAS_OFFSET) {
-                    UNROLLED for (int t = 0; t < TOKENS; t++) block[t][v] = weights[v].offsets(tokens[t].sums);
+                    UNROLLED for (int t = 0; t < TOKENS; t++)
+                        block[t][v] = weights[v].offsets(tokens[t].sums);
                 }
             }
-            _Pragma("GCC unroll 1") for (int first = 0; first < Format::GROUPS; first += AT_ONCE)
+            ROLLED for (int first = 0; first < Format::GROUPS; first += AT_ONCE)
                 UNROLLED for (int i = 0; i < AT_ONCE; i++)
                     add_group(weights, tokens, first + i, scales[first + i], block, ahead);
             UNROLLED for (int t = 0; t < TOKENS; t++)
@@ -185,7 +196,8 @@ struct Tile {
             float* out = group.tokens[t].out + task.first_row + row;
             float padded[TILE_VECTORS * LANES];
             float* to = rows >= TILE_VECTORS * LANES ? out : padded;
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) store(to + v * LANES, totals[t][v]);
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+                store(to + v * LANES, totals[t][v]);
             if (to != out) __builtin_memcpy(out, padded, rows * sizeof(float));
         }
     }
@@ -207,14 +219,15 @@ void multiply(const PanelTask& task) {
 
 template <class... Formats>
 ProductKernel product_kernel_among(ggml::Type type) {
-    ProductKernel kernel{};
-    ((Formats::LAYOUT.type == type &&
-      (kernel = {TILE_TOKENS<Formats>, sizeof(Activations<Formats>), quantize<Formats>, multiply<Formats>}, true)),
-     ...);
-    return kernel;
+    static constexpr ggml::Type TYPES[] = {Formats::LAYOUT.type...};
+    static constexpr ProductKernel KERNELS[] = {
+        {TILE_TOKENS<Formats>, sizeof(Activations<Formats>), quantize<Formats>,
+         multiply<Formats>}...};
+    return KERNELS[std::find(std::begin(TYPES), std::end(TYPES), type) - TYPES];
 }
 
-constexpr auto product_kernel = product_kernel_among<Q8_0, Q4_0, Q5_0, Q5_1, MXFP4, Q4_K, Q5_K, Q6_K>;
+constexpr auto product_kernel =
+    product_kernel_among<Q8_0, Q4_0, Q5_0, Q5_1, MXFP4, Q4_K, Q5_K, Q6_K>;
 
 }  // namespace
 }  // namespace paceline
