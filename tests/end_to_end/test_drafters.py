@@ -179,7 +179,9 @@ def test_the_line_that_up_prints_brings_a_real_drafter(
     process = Process(*words, "-m", small_model, "-t", "1")
     cleanup.callback(process.close)
     wait_for(lambda: fleet(server, "drafters") == 1, 100)
-    months = chat("List the twelve months of the year.", token_origins=True, max_tokens=60)
+    # Asked only for the months, the model is all but tied between a list and a refusal.
+    question = "Continue the list to its end: January, February, March,"
+    months = chat(question, token_origins=True, max_tokens=60)
     stream = Stream(server, months).finish()
     assert "September" in stream.text
     assert "remote_drafter" in origins(stream.chunks)

@@ -216,15 +216,15 @@ def test_a_drafter_of_another_version_is_not_heard():
     assert read_from_drafter(pack(replace(report, version=2))) is None
 
 
-def four_jobs():
-    return [job(name, prompt=PROMPT + name.encode(), max_tokens=60) for name in "abcd"]
+def four_jobs(max_tokens=60):
+    return [job(name, prompt=PROMPT + name.encode(), max_tokens=max_tokens) for name in "abcd"]
 
 
 def test_one_pass_drafts_for_all_requests():
     rig, plain = RemoteRig(), Rig()
     drafter = rig.add(lambda context: perfect(babble)(context))
     for each in (rig, plain):
-        each.run(*four_jobs())
+        each.run(*four_jobs(120))  # long enough to overlap, though their prefills come in turn
     assert [rig.results[n].ids for n in "abcd"] == [plain.results[n].ids for n in "abcd"]
     assert sum(len(spans) >= 4 for spans in drafter.model.passes) > len(drafter.model.passes) / 2
 

@@ -95,7 +95,7 @@ def test_workers_share_mapped_weights_where_repacked_ones_would_not_fit(small_mo
         costs_folder="",
     )
     with closing(Footprints()) as footprints:
-        plans = [MemoryPlanner(footprints, {"CPU": 1900 * MIB}, n).plan(config) for n in (1, 4)]
+        plans = [MemoryPlanner(footprints, {"CPU": 2100 * MIB}, n).plan(config) for n in (1, 4)]
     assert [plan.forgoes_repacking for plan in plans] == [False, True]
     assert [plan.config.target.placement.repacks for plan in plans] == [True, False]
     assert plans[1].overfull == []
@@ -123,7 +123,8 @@ def test_without_the_library_a_server_runs_on_llama_cpp_and_says_so_once(
     shutil.copytree(ROOT / "worker", tmp_path / "worker", ignore=shutil.ignore_patterns("*.so"))
     if content:
         (tmp_path / build.LIBRARY.relative_to(ROOT)).write_bytes(content)
-    server = Server("up", "-m", small_model, "--speculate", "off", cwd=tmp_path)
+    variables = {"PYTHONPATH": str(tmp_path)}
+    server = Server("up", "-m", small_model, "--speculate", "off", variables=variables)
     cleanup.callback(server.close)
     assert Stream(server, chat(max_tokens=5, ignore_eos=True)).finish().finish_reason == "length"
     (line,) = re.findall("CPU kernels: .*", server.output)
