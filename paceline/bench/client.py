@@ -48,7 +48,8 @@ class Server:
                 base_url=url,
                 headers=authorization(key),
                 timeout=_TIMEOUT_SECONDS,
-                limits=httpx2.Limits(max_connections=None),
+                # A server may close a connection that idles while the others have their turn.
+                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             )
             self._model = model or self._first_model()
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
