@@ -82,8 +82,8 @@ def up(arguments: Namespace) -> None:
     # Each worker plans for itself alone, and would find room for its own repacked weights.
     # With all weights on GPUs there is nothing to decide, and a plan would open those GPUs here.
     target = config.target
-    is_on_host = target.placement.overrides or not select(target.devices)
-    if workers[1:] and is_on_host and make_plan(config, workers).forgoes_repacking:
+    share_the_host = workers[1:] and (target.placement.overrides or not select(target.devices))
+    if share_the_host and make_plan(config, workers).forgoes_repacking:
         log.warning("repacked weights would not fit %d times, so --no-repack is on", len(workers))
         variables["PACELINE_NO_REPACK"] = "true"
     stack = Stack(listener, redis_url, sharing, variables, drain)

@@ -53,7 +53,7 @@ def load() -> Kernels | str:
     if llama_cpp.__version__ != _LLAMA_CPP_VERSION:
         return f"Paceline's need llama-cpp-python {_LLAMA_CPP_VERSION}"
     if not build.LIBRARY.exists():
-        return "Paceline's were not built; install it again with GCC 11 or Clang 12, or newer"
+        return "Paceline's were not built; install it again with GCC 12 or Clang 14, or newer"
     try:
         return _register(ctypes.CDLL(str(build.LIBRARY)))
     except (OSError, AttributeError) as error:
