@@ -21,9 +21,10 @@ from benchmarks.replay.simulate import GPU_DRAFT, GPU_TARGET
 from common.broker.connection import connect, connect_async
 from common.broker.gateway_side import GatewayBroker, Terms
 from common.broker.worker_side import WorkerBroker
-from common.card import ModelCard
-from common.gguf_header import GgufHeader
-from common.messages import Job, Sampling
+from common.host.naming import new_name
+from common.model_file.gguf_header import GgufHeader
+from common.protocol.card import ModelCard
+from common.protocol.messages import Job, Sampling
 from paceline.pair.no_memory import NoMemory
 from paceline.pair.playback import MAX_ROWS, SimulatedClock
 from worker.config import Caching, Drafting
@@ -34,7 +35,6 @@ from worker.kv.pool import KvPool
 from worker.link import Link
 from worker.loop import serve
 from worker.model import Logits, Span
-from worker.naming import new_name
 from worker.process import tune_interpreter
 from worker.slot import Lexicon
 from worker.speculation.speculator import Speculator

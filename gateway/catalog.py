@@ -9,8 +9,8 @@ from typing import NamedTuple
 from redis import RedisError
 
 from common.broker.gateway_side import GatewayBroker
-from common.card import ModelCard
 from common.errors import RequestError
+from common.protocol.card import ModelCard
 from gateway.prompt.pool import EncoderPool
 
 _REFRESH_SECONDS = 1.0

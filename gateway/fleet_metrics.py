@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from common.broker.gateway_side import Fleet
-from common.drafts import DrafterReport
-from common.messages import SlotState
-from common.metrics import PREFIX
+from common.protocol.drafts import DrafterReport
+from common.protocol.messages import SlotState
+from common.protocol.metrics import PREFIX
 
 _DRAFTER_FIGURES: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str]] = [
     (GaugeMetricFamily, "requests", "Requests that a remote drafter holds", "requests"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from common.messages import Job
+from common.protocol.messages import Job
 from gateway.catalog import ServedModel
 from gateway.config import GatewayConfig
 from gateway.keys import Caller

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import get_args
 
-from common.messages import FinishReason
-from common.metrics import Metrics
+from common.protocol.messages import FinishReason
+from common.protocol.metrics import Metrics
 
 _OUTCOMES = (*get_args(FinishReason), "disconnect", "error")
 _ERROR_STATUSES = (400, 401, 403, 404, 405, 409, 413, 429, 500, 503)

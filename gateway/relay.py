@@ -16,7 +16,7 @@ from redis import RedisError
 
 from common.broker.gateway_side import Delivery, GatewayBroker, Reading, Sighting
 from common.errors import RequestError
-from common.messages import Event, Tokens
+from common.protocol.messages import Event, Tokens
 from gateway.config import Limits
 
 _WATCH_SECONDS = 0.5

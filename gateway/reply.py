@@ -9,7 +9,7 @@ import msgspec
 from prometheus_client import Histogram
 
 from common.errors import RequestError
-from common.messages import Event, Failed, Finished, Job, Timings, Tokens, extend_digest
+from common.protocol.messages import Event, Failed, Finished, Job, Timings, Tokens, extend_digest
 from gateway.metrics import GatewayMetrics
 from gateway.output.parser import Piece, ReplyParser
 from gateway.output.syntax import Syntax

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from common.broker.gateway_side import Priority
-from common.card import ModelCard
-from common.defaults import FALLBACK_SAMPLING
 from common.errors import RequestError
-from common.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, Sampling
+from common.protocol.card import ModelCard
+from common.protocol.defaults import FALLBACK_SAMPLING
+from common.protocol.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, Sampling
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 

@@ -14,9 +14,9 @@ from redis import RedisError
 
 from common.broker.connection import connect_async
 from common.broker.gateway_side import Followed, GatewayBroker, Priority, Terms
-from common.card import ModelCard
 from common.errors import RequestError
-from common.messages import Job, encode
+from common.protocol.card import ModelCard
+from common.protocol.messages import Job, encode
 from gateway.admission import Lobby, over_limit, queue_full, too_many_choices
 from gateway.catalog import Catalog, ServedModel
 from gateway.config import GatewayConfig

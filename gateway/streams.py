@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from common.errors import RequestError
-from common.messages import encode
+from common.protocol.messages import encode
 from gateway.reply import REWRITTEN, Reply
 
 Chunk = dict[str, Any] | bytes

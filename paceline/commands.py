@@ -131,7 +131,7 @@ def worker(arguments: Namespace) -> None:
 
 def drafter(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
-    from common.gguf_header import GgufHeader
+    from common.model_file.gguf_header import GgufHeader
     from paceline.worker_config import drafter_config, name_of
     from worker.drafter.process import Drafter, run_drafter
     from worker.drafter.startup import load

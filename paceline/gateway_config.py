@@ -1,7 +1,7 @@
 """From a gateway's settings to its configuration."""
 
 from common.errors import SetupError
-from common.messages import Sampling
+from common.protocol.messages import Sampling
 from gateway.config import Access, GatewayConfig, Limits
 from paceline import values
 from paceline.flags import flags_of

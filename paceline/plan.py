@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 
 from common.errors import SetupError
+from common.host.memory import available_bytes
 from paceline.settings import WorkerSettings
 from worker.config import WorkerConfig
-from worker.host_memory import available_bytes
 from worker.llama import devices, kernels
 from worker.llama.footprint import COMPUTE, COPIED, KV, MAPPED, REPACKED, Footprints
 from worker.plan import MIB, MemoryPlanner, Plan

@@ -19,11 +19,11 @@ from rich.text import Text
 from common.broker.connection import connect, connect_async
 from common.broker.gateway_side import Fleet, GatewayBroker
 from common.errors import SetupError
-from common.metrics import PREFIX
+from common.host.naming import is_on_this_host
+from common.protocol.metrics import PREFIX
 from gateway.fleet_metrics import FleetCollector
 from paceline.addresses import authorization, base_url
 from paceline.settings import StatusSettings
-from worker.naming import is_on_this_host
 
 _WATCH_SECONDS = 2.0
 _TIMEOUT_SECONDS = 10.0

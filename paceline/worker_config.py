@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from common.errors import RequestError, SetupError
-from common.gguf_header import GgufHeader
+from common.host.cores import usable_cores
+from common.model_file.gguf_header import GgufHeader
 from gateway.prompt.template import ChatTemplate
-from paceline.cores import usable_cores
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from paceline.settings import (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from paceline.cores import usable_cores
+from common.host.cores import usable_cores
 from paceline.settings import WorkerSettings
 from worker.llama import devices
 

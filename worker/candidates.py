@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from common.messages import Sampling
+from common.protocol.messages import Sampling
 from worker.model import Logits
 from worker.noise import GROUP_SIZE, Gumbel, Ids
 

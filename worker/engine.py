@@ -8,7 +8,7 @@ from concurrent import futures
 
 from msgspec.structs import replace
 
-from common.messages import (
+from common.protocol.messages import (
     Advert,
     Ending,
     Event,

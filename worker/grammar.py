@@ -14,7 +14,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from common.messages import TAGS
+from common.protocol.messages import TAGS
 from worker.token_lists import common_length
 
 Mask = NDArray[np.bool_]

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from common.messages import Job
+from common.protocol.messages import Job
 
 
 class Mail(NamedTuple):

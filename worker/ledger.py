@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from common.broker.rq_records import read_job
 from common.broker.worker_side import ClaimedJob, Entry
-from common.messages import Event, Finished, Job, Tokens, decode_event, extend_digest
+from common.protocol.messages import Event, Finished, Job, Tokens, decode_event, extend_digest
 
 
 @dataclass

@@ -15,8 +15,8 @@ from contextlib import suppress
 from redis import RedisError
 
 from common.broker.worker_side import COURTESY_SECONDS, WorkerBroker
-from common.defaults import STALL_SECONDS
-from common.messages import Advert, Event, Failed, Job, SlotReport
+from common.protocol.defaults import STALL_SECONDS
+from common.protocol.messages import Advert, Event, Failed, Job, SlotReport
 from worker.inbox import Inbox
 from worker.ledger import Ledger
 from worker.metrics import WorkerMetrics

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from common.messages import Logprob
+from common.protocol.messages import Logprob
 from worker.candidates import top
 from worker.model import Logits
 

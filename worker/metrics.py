@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import get_args
 
-from common.messages import DrafterName, Timings
-from common.metrics import Metrics
+from common.protocol.messages import DrafterName, Timings
+from common.protocol.metrics import Metrics
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 

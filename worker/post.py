@@ -12,7 +12,7 @@ from contextlib import suppress
 import redis
 
 from common.broker.publisher import Publisher
-from common.drafts import DrafterReport, Letter, pack, read_from_drafter
+from common.protocol.drafts import DrafterReport, Letter, pack, read_from_drafter
 from worker.speculation.remote import Arrival
 
 _MOST_WAITING = 256

@@ -10,12 +10,12 @@ import threading
 import redis
 
 from common.broker.worker_side import WorkerBroker
-from common.card import ModelCard
+from common.host.naming import new_name
+from common.protocol.card import ModelCard
 from worker.config import Patience
 from worker.engine import Engine
 from worker.link import Link
 from worker.loop import serve
-from worker.naming import new_name
 
 # The longest that the link's threads can keep the decode loop waiting for the GIL. Python's own
 # 5 ms is a whole pass on a GPU.

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from common.messages import Sampling
+from common.protocol.messages import Sampling
 from worker.candidates import best_of, top, truncate, winner_of_row
 from worker.grammar import Constraint, GrammarError
 from worker.model import Logits

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from common.messages import FinishReason, Job, SlotState
+from common.protocol.messages import FinishReason, Job, SlotState
 from worker.grammar import Constraint, Grammars
 from worker.kv.pool import KvSequence
 from worker.kv.reuse import ParkedTail

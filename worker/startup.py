@@ -8,16 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from common.card import ModelCard
-from common.gguf_header import GgufHeader
-from common.messages import TAGS
-from common.vocabulary import Vocabulary
+from common.host.memory import available_bytes
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.vocabulary import Vocabulary
+from common.protocol.card import ModelCard
+from common.protocol.messages import TAGS
 from worker.calibration import COARSE_ROWS, FINE_ROWS, calibrate
 from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
 from worker.costs import CostCurve
 from worker.engine import Engine
 from worker.grammar import Grammars
-from worker.host_memory import available_bytes
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool

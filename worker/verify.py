@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from common.messages import Failed, Logprob
+from common.protocol.messages import Failed, Logprob
 from worker.grammar import GrammarError
 from worker.logprobs import logprob_of
 from worker.model import Logits

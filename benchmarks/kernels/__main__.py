@@ -5,8 +5,8 @@ from pathlib import Path
 import benchmarks.kernels
 from benchmarks.kernels import loading, passes, products, quality
 from benchmarks.kernels.graph import own_kernels
+from common.host.cores import usable_cores
 from paceline import flags
-from paceline.cores import usable_cores
 from paceline.settings import CacheSettings, WorkerSettings
 from paceline.worker_config import worker_config
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.kernels.graph import own_kernels
-from common.gguf_header import GgufHeader
-from common.vocabulary import Vocabulary
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.vocabulary import Vocabulary
 from worker.config import ModelConfig
 from worker.llama.model import LlamaModel
 from worker.model import Span

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from common.broker.connection import connect
 from common.broker.worker_side import WorkerBroker
-from common.card import ModelCard
-from common.gguf_header import GgufHeader
-from common.messages import Advert, Event, Finished, Job, SlotReport, Tokens
+from common.host.naming import new_name
+from common.model_file.gguf_header import GgufHeader
+from common.protocol.card import ModelCard
+from common.protocol.messages import Advert, Event, Finished, Job, SlotReport, Tokens
 from worker.link import Link
 from worker.metrics import WorkerMetrics
-from worker.naming import new_name
 from worker.process import tune_interpreter
 
 _CELLS = 8192

@@ -6,9 +6,9 @@ import redis
 from redis.client import PubSub
 
 from common.broker import scripts
-from common.card import ModelCard
-from common.drafts import LEASE_SECONDS, DrafterReport, pack
-from common.messages import encode
+from common.protocol.card import ModelCard
+from common.protocol.drafts import LEASE_SECONDS, DrafterReport, pack
+from common.protocol.messages import encode
 
 
 class Roster(NamedTuple):

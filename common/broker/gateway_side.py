@@ -14,11 +14,11 @@ import msgspec
 import redis.asyncio
 
 from common.broker import rq_records, scripts
-from common.card import ModelCard
-from common.defaults import RETENTION_SECONDS
-from common.drafts import DrafterReport, read_from_drafter
 from common.errors import RequestError
-from common.messages import (
+from common.protocol.card import ModelCard
+from common.protocol.defaults import RETENTION_SECONDS
+from common.protocol.drafts import DrafterReport, read_from_drafter
+from common.protocol.messages import (
     PROTOCOL_VERSION,
     Event,
     Job,

@@ -21,8 +21,8 @@ from rq.utils import utcformat
 from rq.version import VERSION
 from rq.worker_registration import REDIS_WORKER_KEYS, WORKERS_BY_QUEUE_KEY
 
-from common.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, encode
-from common.prefixes import marks_of
+from common.protocol.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, encode
+from common.protocol.prefixes import marks_of
 
 KEYS = {
     "queues": Queue.redis_queues_keys,

@@ -6,9 +6,9 @@ from importlib import resources
 import redis
 
 from common.broker import rq_records
-from common.card import QUEUE_PREFIX
-from common.defaults import RETENTION_SECONDS
-from common.messages import PROTOCOL_VERSION, Ending, Failed, Finished, encode
+from common.protocol.card import QUEUE_PREFIX
+from common.protocol.defaults import RETENTION_SECONDS
+from common.protocol.messages import PROTOCOL_VERSION, Ending, Failed, Finished, encode
 
 KEYS = {
     "request": "paceline:request:%s",  # hash: a request's state, owner, readers and counts

@@ -10,9 +10,17 @@ import redis
 from redis.client import PubSub
 
 from common.broker import rq_records, scripts
-from common.card import ModelCard
-from common.defaults import WORKER_LEASE_SECONDS
-from common.messages import Advert, Event, SlotReport, Tokens, WorkerReport, encode, outcome_of
+from common.protocol.card import ModelCard
+from common.protocol.defaults import WORKER_LEASE_SECONDS
+from common.protocol.messages import (
+    Advert,
+    Event,
+    SlotReport,
+    Tokens,
+    WorkerReport,
+    encode,
+    outcome_of,
+)
 
 _BEATS_PER_LEASE = 4
 # How long a worker whose lease has run out has to come back, in beats.

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from common.messages import Logprob
+from common.protocol.messages import Logprob
 from gateway.output.parser import Kind
 from gateway.reply import Reply
 

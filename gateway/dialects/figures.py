@@ -1,6 +1,6 @@
 """What several dialects say alike of a reply: llama-server's `timings`, and logprobs."""
 
-from common.messages import Logprob
+from common.protocol.messages import Logprob
 from gateway.dialects.fields import Json
 from gateway.reply import Choice
 

@@ -4,8 +4,8 @@ from collections.abc import Container, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from common.card import ModelCard
 from common.errors import RequestError
+from common.protocol.card import ModelCard
 from gateway.output.syntax import CallStyle, Syntax
 from gateway.prompt import tool_prompts
 from gateway.prompt.template import ChatTemplate

@@ -8,8 +8,8 @@ import sys
 
 import msgspec
 
-from common.card import ModelCard
 from common.errors import RequestError, SetupError
+from common.protocol.card import ModelCard
 from gateway.prompt.tasks import Answer, Task, subject_of
 
 LENGTH_BYTES = 4

@@ -16,10 +16,10 @@ from typing import Any
 import msgspec
 from gguf import TokenType
 
-from common.card import ModelCard
 from common.errors import RequestError
-from common.gguf_header import PREPEND_SCHEME_KEY, GgufHeader
-from common.vocabulary import Vocabulary
+from common.model_file.gguf_header import PREPEND_SCHEME_KEY, GgufHeader
+from common.model_file.vocabulary import Vocabulary
+from common.protocol.card import ModelCard
 from gateway.output.syntax import Syntax
 from gateway.prompt.chat import Chat, ChatFormat
 from gateway.prompt.infill import infill_tokens

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from common.errors import RequestError
-from common.vocabulary import FimTokens
+from common.model_file.vocabulary import FimTokens
 from gateway.request import InfillPrompt
 
 _SNIPPET = "\n\n--- snippet ---\n\n"

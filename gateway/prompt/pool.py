@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import msgspec
 
-from common.card import ModelCard
 from common.errors import RequestError
+from common.protocol.card import ModelCard
 from gateway.prompt.child import LENGTH_BYTES, Question, Refusal, frame
 from gateway.prompt.tasks import Answer, Describe, Task, subject_of
 

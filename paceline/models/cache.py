@@ -19,7 +19,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from common.errors import SetupError
-from common.shards import shards_of, size_of
+from common.model_file.shards import shards_of, size_of
 
 FORMAT = 1
 _SOURCE = "source"  # a file in a scratch folder

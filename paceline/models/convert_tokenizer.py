@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
 from common.errors import SetupError
-from common.gguf_header import PREPEND_SCHEME_KEY
+from common.model_file.gguf_header import PREPEND_SCHEME_KEY
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+"

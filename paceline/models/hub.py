@@ -19,7 +19,7 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError
 
 from common.errors import SetupError
-from common.shards import shard_names
+from common.model_file.shards import shard_names
 from paceline.models.client import Client, host_of
 from paceline.models.download import SHA256, download
 

@@ -12,8 +12,8 @@ from urllib.parse import quote, urlsplit
 from huggingface_hub import get_token
 
 from common.errors import SetupError
-from common.gguf_header import GgufHeader
-from common.shards import shard_names, shards_of
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.shards import shard_names, shards_of
 from paceline.models.cache import ModelCache
 from paceline.models.client import Client, authorization
 from paceline.models.convert import Checkpoint

@@ -13,7 +13,7 @@ import httpx2
 import msgspec
 
 from common.errors import SetupError
-from common.shards import shard_names
+from common.model_file.shards import shard_names
 from paceline.models.client import Client, Unauthorized, host_of, is_loopback, refusal
 from paceline.models.download import download
 from paceline.models.reference import DOCKER_HUB, Image

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from common.errors import SetupError
-from common.gguf_header import GgufHeader
-from common.shards import size_of
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.shards import size_of
 from paceline.models.cache import ModelCache
 from paceline.models.ollama import all_stored
 from paceline.models.pull import Fetching, pull

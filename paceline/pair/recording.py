@@ -7,10 +7,10 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import cycle, islice
 
-from common.card import ModelCard
 from common.errors import RequestError, SetupError
-from common.gguf_header import GgufHeader
-from common.messages import Job, Sampling, Tokens
+from common.model_file.gguf_header import GgufHeader
+from common.protocol.card import ModelCard
+from common.protocol.messages import Job, Sampling, Tokens
 from gateway.dialects.openai.requests import parse_chat
 from gateway.prompt.encoder import PromptEncoder
 from gateway.request import RawPrompt

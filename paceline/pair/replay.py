@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from common.messages import Finished, Job
+from common.protocol.messages import Finished, Job
 from paceline.pair.playback import MAX_ROWS, Playback, SimulatedClock, compact
 from paceline.pair.traces import Recording, Trace
 from worker.calibration import COARSE_ROWS, FINE_ROWS, measure

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.defaults import FALLBACK_SAMPLING, RETENTION_SECONDS
+from common.protocol.defaults import FALLBACK_SAMPLING, RETENTION_SECONDS
 from paceline import values
 from paceline.flags import setting
 from paceline.values import count, fraction, not_empty, number, seconds, size, switch, word_or

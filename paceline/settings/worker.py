@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
 from common.errors import SetupError
+from common.protocol.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
 from paceline import values
 from paceline.flags import setting
 from paceline.settings.model import DeviceSettings, TuningSettings, kv_type, layers, thread_count

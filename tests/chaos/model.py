@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from common.broker.connection import connect_for_serving
-from common.card import ModelCard
-from common.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
+from common.protocol.card import ModelCard
+from common.protocol.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
 from tests.support.scripted import ScriptedModel, build_engine, sure_of
 from tests.support.scripted_worker import CACHING, CELLS, MODEL_NAME, load_vocabulary
 from worker.config import Patience

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from common.host.naming import is_name_of
 from tests.support.processes import ROOT, Process, RedisServer, Server
 from tests.support.scripted_worker import ScriptedWorker
 from tests.support.waiting import wait_for
-from worker.naming import is_name_of
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import redis
 from msgspec.structs import replace
 
 from common.broker import scripts
-from common.drafts import Answer, Run, digest_of, pack
+from common.protocol.drafts import Answer, Run, digest_of, pack
 from tests.support.processes import Process, Server, free_port, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.scripted_worker import ScriptedWorker, start_drafter

@@ -5,8 +5,8 @@ import functools
 import pytest
 
 from common.errors import RequestError
-from common.gguf_header import GgufHeader
-from common.vocabulary import FimTokens
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.vocabulary import FimTokens
 from gateway.dialects.anthropic.requests import parse_messages
 from gateway.dialects.openai.requests import parse_chat
 from gateway.dialects.responses.requests import messages_of, parse_body, parse_response

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from common.card import ModelCard
 from common.errors import RequestError
-from common.gguf_header import GgufHeader
+from common.model_file.gguf_header import GgufHeader
+from common.protocol.card import ModelCard
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.pool import EncoderPool
 from gateway.prompt.tasks import Prepare

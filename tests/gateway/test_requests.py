@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.card import ModelCard
 from common.errors import RequestError
-from common.gguf_header import GgufHeader
-from common.messages import Job, encode
+from common.model_file.gguf_header import GgufHeader
+from common.protocol.card import ModelCard
+from common.protocol.messages import Job, encode
 from gateway.dialects.openai.requests import parse_chat, parse_completion
 from gateway.request import MixedPrompt, RawPrompt
 from tests.support.requests import user

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from common.gguf_header import GgufHeader
+from common.model_file.gguf_header import GgufHeader
 from paceline.models.cache import ModelCache
 from paceline.models.pull import Fetching
 from paceline.models.reference import parse_reference

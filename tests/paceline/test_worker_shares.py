@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from paceline import cores
+from common.host import cores
 from paceline.worker_shares import as_variables, shares
 from tests.support.settings import settings
 from worker.llama import devices

@@ -7,9 +7,9 @@ from common.broker.connection import connect_async
 from common.broker.gateway_side import GatewayBroker, Reading, Terms
 from common.broker.scripts import key
 from common.broker.worker_side import Entry, WorkerBroker
-from common.card import ModelCard
-from common.gguf_header import GgufHeader
-from common.messages import SlotReport, decode_event
+from common.model_file.gguf_header import GgufHeader
+from common.protocol.card import ModelCard
+from common.protocol.messages import SlotReport, decode_event
 from tests.support.scripted import job
 
 CARD = ModelCard.of("model", GgufHeader({}), 100)

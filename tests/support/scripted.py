@@ -11,7 +11,7 @@ from concurrent.futures import Executor, Future
 
 import numpy as np
 
-from common.messages import Job, Sampling, Tokens
+from common.protocol.messages import Job, Sampling, Tokens
 from tests.support.scripted_memory import ScriptedMemory
 from worker.config import Caching, Drafting
 from worker.costs import CostCurve

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from common.broker.connection import connect_for_serving
-from common.gguf_header import GgufHeader
+from common.host.naming import new_name
+from common.model_file.gguf_header import GgufHeader
 from tests.support.scripted import RealClock, ScriptedModel
 from tests.support.scripted_worker import echo
 from tests.support.simulated_drafter import draft_engine
 from worker.drafter.process import Drafter, run_drafter
-from worker.naming import new_name
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)

@@ -15,16 +15,16 @@ from msgspec.structs import replace
 
 from common.broker.connection import connect
 from common.broker.worker_side import WorkerBroker
-from common.card import ModelCard
-from common.gguf_header import GgufHeader
-from common.vocabulary import Vocabulary
+from common.host.naming import new_name
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.vocabulary import Vocabulary
+from common.protocol.card import ModelCard
 from tests.support.processes import ROOT, Process
 from tests.support.scripted import RealClock, ScriptedModel, build_engine, sure_of
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
 from worker.config import Caching, Patience
 from worker.link import Link
 from worker.loop import serve
-from worker.naming import new_name
 from worker.process import run_worker
 from worker.startup import load_lexicon
 

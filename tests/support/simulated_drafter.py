@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from common.drafts import BEAT_SECONDS, pack, read_from_drafter, read_letter
+from common.protocol.drafts import BEAT_SECONDS, pack, read_from_drafter, read_letter
 from tests.support.scripted import SIZE, FakeClock, Rig, ScriptedModel, draft_cost
 from worker.drafter.engine import DraftEngine
 from worker.kv.cache import PrefixCache

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.messages import Failed, SlotReport
+from common.protocol.messages import Failed, SlotReport
 from tests.support.scripted import (
     EOS,
     SIZE,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from common.messages import Failed, Logprob
+from common.protocol.messages import Failed, Logprob
 from gateway.output.grammar import constrain
 from gateway.output.syntax import Syntax
 from gateway.request import Format

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from common.messages import Sampling
+from common.protocol.messages import Sampling
 from tests.support.scripted import SIZE, Rig, job
 from worker.noise import GROUP_SIZE, Gumbel
 from worker.sampling import Sampler

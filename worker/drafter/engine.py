@@ -6,7 +6,7 @@ It does no I/O and starts no thread. It takes letters, and gives answers.
 from collections import defaultdict
 from collections.abc import Container
 
-from common.drafts import (
+from common.protocol.drafts import (
     DRAFTING_VERSION,
     LONGEST_LINE,
     Answer,

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable, Mapping
 
-from common.card import ModelCard
-from common.gguf_header import GgufHeader
+from common.model_file.gguf_header import GgufHeader
+from common.protocol.card import ModelCard
 from worker.speculation.pairing import vocabulary_difference
 
 _NO_TAKERS = (

@@ -11,14 +11,14 @@ from redis.client import PubSub
 
 from common.broker.drafter_side import DrafterBroker, Roster
 from common.broker.publisher import Publisher
-from common.drafts import (
+from common.model_file.gguf_header import GgufHeader
+from common.protocol.drafts import (
     BEAT_SECONDS,
     LEASE_SECONDS,
     DrafterReport,
     pack,
     read_letter,
 )
-from common.gguf_header import GgufHeader
 from worker.drafter.engine import DraftEngine
 from worker.drafter.fit import Fit
 

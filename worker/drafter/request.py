@@ -1,6 +1,6 @@
 """A request while a remote drafter holds it."""
 
-from common.drafts import Open, Progress, unpack_chances
+from common.protocol.drafts import Open, Progress, unpack_chances
 from worker.drafter.lanes import Lanes
 from worker.drafter.tree import BRANCHES, Path, Tree
 from worker.model import Logits

@@ -4,13 +4,13 @@ import logging
 from pathlib import Path
 
 from common.errors import SetupError
+from common.host.naming import new_name
 from worker.calibration import FINE_ROWS
 from worker.config import ModelConfig
 from worker.drafter.engine import DraftEngine
 from worker.kv.cache import PrefixCache
 from worker.llama import kernels
 from worker.llama.model import LlamaModel
-from worker.naming import new_name
 from worker.startup import RECURRENT, describe_model, measured_pool
 
 log = logging.getLogger(__name__)

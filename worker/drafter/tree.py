@@ -8,7 +8,7 @@ path is the tokens after the request's text.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from common.drafts import Run, digest_of, pack_chances
+from common.protocol.drafts import Run, digest_of, pack_chances
 
 Path = tuple[int, ...]
 Ranking = list[tuple[int, float]]  # the likeliest next tokens with their shares, best first

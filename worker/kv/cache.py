@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from common.prefixes import length_of, marks_of
+from common.protocol.prefixes import length_of, marks_of
 from worker.kv.host import HostTier, Saved
 from worker.kv.pool import KvPool, KvSequence
 from worker.token_lists import agree_at, common_length

@@ -8,7 +8,7 @@ import llama_cpp
 from gguf import GGMLQuantizationType
 
 from common.errors import SetupError
-from common.vocabulary import take_llama_error
+from common.model_file.vocabulary import take_llama_error
 from worker.config import ModelConfig
 from worker.llama import devices, kernels
 from worker.llama.memory import MOST_SEQUENCES

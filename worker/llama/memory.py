@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import llama_cpp
 import numpy as np
 
-from common.vocabulary import take_llama_error
+from common.model_file.vocabulary import take_llama_error
 from worker.model import Limits, Span, State
 
 # A pass takes ids below `n_seq_max`, but the cells of a unified cache take any below this.

@@ -7,7 +7,7 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from common.vocabulary import take_llama_error
+from common.model_file.vocabulary import take_llama_error
 from worker.config import ModelConfig
 from worker.llama import devices, footprint, kernels, loading
 from worker.llama.memory import MOST_SEQUENCES, LlamaMemory

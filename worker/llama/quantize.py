@@ -7,7 +7,7 @@ from pathlib import Path
 import llama_cpp
 
 from common.errors import SetupError
-from common.vocabulary import take_llama_error
+from common.model_file.vocabulary import take_llama_error
 
 # The types that need no importance matrix.
 QUANTS = (

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from common.messages import DrafterName
+from common.protocol.messages import DrafterName
 from worker.slot import Slot
 from worker.speculation.proposal import Guess
 

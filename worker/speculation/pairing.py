@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from common.errors import SetupError
-from common.gguf_header import GgufHeader
+from common.model_file.gguf_header import GgufHeader
 
 # Models of one family pad their vocabularies differently, and rename their first special tokens.
 # These two bounds are those of llama.cpp's own check.

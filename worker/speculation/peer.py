@@ -6,7 +6,7 @@ Only its speed and load are taken on its word, and the speed is checked against 
 from bisect import bisect
 from collections import defaultdict
 
-from common.drafts import DrafterReport
+from common.protocol.drafts import DrafterReport
 from worker.speculation.acceptance import CONFIDENCE_EDGES, FIRST_GUESS, OVERALL_DECAY, Tally
 
 _TRACKING = 0.2

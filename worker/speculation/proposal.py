@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from common.messages import DrafterName
+from common.protocol.messages import DrafterName
 from worker.slot import Slot
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from common.drafts import (
+from common.protocol.drafts import (
     LEASE_SECONDS,
     LONGEST_LINE,
     Answer,

@@ -7,8 +7,8 @@ from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from common.card import ModelCard
-from common.messages import Sampling
+from common.protocol.card import ModelCard
+from common.protocol.messages import Sampling
 from gateway.body import read_json_object
 from gateway.dialects.fields import parse
 from gateway.dialects.llama import requests

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
-from common.messages import Logprob, Tokens
+from common.protocol.messages import Logprob, Tokens
 from gateway.dialects.errors import error_body
 from gateway.dialects.fields import Json
 from gateway.dialects.figures import logprob_entry, timings, token_text

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import AsyncIterator, Iterator
 
 from common.errors import RequestError
-from common.messages import Logprob
+from common.protocol.messages import Logprob
 from gateway.dialects.blocks import Block, all_blocks, changes
 from gateway.dialects.errors import error_body
 from gateway.dialects.fields import Json

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from common.errors import RequestError
-from common.messages import encode
+from common.protocol.messages import encode
 from gateway.dialects.fields import Json, convert, invalid
 from gateway.dialects.responses import replies
 from gateway.dialects.responses.requests import Item, ResponsesBody, messages_of

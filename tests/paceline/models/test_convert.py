@@ -8,10 +8,10 @@ import pytest
 import sentencepiece
 from tokenizers import Tokenizer
 
-from common.card import ModelCard
 from common.errors import SetupError
-from common.gguf_header import GgufHeader
-from common.vocabulary import Vocabulary
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.vocabulary import Vocabulary
+from common.protocol.card import ModelCard
 from paceline.models.convert_tokenizer import _LLAMA3_SPLIT
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from common.gguf_header import GgufHeader
+from common.model_file.gguf_header import GgufHeader
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import run_paceline
 

@@ -9,7 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from common.drafts import LEASE_SECONDS, Answer, Open, Progress, Run, pack, read_from_drafter
+from common.protocol.drafts import (
+    LEASE_SECONDS,
+    Answer,
+    Open,
+    Progress,
+    Run,
+    pack,
+    read_from_drafter,
+)
 from tests.support.processes import metric_total
 from tests.support.scripted import SIZE, Rig, always_wrong, babble, job, perfect, says
 from tests.support.simulated_drafter import RemoteRig

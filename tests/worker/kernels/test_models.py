@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from benchmarks.kernels.quality import divergence, log_probabilities
-from common.gguf_header import GgufHeader
-from common.vocabulary import Vocabulary
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.vocabulary import Vocabulary
 from tests.conftest import SMALL, pull_model
 from tests.support.architectures import WITH_EXPERTS, write_gguf
 from tests.support.checkpoints import model_config

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from common.prefixes import marks_of
+from common.protocol.prefixes import marks_of
 from tests.support.scripted import Rig, babble, job, perfect
 from worker.config import Caching
 

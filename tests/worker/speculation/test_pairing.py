@@ -3,7 +3,7 @@
 import pytest
 
 from common.errors import SetupError
-from common.gguf_header import GgufHeader
+from common.model_file.gguf_header import GgufHeader
 from tests.support.checkpoints import TOKENS, sentencepiece_model
 from worker.speculation.pairing import check_pair
 

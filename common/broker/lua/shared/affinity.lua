@@ -1,5 +1,5 @@
 -- Which worker should have a job: the one that has read most of its prompt, if that is quicker than
--- the one that asks, and else the one with least to do. See common/prefixes.py for marks.
+-- the one that asks, and else the one with least to do. See common/protocol/prefixes.py for marks.
 
 -- A worker with a free slot takes a job within milliseconds, unless it is frozen.
 local FREE_SLOT_SECONDS = 0.5

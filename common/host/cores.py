@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from worker.host_memory import own_groups
+from common.host.memory import own_groups
 
 _CPUS = Path("/sys/devices/system/cpu")
 _OLD_GROUP = Path("/sys/fs/cgroup/cpu")

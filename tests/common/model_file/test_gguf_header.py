@@ -3,10 +3,10 @@
 import gguf
 import pytest
 
-from common.card import ModelCard
 from common.errors import SetupError
-from common.gguf_header import GgufHeader
-from common.vocabulary import Vocabulary
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.vocabulary import Vocabulary
+from common.protocol.card import ModelCard
 
 
 def test_values_equal_those_of_the_gguf_package(tiny_model):

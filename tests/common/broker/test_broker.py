@@ -11,7 +11,7 @@ import rq
 from common.broker.rq_records import read_job
 from common.broker.scripts import key
 from common.broker.worker_side import Entry
-from common.messages import Finished, Tokens, encode
+from common.protocol.messages import Finished, Tokens, encode
 from tests.support.broker import CARD, SLOTS, commit
 from tests.support.scripted import job
 from tests.support.waiting import wait_for

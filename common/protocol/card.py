@@ -5,8 +5,8 @@ import re
 
 import msgspec
 
-from common.gguf_header import GgufHeader
-from common.messages import Message
+from common.model_file.gguf_header import GgufHeader
+from common.protocol.messages import Message
 
 QUEUE_PREFIX = "paceline-"
 

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import msgspec
 
-from common.messages import Sampling
+from common.protocol.messages import Sampling
 
 DRAFTING_VERSION = 1
 BEAT_SECONDS = 1.0

@@ -4,7 +4,7 @@ import pytest
 
 from common.broker.scripts import key
 from common.errors import RequestError
-from common.messages import Finished, Tokens, encode
+from common.protocol.messages import Finished, Tokens, encode
 from tests.support.broker import SLOTS, commit
 from tests.support.waiting import wait_for
 

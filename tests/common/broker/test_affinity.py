@@ -2,8 +2,8 @@
 
 import pytest
 
-from common.messages import Advert
-from common.prefixes import length_of, marks_of
+from common.protocol.messages import Advert
+from common.protocol.prefixes import length_of, marks_of
 from tests.support.broker import SLOTS
 from tests.support.scripted import job
 from tests.support.waiting import wait_for

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import llama_cpp
 
 from common.errors import SetupError
-from common.gguf_header import GgufHeader
+from common.model_file.gguf_header import GgufHeader
 
 _GGML_LOG_ERROR = 4  # ggml.h has DEBUG, INFO, WARN and ERROR as 1 to 4
 
