@@ -5,7 +5,7 @@
 # make check                       run ruff, mypy and import-linter, and compile with -Werror
 PYTHON ?= python3
 BIN := .venv/bin
-KERNEL_SOURCES := $(wildcard worker/kernels/*.cpp worker/kernels/*.h worker/kernels/tiles/*.h worker/kernels/build.py)
+KERNEL_SOURCES := $(wildcard worker/backend/kernels/*.cpp worker/backend/kernels/*.h worker/backend/kernels/tiles/*.h worker/backend/kernels/build.py)
 
 .PHONY: run test test-sanitized dist check setup redis
 
@@ -18,11 +18,11 @@ test: .venv/dev.installed redis
 
 # Python does not link the sanitizers' runtime, or the C++ library whose exceptions they intercept.
 test-sanitized: .venv/dev.installed
-	trap '$(BIN)/python worker/kernels/build.py' EXIT; trap 'exit 130' INT TERM; \
-	$(BIN)/python worker/kernels/build.py -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all && \
+	trap '$(BIN)/python worker/backend/kernels/build.py' EXIT; trap 'exit 130' INT TERM; \
+	$(BIN)/python worker/backend/kernels/build.py -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all && \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys \
-	    tests/worker/kernels/test_products.py tests/worker/kernels/test_attention.py $(ARGS)
+	    tests/worker/backend/kernels/test_products.py tests/worker/backend/kernels/test_attention.py $(ARGS)
 
 dist: .venv/dev.installed
 	$(BIN)/python -m build
@@ -32,7 +32,7 @@ check: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	[ "$$(uname -sm)" != "Linux x86_64" ] || $(BIN)/python worker/kernels/build.py -Werror
+	[ "$$(uname -sm)" != "Linux x86_64" ] || $(BIN)/python worker/backend/kernels/build.py -Werror
 
 setup: .venv/base.installed redis
 

@@ -25,18 +25,18 @@ from common.host.naming import new_name
 from common.model_file.gguf_header import GgufHeader
 from common.protocol.card import ModelCard
 from common.protocol.messages import Job, Sampling
-from paceline.pair.no_memory import NoMemory
-from paceline.pair.playback import MAX_ROWS, SimulatedClock
+from worker.backend.protocol import Logits, Span
 from worker.config import Caching, Drafting
-from worker.costs import CostCurve
-from worker.engine import Engine
+from worker.costs.curve import CostCurve
+from worker.engine.engine import Engine
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
-from worker.link import Link
+from worker.link.link import Link
 from worker.loop import serve
-from worker.model import Logits, Span
-from worker.process import tune_interpreter
-from worker.slot import Lexicon
+from worker.main import tune_interpreter
+from worker.simulation.no_memory import NoMemory
+from worker.simulation.playback import MAX_ROWS, SimulatedClock
+from worker.slots.slot import Lexicon
 from worker.speculation.speculator import Speculator
 
 _VOCABULARY, _SLOTS = 152_064, 32

@@ -49,7 +49,7 @@ def up(arguments: Namespace) -> None:
     from paceline.up import Stack
     from paceline.worker_config import worker_config
     from paceline.worker_shares import as_variables, shares
-    from worker.llama.devices import select
+    from worker.backend.llama.devices import select
 
     network, settings = _read(GatewaySettings, arguments), _read(WorkerSettings, arguments)
     own, cache = _read(UpSettings, arguments), _read(CacheSettings, arguments).cache
@@ -116,7 +116,7 @@ def worker(arguments: Namespace) -> None:
     from paceline.plan import planned
     from paceline.worker_config import model_name, worker_config
     from worker.config import Patience
-    from worker.process import run_worker
+    from worker.main import run_worker
     from worker.startup import load
 
     settings, cache = _read(WorkerSettings, arguments), _read(CacheSettings, arguments).cache
@@ -133,8 +133,8 @@ def drafter(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.model_file.gguf_header import GgufHeader
     from paceline.worker_config import drafter_config, name_of
-    from worker.drafter.process import Drafter, run_drafter
-    from worker.drafter.startup import load
+    from worker.draft_server.process import Drafter, run_drafter
+    from worker.draft_server.startup import load
 
     settings, cache = _read(DrafterSettings, arguments), _read(CacheSettings, arguments).cache
     client = connect_for_serving(_read(RedisSettings, arguments).url)
@@ -211,7 +211,7 @@ def pair(arguments: Namespace) -> None:
 
 
 def list_devices(arguments: Namespace) -> None:
-    from worker.llama.devices import describe_gpus
+    from worker.backend.llama.devices import describe_gpus
 
     print("Available devices:", *describe_gpus(), "none: the CPU", sep="\n  ")
 

@@ -14,10 +14,10 @@ from rich.table import Table
 from common.errors import SetupError
 from common.host.memory import available_bytes
 from paceline.settings import WorkerSettings
+from worker.backend.llama import devices, kernels
+from worker.backend.llama.footprint import COMPUTE, COPIED, KV, MAPPED, REPACKED, Footprints
+from worker.backend.memory_plan import MIB, MemoryPlanner, Plan
 from worker.config import WorkerConfig
-from worker.llama import devices, kernels
-from worker.llama.footprint import COMPUTE, COPIED, KV, MAPPED, REPACKED, Footprints
-from worker.plan import MIB, MemoryPlanner, Plan
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,9 @@ from paceline.settings import (
     TuningSettings,
     WorkerSettings,
 )
+from worker.backend.llama import devices
 from worker.config import Caching, Drafting, ModelConfig, Placement, WorkerConfig
-from worker.drafter.lanes import MOST_LANES
-from worker.llama import devices
+from worker.draft_server.lanes import MOST_LANES
 from worker.speculation.pairing import check_pair
 
 _UNQUANTIZED = ("f32", "f16", "bf16")

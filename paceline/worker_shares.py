@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from common.host.cores import usable_cores
 from paceline.settings import WorkerSettings
-from worker.llama import devices
+from worker.backend.llama import devices
 
 
 def shares(settings: WorkerSettings, workers: int) -> list[WorkerSettings]:

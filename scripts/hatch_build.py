@@ -11,7 +11,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class KernelsHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        kernels = runpy.run_path(f"{self.root}/worker/kernels/build.py")
+        kernels = runpy.run_path(f"{self.root}/worker/backend/kernels/build.py")
         library = kernels["LIBRARY"]
         try:
             kernels["build"](library)

@@ -1,7 +1,7 @@
 """The decode loop, which joins an engine to its link."""
 
-from worker.engine import Engine
-from worker.link import Link
+from worker.engine.engine import Engine
+from worker.link.link import Link
 
 
 def serve(engine: Engine, link: Link) -> None:

@@ -13,17 +13,17 @@ from common.model_file.gguf_header import GgufHeader
 from common.model_file.vocabulary import Vocabulary
 from common.protocol.card import ModelCard
 from common.protocol.messages import TAGS
-from worker.calibration import COARSE_ROWS, FINE_ROWS, calibrate
+from worker.backend.llama.model import LlamaModel
+from worker.backend.protocol import Limits
 from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
-from worker.costs import CostCurve
-from worker.engine import Engine
-from worker.grammar import Grammars
+from worker.costs.calibration import COARSE_ROWS, FINE_ROWS, calibrate
+from worker.costs.curve import CostCurve
+from worker.engine.engine import Engine
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool
-from worker.llama.model import LlamaModel
-from worker.model import Limits
-from worker.slot import Lexicon
+from worker.sampling.grammar import Grammars
+from worker.slots.slot import Lexicon
 from worker.speculation.speculator import Speculator
 
 RECURRENT = "is recurrent, and cannot take back a rejected token"

@@ -10,7 +10,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from worker.llama import kernels
+from worker.backend.llama import kernels
 
 Tensor = int  # its address
 _MOST_TENSORS = 16384

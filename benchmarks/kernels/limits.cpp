@@ -1,5 +1,5 @@
 // Loops that do nothing but read memory, or nothing but multiply: the limits for any kernel.
-#include "../../worker/kernels/tiles/simd.h"
+#include "../../worker/backend/kernels/tiles/simd.h"
 
 using namespace paceline;
 

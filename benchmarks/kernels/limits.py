@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from worker.kernels import build
+from worker.backend.kernels import build
 
 _WAYS_TO_READ = ((1, 0), (1, 4096), (2, 2048), (4, 0), (4, 1024))  # runs, and bytes of prefetch
 _ROUNDS = 3_000_000

@@ -9,9 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 
 from benchmarks.kernels.graph import own_kernels
+from worker.backend.llama.model import LlamaModel
+from worker.backend.protocol import Span
 from worker.config import ModelConfig
-from worker.llama.model import LlamaModel
-from worker.model import Span
 
 # A virtual machine may return freed memory to its host within seconds, and is slow to touch it
 # again. So a load is timed after this wait, and once more straight afterwards.

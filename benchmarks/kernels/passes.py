@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from benchmarks.kernels.graph import own_kernels
+from worker.backend.llama.model import LlamaModel
+from worker.backend.protocol import Span
 from worker.config import ModelConfig
-from worker.llama.model import LlamaModel
-from worker.model import Span
 
 _PROMPT_TOKENS = 256
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from benchmarks.kernels.graph import own_kernels
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.vocabulary import Vocabulary
+from worker.backend.llama.model import LlamaModel
+from worker.backend.protocol import Span
 from worker.config import ModelConfig
-from worker.llama.model import LlamaModel
-from worker.model import Span
 
 _TOKENS, _BATCH = 2000, 250
 

@@ -14,9 +14,9 @@ from common.host.naming import new_name
 from common.model_file.gguf_header import GgufHeader
 from common.protocol.card import ModelCard
 from common.protocol.messages import Advert, Event, Finished, Job, SlotReport, Tokens
-from worker.link import Link
+from worker.link.link import Link
+from worker.main import tune_interpreter
 from worker.metrics import WorkerMetrics
-from worker.process import tune_interpreter
 
 _CELLS = 8192
 _IDLE, _BUSY = SlotReport(), SlotReport(state="decode")

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-from paceline.pair.playback import MAX_ROWS
-from paceline.pair.replay import Replay
-from paceline.pair.traces import Recording, Trace
 from worker.config import Drafting, Speculate
-from worker.costs import CostCurve
-from worker.speculation.lookup import Source
+from worker.costs.curve import CostCurve
+from worker.simulation.playback import MAX_ROWS
+from worker.simulation.replay import Replay
+from worker.simulation.traces import Recording, Trace
+from worker.speculation.drafters.ngram import Source
 
 _DRAFT_MAX = 16
 # An invented GPU: a pass is nearly flat up to 32 rows, and then rises. No GPU was measured.

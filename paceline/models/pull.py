@@ -22,7 +22,7 @@ from paceline.models.hub import HubRepository
 from paceline.models.ollama import find_stored
 from paceline.models.reference import Folder, GgufFile, Image, Reference, Repository, Url
 from paceline.models.registry import Registry
-from worker.llama.quantize import QUANTS, quantize
+from worker.backend.llama.quantize import QUANTS, quantize
 
 CONVERTED_QUANT = "Q8_0"
 _DESCRIPTION_FILES = (

@@ -19,14 +19,14 @@ from common.errors import SetupError
 from paceline.bench.workload import Fields
 from paceline.pair.candidates import Candidate
 from paceline.pair.recording import Recorder, jobs_for
-from paceline.pair.replay import Replay
-from paceline.pair.traces import Recording
 from paceline.plan import planner_for
 from paceline.settings import WorkerSettings
 from paceline.worker_config import draft_config
-from worker import kept_files
+from worker.backend.llama.model import setup_of
 from worker.config import ModelConfig, WorkerConfig
-from worker.llama.model import setup_of
+from worker.costs import store as kept_files
+from worker.simulation.replay import Replay
+from worker.simulation.traces import Recording
 
 FORMAT = 1
 LOOKUP = "lookup alone"

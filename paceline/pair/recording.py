@@ -16,15 +16,15 @@ from gateway.prompt.encoder import PromptEncoder
 from gateway.request import RawPrompt
 from paceline.bench.workload import Fields
 from paceline.pair.stopwatch import Stopwatch
-from paceline.pair.traces import Recording, Trace
-from worker.calibration import FINE_ROWS, measure
+from worker.backend.llama.model import LlamaModel
 from worker.config import ModelConfig, WorkerConfig
-from worker.costs import CostCurve
-from worker.engine import Engine
+from worker.costs.calibration import FINE_ROWS, measure
+from worker.costs.curve import CostCurve
+from worker.engine.engine import Engine
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed, KvPool
-from worker.llama.model import LlamaModel
-from worker.sampling import Sampler
+from worker.sampling.sampler import Sampler
+from worker.simulation.traces import Recording, Trace
 from worker.speculation.pairing import readable
 from worker.speculation.speculator import Speculator
 from worker.startup import RECURRENT, load_lexicon

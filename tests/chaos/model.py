@@ -14,8 +14,8 @@ from common.protocol.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
 from tests.support.scripted import ScriptedModel, build_engine, sure_of
 from tests.support.scripted_worker import CACHING, CELLS, MODEL_NAME, load_vocabulary
 from worker.config import Patience
-from worker.process import run_worker
-from worker.slot import Lexicon
+from worker.main import run_worker
+from worker.slots.slot import Lexicon
 
 SLOTS = 8
 STEP_SECONDS = 0.03

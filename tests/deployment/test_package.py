@@ -15,7 +15,7 @@ import pytest
 from paceline.redis_server import find_redis_server
 from tests.support.processes import ROOT, Server
 from tests.support.requests import Stream, chat
-from worker.kernels import build
+from worker.backend.kernels import build
 
 
 def run(*command, cwd):

@@ -18,7 +18,7 @@ from tests.support.processes import Process
 from tests.support.requests import CHAT, Stream, chat, new_id, refusal, send_on_raw_socket, user
 from tests.support.scripted_worker import ScriptedWorker
 from tests.support.waiting import wait_for
-from worker.slot import Lexicon
+from worker.slots.slot import Lexicon
 
 
 def test_a_full_queue_gives_a_429_and_a_long_wait_a_503(start_gateway, start_worker):

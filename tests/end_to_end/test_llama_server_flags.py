@@ -8,7 +8,7 @@ import pytest
 from tests.support.processes import Server, free_port, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.shards import split_gguf
-from worker.llama import devices
+from worker.backend.llama import devices
 
 # Each is as its author wrote it, but for the address, the port and the draft's device.
 FIRST = (

@@ -9,7 +9,7 @@ import pytest
 from common.host import cores
 from paceline.worker_shares import as_variables, shares
 from tests.support.settings import settings
-from worker.llama import devices
+from worker.backend.llama import devices
 
 
 def test_threads_follow_the_affinity():

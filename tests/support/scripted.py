@@ -14,13 +14,13 @@ import numpy as np
 from common.protocol.messages import Job, Sampling, Tokens
 from tests.support.scripted_memory import ScriptedMemory
 from worker.config import Caching, Drafting
-from worker.costs import CostCurve
-from worker.engine import Engine
-from worker.grammar import Grammars
+from worker.costs.curve import CostCurve
+from worker.engine.engine import Engine
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool
-from worker.slot import Lexicon
+from worker.sampling.grammar import Grammars
+from worker.slots.slot import Lexicon
 from worker.speculation.speculator import Speculator
 
 # A token is a byte. Then come the end of a reply, and tokens of several bytes.

@@ -11,7 +11,7 @@ from common.model_file.gguf_header import GgufHeader
 from tests.support.scripted import RealClock, ScriptedModel
 from tests.support.scripted_worker import echo
 from tests.support.simulated_drafter import draft_engine
-from worker.drafter.process import Drafter, run_drafter
+from worker.draft_server.process import Drafter, run_drafter
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)

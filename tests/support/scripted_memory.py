@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from worker.model import Limits
+from worker.backend.protocol import Limits
 
 
 @dataclass(eq=False)

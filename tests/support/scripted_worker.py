@@ -23,9 +23,9 @@ from tests.support.processes import ROOT, Process
 from tests.support.scripted import RealClock, ScriptedModel, build_engine, sure_of
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
 from worker.config import Caching, Patience
-from worker.link import Link
+from worker.link.link import Link
 from worker.loop import serve
-from worker.process import run_worker
+from worker.main import run_worker
 from worker.startup import load_lexicon
 
 MODEL_NAME = "scripted"

@@ -4,10 +4,10 @@ from collections import deque
 
 from common.protocol.drafts import BEAT_SECONDS, pack, read_from_drafter, read_letter
 from tests.support.scripted import SIZE, FakeClock, Rig, ScriptedModel, draft_cost
-from worker.drafter.engine import DraftEngine
+from worker.draft_server.engine import DraftEngine
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
-from worker.speculation.remote import Arrival
+from worker.speculation.drafters.remote import Arrival
 
 CARD = "card"
 _TICK = 0.0005

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from common.protocol.prefixes import length_of, marks_of
 from worker.kv.host import HostTier, Saved
 from worker.kv.pool import KvPool, KvSequence
-from worker.token_lists import agree_at, common_length
+from worker.kv.token_lists import agree_at, common_length
 
 # A kept sequence loses at least this many cells at a time, so that most steps evict nothing.
 _LEAST_CUT = 32

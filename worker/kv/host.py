@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from worker.backend.protocol import State
 from worker.kv.pool import KvPool, KvSequence
-from worker.model import State
-from worker.token_lists import agree_at, common_length
+from worker.kv.token_lists import agree_at, common_length
 
 _FIRST_BYTES_A_SECOND = 2e9
 _SPEED_TRACKING = 0.3

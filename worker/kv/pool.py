@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from worker.costs import Clock, CostCurve, Load
-from worker.model import Logits, Model, Span, State
-from worker.token_lists import common_length
+from worker.backend.protocol import Logits, Model, Span, State
+from worker.costs.curve import Clock, CostCurve, Load
+from worker.kv.token_lists import common_length
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool, KvSequence
-from worker.token_lists import common_length
+from worker.kv.token_lists import common_length
 
 # Chunks are found by their first few tokens, at so many places at most for each.
 _ANCHOR_TOKENS, _MOST_PLACES = 8, 8

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from common.protocol.messages import DrafterName
-from worker.slot import Slot
+from worker.slots.slot import Slot
 
 
 class Guess(NamedTuple):

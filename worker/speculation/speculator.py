@@ -10,14 +10,14 @@ from operator import attrgetter
 from worker.config import Drafting
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
-from worker.slot import Slot
-from worker.speculation.acceptance import Acceptance
-from worker.speculation.draft_model import DraftModel
-from worker.speculation.forced import within
-from worker.speculation.lookup import Lookup
-from worker.speculation.planner import CostPlanner, FixedPlanner, Planner
+from worker.slots.slot import Slot
+from worker.speculation.drafters.grammar import within
+from worker.speculation.drafters.model import DraftModel
+from worker.speculation.drafters.ngram import Lookup
+from worker.speculation.drafters.remote import RemoteDrafters
+from worker.speculation.planning.acceptance_rates import Acceptance
+from worker.speculation.planning.planner import CostPlanner, FixedPlanner, Planner
 from worker.speculation.proposal import Batch, Forecast, Guess, Proposal, better_of
-from worker.speculation.remote import RemoteDrafters
 
 # Below this chance, a copied guess is no reason to spare even a poor draft model a probe.
 _LEAST_TRUSTED = 0.5

@@ -7,7 +7,7 @@ from common.protocol.prefixes import length_of, marks_of
 from tests.support.broker import SLOTS
 from tests.support.scripted import job
 from tests.support.waiting import wait_for
-from worker.token_lists import common_length
+from worker.kv.token_lists import common_length
 
 TEXT = list(range(1000))
 

@@ -13,7 +13,7 @@ from gateway.request import Format, Tool, Tools
 from tests.gateway.output.test_parser import THINK, parse
 from tests.support.scripted import BYTES, EOS
 from tests.support.tools import CLOCK, PARIS, STYLES, TWO_CALLS, WEATHER, hermes_call
-from worker.grammar import GrammarError
+from worker.sampling.grammar import GrammarError
 
 BOTH = [Tool(**WEATHER), Tool(**CLOCK)]
 NUMBER = Format("response_format", {"type": "object", "properties": {"name": {"type": "integer"}}})

@@ -17,8 +17,8 @@ from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from paceline.models.safetensors import read_tensors
 from tests.support.checkpoints import forward, model_config, sentencepiece_model, write_checkpoint
-from worker.llama.model import LlamaModel
-from worker.model import Span
+from worker.backend.llama.model import LlamaModel
+from worker.backend.protocol import Span
 
 TEXT = "It's 12345 o'clock,  isn't it?\r\n\n\tdef f(x):\n        return x**2 # 안녕 👩‍👩‍👧 café "
 LLAMA3_ROPE = {

@@ -10,12 +10,12 @@ from tests.support.architectures import KINDS, write_gguf
 from tests.support.checkpoints import TOKENS, model_config
 from tests.support.scripted import Driver, ScriptedModel, babble, build_engine, job
 from tests.worker.kv.traffic import POOL_CELLS, Traffic, audit, count_calls
+from worker.backend.llama.model import LlamaModel
+from worker.backend.protocol import Span
 from worker.config import Caching, Drafting, WorkerConfig
-from worker.costs import CostCurve
+from worker.costs.curve import CostCurve
 from worker.kv.pool import KvPool
-from worker.llama.model import LlamaModel
-from worker.model import Span
-from worker.slot import Lexicon
+from worker.slots.slot import Lexicon
 from worker.startup import load
 
 # With these, logits do not depend on the shape of a batch beyond rounding.

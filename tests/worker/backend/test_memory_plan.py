@@ -1,0 +1,126 @@
+"""The memory plan, against what llama.cpp reports when it really loads a model."""
+
+import ctypes
+import re
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import llama_cpp
+import numpy as np
+import pytest
+
+from paceline.plan import make_plan
+from tests.support.architectures import KINDS, write_gguf
+from tests.support.checkpoints import model_config
+from tests.support.processes import run_paceline
+from tests.support.settings import settings
+from worker.backend.llama.footprint import COPIED, KV, MAPPED, REPACKED, Footprints
+from worker.backend.llama.model import LlamaModel
+from worker.backend.memory_plan import MIB, MemoryPlanner
+from worker.config import Caching, WorkerConfig
+
+
+@pytest.fixture(scope="module")
+def footprints():
+    with closing(Footprints()) as footprints:
+        yield footprints
+
+
+@pytest.fixture(scope="module")
+def deep_model(tiny_model, tmp_path_factory):
+    """28 layers, with 2 KV heads of 128."""
+    path = tmp_path_factory.mktemp("deep") / "deep.gguf"
+    return write_gguf(path, "grouped-query", tiny_model, layers=28, head=128)
+
+
+def reported_mib(config):
+    lines, function, data = [], llama_cpp.llama_log_callback(), ctypes.c_void_p()
+    collect = llama_cpp.llama_log_callback(lambda level, text, data: lines.append(text))
+    llama_cpp.llama_log_get(ctypes.byref(function), ctypes.byref(data))
+    llama_cpp.llama_log_set(collect, None)
+    try:
+        LlamaModel(config).close()
+    finally:
+        llama_cpp.llama_log_set(function, data)
+    sizes = Counter()
+    for what, mib in re.findall(rb"(model|KV|RS) buffer size = +([\d.]+) MiB", b"".join(lines)):
+        sizes["weights" if what == b"model" else "kv"] += float(mib)
+    return sizes
+
+
+def planned_mib(footprints, config):
+    parts = sum(footprints.of(config).values()) / MIB
+    return {"weights": parts[[MAPPED, COPIED, REPACKED]].sum(), "kv": parts[KV]}
+
+
+@pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_0"])
+def test_weights_and_kv_are_within_5_percent_of_llama_cpps_report(kind, small_model, footprints):
+    config = model_config(small_model, cells=3000, key_type=kind, value_type=kind)
+    assert planned_mib(footprints, config) == pytest.approx(reported_mib(config), rel=0.05)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_so_are_those_of_other_architectures(kind, tiny_model, tmp_path, footprints):
+    path = write_gguf(tmp_path / "model.gguf", kind, tiny_model, layers=8)
+    config = model_config(path, cells=4096, keeps_texts=True, undo_states=3)
+    assert planned_mib(footprints, config) == pytest.approx(reported_mib(config), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("flags", "mib"), [((), "896"), (("-ctkd", "q8_0", "-ctvd", "q8_0"), "476")]
+)
+def test_the_command_tells_a_drafts_kv(flags, mib, tiny_model, deep_model):
+    result = run_paceline("plan", "-m", tiny_model, "-md", deep_model, "-c", 32768, *flags)
+    (draft,) = (line.split() for line in result.stdout.splitlines() if " draft " in line)
+    assert (result.returncode, draft[-3]) == (0, mib)
+    assert "The largest context that fits is -c" in result.stdout
+
+
+def worker_config(target, draft):
+    return WorkerConfig(
+        model_name="m",
+        target=target,
+        draft=draft,
+        drafting=None,
+        caching=Caching(),
+        costs_folder="",
+    )
+
+
+def test_each_remedy_fits_and_no_larger_context_does(tiny_model, deep_model, footprints):
+    planner = MemoryPlanner(footprints, {"CPU": 1100 * MIB}, workers=1)
+    target, draft = model_config(tiny_model, cells=32768), model_config(deep_model, cells=0)
+    plan = planner.plan(worker_config(target, draft))
+    assert plan.overfull == ["CPU"]
+    assert {"-ctkd q8_0 -ctvd q8_0", "--speculate off"} < set(plan.remedies)
+    assert not any(flags.startswith("-ub") for flags in plan.remedies)
+    most = {flags.split()[0]: flags.split()[1] for flags in plan.remedies}
+    for more, overfull in ((0, []), (256, ["CPU"])):
+        smaller = replace(target, cells=int(most["-c"]) + more)
+        assert planner.plan(worker_config(smaller, draft)).overfull == overfull
+        smaller = replace(draft, cells=int(most["-cd"]) + more)
+        assert planner.plan(worker_config(target, smaller)).overfull == overfull
+
+
+def test_the_host_holds_every_worker_and_a_gpu_only_its_own(monkeypatch):
+    kv = np.zeros(5, np.int64)
+    kv[KV] = 100 * MIB
+    sizer = SimpleNamespace(of=lambda _: {"CPU": kv, "G0": kv}, trained_length=lambda _: 512)
+    monkeypatch.setattr("paceline.plan.Footprints", lambda: sizer)
+    sizer.close = lambda: None
+    workers = [settings(f"-dev {gpu}") for gpu in ("G0", "G1", "G0")]
+    config = worker_config(model_config(Path("a")), model_config(Path("b")))
+    needed = make_plan(config, workers).needed
+    assert needed == {"CPU": 3 * (200 + 384) * MIB, "G0": 2 * (200 + 384) * MIB}
+
+
+@pytest.mark.parametrize("command", ["plan", "worker"])
+def test_a_context_beyond_any_machine_is_refused_with_one_that_fits(
+    command, deep_model, redis_server
+):
+    result = run_paceline(command, "-m", deep_model, "-c", 2**30, "--redis-url", redis_server.url)
+    assert result.returncode == {"plan": 1, "worker": 2}[command]
+    assert re.search(r"will not fit, as CPU lacks [\d,]+ MiB: .*`-c \d+`", result.stderr)

@@ -1,0 +1,51 @@
+"""The start-up measurement, and the files that keep it."""
+
+import json
+
+import pytest
+
+from tests.support.scripted import ScriptedModel, babble, cpu_cost
+from worker.costs.calibration import FINE_ROWS, calibrate, measure
+
+
+def test_measuring_finds_the_steps_despite_a_stall_and_leaves_the_model_empty():
+    model = ScriptedModel(babble)
+
+    def stall_once():
+        model.clock.now += 0.2 * (len(model.passes) == 5)
+
+    model.during_pass = stall_once
+    seconds = measure(model, FINE_ROWS, model.clock)
+    for rows in range(1, 10):
+        assert seconds[rows] == pytest.approx(cpu_cost(rows))
+    assert model.used_cells == 0
+
+
+def measures(folder, setup="a", slowdown=1):
+    """Starts a model, and tells whether that timed more than passes of one row."""
+    model = ScriptedModel(babble, cost=lambda rows: slowdown * cpu_cost(rows))
+    seconds = calibrate(model, FINE_ROWS, model.clock, folder, setup)
+    assert seconds[8] == pytest.approx(slowdown * cpu_cost(8))
+    return any(len(span.tokens) > 1 for (span,) in model.passes)
+
+
+def test_a_second_start_measures_only_if_the_setup_or_the_speed_has_changed(tmp_path):
+    assert [measures(tmp_path), measures(tmp_path)] == [True, False]
+    assert [measures(tmp_path, "b"), measures(tmp_path)] == [True, False]
+    assert [measures(tmp_path, slowdown=2), measures(tmp_path, slowdown=2)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "change", [{"format": 2}, {"seconds": {}}, {"seconds": {"1": 0.1, "0": -1}}, None]
+)
+def test_a_file_that_cannot_be_used_is_replaced(tmp_path, change):
+    measures(tmp_path)
+    (path,) = tmp_path.iterdir()
+    path.write_text(json.dumps(json.loads(path.read_text()) | change) if change else '{"form')
+    assert [measures(tmp_path), measures(tmp_path)] == [True, False]
+
+
+def test_a_folder_that_cannot_be_written_costs_only_the_measuring(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert measures(tmp_path / "file" / "costs")
+    assert "cannot keep the measurement" in caplog.text

@@ -1,0 +1,48 @@
+"""The replay simulator, on traces whose answer is known."""
+
+import random
+
+import pytest
+
+from benchmarks.replay.simulate import GPU_DRAFT, GPU_TARGET, ceiling, drafting_for
+from worker.simulation.replay import Replay
+from worker.simulation.traces import Recording, Trace
+
+
+def replay(is_right):
+    reply = list(range(1000, 1065))
+    guesses = [(token if is_right else 7, 0.99) for token in reply]
+    return Replay(
+        Recording([Trace([1, 2], reply, guesses)], {1: 1.0, 512: 1.0}, {1: 0.1, 512: 0.1})
+    )
+
+
+def test_a_right_draft_on_a_flat_curve_gains_what_arithmetic_says():
+    right = replay(is_right=True)
+    plain, drafted = right.run(drafting_for("off"), 1), right.run(drafting_for(3), 1)
+    assert plain.decode / drafted.decode == pytest.approx(4 / 1.3)
+    assert ceiling(right.recording) == pytest.approx(64 / (4 + 6.0))
+    assert (
+        drafted.decode
+        > right.run(drafting_for("auto"), 1).decode
+        >= plain.decode / ceiling(right.recording) - 1e-6
+    )
+
+
+def test_a_wrong_draft_has_no_ceiling_to_reach():
+    assert ceiling(replay(is_right=False).recording) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("clients", [1, 8, 32])
+def test_on_a_gpu_shaped_curve_auto_is_level_with_the_best_fixed_length(clients):
+    rng, traces = random.Random(0), []
+    for _ in range(4):
+        reply = rng.sample(range(1000, 1400), 96)  # nothing repeats, so lookup cannot help
+        confidences = [rng.betavariate(1.5, 0.5) for _ in reply]
+        guesses = [
+            (t if rng.random() < c else 7, c) for t, c in zip(reply, confidences, strict=True)
+        ]
+        traces.append(Trace(list(range(2000, 2040)), reply, guesses))
+    gpu = Replay(Recording(traces, GPU_TARGET, GPU_DRAFT))
+    best_fixed = min(gpu.run(drafting_for(length), clients).total for length in (1, 2, 3, 5))
+    assert gpu.run(drafting_for("auto"), clients).total < 1.02 * best_fixed

@@ -1,0 +1,1 @@
+"""Runs models: the protocol that the engine sees, and llama.cpp with our kernels behind it."""

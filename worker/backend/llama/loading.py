@@ -1,0 +1,138 @@
+"""Turns a `ModelConfig` into llama.cpp's model and context: for real, or only to size them."""
+
+import ctypes
+import os
+from typing import NamedTuple
+
+import llama_cpp
+from gguf import GGMLQuantizationType
+
+from common.errors import SetupError
+from common.model_file.vocabulary import take_llama_error
+from worker.backend.llama import devices, kernels
+from worker.backend.llama.memory import MOST_SEQUENCES
+from worker.backend.llama.placement import place
+from worker.config import ModelConfig
+
+# Running and cached texts each have a sequence id. One costs a row of logits, and in a recurrent or
+# hybrid model a whole state.
+_USUAL_SEQUENCES, _SPARE_STATES = 64, 2
+_FLASH_ATTENTION = {
+    "auto": llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    "on": llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    "off": llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
+
+
+class Shape(NamedTuple):
+    cells: int
+    max_rows: int
+    max_outputs: int
+    sequences: int
+
+    @property
+    def logit_rows(self) -> int:
+        """llama.cpp keeps a row for each sequence at least."""
+        return max(self.max_outputs, self.sequences)
+
+
+def load_weights(config: ModelConfig, *, is_dry: bool = False) -> llama_cpp.llama_model_p:
+    """A dry model reads and allocates no tensor, and neither do its contexts."""
+    gpus = devices.select(config.devices)
+    params = llama_cpp.llama_model_default_params()
+    params.n_gpu_layers = config.gpu_layers
+    _kept_alive = place(params, config.placement, len(gpus))
+    if is_dry:
+        params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
+    handles = (ctypes.c_void_p * (len(gpus) + 1))(*gpus.values(), None)
+    if config.devices is not None:
+        params.devices = ctypes.cast(handles, ctypes.c_void_p)
+    if config.tensor_split is not None:
+        # As in llama-server, a split means nothing to a build with no GPU.
+        if gpus and len(config.tensor_split) > len(gpus):
+            raise SetupError(
+                f"-ts has {len(config.tensor_split)} parts, but the devices are: {', '.join(gpus)}"
+            )
+        limit = llama_cpp.llama_max_devices()
+        params.tensor_split = (ctypes.c_float * limit)(*config.tensor_split[:limit])
+    model: llama_cpp.llama_model_p | None
+    with kernels.loading(config.placement, config.threads):
+        model = llama_cpp.llama_model_load_from_file(os.fsencode(config.path), params)
+    if model is None:
+        raise SetupError(f"cannot load {config.path}: {take_llama_error()}")
+    return model
+
+
+def has_running_state(model: llama_cpp.llama_model_p) -> bool:
+    return bool(llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model))
+
+
+def open_context(
+    model: llama_cpp.llama_model_p, config: ModelConfig
+) -> tuple[llama_cpp.llama_context_p, Shape]:
+    cells = config.cells or llama_cpp.llama_model_n_ctx_train(model)
+    # A pass stays within one micro-batch. llama.cpp would split a larger one, and a
+    # sliding-window cache may then drop cells that a rollback still needs.
+    max_rows = min(config.batch_size, config.micro_batch_size, cells)
+    sequences = max(min(_wanted_sequences(model, config), max_rows), config.sequences)
+    shape = Shape(cells, max_rows, min(config.max_outputs, max_rows), sequences)
+    if config.sequences > max_rows:
+        raise SetupError(
+            f"-np {config.sequences} needs a row and a cell for each slot, but the smallest "
+            f"of -c, -b and -ub is {max_rows}"
+        )
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = cells
+    params.n_batch = params.n_ubatch = max_rows
+    params.n_seq_max = sequences
+    if has_running_state(model):
+        params.n_rs_seq = min(config.undo_states, max_rows - 1)
+    params.n_outputs_max = shape.logit_rows
+    params.n_threads, params.n_threads_batch = (
+        config.threads,
+        config.batch_threads or config.threads,
+    )
+    params.offload_kqv = config.offloads_kv
+    for name, value in config.rope:
+        setattr(params, name, value)
+    params.flash_attn_type = _FLASH_ATTENTION[config.flash_attention]
+    params.type_k = GGMLQuantizationType[config.key_type.upper()]
+    params.type_v = GGMLQuantizationType[config.value_type.upper()]
+    # Without this, a batch of unequal spans takes several passes over the weights.
+    params.kv_unified = True
+    # The accounts know of one pool. A smaller one for windowed layers could fill up unseen.
+    params.swa_full = True
+    context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
+    if context is None:
+        raise SetupError(
+            f"cannot make a KV pool of {cells} cells for {config.path}: {take_llama_error()}"
+        )
+    if not (llama_cpp.llama_get_memory(context) and llama_cpp.llama_model_has_decoder(model)):
+        raise SetupError(f"{config.path} is not a model that generates text")
+    return context, shape
+
+
+def apply_adapters(
+    model: llama_cpp.llama_model_p, context: llama_cpp.llama_context_p, config: ModelConfig
+) -> None:
+    """They are freed with the model."""
+    adapters = []
+    for path, _ in config.adapters:
+        adapters.append(llama_cpp.llama_adapter_lora_init(model, os.fsencode(path)))
+        if not adapters[-1]:
+            raise SetupError(f"cannot apply the adapter {path}: {take_llama_error()}")
+    handles = (llama_cpp.llama_adapter_lora_p_ctypes * len(adapters))(*adapters)
+    scales = (ctypes.c_float * len(adapters))(*(scale for _, scale in config.adapters))
+    llama_cpp.llama_set_adapters_lora(context, handles, len(adapters), scales)
+
+
+def _wanted_sequences(model: llama_cpp.llama_model_p, config: ModelConfig) -> int:
+    slots = config.sequences
+    if not config.keeps_texts:
+        return slots
+    if has_running_state(model):
+        return min(slots + slots + _SPARE_STATES, MOST_SEQUENCES)
+    # Without flash attention, a pass pays in full for every cell of the pool that is in use.
+    usual = 0 if config.flash_attention == "off" else _USUAL_SEQUENCES
+    most = MOST_SEQUENCES // 2 if llama_cpp.llama_model_n_swa(model) else MOST_SEQUENCES
+    return min(max(2 * slots, usual), most)  # the other half are for shadows

@@ -1,0 +1,142 @@
+"""A llama.cpp model and its context, behind the `Model` protocol."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+
+from common.model_file.vocabulary import take_llama_error
+from worker.backend.llama import devices, footprint, kernels, loading
+from worker.backend.llama.memory import MOST_SEQUENCES, LlamaMemory
+from worker.backend.protocol import Limits, Logits, Span
+from worker.config import ModelConfig
+
+_ROUNDED_SHARE = 0.001  # of a quantized cache's bytes may change when it is written again
+
+
+def setup_of(config: ModelConfig) -> str:
+    """All that the speed of a pass depends on."""
+    file = config.path.stat()
+    builds = (
+        kernels.build_id(),
+        llama_cpp.llama_print_system_info(),
+        Path(llama_cpp.__file__).stat().st_mtime_ns,
+    )
+    return ascii((config, file.st_size, file.st_mtime_ns, devices.hardware(), builds))
+
+
+class LlamaModel:
+    def __init__(self, config: ModelConfig) -> None:
+        self._model = loading.load_weights(config)
+        vocab = llama_cpp.llama_model_get_vocab(self._model)
+        assert vocab is not None
+        self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(vocab)
+        self.trained_length: int = llama_cpp.llama_model_n_ctx_train(self._model)
+        self._context, shape = loading.open_context(self._model, config)
+        if config.adapters:
+            loading.apply_adapters(self._model, self._context, config)
+        self.cells, self.max_rows, self.max_outputs, ids = shape
+        gpus = devices.select(config.devices)
+        self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
+        self._batch = _Batch(self.max_rows)
+        self.memory = self._open_memory(ids)
+        if config.shifts_cells and self._can_shift():
+            self.memory.limits = self.memory.limits._replace(can_shift=True)
+        self.setup = setup_of(config)
+        on_host = footprint.sizes_of(self._context, config)[devices.HOST]
+        self.mapped_bytes = int(on_host[footprint.MAPPED])
+        self.repacked_bytes = int(on_host[footprint.REPACKED])
+
+    def _open_memory(self, ids: int) -> LlamaMemory:
+        context, window = self._context, llama_cpp.llama_model_n_swa(self._model)
+        if loading.has_running_state(self._model) or not self._can_be_cut():
+            undo = llama_cpp.llama_n_rs_seq(context)
+            return LlamaMemory(context, Limits(ids, undo, can_shift=False), has_shadows=False)
+        limits = Limits(ids, None, window, can_shift=False)
+        return LlamaMemory(context, limits, has_shadows=window > 0 and 2 * ids <= MOST_SEQUENCES)
+
+    def _can_shift(self) -> bool:
+        """llama.cpp shifts by rotating every key in the pool, most by nothing. Where a rotation
+        also scales, as with YaRN, that spoils all other sequences."""
+        memory, handle = self.memory, llama_cpp.llama_get_memory(self._context)
+        assert handle is not None
+        if memory.limits.undo is not None or not llama_cpp.llama_memory_can_shift(handle):
+            return False
+        if self.cells < 3 or memory.limits.sequences < 2:
+            return False
+        self._run([Span(0, 0, [1], 0), Span(1, 0, [1], 0)])
+        before = memory.save(0)
+        memory.shift(1, 1)
+        self._run([Span(1, 2, [1], 0)])
+        changed = float(np.mean(before != memory.save(0)))
+        for sequence in (0, 1):
+            memory.truncate(sequence, 0)
+        return changed < _ROUNDED_SHARE
+
+    def _can_be_cut(self) -> bool:
+        """Some caches that llama.cpp does not call recurrent keep a running state too."""
+        memory = llama_cpp.llama_get_memory(self._context)
+        assert memory is not None
+        if self.cells < 3:
+            return True
+        for position in range(3):  # a snapshot reaches back one pass at most
+            self._run([Span(0, position, [0], 1)])
+        can_be_cut = llama_cpp.llama_memory_seq_rm(memory, 0, 1, -1)
+        llama_cpp.llama_memory_seq_rm(memory, 0, -1, -1)
+        return bool(can_be_cut)
+
+    def decode(self, spans: Sequence[Span]) -> Logits:
+        self._run(spans)
+        self.memory.note_pass(spans)
+        shape = (sum(span.outputs for span in spans), self.vocabulary_size)
+        if not shape[0]:
+            return np.empty(shape, np.float32)
+        logits: Logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
+        return logits
+
+    def _run(self, spans: Sequence[Span]) -> None:
+        status = llama_cpp.llama_decode(self._context, self._batch.fill(spans))
+        if status != 0:
+            raise RuntimeError(f"llama_decode returned {status}: {take_llama_error()}")
+        # A GPU pass is asynchronous. Waiting here keeps the timing of a pass honest.
+        llama_cpp.llama_synchronize(self._context)
+
+    def close(self) -> None:
+        llama_cpp.llama_free(self._context)
+        llama_cpp.llama_model_free(self._model)
+
+
+class _Batch:
+    """A `llama_batch` over NumPy arrays, so that a span is written by slices."""
+
+    def __init__(self, rows: int) -> None:
+        self._tokens = np.zeros(rows, np.int32)
+        self._positions = np.zeros(rows, np.int32)
+        self._sequences = np.zeros(rows, np.int32)
+        self._wants_logits = np.zeros(rows, np.int8)
+        self._ones = np.ones(rows, np.int32)
+        self._steps = np.arange(rows, dtype=np.int32)
+        # llama.cpp takes a list of sequence ids for each row. Each list here has one entry.
+        self._lists = self._sequences.ctypes.data + 4 * np.arange(rows, dtype=np.uintp)
+        int32_pointer = ctypes.POINTER(ctypes.c_int32)
+        self._struct = llama_cpp.llama_batch(
+            token=self._tokens.ctypes.data_as(int32_pointer),
+            pos=self._positions.ctypes.data_as(int32_pointer),
+            n_seq_id=self._ones.ctypes.data_as(int32_pointer),
+            seq_id=self._lists.ctypes.data_as(ctypes.POINTER(int32_pointer)),
+            logits=self._wants_logits.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+
+    def fill(self, spans: Sequence[Span]) -> llama_cpp.llama_batch:
+        end = 0
+        for span in spans:
+            start, end = end, end + len(span.tokens)
+            self._tokens[start:end] = span.tokens
+            self._positions[start:end] = self._steps[: end - start] + span.position
+            self._sequences[start:end] = span.sequence
+            self._wants_logits[start:end] = 0
+            self._wants_logits[end - span.outputs : end] = 1
+        self._struct.n_tokens = end
+        return self._struct

@@ -1,0 +1,203 @@
+"""The memory plan: what the models will take on each device, and how to make them fit."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from common.errors import SetupError
+from worker.backend.llama.devices import HOST
+from worker.backend.llama.footprint import (
+    CELL_STEP,
+    COMPUTE,
+    COPIED,
+    KV,
+    MAPPED,
+    REPACKED,
+    Bytes,
+    Footprints,
+)
+from worker.config import ModelConfig, WorkerConfig
+
+MIB = 2**20
+_SMALL_MICRO_BATCH = 128
+# Left free on each device: for a driver's context and scratch space, or for Python.
+_RESERVE_BYTES = 384 * MIB
+_UNPAGEABLE = [COPIED, REPACKED, KV, COMPUTE]
+
+
+@dataclass(frozen=True)
+class Plan:
+    models: dict[str, ModelConfig]  # by role
+    sizes: dict[str, dict[str, Bytes]]  # by role and device, for one worker
+    workers: int
+    needed: dict[str, int]  # by device, for all workers
+    free: Mapping[str, int]
+    largest_context: int  # 0 if none fits
+    context_ceiling: int  # the trained length for each slot: no more is of use to requests
+    remedies: list[str]  # flags, each enough by itself
+    config: WorkerConfig  # to run with
+    forgoes_repacking: bool  # because only mapped weights fit
+
+    @property
+    def overfull(self) -> list[str]:
+        return _overfull(self.needed, self.free)
+
+    @property
+    def repacked_bytes(self) -> int:
+        """Of the target's weights, those that Paceline's kernels hold."""
+        return int(self.sizes["target"][HOST][REPACKED])
+
+    @property
+    def unpageable_bytes(self) -> int:
+        """What the host must hold in any case. Mapped weights can be read from disk as needed."""
+        on_host = [sizes[HOST] for sizes in self.sizes.values()]
+        return self.workers * sum(int(each[_UNPAGEABLE].sum()) for each in on_host)
+
+
+class MemoryPlanner:
+    def __init__(
+        self,
+        footprints: Footprints,
+        free: Mapping[str, int],
+        workers: int,
+        by_gpu: Mapping[str, int] | None = None,
+    ) -> None:
+        """`by_gpu` has the workers on each GPU that not all of them use."""
+        self._by_gpu = by_gpu or {}
+        self._footprints, self._free, self._workers = footprints, free, workers
+
+    def fitted(self, config: WorkerConfig) -> WorkerConfig:
+        """Repacked weights are each worker's own, and cannot be paged out. Where the host has no
+        room for them, this turns repacking off."""
+        on_host = np.sum([self._footprints.of(m)[HOST] for m in self._models(config).values()], 0)
+        needed = self._workers * (int(on_host[_UNPAGEABLE].sum()) + _RESERVE_BYTES)
+        if on_host[REPACKED] and needed > self._free.get(HOST, needed):
+            return _without_repacking(config)
+        return config
+
+    def plan(self, wanted: WorkerConfig) -> Plan:
+        config = self.fitted(wanted)
+        models = self._models(config)
+        sizes = {role: self._footprints.of(model) for role, model in models.items()}
+        needed, target = self._needed(sizes), models["target"]
+        ceiling = max(self._footprints.trained_length(target) * target.sequences, target.cells)
+        largest = self._most(
+            range(CELL_STEP, ceiling + CELL_STEP, CELL_STEP),
+            lambda cells: _with_target(config, cells=cells),
+        )
+        remedies = list(self._remedies(config, largest)) if _overfull(needed, self._free) else []
+        return Plan(
+            models,
+            sizes,
+            self._workers,
+            needed,
+            self._free,
+            largest,
+            ceiling,
+            remedies,
+            config,
+            config != wanted,
+        )
+
+    def draft_bytes(self, config: WorkerConfig) -> int:
+        by_device = self._footprints.of(self._models(config)["draft"])
+        return sum(int(parts.sum()) for parts in by_device.values())
+
+    def _models(self, config: WorkerConfig) -> dict[str, ModelConfig]:
+        cells = config.target.cells or self._footprints.trained_length(config.target)
+        models = {"target": replace(config.target, cells=cells)}
+        if config.draft:
+            models["draft"] = replace(config.draft, cells=config.draft.cells or cells)
+        return models
+
+    def _needed(self, sizes: Mapping[str, Mapping[str, Bytes]]) -> dict[str, int]:
+        needed = Counter[str]()
+        for by_device in sizes.values():
+            for device, parts in by_device.items():
+                shared = int(parts[MAPPED])  # workers map the same file
+                needed[device] += shared + self._workers_on(device) * (int(parts.sum()) - shared)
+        return {
+            device: size + self._workers_on(device) * _RESERVE_BYTES
+            for device, size in needed.items()
+        }
+
+    def _workers_on(self, device: str) -> int:
+        return self._by_gpu.get(device, self._workers)
+
+    def fits(self, config: WorkerConfig) -> bool:
+        with suppress(SetupError):  # such as a KV type that the model's heads do not allow
+            sizes = {role: self._footprints.of(m) for role, m in self._models(config).items()}
+            return not _overfull(self._needed(sizes), self._free)
+        return False
+
+    def _most(self, values: range, change: Callable[[int], WorkerConfig]) -> int:
+        """The largest value that fits, or 0."""
+        if values and self.fits(change(values[-1])):
+            return values[-1]
+        count = bisect_left(values, True, key=lambda value: not self.fits(change(value)))
+        return values[count - 1] if count else 0
+
+    def _remedies(self, config: WorkerConfig, largest: int) -> Iterator[str]:
+        if largest:
+            yield f"-c {largest}"
+        if config.draft:
+            cells = range(CELL_STEP, self._models(config)["draft"].cells, CELL_STEP)
+            if most := self._most(cells, lambda count: _with_draft(config, cells=count)):
+                yield f"-cd {most}"
+        for flags, changed in _cheaper(config):
+            if self.fits(changed):
+                yield flags
+        if len(self._free) > 1 and config.target.gpu_layers:
+            layers = range(1, self._footprints.layers(config.target))
+            gpus = MemoryPlanner(
+                self._footprints, {**self._free, HOST: 2**62}, self._workers, self._by_gpu
+            )
+            most = gpus._most(layers, lambda count: _with_target(config, gpu_layers=count))
+            if self.fits(_with_target(config, gpu_layers=most)):
+                yield f"-ngl {most}"
+        for workers in reversed(range(1, self._workers)):
+            if MemoryPlanner(self._footprints, self._free, workers).fits(config):
+                yield f"--workers {workers}"
+                break
+
+
+def _without_repacking(config: WorkerConfig) -> WorkerConfig:
+    def mapped(model: ModelConfig) -> ModelConfig:
+        return replace(model, placement=replace(model.placement, repacks=False))
+
+    return replace(
+        config, target=mapped(config.target), draft=config.draft and mapped(config.draft)
+    )
+
+
+def _cheaper(config: WorkerConfig) -> Iterator[tuple[str, WorkerConfig]]:
+    for kind in ("q8_0", "q4_0"):
+        types = {"key_type": kind, "value_type": kind}
+        flags = f"-ctk {kind} -ctv {kind}"
+        if config.draft:
+            yield f"-ctkd {kind} -ctvd {kind}", _with_draft(config, **types)
+            flags += f" -ctkd {kind} -ctvd {kind}"
+        yield flags, _with_draft(_with_target(config, **types), **types)
+    rows = {"micro_batch_size": _SMALL_MICRO_BATCH}
+    yield f"-ub {_SMALL_MICRO_BATCH}", _with_draft(_with_target(config, **rows), **rows)
+    if config.draft:
+        yield "-devd none", _with_draft(config, devices=(), tensor_split=None)
+        yield "--speculate off", replace(config, draft=None)
+
+
+def _with_target(config: WorkerConfig, **changes: Any) -> WorkerConfig:
+    return replace(config, target=replace(config.target, **changes))
+
+
+def _with_draft(config: WorkerConfig, **changes: Any) -> WorkerConfig:
+    return replace(config, draft=config.draft and replace(config.draft, **changes))
+
+
+def _overfull(needed: Mapping[str, int], free: Mapping[str, int]) -> list[str]:
+    """A device that reports no memory is given the benefit of the doubt."""
+    return [device for device, size in needed.items() if size > free.get(device, size)]

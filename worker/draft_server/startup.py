@@ -1,0 +1,29 @@
+"""Builds a drafter's engine: loads its model and measures it."""
+
+import logging
+from pathlib import Path
+
+from common.errors import SetupError
+from common.host.naming import new_name
+from worker.backend.llama import kernels
+from worker.backend.llama.model import LlamaModel
+from worker.config import ModelConfig
+from worker.costs.calibration import FINE_ROWS
+from worker.draft_server.engine import DraftEngine
+from worker.kv.cache import PrefixCache
+from worker.startup import RECURRENT, describe_model, measured_pool
+
+log = logging.getLogger(__name__)
+
+
+def load(config: ModelConfig, model_name: str, slots: int, costs_folder: Path) -> DraftEngine:
+    model = LlamaModel(config)
+    if model.memory.limits.undo is not None:
+        raise SetupError(f"{config.path} cannot draft: it {RECURRENT}")
+    log.info("draft model: %s", describe_model(config, model))
+    log.info("%s", kernels.describe(config.placement, model.repacked_bytes))
+    pool = measured_pool(model, costs_folder, FINE_ROWS)
+    engine = DraftEngine(new_name(), model_name, PrefixCache(pool), slots)
+    milliseconds = 1000 * engine.step_seconds
+    log.info("%s takes %d requests, and %.1f ms for a guess", engine.name, slots, milliseconds)
+    return engine

@@ -1,0 +1,76 @@
+"""Carries a worker's letters to remote drafters, and their messages to the decode loop.
+
+Sending never waits: a thread does it. Both ways, the oldest messages go when too many pile up.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import redis
+
+from common.broker.publisher import Publisher
+from common.protocol.drafts import DrafterReport, Letter, pack, read_from_drafter
+from worker.speculation.drafters.remote import Arrival
+
+_MOST_WAITING = 256
+_LARGEST_MESSAGE = 2**18
+
+
+class RedisPost:
+    def __init__(self, client: redis.Redis, worker: str, on_garbled: Callable[[], None]) -> None:
+        self.worker = worker
+        self._publisher = Publisher(client)
+        self._on_garbled = on_garbled
+        self._outbox = deque[tuple[str, Letter]](maxlen=_MOST_WAITING)
+        self._has_letters = threading.Event()
+        self._is_closed = False
+        self._arrived = threading.Condition()
+        self._answers = deque[Arrival](maxlen=_MOST_WAITING)
+        self._reports: dict[str, Arrival] = {}  # only each drafter's latest
+        threading.Thread(target=self._send, daemon=True).start()
+
+    def send(self, drafter: str, letter: Letter) -> None:
+        self._outbox.append((drafter, letter))
+        self._has_letters.set()
+
+    def receive(self, seconds: float) -> list[Arrival]:
+        with self._arrived:
+            if seconds > 0 and not self._answers:
+                self._arrived.wait(seconds)
+            arrivals = [*self._reports.values(), *self._answers]
+            self._reports.clear()
+            self._answers.clear()
+        return arrivals
+
+    def deliver(self, data: bytes) -> None:
+        message = read_from_drafter(data) if len(data) <= _LARGEST_MESSAGE else None
+        if message is None:
+            return self._on_garbled()
+        arrival = Arrival(time.perf_counter(), message)
+        with self._arrived:
+            if isinstance(message, DrafterReport):
+                self._reports.pop(message.name, None)
+                self._reports[message.name] = arrival
+                if len(self._reports) > _MOST_WAITING:
+                    del self._reports[next(iter(self._reports))]
+            else:
+                self._answers.append(arrival)
+                self._arrived.notify()
+        return None
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._has_letters.set()
+
+    def _send(self) -> None:
+        while not self._is_closed:
+            self._has_letters.wait()
+            self._has_letters.clear()
+            while self._outbox:
+                drafter, letter = self._outbox.popleft()
+                with suppress(redis.RedisError):
+                    self._publisher.publish("letters", drafter, pack(letter))
+        self._publisher.close()

@@ -1,0 +1,254 @@
+"""The worker's link to Redis, on threads of its own so that the decode loop never waits for it.
+
+The listener hears cancels, new jobs and drafters. The sender makes every call about requests: it
+commits events, claims jobs, beats, and in the end hands over what is left. Being alone in that, it
+always knows which requests the worker holds, and it can give them up in the middle of a step.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from redis import RedisError
+
+from common.broker.worker_side import COURTESY_SECONDS, WorkerBroker
+from common.protocol.defaults import STALL_SECONDS
+from common.protocol.messages import Advert, Event, Failed, Job, SlotReport
+from worker.link.draft_channel import RedisPost
+from worker.link.inbox import Inbox
+from worker.link.ledger import Ledger
+from worker.link.watchdog import Watchdog
+from worker.metrics import WorkerMetrics
+
+_RETRY_SECONDS = 0.2
+_LISTEN_SECONDS = 1.0
+_METRICS_SECONDS = 1.0
+# A successor counts once it has been seen twice, this far apart: it may have had a signal too.
+_SUCCESSOR_SECONDS = 0.08
+
+log = logging.getLogger(__name__)
+
+
+class Link:
+    def __init__(
+        self,
+        broker: WorkerBroker,
+        slots: list[SlotReport],
+        metrics: WorkerMetrics,
+        stall_seconds: float = STALL_SECONDS,
+        on_stall: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_stall` is called when the requests of a decode loop that hangs have been given up."""
+        self.inbox = Inbox()
+        self._post: RedisPost | None = None
+        self._broker = broker
+        self._metrics = metrics
+        self._on_stall = on_stall
+        self._has_work = threading.Event()
+        self._queue_may_have_jobs = threading.Event()
+        self._is_unheard = threading.Event()
+        self._closed = threading.Event()
+        self._sender = threading.Thread(target=self._guard, args=[self._send], daemon=True)
+        self._listener = threading.Thread(target=self._guard, args=[self._listen], daemon=True)
+        self.crash: Exception | None = None
+
+        # Written by other threads, under the lock.
+        self._lock = threading.Lock()
+        self._outbox: list[tuple[str, Event]] = []
+        self._slots = slots
+        self._advert = Advert()
+        self._wants_jobs = True
+        self._turn = 0
+        self._leave_by = math.inf
+        self._has_failed = False
+
+        # The sender's own.
+        self._ledger = Ledger()
+        self._watchdog = Watchdog(stall_seconds, longest_tick=2 * broker.beat_seconds)
+        self._reported = slots
+        self._sightings = 0  # of a successor, in a row
+        self._next_beat = self._next_metrics = 0.0
+        self._metrics_text = ""
+
+    def open_post(self) -> tuple[RedisPost, str]:
+        """Before `start`: the way to remote drafters, and the card id that they offer to serve."""
+        broker = self._broker
+        broker.takes_drafts = True
+        self._post = RedisPost(broker.client, broker.name, self._metrics.remote_garbled.inc)
+        return self._post, broker.card_id
+
+    def start(self) -> None:
+        self._listener.start()
+        self._sender.start()
+
+    def send(
+        self,
+        events: list[tuple[str, Event]],
+        slots: list[SlotReport],
+        advert: Advert,
+        *,
+        wants_jobs: bool,
+    ) -> None:
+        with self._lock:
+            self._outbox += events
+            self._slots, self._advert = slots, advert
+            self._wants_jobs = wants_jobs
+            self._turn += 1
+        self._has_work.set()
+
+    def drain(self, seconds: float) -> None:
+        """Takes no new jobs, and leaves the fleet as soon as another worker can take its
+        requests, or they have ended, or this time has passed. Then the inbox closes."""
+        with self._lock:
+            self._leave_by = min(self._leave_by, time.monotonic() + seconds)
+        self._has_work.set()
+
+    def close(self, *, has_failed: bool = False) -> None:
+        self._has_failed |= has_failed
+        self.drain(0)
+        self._sender.join()
+
+    def _guard(self, run: Callable[[], None]) -> None:
+        """A worker must not live on with half a link."""
+        try:
+            run()
+        except Exception as error:
+            self.crash = error
+            self.inbox.close()
+
+    def _listen(self) -> None:
+        while not self._closed.is_set():
+            try:
+                with self._broker.subscribe(
+                    self._post.deliver if self._post else None
+                ) as subscription:
+                    self._is_unheard.clear()
+                    while not (self._closed.is_set() or self._is_unheard.is_set()):
+                        if message := subscription.get_message(timeout=_LISTEN_SECONDS):
+                            self._hear(message["type"], message["data"])
+            except RedisError:
+                # Nothing is lost meanwhile: each commit reads the cancel flags, and each beat
+                # looks at the queue.
+                self._closed.wait(_RETRY_SECONDS)
+
+    def _hear(self, kind: str, data: bytes) -> None:
+        if kind == "message" and data:
+            self.inbox.cancel([data.decode()])
+        else:
+            self._is_unheard.clear()
+            self._queue_may_have_jobs.set()
+            self._has_work.set()
+
+    def _send(self) -> None:
+        try:
+            self._exchange_until_done()
+            if is_stalled := self._is_stalled():
+                log.error("no step has ended for %.0f s: giving up", self._watchdog.waited)
+            with suppress(RedisError):  # then the lease runs out, to the same effect
+                self._commit()
+                self._broker.retire(has_failed=self._has_failed or is_stalled)
+            if is_stalled:
+                self._on_stall()
+        finally:
+            self._closed.set()
+            self.inbox.close()
+            if self._post:
+                self._post.close()
+
+    def _exchange_until_done(self) -> None:
+        is_down, delay = False, 0.0
+        while True:
+            self._has_work.wait(min(delay, self._leave_by - time.monotonic()))
+            self._has_work.clear()
+            if self._is_done() or self._is_stalled():
+                return
+            try:
+                delay = self._exchange()
+            except RedisError as error:
+                if not is_down:
+                    log.warning("lost Redis, and will keep trying: %s", error)
+                is_down, delay, self._next_beat = True, 0.0, 0.0
+                time.sleep(min(_RETRY_SECONDS, self._broker.beat_seconds / 2))
+                continue
+            if is_down:
+                log.info("Redis is back")
+                is_down = False
+
+    def _is_done(self) -> bool:
+        is_relieved = self._sightings > 1 or not self._ledger.attempts
+        return time.monotonic() >= self._leave_by or (self._broker.is_draining and is_relieved)
+
+    def _is_stalled(self) -> bool:
+        has_work = not self.inbox.is_awaited
+        return self._watchdog.is_stalled(time.monotonic(), self._turn, has_work=has_work)
+
+    def _exchange(self) -> float:
+        """Does all that is due. Returns the time until more is."""
+        if self._leave_by < math.inf and not self._broker.is_draining:
+            self._broker.is_draining, self._next_beat = True, 0.0
+        if time.monotonic() >= self._next_beat:
+            self._beat()
+        self._commit()
+        if self._room() and self._queue_may_have_jobs.is_set():
+            self._queue_may_have_jobs.clear()
+            self.inbox.fill(self._claim)
+            if self._room() and self._queue_may_have_jobs.is_set():
+                return COURTESY_SECONDS
+        if self._ledger.unconfirmed or self._is_done():
+            return 0.0
+        return self._next_beat - time.monotonic()
+
+    def _beat(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_metrics:
+            self._metrics_text = self._metrics.text()
+            self._next_metrics = now + _METRICS_SECONDS - self._broker.beat_seconds
+        beat = self._broker.heartbeat(self._reported, self._metrics_text)
+        self._next_beat = now + self._broker.beat_seconds
+        self._sightings = self._sightings + 1 if beat.has_successor else 0
+        if self._sightings == 1:
+            self._next_beat = min(self._next_beat, now + _SUCCESSOR_SECONDS)
+        if not beat.is_subscribed:
+            self._is_unheard.set()
+        self._queue_may_have_jobs.set()
+
+    def _room(self) -> int:
+        if self._sightings or not self._wants_jobs:
+            return 0
+        return len(self._slots) - len(self._ledger.attempts)
+
+    def _commit(self) -> None:
+        with self._lock:
+            events, self._outbox, slots = self._outbox, [], self._slots
+            self._broker.advert = self._advert
+        ledger = self._ledger
+        for request_id, event in events:
+            ledger.add(request_id, event)
+        if not ledger.unconfirmed and slots == self._reported and self._broker.is_advertised:
+            return
+        # If this fails, the same entries go again under the same numbers.
+        receipt = self._broker.commit(ledger.unconfirmed, ledger.attempts, slots)
+        for seconds in receipt.cancel_seconds:
+            self._metrics.cancel_latency.observe(seconds)
+        ledger.confirm(receipt.behind)
+        self._reported = slots
+        self.inbox.cancel(each for each in receipt.unwanted if each in ledger.attempts)
+
+    def _claim(self) -> list[Job]:
+        room = self._room()
+        claim = self._broker.claim(room, self._ledger.attempts)
+        if claim.ask_again or len(claim.jobs) == room:
+            self._queue_may_have_jobs.set()
+        jobs = []
+        for request_id, claimed in claim.jobs.items():
+            self._metrics.queue_wait.observe(claimed.queue_seconds)
+            if claimed.failovers:
+                self._metrics.failovers.inc()
+            try:
+                jobs.append(self._ledger.open(request_id, claimed))
+            except ValueError as error:
+                self._ledger.add(request_id, Failed("worker_error", f"Bad job: {error}"))
+        return jobs

@@ -1,0 +1,1 @@
+"""Picks tokens from logits, with noise that depends only on the seed and the position."""

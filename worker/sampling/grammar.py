@@ -1,0 +1,171 @@
+"""Holds a reply to a grammar, with llguidance.
+
+A grammar is over the reply's text. Its state is a function of the reply's tokens alone, so another
+worker gets it back by going over them.
+"""
+
+import re
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from common.protocol.messages import TAGS
+from worker.kv.token_lists import common_length
+
+Mask = NDArray[np.bool_]
+
+_SPECIAL = b"\xff"  # llguidance's mark for a token that no text matches
+_TAG = re.compile(b"(%b)" % b"|".join(re.escape(tag.encode()) for tag in TAGS))
+_LONGEST_RUN = 1024  # bytes; some native tokenizers crash on far longer words
+_LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+# Every stream waits for a grammar's work, and an ambiguous one needs more with each token. It may
+# take this much CPU time for a token, and run up this much beyond that.
+_SECONDS_A_TOKEN, _MOST_OVERTIME = 0.02, 0.5
+_TOO_SLOW = "it takes too long to follow, as one that is ambiguous does"
+
+
+class GrammarError(ValueError):
+    pass
+
+
+class Constraint:
+    """Every question is about the reply so far and then some `proposed` tokens."""
+
+    def __init__(self, matcher: LLMatcher, written: Sequence[int], vocabulary_size: int) -> None:
+        """Raises `GrammarError`, as the questions do."""
+        self.bears_drafts = True  # until one costs too much
+        self._blank = matcher
+        self._size = vocabulary_size
+        self._reply = list(written)
+        self._masks: dict[tuple[int, ...], Mask] = {}  # a drafter's are the target's too
+        self._error: str | None = None  # of the reply itself
+        self._overtime = 0.0
+        self._ahead: list[int] = []  # what the matcher has consumed beyond the reply
+        self._start_anew()
+        self.mask(())  # the first is the dearest
+        self._overtime, self.bears_drafts = 0.0, True
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the grammar allows nothing more. An error is for the next mask to raise."""
+        try:
+            return self.ends_after(())
+        except GrammarError:
+            return False
+
+    def append(self, token: int) -> None:
+        try:
+            with self._at(self._ahead if self._ahead[:1] == [token] else [token]):
+                self._reply.append(self._ahead.pop(0))
+        except GrammarError as error:
+            self._error = str(error)
+        self._masks = {path[1:]: mask for path, mask in self._masks.items() if path[:1] == (token,)}
+        self._overtime = max(self._overtime - _SECONDS_A_TOKEN, 0.0)
+        if self._overtime > _MOST_OVERTIME:
+            self._error = _TOO_SLOW
+
+    def mask(self, proposed: Sequence[int]) -> Mask:
+        """Which tokens may come next."""
+        if (path := tuple(proposed)) not in self._masks or self._error:
+            with self._at(path) as matcher:
+                bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            self._masks[path] = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
+        return self._masks[path]
+
+    def forced(self, proposed: Sequence[int]) -> list[int]:
+        with self._at(proposed) as matcher:
+            return [] if matcher.is_stopped() else matcher.compute_ff_tokens()
+
+    def ends_after(self, proposed: Sequence[int]) -> bool:
+        with self._at(proposed) as matcher:
+            return matcher.is_stopped()
+
+    @contextmanager
+    def _at(self, proposed: Sequence[int]) -> Iterator[LLMatcher]:
+        """A matcher never recovers from an error, so after one on a draft it is made anew."""
+        if self._error:
+            raise GrammarError(self._error)
+        start, path, matcher = time.thread_time(), list(proposed), self._matcher
+        if path != self._ahead:
+            common = common_length(path, self._ahead)
+            matcher.rollback(len(self._ahead) - common)
+            matcher.consume_tokens(path[common:])
+            self._ahead = path
+        yield matcher
+        self._overtime += time.thread_time() - start
+        self.bears_drafts &= self._overtime < _MOST_OVERTIME / 4 and not matcher.is_error()
+        if matcher.is_error():
+            self._start_anew()
+            raise GrammarError(matcher.get_error().partition("\n")[0][:300])
+
+    def _start_anew(self) -> None:
+        self._matcher = self._blank.deep_copy()
+        self._matcher.consume_tokens(self._reply)
+        self._ahead = []
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary, away from the decode loop."""
+
+    def __init__(
+        self,
+        pieces: Sequence[bytes],
+        end_tokens: Collection[int],
+        tokenize: Callable[[str], list[int]],
+        executor: Executor,
+    ) -> None:
+        """`pieces` show the tags. `tokenize` must add no space, and need match no control token."""
+        self._executor = executor
+        self._size = len(pieces)
+        self._tokenizer = None
+        if ends := sorted(end_tokens):
+            wrapper = TokenizerWrapper(_Tokenizer(pieces, ends, tokenize))
+            self._tokenizer = LLTokenizer(wrapper, eos_token=ends)
+
+    def compile(self, grammar: str, written: Sequence[int]) -> Future[Constraint]:
+        return self._executor.submit(self._compile, grammar, written)
+
+    def _compile(self, grammar: str, written: Sequence[int]) -> Constraint:
+        if self._tokenizer is None:
+            raise GrammarError("the model has no token that ends a reply")
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        return Constraint(matcher, written, self._size)
+
+
+class _Tokenizer:
+    """As llguidance wants one. Forced text thus gets the model's usual tokens."""
+
+    bos_token_id = None
+
+    def __init__(
+        self, pieces: Sequence[bytes], ends: list[int], tokenize: Callable[[str], list[int]]
+    ) -> None:
+        self.eos_token_id = ends[0]
+        self.tokens = [piece or b"%b<%d>" % (_SPECIAL, token) for token, piece in enumerate(pieces)]
+        for token in ends:
+            self.tokens[token] = b"%b<%d>" % (_SPECIAL, token)
+        self._tokenize = tokenize
+        self._by_piece = {piece: token for token, piece in enumerate(self.tokens)}
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = []
+        for part in _TAG.split(text):
+            if _TAG.fullmatch(part) and part in self._by_piece:
+                tokens.append(self._by_piece[part])
+            else:
+                for start in range(0, len(part), _LONGEST_RUN):
+                    tokens += self._exactly(part[start : start + _LONGEST_RUN])
+        return tokens
+
+    def _exactly(self, run: bytes) -> list[int]:
+        """A tokenizer may normalize its text, or reach a control token. Then it is spelt out."""
+        tokens = self._tokenize(run.decode(errors="replace"))
+        if b"".join(self.tokens[token] for token in tokens) == run:
+            return tokens
+        singles = (run[at : at + 1] for at in range(len(run)))
+        return [self._by_piece[byte] for byte in singles if byte in self._by_piece]

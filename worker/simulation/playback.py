@@ -1,0 +1,85 @@
+"""Plays back what a real model answered, and moves a clock on by what its passes took."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from worker.backend.protocol import Logits, Span
+from worker.simulation.no_memory import NoMemory
+from worker.simulation.traces import Trace
+
+MAX_ROWS = 512
+# Ids below this stand for no token: they name a trace, or hold a draft's spare probability.
+RESERVED_IDS = 256
+_RIVALS = 32
+
+
+@dataclass
+class SimulatedClock:
+    now: float = 0.0
+
+    def __call__(self) -> float:
+        return self.now
+
+
+def compact(traces: Sequence[Trace]) -> tuple[list[Trace], int]:
+    """The traces over a vocabulary of only their own tokens, and its size. Each prompt's first
+    token is replaced by the trace's number."""
+    ids: dict[int, int] = {}
+
+    def new(token: int) -> int:
+        return ids.setdefault(token, RESERVED_IDS + len(ids))
+
+    renumbered = [
+        Trace(
+            [number, *map(new, trace.prompt[1:])],
+            list(map(new, trace.reply)),
+            [(new(token), confidence) for token, confidence in trace.guesses],
+        )
+        for number, trace in enumerate(traces[:RESERVED_IDS])
+    ]
+    return renumbered, RESERVED_IDS + len(ids)
+
+
+class Playback:
+    """Answers by position alone. After a wrong guess, the true text's next guess stands in for
+    what the draft model would say: it is rejected either way, and only its confidence counts."""
+
+    cells, memory = 2**20, NoMemory()
+    max_rows = max_outputs = MAX_ROWS
+
+    def __init__(
+        self,
+        traces: Sequence[Trace],
+        vocabulary_size: int,
+        answer: Callable[[Trace, int], tuple[int, float]],
+        seconds: Callable[[int], float],
+        clock: SimulatedClock,
+    ) -> None:
+        self.vocabulary_size = vocabulary_size
+        self._traces = traces
+        self._answer = answer
+        self._seconds = seconds
+        self._clock = clock
+        self._trace_of: dict[int, Trace] = {}
+
+    def decode(self, spans: Sequence[Span]) -> Logits:
+        answers = []
+        for span in spans:
+            if span.position == 0:
+                self._trace_of[span.sequence] = self._traces[span.tokens[0]]
+            trace = self._trace_of[span.sequence]
+            last = span.position + len(span.tokens) - len(trace.prompt)
+            positions = range(last - span.outputs + 1, last + 1)
+            answers += [
+                self._answer(trace, min(max(n, 0), len(trace.reply) - 1)) for n in positions
+            ]
+        logits = np.full((len(answers), self.vocabulary_size), -np.inf, np.float32)
+        for row, (token, confidence) in zip(logits, answers, strict=True):
+            confidence = max(confidence, 1 / _RIVALS)
+            row[:_RIVALS] = math.log(max(1 - confidence, 1e-9) / _RIVALS)
+            row[token] = math.log(confidence)
+        self._clock.now += self._seconds(sum(len(span.tokens) for span in spans))
+        return logits
