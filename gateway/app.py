@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from common.errors import RequestError
+from gateway.auth.guard import Guard
 from gateway.dialects.anthropic import replies as anthropic
 from gateway.dialects.anthropic.routes import PATH as ANTHROPIC_PATH
 from gateway.dialects.anthropic.routes import AnthropicRoutes
@@ -21,15 +22,14 @@ from gateway.dialects.openai import replies as openai
 from gateway.dialects.openai.routes import OpenAiRoutes
 from gateway.dialects.responses import replies as responses
 from gateway.dialects.responses.routes import ResponsesRoutes
-from gateway.fleet_routes import FleetRoutes
-from gateway.guard import Guard
-from gateway.http import JsonResponse
-from gateway.openapi import describe, get
+from gateway.generation.relay import redis_unavailable
+from gateway.generation.request_log import log_refusal
+from gateway.generation.service import Service
 from gateway.page import page_routes
-from gateway.relay import redis_unavailable
-from gateway.request_log import log_refusal
-from gateway.request_routes import RequestRoutes
-from gateway.service import Service
+from gateway.routes.fleet import FleetRoutes
+from gateway.routes.requests import RequestRoutes
+from gateway.web.http import JsonResponse
+from gateway.web.openapi import describe, get
 
 log = logging.getLogger(__name__)
 

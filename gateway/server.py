@@ -18,7 +18,7 @@ from common.broker.connection import connect_for_serving
 from common.errors import SetupError
 from gateway.app import create_app
 from gateway.config import GatewayConfig
-from gateway.service import Service
+from gateway.generation.service import Service
 
 _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 3

@@ -39,7 +39,7 @@ def _read(settings: type[_Settings], arguments: Namespace) -> _Settings:
 
 def up(arguments: Namespace) -> None:
     from common.broker.connection import connect
-    from gateway.keys import KeyRing
+    from gateway.auth.keys import KeyRing
     from gateway.server import bind
     from paceline.gateway_config import api_keys
     from paceline.pair.command import with_best_draft

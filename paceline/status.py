@@ -21,7 +21,7 @@ from common.broker.gateway_side import Fleet, GatewayBroker
 from common.errors import SetupError
 from common.host.naming import is_on_this_host
 from common.protocol.metrics import PREFIX
-from gateway.fleet_metrics import FleetCollector
+from gateway.monitoring.fleet_metrics import FleetCollector
 from paceline.addresses import authorization, base_url
 from paceline.settings import StatusSettings
 

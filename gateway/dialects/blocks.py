@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from common.protocol.messages import Logprob
+from gateway.generation.reply import Reply
 from gateway.output.parser import Kind
-from gateway.reply import Reply
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from common.protocol.messages import Logprob
 from gateway.dialects.fields import Json
-from gateway.reply import Choice
+from gateway.generation.reply import Choice
 
 
 def timings(choice: Choice) -> Json:

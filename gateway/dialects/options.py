@@ -11,8 +11,15 @@ from msgspec import Meta
 from common.broker.gateway_side import Priority
 from common.broker.scripts import LONGEST_GRACE_SECONDS
 from gateway.dialects.fields import Content, invalid, text_of
-from gateway.reply import View
-from gateway.request import MOST_CHOICES, REQUEST_ID, Format, GenerationRequest, Prediction, Prompt
+from gateway.generation.reply import View
+from gateway.generation.request import (
+    MOST_CHOICES,
+    REQUEST_ID,
+    Format,
+    GenerationRequest,
+    Prediction,
+    Prompt,
+)
 
 _MOST_STOPS = 64
 _LONGEST_STOP = 1024

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 from starlette.requests import Request
 from starlette.responses import Response
 
+from gateway.auth.guard import caller_of
 from gateway.dialects.options import Asked
-from gateway.guard import caller_of
-from gateway.http import EventStream, JsonResponse, Respond, WhileConnected
-from gateway.reply import Reply
-from gateway.service import Service
-from gateway.streams import Form, plain_frames
+from gateway.generation.reply import Reply
+from gateway.generation.service import Service
+from gateway.generation.streams import Form, plain_frames
+from gateway.web.http import EventStream, JsonResponse, Respond, WhileConnected
 
 
 def serve(

@@ -9,8 +9,8 @@ import msgspec
 from common.errors import RequestError
 from gateway.dialects.blocks import Block, all_blocks, changes
 from gateway.dialects.fields import Json
-from gateway.reply import Reply
-from gateway.streams import Chunk, Form
+from gateway.generation.reply import Reply
+from gateway.generation.streams import Chunk, Form
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {

@@ -16,8 +16,8 @@ from gateway.dialects.fields import (
     unsupported_type,
 )
 from gateway.dialects.options import UNSUPPORTED, Asked, Options, Stops, asked, stops
-from gateway.reply import View
-from gateway.request import ChatPrompt, Format, TemplateMessage, Tools
+from gateway.generation.reply import View
+from gateway.generation.request import ChatPrompt, Format, TemplateMessage, Tools
 
 _UNSUPPORTED = UNSUPPORTED | {"mcp_servers": ([],), "container": (), "n": (1,)}
 

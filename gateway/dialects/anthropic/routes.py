@@ -3,14 +3,14 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.body import read_json_object
+from gateway.auth.guard import caller_of
 from gateway.dialects.anthropic.replies import FORMS
 from gateway.dialects.anthropic.requests import MessagesBody, parse_messages
 from gateway.dialects.serving import serve
-from gateway.guard import caller_of
-from gateway.http import JsonResponse
-from gateway.openapi import post
-from gateway.service import Service
+from gateway.generation.service import Service
+from gateway.web.body import read_json_object
+from gateway.web.http import JsonResponse
+from gateway.web.openapi import post
 
 PATH = "/v1/messages"
 

@@ -8,8 +8,8 @@ from operator import getitem
 from gateway.dialects.errors import error_body
 from gateway.dialects.fields import Json
 from gateway.dialects.figures import logprob_entry, timings
-from gateway.reply import Choice, Reply, Step
-from gateway.streams import Chunk, Form
+from gateway.generation.reply import Choice, Reply, Step
+from gateway.generation.streams import Chunk, Form
 
 
 async def whole_reply(reply: Reply) -> Json | list[Json]:

@@ -18,8 +18,8 @@ from gateway.dialects.options import (
     max_tokens,
 )
 from gateway.dialects.prompts import Prompts, prompts_of
-from gateway.reply import View
-from gateway.request import InfillPrompt, Prompt
+from gateway.generation.reply import View
+from gateway.generation.request import InfillPrompt, Prompt
 
 _FieldPath = Annotated[str, Meta(max_length=64)]
 

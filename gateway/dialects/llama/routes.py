@@ -9,20 +9,20 @@ from starlette.responses import Response
 
 from common.protocol.card import ModelCard
 from common.protocol.messages import Sampling
-from gateway.body import read_json_object
+from gateway.auth.guard import caller_of
 from gateway.dialects.fields import parse
 from gateway.dialects.llama import requests
 from gateway.dialects.llama.replies import FORMS
 from gateway.dialects.openai.requests import ChatBody, chat_prompt
 from gateway.dialects.options import Asked
 from gateway.dialects.serving import serve
-from gateway.guard import caller_of
-from gateway.http import JsonResponse
-from gateway.openapi import get, post
+from gateway.generation.reply import Reply
+from gateway.generation.request import default_sampling
+from gateway.generation.service import Service
 from gateway.prompt.tasks import Answer, Describe, Detokenize, Render, Task, Tokenize
-from gateway.reply import Reply
-from gateway.request import default_sampling
-from gateway.service import Service
+from gateway.web.body import read_json_object
+from gateway.web.http import JsonResponse
+from gateway.web.openapi import get, post
 
 
 class LlamaRoutes:

@@ -7,9 +7,9 @@ from common.protocol.messages import Logprob, Tokens
 from gateway.dialects.errors import error_body
 from gateway.dialects.fields import Json
 from gateway.dialects.figures import logprob_entry, timings, token_text
+from gateway.generation.reply import Choice, Reply
+from gateway.generation.streams import Chunk, Form
 from gateway.output.parser import Piece
-from gateway.reply import Choice, Reply
-from gateway.streams import Chunk, Form
 
 _FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 

@@ -9,8 +9,8 @@ from gateway.dialects import chats
 from gateway.dialects.fields import Content, invalid, parse, refuse_unsupported, required, text_of
 from gateway.dialects.options import UNSUPPORTED, Asked, Choices, Options, Rivals, asked
 from gateway.dialects.prompts import Prompts, prompts_of
-from gateway.reply import View
-from gateway.request import (
+from gateway.generation.reply import View
+from gateway.generation.request import (
     ChatPrompt,
     InfillPrompt,
     Prompt,

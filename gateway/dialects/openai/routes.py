@@ -3,14 +3,14 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.body import read_json_object
 from gateway.dialects.fields import Json
 from gateway.dialects.openai.replies import FORMS
 from gateway.dialects.openai.requests import ChatBody, CompletionBody, parse_chat, parse_completion
 from gateway.dialects.serving import serve
-from gateway.http import JsonResponse
-from gateway.openapi import get, post
-from gateway.service import Service
+from gateway.generation.service import Service
+from gateway.web.body import read_json_object
+from gateway.web.http import JsonResponse
+from gateway.web.openapi import get, post
 
 
 class OpenAiRoutes:

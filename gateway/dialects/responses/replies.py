@@ -9,8 +9,8 @@ from gateway.dialects.blocks import Block, all_blocks, changes
 from gateway.dialects.errors import error_body
 from gateway.dialects.fields import Json
 from gateway.dialects.figures import logprob_entry
-from gateway.reply import Reply
-from gateway.streams import Chunk, Form
+from gateway.generation.reply import Reply
+from gateway.generation.streams import Chunk, Form
 
 _ITEM_PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
 

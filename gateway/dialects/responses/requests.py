@@ -19,8 +19,8 @@ from gateway.dialects.fields import (
     unsupported_type,
 )
 from gateway.dialects.options import UNSUPPORTED, Asked, Options, Rivals, asked
-from gateway.reply import View
-from gateway.request import ChatPrompt, TemplateMessage
+from gateway.generation.reply import View
+from gateway.generation.request import ChatPrompt, TemplateMessage
 
 _UNSUPPORTED = UNSUPPORTED | {"conversation": (), "prompt": (), "n": (1,)}
 _ECHOED = (

@@ -3,19 +3,19 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.body import read_json_object
+from gateway.auth.guard import caller_of
 from gateway.dialects.fields import Json, invalid
 from gateway.dialects.responses.replies import FORMS, response_so_far
 from gateway.dialects.responses.requests import ResponsesBody, echo_of, parse_body, parse_response
 from gateway.dialects.responses.store import Store
 from gateway.dialects.serving import serve
-from gateway.guard import caller_of
-from gateway.http import JsonResponse, Respond, WhileConnected
-from gateway.openapi import delete, get, post
-from gateway.reply import Reply
-from gateway.request_routes import id_of, rest_of
-from gateway.service import Service
-from gateway.streams import Place
+from gateway.generation.reply import Reply
+from gateway.generation.service import Service
+from gateway.generation.streams import Place
+from gateway.routes.requests import id_of, rest_of
+from gateway.web.body import read_json_object
+from gateway.web.http import JsonResponse, Respond, WhileConnected
+from gateway.web.openapi import delete, get, post
 
 _FORM = FORMS["response"]
 

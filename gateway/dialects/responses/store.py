@@ -11,12 +11,12 @@ import msgspec
 
 from common.errors import RequestError
 from common.protocol.messages import encode
+from gateway.auth.keys import Caller
 from gateway.dialects.fields import Json, convert, invalid
 from gateway.dialects.responses import replies
 from gateway.dialects.responses.requests import Item, ResponsesBody, messages_of
-from gateway.keys import Caller
-from gateway.request import REQUEST_ID, TemplateMessage, request_not_found
-from gateway.service import Service
+from gateway.generation.request import REQUEST_ID, TemplateMessage, request_not_found
+from gateway.generation.service import Service
 
 FORMAT = 1
 _MOST_REFERRED = 512  # responses, by one request

@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from common.errors import RequestError
-from gateway.keys import Caller
-from gateway.reply import Reply
-from gateway.request import ChatPrompt, Prompt, RawPrompt
+from gateway.auth.keys import Caller
+from gateway.generation.reply import Reply
+from gateway.generation.request import ChatPrompt, Prompt, RawPrompt
 
 _LONGEST_PATH = 200
 

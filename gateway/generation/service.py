@@ -17,18 +17,18 @@ from common.broker.gateway_side import Followed, GatewayBroker, Priority, Terms
 from common.errors import RequestError
 from common.protocol.card import ModelCard
 from common.protocol.messages import Job, encode
-from gateway.admission import Lobby, over_limit, queue_full, too_many_choices
-from gateway.catalog import Catalog, ServedModel
+from gateway.auth.keys import Caller, KeyRing
 from gateway.config import GatewayConfig
-from gateway.jobs import JobMaker
-from gateway.keys import Caller, KeyRing
-from gateway.metrics import GatewayMetrics
+from gateway.generation.admission import Lobby, over_limit, queue_full, too_many_choices
+from gateway.generation.catalog import Catalog, ServedModel
+from gateway.generation.jobs import JobMaker
+from gateway.generation.relay import Mailbox, Mailboxes, Relay
+from gateway.generation.reply import Reply, View
+from gateway.generation.request import GenerationRequest, request_not_found
+from gateway.generation.request_log import log_reply
+from gateway.monitoring.metrics import GatewayMetrics
 from gateway.prompt.pool import EncoderPool
 from gateway.prompt.tasks import Answer, Prepare, Task
-from gateway.relay import Mailbox, Mailboxes, Relay
-from gateway.reply import Reply, View
-from gateway.request import GenerationRequest, request_not_found
-from gateway.request_log import log_reply
 
 _POLL_SECONDS = 0.2
 # However short the queue may be, a burst this large can be tokenized for free slots.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from common.errors import RequestError
-from gateway.keys import Caller
+from gateway.auth.keys import Caller
 from gateway.prompt.pool import CHILDREN
 
 _LONGEST_RETRY_AFTER = 60

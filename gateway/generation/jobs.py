@@ -8,13 +8,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from common.protocol.messages import Job
-from gateway.catalog import ServedModel
+from gateway.auth.keys import Caller
 from gateway.config import GatewayConfig
-from gateway.keys import Caller
+from gateway.generation.catalog import ServedModel
+from gateway.generation.request import ChatPrompt, GenerationRequest
 from gateway.output.syntax import Syntax
 from gateway.prompt.pool import EncoderPool
 from gateway.prompt.tasks import Answer, Prepare, Render, Task
-from gateway.request import ChatPrompt, GenerationRequest
 
 
 class Jobs(NamedTuple):

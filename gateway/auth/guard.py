@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from common.errors import RequestError
+from gateway.auth.keys import Caller, KeyRing, digest_of
 from gateway.config import Access
-from gateway.keys import Caller, KeyRing, digest_of
 
 _OPEN_PATHS = ("/", "/health", "/v1/health", "/livez", "/page", "/openapi.json")
 

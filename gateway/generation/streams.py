@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from common.errors import RequestError
 from common.protocol.messages import encode
-from gateway.reply import REWRITTEN, Reply
+from gateway.generation.reply import REWRITTEN, Reply
 
 Chunk = dict[str, Any] | bytes
 

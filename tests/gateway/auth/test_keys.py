@@ -3,7 +3,7 @@
 import pytest
 
 from common.errors import SetupError
-from gateway.keys import KeyRing
+from gateway.auth.keys import KeyRing
 
 FILE = """version = 1
 

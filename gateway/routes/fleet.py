@@ -5,10 +5,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.fleet_metrics import FleetCollector
-from gateway.http import JsonResponse
-from gateway.openapi import get
-from gateway.service import Service
+from gateway.generation.service import Service
+from gateway.monitoring.fleet_metrics import FleetCollector
+from gateway.web.http import JsonResponse
+from gateway.web.openapi import get
 
 
 class FleetRoutes:

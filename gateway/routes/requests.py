@@ -6,14 +6,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from common.broker.gateway_side import Followed, RequestRecord
-from gateway import streams
+from gateway.auth.guard import caller_of
 from gateway.config import GatewayConfig
-from gateway.guard import caller_of
-from gateway.http import EventStream, JsonResponse, Respond, WhileConnected
-from gateway.openapi import get, post
-from gateway.reply import Reply
-from gateway.request import REQUEST_ID, request_not_found
-from gateway.service import Service
+from gateway.generation import streams
+from gateway.generation.reply import Reply
+from gateway.generation.request import REQUEST_ID, request_not_found
+from gateway.generation.service import Service
+from gateway.web.http import EventStream, JsonResponse, Respond, WhileConnected
+from gateway.web.openapi import get, post
 
 # With a blank line after it, some clients would take the last id for an event with no data.
 _KEEP_ALIVE = b":\n"

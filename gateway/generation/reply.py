@@ -10,10 +10,10 @@ from prometheus_client import Histogram
 
 from common.errors import RequestError
 from common.protocol.messages import Event, Failed, Finished, Job, Timings, Tokens, extend_digest
-from gateway.metrics import GatewayMetrics
+from gateway.generation.relay import Mailbox, request_lost
+from gateway.monitoring.metrics import GatewayMetrics
 from gateway.output.parser import Piece, ReplyParser
 from gateway.output.syntax import Syntax
-from gateway.relay import Mailbox, request_lost
 
 _STATUS = {"worker_error": 500, "context_length_exceeded": 400, "invalid_grammar": 400}
 _NOTHING = Tokens([], "")

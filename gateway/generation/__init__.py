@@ -1,0 +1,1 @@
+"""The path of a request from its parsed form to its reply, whatever its dialect."""

@@ -1,0 +1,1 @@
+"""The Prometheus metrics of this gateway and of the fleet."""

@@ -1,0 +1,1 @@
+"""HTTP mechanics that every route shares: bodies, responses and the OpenAPI description."""
