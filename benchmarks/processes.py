@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import httpx2
 
-from paceline.redis_server import private_redis_command
+from paceline.up.redis_server import private_redis_command
 
 PACELINE = [sys.executable, "-m", "paceline"]
 

@@ -11,12 +11,8 @@ from importlib.metadata import version
 from typing import NamedTuple, NoReturn
 
 from common.errors import SetupError
-from paceline import commands, flags
-from paceline.config_file import read_config
-from paceline.flags import Flag
-from paceline.foreign_flags import NEEDLESS, lacking, respelt
+from paceline import commands
 from paceline.logs import set_up_logging
-from paceline.precedence import merged
 from paceline.settings import (
     AccessSettings,
     AdmissionSettings,
@@ -33,8 +29,13 @@ from paceline.settings import (
     StatusSettings,
     UpSettings,
     WorkerSettings,
+    flags,
 )
-from paceline.supervisor import SETUP_ERROR_STATUS
+from paceline.settings.config_file import read_config
+from paceline.settings.flags import Flag
+from paceline.settings.foreign_flags import NEEDLESS, lacking, respelt
+from paceline.settings.precedence import merged
+from paceline.up.supervisor import SETUP_ERROR_STATUS
 
 _PREFIX = "PACELINE_"
 

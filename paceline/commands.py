@@ -9,7 +9,6 @@ from functools import partial
 from typing import TypeVar
 
 from common.errors import SetupError
-from paceline import flags
 from paceline.settings import (
     DEFAULT_DRAFT,
     AccessSettings,
@@ -26,6 +25,7 @@ from paceline.settings import (
     StatusSettings,
     UpSettings,
     WorkerSettings,
+    flags,
 )
 
 _Settings = TypeVar("_Settings")
@@ -41,14 +41,14 @@ def up(arguments: Namespace) -> None:
     from common.broker.connection import connect
     from gateway.auth.keys import KeyRing
     from gateway.server import bind
-    from paceline.gateway_config import api_keys
     from paceline.pair.command import with_best_draft
     from paceline.plan import make_plan
-    from paceline.redis_server import find_redis_server
-    from paceline.shared_redis import share
-    from paceline.up import Stack
-    from paceline.worker_config import worker_config
-    from paceline.worker_shares import as_variables, shares
+    from paceline.settings.gateway_config import api_keys
+    from paceline.settings.worker_config import worker_config
+    from paceline.up.command import Stack
+    from paceline.up.redis_server import find_redis_server
+    from paceline.up.shared_redis import share
+    from paceline.up.worker_shares import as_variables, shares
     from worker.backend.llama.devices import select
 
     network, settings = _read(GatewaySettings, arguments), _read(WorkerSettings, arguments)
@@ -92,7 +92,7 @@ def up(arguments: Namespace) -> None:
 
 def gateway(arguments: Namespace) -> None:
     from gateway.server import bind, run_gateway
-    from paceline.gateway_config import gateway_config
+    from paceline.settings.gateway_config import gateway_config
 
     settings = _read(GatewaySettings, arguments)
     config = gateway_config(
@@ -114,7 +114,7 @@ def worker(arguments: Namespace) -> None:
     from common.broker.worker_side import loading
     from paceline.pair.command import with_best_draft
     from paceline.plan import planned
-    from paceline.worker_config import model_name, worker_config
+    from paceline.settings.worker_config import model_name, worker_config
     from worker.config import Patience
     from worker.main import run_worker
     from worker.startup import load
@@ -132,7 +132,7 @@ def worker(arguments: Namespace) -> None:
 def drafter(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.model_file.gguf_header import GgufHeader
-    from paceline.worker_config import drafter_config, name_of
+    from paceline.settings.worker_config import drafter_config, name_of
     from worker.draft_server.process import Drafter, run_drafter
     from worker.draft_server.startup import load
 
@@ -149,8 +149,8 @@ def drafter(arguments: Namespace) -> None:
 def plan(arguments: Namespace) -> None:
     from paceline.pair.command import with_best_draft
     from paceline.plan import describe, make_plan, shortfall
-    from paceline.worker_config import worker_config
-    from paceline.worker_shares import shares
+    from paceline.settings.worker_config import worker_config
+    from paceline.up.worker_shares import shares
 
     cache = _read(CacheSettings, arguments).cache
     workers = shares(_read(WorkerSettings, arguments), _read(UpSettings, arguments).workers)

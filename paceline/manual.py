@@ -3,9 +3,9 @@
 import inspect
 import textwrap
 
-from paceline import flags
 from paceline.cli import COMMANDS
-from paceline.foreign_flags import NEEDLESS
+from paceline.settings import flags
+from paceline.settings.foreign_flags import NEEDLESS
 
 _BAR = r"\|"
 _OPENING = """# Settings

@@ -22,8 +22,8 @@ from common.errors import SetupError
 from common.host.naming import is_on_this_host
 from common.protocol.metrics import PREFIX
 from gateway.monitoring.fleet_metrics import FleetCollector
-from paceline.addresses import authorization, base_url
 from paceline.settings import StatusSettings
+from paceline.settings.addresses import authorization, base_url
 
 _WATCH_SECONDS = 2.0
 _TIMEOUT_SECONDS = 10.0

@@ -6,9 +6,8 @@ import benchmarks.kernels
 from benchmarks.kernels import loading, passes, products, quality
 from benchmarks.kernels.graph import own_kernels
 from common.host.cores import usable_cores
-from paceline import flags
-from paceline.settings import CacheSettings, WorkerSettings
-from paceline.worker_config import worker_config
+from paceline.settings import CacheSettings, WorkerSettings, flags
+from paceline.settings.worker_config import worker_config
 
 
 def main() -> None:

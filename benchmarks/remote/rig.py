@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.processes import PACELINE, running
 from benchmarks.remote.cable import Cable, namespace
 from paceline.settings import CacheSettings
-from paceline.shared_redis import password_in
 from paceline.status import Snapshot
+from paceline.up.shared_redis import password_in
 
 _GET = "import sys, httpx2; print(httpx2.get(sys.argv[1], trust_env=False).raise_for_status().text)"
 

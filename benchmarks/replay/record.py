@@ -8,11 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from paceline import flags
 from paceline.bench.workload import read_workload
 from paceline.pair.recording import Recorder, jobs_for
-from paceline.settings import CacheSettings, WorkerSettings
-from paceline.worker_config import worker_config
+from paceline.settings import CacheSettings, WorkerSettings, flags
+from paceline.settings.worker_config import worker_config
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import httpx2
 
 from common.errors import SetupError
-from paceline.addresses import authorization, base_url
+from paceline.settings.addresses import authorization, base_url
 
 _TIMEOUT_SECONDS = 900
 

@@ -10,7 +10,7 @@ import msgspec
 from common.errors import SetupError
 from paceline.models.reference import Image
 from paceline.models.registry import Manifest, model_layers
-from paceline.values import expand
+from paceline.settings.values import expand
 
 # That of a user, and that of the Linux service.
 _STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")

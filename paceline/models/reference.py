@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit, urlunsplit
 
 from common.errors import SetupError
-from paceline.values import expand
+from paceline.settings.values import expand
 
 DOCKER_HUB = "docker.io"
 _OLLAMA_HOST, _OLLAMA_NAMESPACE = "registry.ollama.ai", "library"

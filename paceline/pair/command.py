@@ -17,7 +17,7 @@ from paceline.bench.workload import read_workload
 from paceline.pair import candidates
 from paceline.pair.ranking import LOOKUP, Ranking, Sample, Trial, why_none, winner
 from paceline.settings import PairSettings, WorkerSettings
-from paceline.worker_config import worker_config
+from paceline.settings.worker_config import worker_config
 from worker.config import WorkerConfig
 
 _REPLY_TOKENS = 128

@@ -21,7 +21,7 @@ from paceline.pair.candidates import Candidate
 from paceline.pair.recording import Recorder, jobs_for
 from paceline.plan import planner_for
 from paceline.settings import WorkerSettings
-from paceline.worker_config import draft_config
+from paceline.settings.worker_config import draft_config
 from worker.backend.llama.model import setup_of
 from worker.config import ModelConfig, WorkerConfig
 from worker.costs import store as kept_files

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline import values
-from paceline.flags import setting
-from paceline.values import not_empty, number, size, switch
+from paceline.settings import values
+from paceline.settings.flags import setting
+from paceline.settings.values import not_empty, number, size, switch
 
 
 @dataclass(frozen=True)

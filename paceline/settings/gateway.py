@@ -5,9 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from common.protocol.defaults import FALLBACK_SAMPLING, RETENTION_SECONDS
-from paceline import values
-from paceline.flags import setting
-from paceline.values import count, fraction, not_empty, number, seconds, size, switch, word_or
+from paceline.settings import values
+from paceline.settings.flags import setting
+from paceline.settings.values import (
+    count,
+    fraction,
+    not_empty,
+    number,
+    seconds,
+    size,
+    switch,
+    word_or,
+)
 
 _penalty = number(float, -2, 2)
 

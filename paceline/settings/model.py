@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from common.errors import SetupError
-from paceline import values
-from paceline.flags import setting
-from paceline.values import choice, count, not_empty, number, size, switch, word_or
+from paceline.settings import values
+from paceline.settings.flags import setting
+from paceline.settings.values import choice, count, not_empty, number, size, switch, word_or
 from worker.config import KV_TYPES, FlashAttention
 
 if TYPE_CHECKING:

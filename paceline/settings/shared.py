@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from paceline import values
-from paceline.flags import setting
-from paceline.values import choice, not_empty, seconds, switch
+from paceline.settings import values
+from paceline.settings.flags import setting
+from paceline.settings.values import choice, not_empty, seconds, switch
 
 LOCAL_REDIS = "redis://127.0.0.1:6379"
 

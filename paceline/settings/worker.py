@@ -5,10 +5,10 @@ from pathlib import Path
 
 from common.errors import SetupError
 from common.protocol.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
-from paceline import values
-from paceline.flags import setting
+from paceline.settings import values
+from paceline.settings.flags import setting
 from paceline.settings.model import DeviceSettings, TuningSettings, kv_type, layers, thread_count
-from paceline.values import count, fraction, not_empty, number, switch, word_or
+from paceline.settings.values import count, fraction, not_empty, number, switch, word_or
 from worker.config import Speculate
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"

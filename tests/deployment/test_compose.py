@@ -11,7 +11,7 @@ import httpx2
 import pytest
 import yaml
 
-from paceline.redis_server import find_redis_server
+from paceline.up.redis_server import find_redis_server
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import ROOT, Process, environment, find_program, free_port
 from tests.support.requests import CHAT, chat

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from paceline.redis_server import find_redis_server
+from paceline.up.redis_server import find_redis_server
 from tests.support.processes import ROOT, Server
 from tests.support.requests import Stream, chat
 from worker.backend.kernels import build

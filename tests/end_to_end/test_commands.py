@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from paceline.redis_server import find_redis_server
+from paceline.up.redis_server import find_redis_server
 from tests.support.processes import Process, Server, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.waiting import wait_for

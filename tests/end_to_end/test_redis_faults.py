@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from paceline.redis_server import find_redis_server
+from paceline.up.redis_server import find_redis_server
 from tests.support.processes import Process, RedisServer, free_port, run_paceline
 from tests.support.requests import CHAT, Stream, chat, refusal
 from tests.support.scripted_worker import ScriptedWorker

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from common.broker.connection import connect
 from common.errors import SetupError
-from paceline.redis_server import private_redis_command
+from paceline.up.redis_server import private_redis_command
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
 
 PACELINE = [sys.executable, "-m", "paceline"]

@@ -2,9 +2,8 @@
 
 import argparse
 
-from paceline import flags
-from paceline.foreign_flags import respelt
-from paceline.settings import WorkerSettings
+from paceline.settings import WorkerSettings, flags
+from paceline.settings.foreign_flags import respelt
 
 
 def parse(line):

@@ -1,4 +1,4 @@
-"""Paceline's CPU kernels, in C++, and their build. `worker.backend.llama.kernels` loads the library.
+"""The CPU kernels, in C++, and their build. `worker.backend.llama.kernels` loads the library.
 
 extension.cpp   the buffer type through which llama.cpp hands over weights and operations
 repack.cpp      the order in which weights lie in memory

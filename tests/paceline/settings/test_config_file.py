@@ -4,7 +4,7 @@ import pytest
 
 from common.errors import SetupError
 from paceline.cli import COMMANDS
-from paceline.config_file import read_config
+from paceline.settings.config_file import read_config
 from tests.support.processes import run_paceline
 
 TEXT = """version = 1

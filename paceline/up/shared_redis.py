@@ -22,7 +22,7 @@ import psutil
 
 from common.errors import SetupError
 from paceline.settings import WorkerSettings
-from paceline.values import expand
+from paceline.settings.values import expand
 
 FORMAT = 1
 

@@ -6,12 +6,11 @@ import json
 import pytest
 
 from common.errors import SetupError
-from paceline import flags
 from paceline.bench import run
 from paceline.bench.client import Sample
 from paceline.bench.figures import Round, paired_ratio, summarize
 from paceline.bench.workload import read_workload
-from paceline.settings import BenchSettings
+from paceline.settings import BenchSettings, flags
 from tests.support.requests import user
 
 

@@ -14,10 +14,10 @@ from common.broker.connection import connect
 from common.errors import SetupError
 from common.host.naming import is_name_of
 from gateway.server import url_of
-from paceline.redis_server import last_log_line, private_redis_command
-from paceline.shared_redis import Sharing
 from paceline.status import from_redis
-from paceline.supervisor import Child, Supervisor
+from paceline.up.redis_server import last_log_line, private_redis_command
+from paceline.up.shared_redis import Sharing
+from paceline.up.supervisor import Child, Supervisor
 
 _LONGEST_SOCKET_PATH = 100
 

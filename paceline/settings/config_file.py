@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import SetupError
-from paceline.flags import Flag
-from paceline.foreign_flags import NEEDLESS, lacking
-from paceline.precedence import merged
+from paceline.settings.flags import Flag
+from paceline.settings.foreign_flags import NEEDLESS, lacking
+from paceline.settings.precedence import merged
 
 VERSION = 1
 # The tables of the parts that a command runs, or sizes.

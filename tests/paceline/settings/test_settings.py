@@ -6,9 +6,7 @@ import pytest
 from redis.connection import parse_url
 
 from common.errors import SetupError
-from paceline import flags
 from paceline.cli import COMMANDS
-from paceline.foreign_flags import NEEDLESS, lacking
 from paceline.manual import manual
 from paceline.settings import (
     DEFAULT_DRAFT,
@@ -16,8 +14,10 @@ from paceline.settings import (
     AccessSettings,
     RedisSettings,
     WorkerSettings,
+    flags,
 )
-from paceline.worker_config import worker_config
+from paceline.settings.foreign_flags import NEEDLESS, lacking
+from paceline.settings.worker_config import worker_config
 from tests.support.processes import ROOT
 from tests.support.settings import parse, settings
 
@@ -83,7 +83,7 @@ def test_a_password_joins_any_redis_url(url):
 def config(monkeypatch, tiny_model, tmp_path):
     pulled = []
     monkeypatch.setattr(
-        "paceline.worker_config.pull", lambda ref, *_: pulled.append(ref) or tiny_model
+        "paceline.settings.worker_config.pull", lambda ref, *_: pulled.append(ref) or tiny_model
     )
     return lambda line: (worker_config(settings(line), tmp_path), pulled)
 

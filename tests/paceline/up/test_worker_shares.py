@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from common.host import cores
-from paceline.worker_shares import as_variables, shares
+from paceline.up.worker_shares import as_variables, shares
 from tests.support.settings import settings
 from worker.backend.llama import devices
 
@@ -54,7 +54,7 @@ def test_threads_stay_within_a_containers_quota(tmp_path, monkeypatch, files, co
     ],
 )
 def test_workers_divide_the_cores_and_gpus(monkeypatch, line, workers, expected):
-    monkeypatch.setattr("paceline.worker_shares.usable_cores", lambda: 8)
+    monkeypatch.setattr("paceline.up.worker_shares.usable_cores", lambda: 8)
     monkeypatch.setattr(devices, "gpus", lambda: {f"G{n}": n for n in range(4)})
     given = [" ".join(as_variables(each).values()) for each in shares(settings(line), workers)]
     assert given == expected

@@ -17,7 +17,7 @@ from paceline.pair import candidates
 from paceline.pair.command import with_best_draft
 from paceline.pair.ranking import LOOKUP, Trial, winner
 from paceline.pair.stopwatch import Stopwatch
-from paceline.worker_config import worker_config
+from paceline.settings.worker_config import worker_config
 from tests.conftest import SMALL
 from tests.support.architectures import write_gguf
 from tests.support.processes import Server, run_paceline

@@ -3,9 +3,8 @@
 from common.errors import SetupError
 from common.protocol.messages import Sampling
 from gateway.config import Access, GatewayConfig, Limits
-from paceline import values
-from paceline.flags import flags_of
-from paceline.settings import AccessSettings, AdmissionSettings, GatewaySettings
+from paceline.settings import AccessSettings, AdmissionSettings, GatewaySettings, values
+from paceline.settings.flags import flags_of
 
 _SAMPLING = [name for name in Sampling.__struct_fields__ if name in flags_of(GatewaySettings)]
 
