@@ -35,8 +35,8 @@ from worker.link.link import Link
 from worker.loop import serve
 from worker.main import tune_interpreter
 from worker.simulation.no_memory import NoMemory
-from worker.simulation.playback import MAX_ROWS, SimulatedClock
-from worker.slots.slot import Lexicon
+from worker.simulation.playback import MAX_BATCH_SIZE, SimulatedClock
+from worker.slots.slot import WorkerVocabulary
 from worker.speculation.speculator import Speculator
 
 _VOCABULARY, _SLOTS = 152_064, 32
@@ -55,15 +55,15 @@ class InstantModel:
     """Each row has a long tail, and one likely token that depends on the position alone."""
 
     vocabulary_size, cells = _VOCABULARY, 2**20
-    max_rows = max_outputs = MAX_ROWS
+    max_batch_size = max_outputs = MAX_BATCH_SIZE
     memory = NoMemory()
 
     def __init__(self, costs: dict[int, float], clock: SimulatedClock, *, is_draft: bool) -> None:
         self.costs = costs
         self.own_seconds = 0.0
-        self._curve, self._clock, self._is_draft = CostCurve(costs, MAX_ROWS), clock, is_draft
+        self._curve, self._clock, self._is_draft = CostCurve(costs, MAX_BATCH_SIZE), clock, is_draft
         tail = -1.3 * np.log(np.random.default_rng(0).permutation(_VOCABULARY) + 1.0)
-        self._logits = np.tile(tail.astype(np.float32), (MAX_ROWS, 1))
+        self._logits = np.tile(tail.astype(np.float32), (MAX_BATCH_SIZE, 1))
         self._words = np.argsort(tail)[:_WORDS].tolist()
         self._raised: list[int] = []
 
@@ -92,12 +92,14 @@ def milliseconds_a_token(url: str, sampling: Sampling, mode: str) -> tuple[float
     models = [InstantModel(GPU_TARGET, clock, is_draft=False)]
     if mode == "draft model":
         models.append(InstantModel(GPU_DRAFT, clock, is_draft=True))
-    target, *draft = (PrefixCache(KvPool(m, CostCurve(m.costs, MAX_ROWS), clock)) for m in models)
+    target, *draft = (
+        PrefixCache(KvPool(m, CostCurve(m.costs, MAX_BATCH_SIZE), clock)) for m in models
+    )
     speculator = Speculator(Drafting(longest=16), target.pool, draft[0] if draft else None)
     engine = Engine(
         target=target,
         speculator=None if mode == "off" else speculator,
-        lexicon=Lexicon(lambda _: b" word", frozenset()),
+        vocabulary=WorkerVocabulary(lambda _: b" word", frozenset()),
         slot_count=_SLOTS,
         clock=clock,
         caching=Caching(is_on=True),

@@ -9,7 +9,7 @@ def serve(engine: Engine, link: Link) -> None:
 
     def publish() -> None:
         events, wants_jobs = engine.take_events(), not engine.is_short_of_cells
-        link.send(events, engine.report(), engine.advert(), wants_jobs=wants_jobs)
+        link.send(events, engine.report(), engine.cache_summary(), wants_jobs=wants_jobs)
 
     if engine.speculates:
         engine.use_remote_drafters(*link.open_post())

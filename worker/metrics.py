@@ -46,10 +46,10 @@ class WorkerMetrics(Metrics):
             self._proposed.labels(drafter)
             self._accepted.labels(drafter)
 
-    def count_step(self, seconds: float, rows: int, prompt_rows: int) -> None:
+    def count_step(self, seconds: float, rows: int, prefill_tokens: int) -> None:
         self._step_seconds.observe(seconds)
         self._pass_rows.observe(rows)
-        self._prompt_tokens.inc(prompt_rows)
+        self._prompt_tokens.inc(prefill_tokens)
 
     def count_decoding(self, seconds: float, plain_seconds: float) -> None:
         self._decode_seconds.inc(seconds)

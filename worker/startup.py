@@ -16,14 +16,14 @@ from common.protocol.messages import TAGS
 from worker.backend.llama.model import LlamaModel
 from worker.backend.protocol import Limits
 from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
-from worker.costs.calibration import COARSE_ROWS, FINE_ROWS, calibrate
+from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, calibrate
 from worker.costs.curve import CostCurve
 from worker.engine.engine import Engine
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool
 from worker.sampling.grammar import Grammars
-from worker.slots.slot import Lexicon
+from worker.slots.slot import WorkerVocabulary
 from worker.speculation.speculator import Speculator
 
 RECURRENT = "is recurrent, and cannot take back a rejected token"
@@ -44,13 +44,13 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
 
     host = _host_tier(config, target, draft)
     is_planned = drafting and not drafting.is_fixed
-    pool = measured_pool(target, config.costs_folder, FINE_ROWS if is_planned else COARSE_ROWS)
+    pool = measured_pool(target, config.costs_folder, FINE_SIZES if is_planned else COARSE_SIZES)
     if drafting is None:
         reason = f"the target {RECURRENT}" if config.drafting else "speculation is off"
         log.info("nothing will draft: %s", reason)
         speculator = None
     else:
-        draft_pool = measured_pool(draft, config.costs_folder, COARSE_ROWS) if draft else None
+        draft_pool = measured_pool(draft, config.costs_folder, COARSE_SIZES) if draft else None
         draft_cache = PrefixCache(draft_pool, host) if draft_pool else None
         speculator = Speculator(drafting, pool, draft_cache)
         log.info("%s", _describe_drafting(drafting, pool, draft_pool))
@@ -58,7 +58,7 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     engine = Engine(
         target=PrefixCache(pool, host),
         speculator=speculator,
-        lexicon=load_lexicon(header),
+        vocabulary=load_worker_vocabulary(header),
         slot_count=config.target.sequences,
         clock=time.perf_counter,
         caching=config.caching,
@@ -71,7 +71,7 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     return engine, ModelCard.of(config.model_name, header, limit, config.chat_template)
 
 
-def load_lexicon(header: GgufHeader) -> Lexicon:
+def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:
     vocabulary = Vocabulary(header.without_leading_space())
     pieces = list(map(vocabulary.piece, range(vocabulary.size)))
     hidden = (token for token, piece in enumerate(pieces) if not piece)
@@ -83,7 +83,7 @@ def load_lexicon(header: GgufHeader) -> Lexicon:
         ThreadPoolExecutor(_COMPILING_THREADS),
     )
     ends, suppressed = vocabulary.end_tokens, vocabulary.suppressed_tokens
-    return Lexicon(pieces.__getitem__, ends, suppressed, tags, grammars)
+    return WorkerVocabulary(pieces.__getitem__, ends, suppressed, tags, grammars)
 
 
 def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | None:
@@ -131,10 +131,10 @@ def _load_draft(config: WorkerConfig, target: LlamaModel) -> LlamaModel | None:
     return draft
 
 
-def measured_pool(model: LlamaModel, costs_folder: Path, row_counts: Sequence[int]) -> KvPool:
+def measured_pool(model: LlamaModel, costs_folder: Path, batch_sizes: Sequence[int]) -> KvPool:
     clock = time.perf_counter
-    seconds = calibrate(model, row_counts, clock, costs_folder, model.setup)
-    return KvPool(model, CostCurve(seconds, model.max_rows), clock)
+    seconds = calibrate(model, batch_sizes, clock, costs_folder, model.setup)
+    return KvPool(model, CostCurve(seconds, model.max_batch_size), clock)
 
 
 def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None) -> str:
@@ -157,6 +157,6 @@ def describe_model(config: ModelConfig, model: LlamaModel) -> str:
     return (
         f"{config.path} on {', '.join(model.device_names)}, {config.threads} threads, "
         f"{model.cells} KV cells (K {config.key_type}, V {config.value_type}), "
-        f"flash attention {config.flash_attention}, {model.max_rows} rows a pass"
+        f"flash attention {config.flash_attention}, {model.max_batch_size} rows a pass"
         + "".join(f", adapter {path.name} at {scale:g}" for path, scale in config.adapters)
     )

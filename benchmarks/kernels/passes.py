@@ -56,8 +56,8 @@ def _models_after(
     first, *others = models
     own_kernels().use(choices[0])
     for sequence, context in enumerate(contexts):
-        for start in range(0, context, first.max_rows):
-            chunk = range(start, min(start + first.max_rows, context))
+        for start in range(0, context, first.max_batch_size):
+            chunk = range(start, min(start + first.max_batch_size, context))
             first.decode([Span(sequence, start, chunk, 0)])
         for other in others:
             other.memory.restore(sequence, first.memory.save(sequence))

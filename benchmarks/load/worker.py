@@ -13,7 +13,7 @@ from common.broker.worker_side import WorkerBroker
 from common.host.naming import new_name
 from common.model_file.gguf_header import GgufHeader
 from common.protocol.card import ModelCard
-from common.protocol.messages import Advert, Event, Finished, Job, SlotReport, Tokens
+from common.protocol.messages import CacheSummary, Event, Finished, Job, SlotReport, Tokens
 from worker.link.link import Link
 from worker.main import tune_interpreter
 from worker.metrics import WorkerMetrics
@@ -50,7 +50,7 @@ class PacedWorker:
                 del self._jobs[job.id]
         busy = len(self._jobs)
         slots = [_BUSY] * busy + [_IDLE] * (self._slots - busy)
-        self._link.send(events, slots, Advert(), wants_jobs=True)
+        self._link.send(events, slots, CacheSummary(), wants_jobs=True)
 
 
 def main(url: str, gguf: str, model: str, slots: str, step_seconds: str) -> None:

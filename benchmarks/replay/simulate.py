@@ -9,7 +9,7 @@ import msgspec
 
 from worker.config import Drafting, Speculate
 from worker.costs.curve import CostCurve
-from worker.simulation.playback import MAX_ROWS
+from worker.simulation.playback import MAX_BATCH_SIZE
 from worker.simulation.replay import Replay
 from worker.simulation.traces import Recording, Trace
 from worker.speculation.drafters.ngram import Source
@@ -42,7 +42,7 @@ class UnsteadyReplay(Replay):
 def ceiling(recording: Recording) -> float:
     """The decoding speed-up, for one client, of a planner that knows which guesses will be
     right, and whose draft model reads for free."""
-    target = CostCurve(recording.target_costs, MAX_ROWS)
+    target = CostCurve(recording.target_costs, MAX_BATCH_SIZE)
     draft_step = recording.draft_costs[1]
     traces = recording.traces
     plain = sum(len(trace.reply) - 1 for trace in traces) * target.seconds(1)

@@ -22,7 +22,7 @@ from rq.version import VERSION
 from rq.worker_registration import REDIS_WORKER_KEYS, WORKERS_BY_QUEUE_KEY
 
 from common.protocol.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, encode
-from common.protocol.prefixes import marks_of
+from common.protocol.prefixes import prefix_hashes
 
 KEYS = {
     "queues": Queue.redis_queues_keys,
@@ -53,6 +53,8 @@ def timestamp() -> str:
 def job_record(job: Job, queue: str) -> list[str | bytes | int]:
     """The fields and values of a queued job's hash, in one flat list."""
     now = timestamp()
+    if job.grammar or job.logprobs is not None or job.least_indent:
+        job = msgspec.structs.replace(job, version=EXTENDED_JOB_VERSION)
     fields: dict[str, str | bytes | int] = {
         "data": zlib.compress(encode([_FUNCTION, None, [job], {}]), 1),
         "origin": queue,
@@ -64,7 +66,7 @@ def job_record(job: Job, queue: str) -> list[str | bytes | int]:
         "enqueued_at": now,
     }
     if job.cache_scope is not None:  # a field of Paceline's own, which RQ leaves alone
-        fields["marks"] = " ".join(marks_of(job.cache_scope, job.prompt))
+        fields["marks"] = " ".join(prefix_hashes(job.cache_scope, job.prompt))
     return [item for pair in fields.items() for item in pair]
 
 

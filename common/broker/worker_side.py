@@ -13,7 +13,7 @@ from common.broker import rq_records, scripts
 from common.protocol.card import ModelCard
 from common.protocol.defaults import WORKER_LEASE_SECONDS
 from common.protocol.messages import (
-    Advert,
+    CacheSummary,
     Event,
     SlotReport,
     Tokens,
@@ -84,7 +84,7 @@ class WorkerBroker:
         self.beat_seconds = lease_seconds / _BEATS_PER_LEASE
         self.is_draining = False
         self.takes_drafts = False
-        self.advert = Advert()  # goes out with the next commit
+        self.cache_summary = CacheSummary()  # goes out with the next commit
         self._marks_in_redis: frozenset[str] | None = None  # if they are known
         self._lease_seconds = lease_seconds
         self.client = client
@@ -97,8 +97,8 @@ class WorkerBroker:
         }
 
     @property
-    def is_advertised(self) -> bool:
-        return self._marks_in_redis is self.advert.marks
+    def is_summary_sent(self) -> bool:
+        return self._marks_in_redis is self.cache_summary.hashes
 
     def heartbeat(self, slots: list[SlotReport], metrics: str) -> Beat:
         arguments = {
@@ -122,7 +122,7 @@ class WorkerBroker:
             "grace": self.beat_seconds * _COMEBACK_BEATS,  # the worker's, and not a reader's
             "courtesy": COURTESY_SECONDS,
             "beat": self.beat_seconds,
-            "token_seconds": self.advert.token_seconds,
+            "token_seconds": self.cache_summary.token_seconds,
             "timestamp": rq_records.timestamp(),
         }
         jobs, ask_again = self._run("claim", arguments)
@@ -137,7 +137,7 @@ class WorkerBroker:
     ) -> Receipt:
         """`attempts` has every request that the worker holds."""
         arguments = {"entries": entries, "held": attempts, **self._report(slots)}
-        marks, known = self.advert.marks, self._marks_in_redis
+        marks, known = self.cache_summary.hashes, self._marks_in_redis
         if known is None:
             arguments |= {"marks": marks, "resets_marks": True}
         elif marks is not known:
@@ -182,7 +182,7 @@ class WorkerBroker:
         return {
             "report": encode(report).decode(),
             "capacity": 0 if is_short_of_cells else len(slots),
-            "turnover": self.advert.turnover_seconds,
+            "turnover": self.cache_summary.turnover_seconds,
         }
 
     def _run(self, script: str, arguments: dict[str, Any], *binary: bytes) -> Any:

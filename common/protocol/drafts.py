@@ -17,7 +17,7 @@ DRAFTING_VERSION = 1
 BEAT_SECONDS = 1.0
 # A drafter that has not been heard from for this long is gone.
 LEASE_SECONDS = 3.5
-LONGEST_LINE = 24  # a drafter looks at no more of one
+LONGEST_DRAFT = 24  # a drafter looks at no more of one
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=60)]
@@ -53,13 +53,13 @@ class Close(_Compact, frozen=True, tag=2):
     handle: _Count
 
 
-Note = Open | Progress | Close
+Update = Open | Progress | Close
 
 
-class Letter(_Compact, frozen=True):
+class WorkerMessage(_Compact, frozen=True):
     worker: str
     stamp: float  # the worker's clock
-    notes: list[Note]
+    updates: list[Update]
     # While the target verifies these notes' lines: guesses that leave within so many milliseconds
     # are in time for the next step.
     due_ms: _Count = 0
@@ -75,7 +75,7 @@ class Run(_Compact, frozen=True):
     confidences: bytes
 
 
-class Answer(_Compact, frozen=True, tag=0):
+class DrafterMessage(_Compact, frozen=True, tag=0):
     drafter: str
     # The worker's latest stamp, plus the time since that was read. Its age is the round trip.
     stamp: float
@@ -96,7 +96,7 @@ class DrafterReport(_Compact, frozen=True, tag=1):
     cells: _Count
     used_cells: _Count
     step_seconds: _Seconds  # for one guess
-    row_seconds: _Seconds  # for each further row of that pass
+    token_seconds: _Seconds  # for each further row of that pass
     redis_seconds: _Seconds  # its round trip to Redis
     drafted: Annotated[int, msgspec.Meta(ge=0)] = 0
     busy_seconds: Annotated[float, msgspec.Meta(ge=0)] = 0.0
@@ -117,18 +117,20 @@ def unpack_chances(packed: bytes) -> list[float]:
 
 
 pack = msgspec.msgpack.Encoder().encode
-_letters = msgspec.msgpack.Decoder(Letter)
-_from_drafters = msgspec.msgpack.Decoder[Answer | DrafterReport](Answer | DrafterReport)
+_letters = msgspec.msgpack.Decoder(WorkerMessage)
+_from_drafters = msgspec.msgpack.Decoder[DrafterMessage | DrafterReport](
+    DrafterMessage | DrafterReport
+)
 
 
-def read_letter(data: bytes) -> Letter | None:
+def read_from_worker(data: bytes) -> WorkerMessage | None:
     try:
         return _letters.decode(data)
     except (ValueError, RecursionError):
         return None
 
 
-def read_from_drafter(data: bytes) -> Answer | DrafterReport | None:
+def read_from_drafter(data: bytes) -> DrafterMessage | DrafterReport | None:
     """None for what is garbled, or of another version."""
     try:
         message = _from_drafters.decode(data)

@@ -159,10 +159,10 @@ class SlotReport(msgspec.Struct, frozen=True, kw_only=True):
     pool_cached_cells: int = 0
 
 
-class Advert(msgspec.Struct, frozen=True):
+class CacheSummary(msgspec.Struct, frozen=True):
     """What a worker has cached, and how to weigh that against a wait. It guides the claims."""
 
-    marks: frozenset[str] = frozenset()
+    hashes: frozenset[str] = frozenset()
     token_seconds: float = 0.0  # to read a token of a prompt
     turnover_seconds: float = 0.0  # until a slot comes free, when all are busy
 

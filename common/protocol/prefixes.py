@@ -8,7 +8,7 @@ _LEAST_STEP = 16
 _STEPS_A_LENGTH = 32  # so a match is known to within 3%, and the longest text has a few hundred
 
 
-def marks_of(scope: str, tokens: Sequence[int]) -> list[str]:
+def prefix_hashes(scope: str, tokens: Sequence[int]) -> list[str]:
     """LENGTH:HASH for prefixes of set lengths, shortest first. They guide routing alone: a worker
     compares the tokens themselves."""
     digest = hashlib.blake2b(f"{len(scope)}:{scope}".encode(), digest_size=6)

@@ -89,7 +89,7 @@ class Options(_Sampling, kw_only=True):
     grace_seconds: Annotated[float, Meta(ge=0, le=LONGEST_GRACE_SECONDS)] = 0.0
 
 
-class Asked(NamedTuple):
+class ParsedRequest(NamedTuple):
     """A parsed request."""
 
     generation: GenerationRequest
@@ -97,14 +97,14 @@ class Asked(NamedTuple):
     is_streamed: bool
 
 
-def asked(
+def parsed(
     options: Options,
     prompts: list[Prompt],
     id_prefix: str,
     view: View,
     format: Format | None = None,
     **fields: Any,
-) -> Asked:
+) -> ParsedRequest:
     """`fields` are those of the `GenerationRequest` that the dialect has read itself."""
     if options.request_id is not None and not REQUEST_ID.fullmatch(options.request_id):
         raise invalid("request_id", "must be 1 to 128 letters, digits, hyphens or underscores")
@@ -133,7 +133,7 @@ def asked(
         has_logprobs=generation.logprobs is not None,
         has_event_ids=generation.grace_seconds > 0,
     )
-    return Asked(generation, view, options.stream)
+    return ParsedRequest(generation, view, options.stream)
 
 
 def max_tokens(options: Options) -> int | None:

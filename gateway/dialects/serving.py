@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.auth.guard import caller_of
-from gateway.dialects.options import Asked
+from gateway.dialects.options import ParsedRequest
 from gateway.generation.reply import Reply
 from gateway.generation.service import Service
 from gateway.generation.streams import Form, plain_frames
@@ -16,16 +16,16 @@ from gateway.web.http import EventStream, JsonResponse, Respond, WhileConnected
 def serve(
     service: Service,
     request: Request,
-    asked: Asked,
+    parsed: ParsedRequest,
     form: Form,
     once_queued: Callable[[Reply], Awaitable[None]] | None = None,
 ) -> Response:
     async def handle(respond: Respond) -> None:
-        async with service.generate(asked.generation, asked.view, caller_of(request)) as reply:
+        async with service.generate(parsed.generation, parsed.view, caller_of(request)) as reply:
             headers = {"X-Request-Id": reply.id}
             if once_queued:
                 await once_queued(reply)
-            if asked.is_streamed:
+            if parsed.is_streamed:
                 keep_alive = service.config.keep_alive_seconds
                 await respond(EventStream(plain_frames(reply, form), headers, keep_alive))
             else:

@@ -42,7 +42,7 @@ class _Share:
     encoding: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(CHILDREN))
 
 
-class Lobby:
+class Admission:
     """Requests that wait for Redis, a model or the tokenizer. Each caller has room of its own."""
 
     def __init__(self, room: int) -> None:

@@ -12,7 +12,7 @@ from common.broker.gateway_side import Priority
 from common.errors import RequestError
 from common.protocol.card import ModelCard
 from common.protocol.defaults import FALLBACK_SAMPLING
-from common.protocol.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, Sampling
+from common.protocol.messages import Job, Sampling
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
@@ -156,9 +156,7 @@ class GenerationRequest:
         for token in (*sampling.logit_bias, *sampling.banned):
             if not 0 <= token < card.vocabulary_size:
                 raise no_such_token("logit_bias", token, card.vocabulary_size)
-        is_extended = grammar or self.logprobs is not None or self.least_indent
         return Job(
-            version=EXTENDED_JOB_VERSION if is_extended else PROTOCOL_VERSION,
             id=self.id,
             prompt=tokens,
             max_tokens=min(self.max_tokens or room, room),

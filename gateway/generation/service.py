@@ -19,7 +19,7 @@ from common.protocol.card import ModelCard
 from common.protocol.messages import Job, encode
 from gateway.auth.keys import Caller, KeyRing
 from gateway.config import GatewayConfig
-from gateway.generation.admission import Lobby, over_limit, queue_full, too_many_choices
+from gateway.generation.admission import Admission, over_limit, queue_full, too_many_choices
 from gateway.generation.catalog import Catalog, ServedModel
 from gateway.generation.jobs import JobMaker
 from gateway.generation.relay import Mailbox, Mailboxes, Relay
@@ -50,7 +50,7 @@ class Service:
         self.catalog = Catalog(self.broker, self._encoders, config.limits.worker_patience)
         self._jobs = JobMaker(config, self._encoders)
         self._relay = Relay(self.broker, config.limits)
-        self._lobby = Lobby(max(config.limits.queue_length, _LEAST_LOBBY))
+        self._admission = Admission(max(config.limits.queue_length, _LEAST_LOBBY))
         self._is_cut_off = False
 
     @asynccontextmanager
@@ -76,7 +76,7 @@ class Service:
         self.is_draining = self._is_cut_off = True
         self._relay.fail_all(_shutting_down())
 
-    async def insist(self, call: Callable[[], Awaitable[_Answer]]) -> _Answer:
+    async def retry(self, call: Callable[[], Awaitable[_Answer]]) -> _Answer:
         """Repeats a call while Redis may yet come back."""
         since = self.broker.away_since or time.monotonic()
         while True:
@@ -102,7 +102,7 @@ class Service:
         ids = [caller.stored_id(request.id), *(f"choice-{token_hex(16)}" for _ in range(count - 1))]
         async with self._reading() as mailboxes:
             mailboxes.add(ids)
-            with self._lobby.enter(caller) as permit:
+            with self._admission.enter(caller) as permit:
                 reply = await self._submit(request, view, caller, mailboxes, permit)
             model = reply.model
             reply.time_tokens(self.metrics, arrived_at)
@@ -126,7 +126,7 @@ class Service:
             first = await self._join(mailboxes[0])
             mailboxes.add(first.others.split())
             records = [first, *[await self._join(mailbox) for mailbox in mailboxes[1:]]]
-            await self.insist(lambda: self._relay.catch_up(mailboxes))
+            await self.retry(lambda: self._relay.catch_up(mailboxes))
             view = msgspec.json.decode(first.view or "{}", type=View)
             lengths = [record.prompt_tokens for record in records]
             reply = Reply(request_id, first.model, view, lengths, mailboxes)
@@ -138,18 +138,18 @@ class Service:
                     log_reply("resume", reply, caller, time.monotonic() - arrived_at)
 
     async def stop(self, request_id: str, caller: Caller) -> None:
-        await self.insist(lambda: self.broker.cancel(caller.stored_id(request_id)))
+        await self.retry(lambda: self.broker.cancel(caller.stored_id(request_id)))
 
     async def served(self, model: str | None) -> ServedModel:
         """For what is not worth waiting for a model that is on its way."""
-        served = await self.insist(lambda: self.catalog.find(model))
+        served = await self.retry(lambda: self.catalog.find(model))
         if isinstance(served, str):
             raise self.catalog.no_worker()
         return served
 
     async def ask(self, model: str | None, task: Task, caller: Caller) -> Answer:
         """Work for a model's template or tokenizer alone."""
-        with self._lobby.enter(caller) as permit:
+        with self._admission.enter(caller) as permit:
             served = await self.served(model)
             async with permit:
                 return await self._jobs.ask(served, task)
@@ -176,7 +176,7 @@ class Service:
 
     async def _join(self, mailbox: Mailbox) -> Followed:
         follow = partial(self.broker.follow, mailbox.request_id, mailbox.reader)
-        while (record := await self.insist(follow)) and record.state == "preparing":
+        while (record := await self.retry(follow)) and record.state == "preparing":
             await self._pause()
         if record is None:
             raise request_not_found()
@@ -192,7 +192,7 @@ class Service:
         mailboxes: Mailboxes,
         permit: asyncio.Semaphore,
     ) -> Reply:
-        served = await self.insist(lambda: self.catalog.find(request.model))
+        served = await self.retry(lambda: self.catalog.find(request.model))
         name = served if isinstance(served, str) else served.card.name
         ids = [mailbox.request_id for mailbox in mailboxes]
         make_jobs = partial(self._jobs.make, request, ids, caller=caller, permit=permit)
@@ -227,7 +227,7 @@ class Service:
             if mailbox.error or time.monotonic() > deadline:
                 raise mailbox.error or self.catalog.no_worker()
             await self._pause()
-            served = await self.insist(lambda: self.catalog.find(request.model))
+            served = await self.retry(lambda: self.catalog.find(request.model))
             if not isinstance(served, str):
                 return served
         return None
@@ -249,7 +249,7 @@ class Service:
                 limit=caller.limit,
             )
             reserve = partial(self.broker.reserve, box.request_id, box.reader, model, terms)
-            if (answer := await self.insist(reserve)) == "over_limit":
+            if (answer := await self.retry(reserve)) == "over_limit":
                 raise over_limit(caller)
             if answer == "in_use":
                 message = f"`request_id` {request.id} is in use."
@@ -268,7 +268,7 @@ class Service:
             # Once the first choice is in, the others follow it.
             most_ahead, its_view = (limit, stored_view) if box is boxes[0] else (2**31, "")
             enqueue = partial(self.broker.enqueue, job, card, priority, most_ahead, its_view)
-            if (wait := await self.insist(enqueue)) is not None:
+            if (wait := await self.retry(enqueue)) is not None:
                 raise queue_full(limit, wait)
             box.is_queued = True
 

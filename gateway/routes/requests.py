@@ -54,7 +54,7 @@ class RequestRoutes:
         return JsonResponse(status | {"id": id_of(request)})
 
     async def _record(self, stored_id: str) -> Followed | None:
-        return await self._service.insist(lambda: self._broker.status(stored_id))
+        return await self._service.retry(lambda: self._broker.status(stored_id))
 
     async def _events(self, request: Request) -> Response:
         """A reply's events, after any `Last-Event-ID`"""

@@ -24,7 +24,7 @@ from paceline.settings import WorkerSettings
 from paceline.settings.worker_config import draft_config
 from worker.backend.llama.model import setup_of
 from worker.config import ModelConfig, WorkerConfig
-from worker.costs import store as kept_files
+from worker.costs import store
 from worker.simulation.replay import Replay
 from worker.simulation.traces import Recording
 
@@ -92,12 +92,12 @@ class Ranking:
         """With a sample, what is not kept in the folder is measured."""
         models = map(setup_of, (self._config.target, *self.drafts.values()))
         setup = ascii((*models, *self.drafts, self._config.drafting))
-        with kept_files.turn_to_measure(folder, setup, _LONGEST_WAIT_SECONDS) as path:
-            kept = kept_files.read(path, _Kept)
+        with store.turn_to_measure(folder, setup, _LONGEST_WAIT_SECONDS) as path:
+            kept = store.read(path, _Kept)
             if not (kept and kept.format == FORMAT):
                 if sample is None:
                     return None
-                kept_files.write(path, kept := _Kept(FORMAT, self._measure(sample)))
+                store.write(path, kept := _Kept(FORMAT, self._measure(sample)))
         return self._ranked(kept.trials)
 
     def _measure(self, sample: Sample) -> list[Trial]:

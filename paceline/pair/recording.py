@@ -18,16 +18,16 @@ from paceline.bench.workload import Fields
 from paceline.pair.stopwatch import Stopwatch
 from worker.backend.llama.model import LlamaModel
 from worker.config import ModelConfig, WorkerConfig
-from worker.costs.calibration import FINE_ROWS, measure
+from worker.costs.calibration import FINE_SIZES, measure
 from worker.costs.curve import CostCurve
 from worker.engine.engine import Engine
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed, KvPool
 from worker.sampling.sampler import Sampler
 from worker.simulation.traces import Recording, Trace
-from worker.speculation.pairing import readable
+from worker.speculation.pairing import within_vocabulary
 from worker.speculation.speculator import Speculator
-from worker.startup import RECURRENT, load_lexicon
+from worker.startup import RECURRENT, load_worker_vocabulary
 
 _DRAFT_ROWS, _DRAFT_OUTPUTS = (1, 2, 4, 8, 16, 64), 64
 _DRAFT_ROUNDS = 9
@@ -71,12 +71,12 @@ class Recorder:
         if self._model.memory.limits.undo is not None:
             raise SetupError(f"no speed-up can be foreseen for the target: it {RECURRENT} freely")
         pool, self._watch = self._timed(
-            self._model, FINE_ROWS, self._model.max_outputs // target.sequences
+            self._model, FINE_SIZES, self._model.max_outputs // target.sequences
         )
         engine = Engine(
             target=PrefixCache(pool),
             speculator=Speculator(config.drafting, pool, None) if config.drafting else None,
-            lexicon=load_lexicon(GgufHeader.read(target.path)),
+            vocabulary=load_worker_vocabulary(GgufHeader.read(target.path)),
             slot_count=slots,
             clock=pool.clock,
         )
@@ -117,15 +117,15 @@ class Recorder:
         return Recording(traces, self._watch.costs(pace), watch.costs(pace))
 
     def _timed(
-        self, model: LlamaModel, row_counts: Sequence[int], widest: int
+        self, model: LlamaModel, batch_sizes: Sequence[int], widest: int
     ) -> tuple[KvPool, Stopwatch]:
         """`widest` is the rows of a whole draft, which the rough curve may stop short of."""
-        rough = measure(model, [r for r in row_counts if r <= model.cells // 4], time.perf_counter)
-        pool = KvPool(model, CostCurve(rough, model.max_rows), time.perf_counter)
+        rough = measure(model, [r for r in batch_sizes if r <= model.cells // 4], time.perf_counter)
+        pool = KvPool(model, CostCurve(rough, model.max_batch_size), time.perf_counter)
         usual = sum(len(job.prompt) + job.max_tokens // 2 for job in self._jobs) // len(self._jobs)
         text = islice(cycle(self._jobs[0].prompt), min(usual, _LONGEST_CONTEXT, model.cells // 4))
         return pool, Stopwatch(
-            pool, sorted({*rough, max(widest, 1)}), readable(text, model.vocabulary_size)
+            pool, sorted({*rough, max(widest, 1)}), within_vocabulary(text, model.vocabulary_size)
         )
 
     def _answer(self, engine: Engine, deadline: float) -> dict[str, list[int]]:
@@ -152,7 +152,7 @@ class Recorder:
 
 def _trace(draft: KvPool, job: Job, reply: list[int]) -> Trace:
     sampler, text, guesses = Sampler(job.sampling, len(job.prompt)), job.prompt + reply, []
-    fed, sequence = readable(text[:-1], draft.model.vocabulary_size), draft.open()
+    fed, sequence = within_vocabulary(text[:-1], draft.model.vocabulary_size), draft.open()
     for start in range(0, len(fed), draft.model.max_outputs):
         end = min(start + draft.model.max_outputs, len(fed))
         outputs = min(max(end - len(job.prompt) + 1, 0), end - start)

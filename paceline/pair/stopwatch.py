@@ -19,15 +19,15 @@ _LONGEST_STALL = 2.0  # times the median; a longer pass counts as this long
 
 
 class Stopwatch:
-    def __init__(self, pool: KvPool, row_counts: Sequence[int], text: list[int]) -> None:
+    def __init__(self, pool: KvPool, batch_sizes: Sequence[int], text: list[int]) -> None:
         """Passes follow `text`, which takes a sequence of the pool."""
         self._pool, self._text, self._sequence = pool, text, pool.open()
-        self._usual = [rows for rows in row_counts if rows <= _USUAL_ROWS]
-        self._larger = cycle(rows for rows in row_counts if rows > _USUAL_ROWS)
+        self._usual = [rows for rows in batch_sizes if rows <= _USUAL_ROWS]
+        self._larger = cycle(rows for rows in batch_sizes if rows > _USUAL_ROWS)
         self._samples = defaultdict[int, list[tuple[float, float]]](list)
         self._paces: list[float] = []
-        for start in range(0, len(text), pool.model.max_rows):
-            pool.run([Feed(self._sequence, text[start : start + pool.model.max_rows], 0)])
+        for start in range(0, len(text), pool.model.max_batch_size):
+            pool.run([Feed(self._sequence, text[start : start + pool.model.max_batch_size], 0)])
 
     @property
     def pace(self) -> float:

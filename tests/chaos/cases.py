@@ -37,7 +37,7 @@ def make_case(number, chatter, rng):
         sampling, text = {"temperature": 0}, _greedy_text(chatter, tokens, length, stops)
     else:  # what an engine writes alone, with no drafts and no faults
         sampling = _SAMPLED | {"seed": number}
-        driver = Driver(build_engine(chatter.target(), lexicon=chatter.lexicon))
+        driver = Driver(build_engine(chatter.target(), vocabulary=chatter.vocabulary))
         text = driver.run(job(prompt=tokens, max_tokens=length, stop=stops, **sampling)).text
     body = {"prompt": prompt, "max_tokens": length, "stop": stops, "stream": True} | sampling
     body |= {"request_id": f"chaos-{number}", "grace_seconds": GRACE_SECONDS}

@@ -15,7 +15,7 @@ from tests.support.scripted import ScriptedModel, build_engine, sure_of
 from tests.support.scripted_worker import CACHING, CELLS, MODEL_NAME, load_vocabulary
 from worker.config import Patience
 from worker.main import run_worker
-from worker.slots.slot import Lexicon
+from worker.slots.slot import WorkerVocabulary
 
 SLOTS = 8
 STEP_SECONDS = 0.03
@@ -30,7 +30,7 @@ class Chatter:
     def __init__(self, model_path):
         self.header, self.vocabulary = load_vocabulary(model_path)
         self.size = self.vocabulary.size
-        self.lexicon = Lexicon(self.vocabulary.piece, self.vocabulary.end_tokens)
+        self.vocabulary = WorkerVocabulary(self.vocabulary.piece, self.vocabulary.end_tokens)
         self._words = sorted(set(self.vocabulary.tokenize(_WORDS, parse_control=False)))
 
     def logits(self, context):
@@ -55,7 +55,7 @@ def main(redis_url, model_path):
     target.during_pass = lambda: time.sleep(STEP_SECONDS)
     draft = ScriptedModel(chatter.guess, size=chatter.size, cells=CELLS)
     engine = build_engine(
-        target, draft, speculate=2, slots=SLOTS, lexicon=chatter.lexicon, caching=CACHING
+        target, draft, speculate=2, slots=SLOTS, vocabulary=chatter.vocabulary, caching=CACHING
     )
     card = ModelCard.of(MODEL_NAME, chatter.header, CELLS)
     patience = Patience(lease=WORKER_LEASE_SECONDS, stall=STALL_SECONDS, drain=30)

@@ -18,7 +18,7 @@ from tests.support.processes import Process
 from tests.support.requests import CHAT, Stream, chat, new_id, refusal, send_on_raw_socket, user
 from tests.support.scripted_worker import ScriptedWorker
 from tests.support.waiting import wait_for
-from worker.slots.slot import Lexicon
+from worker.slots.slot import WorkerVocabulary
 
 
 def test_a_full_queue_gives_a_429_and_a_long_wait_a_503(start_gateway, start_worker):
@@ -99,7 +99,7 @@ def test_the_parts_may_start_before_redis(redis_server, start_gateway, tiny_mode
 
 def test_a_client_that_stops_reading_holds_up_nobody(gateway, worker):
     """Its reply has 20 MB, which is more than the kernel buffers."""
-    worker.engine._lexicon = Lexicon(lambda _: b"x" * 10_000, frozenset())
+    worker.engine._vocabulary = WorkerVocabulary(lambda _: b"x" * 10_000, frozenset())
     request_id = new_id()
     body = chat(request_id=request_id, stream=True)
     with send_on_raw_socket(gateway, body) as connection:

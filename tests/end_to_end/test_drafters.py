@@ -12,7 +12,7 @@ import redis
 from msgspec.structs import replace
 
 from common.broker import scripts
-from common.protocol.drafts import Answer, Run, digest_of, pack
+from common.protocol.drafts import DrafterMessage, Run, digest_of, pack
 from tests.support.processes import Process, Server, free_port, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.scripted_worker import ScriptedWorker, start_drafter
@@ -93,7 +93,7 @@ def test_out_of_range_stale_and_garbled_proposals_change_nothing(broker, gateway
     (slot,) = worker.engine._slots.values()
     run = Run(0, len(slot.tokens), digest_of(slot.tokens), [5] * 20, b"\xff" * 20)
     runs = [replace(run, tokens=[10**6] * 20), replace(run, length=run.length - 1), run]
-    for data in (pack(Answer(name, 0.0, runs)), b"\xc1 garbage"):
+    for data in (pack(DrafterMessage(name, 0.0, runs)), b"\xc1 garbage"):
         assert broker.client.publish(scripts.key("answers", worker.name), data) == 1
     worker.release()
     wait_for(lambda: fleet(gateway, "remote_draft_garbled_total") == 2)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 
-class Asked(NamedTuple):
+class ParsedRequest(NamedTuple):
     method: str
     path: str
     start: int
@@ -47,7 +47,9 @@ class _Handler(BaseHTTPRequestHandler):
         host, path = self.server, self.path.partition("?")[0]
         query = dict(parse_qsl(urlsplit(self.path).query))
         start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
-        host.asked.append(Asked(self.command, path, start, self.headers["Authorization"], query))
+        host.asked.append(
+            ParsedRequest(self.command, path, start, self.headers["Authorization"], query)
+        )
         is_open = path in host.open_paths
         if not is_open and host.authorization not in (None, self.headers["Authorization"]):
             self._answer(401, {})

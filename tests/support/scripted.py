@@ -20,7 +20,7 @@ from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool
 from worker.sampling.grammar import Grammars
-from worker.slots.slot import Lexicon
+from worker.slots.slot import WorkerVocabulary
 from worker.speculation.speculator import Speculator
 
 # A token is a byte. Then come the end of a reply, and tokens of several bytes.
@@ -40,7 +40,7 @@ class AtOnce(Executor):
         return future
 
 
-BYTES = Lexicon(
+BYTES = WorkerVocabulary(
     lambda token: PIECES[token] if token < SIZE else b"",
     frozenset([EOS]),
     grammars=Grammars(PIECES, [EOS], lambda text: list(text.encode()), AtOnce()),
@@ -124,12 +124,20 @@ class RealClock:
 
 class ScriptedModel:
     def __init__(
-        self, script, *, cells=4096, size=SIZE, cost=cpu_cost, clock=None, max_rows=128, ids=256
+        self,
+        script,
+        *,
+        cells=4096,
+        size=SIZE,
+        cost=cpu_cost,
+        clock=None,
+        max_batch_size=128,
+        ids=256,
     ):
         self.script = script
         self.cells = cells
         self.vocabulary_size = size
-        self.max_rows = self.max_outputs = max_rows
+        self.max_batch_size = self.max_outputs = max_batch_size
         self.cost = cost
         self.clock = clock or FakeClock()
         self.memory = ScriptedMemory(cells, ids)
@@ -142,12 +150,12 @@ class ScriptedModel:
 
     @property
     def curve(self):
-        measured = {rows: self.cost(rows) for rows in range(1, self.max_rows + 1)}
-        return CostCurve(measured, self.max_rows)
+        measured = {rows: self.cost(rows) for rows in range(1, self.max_batch_size + 1)}
+        return CostCurve(measured, self.max_batch_size)
 
     def decode(self, spans):
         count = sum(len(span.tokens) for span in spans)
-        assert 0 < count <= self.max_rows
+        assert 0 < count <= self.max_batch_size
         assert len({span.sequence for span in spans}) == len(spans)
         self.passes.append(list(spans))
         self.during_pass()
@@ -163,7 +171,7 @@ class ScriptedModel:
 
 
 def build_engine(
-    target, draft=None, *, speculate=None, slots=4, lexicon=BYTES, caching=NO_CACHING, **bounds
+    target, draft=None, *, speculate=None, slots=4, vocabulary=BYTES, caching=NO_CACHING, **bounds
 ):
     """Unless `speculate` is given, a draft proposes four tokens, and without one nothing does."""
 
@@ -179,7 +187,7 @@ def build_engine(
     return Engine(
         target=target_cache,
         speculator=speculator,
-        lexicon=lexicon,
+        vocabulary=vocabulary,
         slot_count=slots,
         clock=target.clock,
         caching=caching,

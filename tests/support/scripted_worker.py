@@ -26,7 +26,7 @@ from worker.config import Caching, Patience
 from worker.link.link import Link
 from worker.loop import serve
 from worker.main import run_worker
-from worker.startup import load_lexicon
+from worker.startup import load_worker_vocabulary
 
 MODEL_NAME = "scripted"
 CELLS = 2048
@@ -41,8 +41,8 @@ def load_vocabulary(path):
 
 
 @functools.cache
-def lexicon_of(path):
-    return load_lexicon(load_vocabulary(path)[0])
+def worker_vocabulary_of(path):
+    return load_worker_vocabulary(load_vocabulary(path)[0])
 
 
 def echo(context, size):
@@ -87,7 +87,7 @@ class ScriptedWorker:
             speculate="auto" if is_live else 3,
             longest=3,
             slots=slots,
-            lexicon=lexicon_of(model_path),
+            vocabulary=worker_vocabulary_of(model_path),
             caching=CACHING,
         )
         self.name = new_name()

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from common.protocol.drafts import BEAT_SECONDS, pack, read_from_drafter, read_letter
+from common.protocol.drafts import BEAT_SECONDS, pack, read_from_drafter, read_from_worker
 from tests.support.scripted import SIZE, FakeClock, Rig, ScriptedModel, draft_cost
 from worker.draft_server.engine import DraftEngine
 from worker.kv.cache import PrefixCache
@@ -35,7 +35,7 @@ class SimulatedDrafter:
         clock, engine = self.clock, self.engine
         while clock.now < time and not self.is_frozen:
             while self.letters and self.letters[0][0] <= clock.now:
-                engine.read(read_letter(self.letters.popleft()[1]))
+                engine.read(read_from_worker(self.letters.popleft()[1]))
             if clock.now >= self._next_beat:
                 self._next_beat = clock.now + BEAT_SECONDS
                 self._send(engine.report([CARD], {}, 2 * self.delay))
@@ -50,7 +50,7 @@ class SimulatedDrafter:
         self.messages.append((self.clock.now + self.delay, pack(self.tamper(message))))
 
 
-class SimulatedPost:
+class SimulatedChannel:
     worker = "worker"
 
     def __init__(self, clock):
@@ -88,7 +88,7 @@ class RemoteRig(Rig):
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **{"speculate": "auto"} | options)
-        self.post = SimulatedPost(self.clock)
+        self.post = SimulatedChannel(self.clock)
         self.engine.use_remote_drafters(self.post, CARD)
 
     def add(self, script, name="drafter", size=SIZE, **options):

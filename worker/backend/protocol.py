@@ -71,7 +71,7 @@ class Model(Protocol):
         """The KV cells that all sequences share."""
 
     @property
-    def max_rows(self) -> int:
+    def max_batch_size(self) -> int:
         """The most tokens in one pass."""
 
     @property

@@ -15,14 +15,14 @@ from typing import Annotated
 import msgspec
 
 from worker.backend.protocol import Model, Span
-from worker.costs import store as kept_files
+from worker.costs import store
 from worker.costs.curve import Clock
 
 FORMAT = 1
 
 # Kernels work in tiles, so the curve has steps, and a planner needs the small counts one by one.
-FINE_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 24, 32, 48, 64, 96, 128, 256, 512)
-COARSE_ROWS = (1, 2, 4, 8, 16, 64, 256, 512)
+FINE_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 24, 32, 48, 64, 96, 128, 256, 512)
+COARSE_SIZES = (1, 2, 4, 8, 16, 64, 256, 512)
 
 _LONGEST_PASS_SECONDS = 0.4
 _MEASURING_SECONDS = 2.0
@@ -40,13 +40,13 @@ class _Kept(msgspec.Struct, frozen=True):
     seconds: dict[Annotated[int, msgspec.Meta(ge=1)], Annotated[float, msgspec.Meta(gt=0)]]
 
 
-def measure(model: Model, row_counts: Sequence[int], clock: Clock) -> dict[int, float]:
+def measure(model: Model, batch_sizes: Sequence[int], clock: Clock) -> dict[int, float]:
     """Seconds by rows, on an empty model. Sizes take turns, and each keeps the mean of its quicker
     half, since a busy moment on the host only ever adds time."""
     _time_pass(model, 1, clock)  # the first pass also pages the weights in
     start = clock()
     times: dict[int, list[float]] = {}
-    for rows in (count for count in row_counts if count <= model.max_rows):
+    for rows in (count for count in batch_sizes if count <= model.max_batch_size):
         times[rows] = [_time_pass(model, rows, clock)]
         if rows >= 8 and times[rows][0] > _LONGEST_PASS_SECONDS:
             break
@@ -62,18 +62,18 @@ def measure(model: Model, row_counts: Sequence[int], clock: Clock) -> dict[int, 
 
 
 def calibrate(
-    model: Model, row_counts: Sequence[int], clock: Clock, folder: Path, setup: str
+    model: Model, batch_sizes: Sequence[int], clock: Clock, folder: Path, setup: str
 ) -> dict[int, float]:
     """`measure`, unless `folder` has its result. `setup` names all that the result depends on."""
-    setup = f"{setup}; rows {tuple(row_counts)}"
-    with kept_files.turn_to_measure(folder, setup, _LONGEST_WAIT_SECONDS) as path:
+    setup = f"{setup}; rows {tuple(batch_sizes)}"
+    with store.turn_to_measure(folder, setup, _LONGEST_WAIT_SECONDS) as path:
         if kept := _read(path):
             now = statistics.median(_time_pass(model, 1, clock) for _ in range(_LEAST_ROUNDS))
             if kept[1] / _STALE_FACTOR < now < kept[1] * _STALE_FACTOR:
                 return kept
         log.info("measuring what a pass costs, which takes a few seconds")
-        seconds = measure(model, row_counts, clock)
-        kept_files.write(path, _Kept(FORMAT, setup, seconds))
+        seconds = measure(model, batch_sizes, clock)
+        store.write(path, _Kept(FORMAT, setup, seconds))
     return seconds
 
 
@@ -87,5 +87,5 @@ def _time_pass(model: Model, rows: int, clock: Clock) -> float:
 
 
 def _read(path: Path) -> dict[int, float] | None:
-    kept = kept_files.read(path, _Kept)
+    kept = store.read(path, _Kept)
     return kept.seconds if kept and kept.format == FORMAT and 1 in kept.seconds else None

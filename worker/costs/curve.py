@@ -63,20 +63,20 @@ class Load(NamedTuple):
 
 
 class CostCurve:
-    def __init__(self, measured: Mapping[int, float], max_rows: int) -> None:
+    def __init__(self, measured: Mapping[int, float], max_batch_size: int) -> None:
         rows = [0, *sorted(measured)]
         seconds = [0.0, *(measured[count] for count in rows[1:])]
         doubts = [_MEASURED_DOUBT * value for value in seconds]
         # Past the last measurement, cost grows as it did over the upper half of them.
         half = rows[-1] // 2
         slope = max(seconds[-1] - float(np.interp(half, rows, seconds)), 0.0) / (rows[-1] - half)
-        while rows[-1] < max_rows:
+        while rows[-1] < max_batch_size:
             seconds.append(seconds[-1] + slope * rows[-1])
             doubts.append(_EXTRAPOLATED_DOUBT * seconds[-1])
             rows.append(2 * rows[-1])
-        self.max_rows = max_rows
+        self.max_batch_size = max_batch_size
         self._knots = rows
-        self._counts = np.arange(max_rows + 1.0)
+        self._counts = np.arange(max_batch_size + 1.0)
         self._state = np.array([*seconds, 0.0, 0.0, 0.0, 0.0])
         self._least = self._state / 4
         row, one = seconds[-1] / rows[-1], seconds[1]
@@ -89,12 +89,12 @@ class CostCurve:
         self._noise = 0.0
 
     @cached_property
-    def by_rows(self) -> Seconds:
+    def by_size(self) -> Seconds:
         """With no context, and a shape that is new. It never falls, and so can be searched."""
         return self._through(np.minimum.accumulate(self._state[:_ATTENDED][::-1])[::-1])
 
     @cached_property
-    def hopeful_by_rows(self) -> Seconds:
+    def optimistic_by_size(self) -> Seconds:
         """To plan with. A row count that was measured too high would otherwise never be tried, and
         so never be corrected. It may fall: a whole tile can be quicker than part of one."""
         knots = (self._state - _HOPE * np.sqrt(self._doubt.diagonal()))[:_ATTENDED]
@@ -115,7 +115,7 @@ class CostCurve:
         return self.per_attended_cell + self.per_context_cell
 
     @property
-    def row_seconds(self) -> float:
+    def token_seconds(self) -> float:
         """For each row of a long text."""
         return self._speed * float(self._state[_ATTENDED - 1]) / self._knots[-1]
 
@@ -126,8 +126,8 @@ class CostCurve:
 
     def seconds(self, rows: int, context: int = 0) -> float:
         """The time for `rows` rows after `context` cells, in as many passes as they need."""
-        passes, rest = divmod(rows, self.max_rows)
-        seconds = float(passes * self.by_rows[-1] + self.by_rows[rest])
+        passes, rest = divmod(rows, self.max_batch_size)
+        seconds = float(passes * self.by_size[-1] + self.by_size[rest])
         if context and rows:
             seconds += context * (rows * self.per_attended_cell + self.per_context_cell)
         return seconds
@@ -136,9 +136,9 @@ class CostCurve:
         """One of a run of passes that add one token to each of these sequences."""
         return self.seconds(len(contexts)) + sum(contexts) * self.per_plain_cell - self.reshaping
 
-    def rows_within(self, seconds: float, context: int = 0) -> int:
+    def tokens_within(self, seconds: float, context: int = 0) -> int:
         """The most rows of a pass after `context` cells that takes no longer than this."""
-        curve = self.by_rows + context * self.per_attended_cell * self._counts
+        curve = self.by_size + context * self.per_attended_cell * self._counts
         seconds -= context * self.per_context_cell
         return max(int(np.searchsorted(curve, seconds, side="right")) - 1, 0)
 
@@ -165,8 +165,8 @@ class CostCurve:
         self._state[_SPEED] = 0.0
         np.maximum(self._state, self._least, out=self._state)
         self._state[_SAVING] = min(self._state[_SAVING], self._state[1:_ATTENDED].min() / 2)
-        self.__dict__.pop("by_rows", None)
-        self.__dict__.pop("hopeful_by_rows", None)
+        self.__dict__.pop("by_size", None)
+        self.__dict__.pop("optimistic_by_size", None)
 
     def _weights(self, load: Load) -> Seconds:
         weights = np.zeros(len(self._state))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from worker.draft_server.request import DraftRequest
 from worker.draft_server.tree import Want
 from worker.kv.pool import Feed, KvPool, KvSequence
-from worker.speculation.pairing import readable
+from worker.speculation.pairing import within_vocabulary
 
 # With more unread tokens than this, a request is read like a prompt.
 USUAL_LAG = 24
@@ -28,7 +28,7 @@ def guessing(requests: Sequence[DraftRequest], pool: KvPool) -> list[Task]:
     busy: set[KvSequence] = set()
     room = _room(pool)
     for request, want in _best_wants(requests, pool):
-        path = readable(want.path, request.shared_ids)
+        path = within_vocabulary(want.path, request.shared_ids)
         feed = request.lanes.feed(path, want.outputs, want.worth, busy)
         if feed and len(feed.tokens) > room:  # the rest comes with another pass
             feed = Feed(feed.sequence, feed.tokens[: -feed.outputs][:room], 0)
@@ -41,15 +41,15 @@ def guessing(requests: Sequence[DraftRequest], pool: KvPool) -> list[Task]:
 
 def reading(request: DraftRequest, tasks: Sequence[Task], pool: KvPool, *, is_alone: bool) -> Feed:
     """A chunk of a text, which may be empty. Its last token is left to give the first guess."""
-    costs, unread = pool.reading_costs, request.lanes.unread
+    costs, unread = pool.prefill_costs, request.lanes.unread
     seconds = _READING_SECONDS if is_alone else _READING_PASSES * costs.seconds(1)
-    rows = max(costs.rows_within(seconds, request.length - unread), _LEAST_CHUNK)
+    rows = max(costs.tokens_within(seconds, request.length - unread), _LEAST_CHUNK)
     room = _room(pool) - sum(len(task.feed.tokens) for task in tasks)
     return request.lanes.reading(min(rows, room, unread - 1))
 
 
 def _room(pool: KvPool) -> int:
-    return min(pool.model.max_rows, pool.free_cells)
+    return min(pool.model.max_batch_size, pool.free_cells)
 
 
 def _best_wants(requests: Sequence[DraftRequest], pool: KvPool) -> list[tuple[DraftRequest, Want]]:
@@ -66,6 +66,6 @@ def _best_wants(requests: Sequence[DraftRequest], pool: KvPool) -> list[tuple[Dr
         rows, total = rows + want.outputs, total + want.worth * want.outputs
         if rows > pool.model.max_outputs:
             break
-        if (rate := total / pool.costs.hopeful_by_rows[rows]) >= best:
+        if (rate := total / pool.costs.optimistic_by_size[rows]) >= best:
             best, count = rate, index + 1
     return ranked[:count]

@@ -8,12 +8,12 @@ from collections.abc import Container
 
 from common.protocol.drafts import (
     DRAFTING_VERSION,
-    LONGEST_LINE,
-    Answer,
+    LONGEST_DRAFT,
+    DrafterMessage,
     DrafterReport,
-    Letter,
     Open,
     Progress,
+    WorkerMessage,
 )
 from worker.draft_server import batch
 from worker.draft_server.lanes import MOST_LANES, Lanes
@@ -21,7 +21,7 @@ from worker.draft_server.request import DraftRequest
 from worker.draft_server.tree import BRANCHES
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed
-from worker.speculation.pairing import readable
+from worker.speculation.pairing import within_vocabulary
 
 # A request's `Close` may be lost. One that was only quiet is opened again by its worker.
 IDLE_SECONDS = 20.0
@@ -40,7 +40,7 @@ class DraftEngine:
         self.pool = cache.pool
         self._cache, self._clock = cache, cache.pool.clock
         self._lanes = min(self.pool.limits.sequences // slots, MOST_LANES)
-        self._longest_line = min(LONGEST_LINE, self.pool.model.max_outputs - 1)
+        self._longest_line = min(LONGEST_DRAFT, self.pool.model.max_outputs - 1)
         self._requests: dict[tuple[str, int], DraftRequest] = {}  # by worker and handle
         self._offsets: dict[str, float] = {}  # from this clock to each worker's stamps
         self._dropped = defaultdict[str, list[int]](list)
@@ -58,7 +58,7 @@ class DraftEngine:
         return self.pool.costs.seconds(1, sum(lengths) // len(lengths)) + self._host_seconds
 
     @property
-    def row_seconds(self) -> float:
+    def token_seconds(self) -> float:
         costs = self.pool.costs
         return (costs.seconds(1 + BRANCHES) - costs.seconds(1)) / BRANCHES + self._host_seconds
 
@@ -77,16 +77,16 @@ class DraftEngine:
             cells=cells,
             used_cells=cells - self.pool.free_cells,
             step_seconds=self.step_seconds,
-            row_seconds=self.row_seconds,
+            token_seconds=self.token_seconds,
             redis_seconds=redis_seconds,
             drafted=self.drafted,
             busy_seconds=self.busy_seconds,
         )
 
-    def read(self, letter: Letter) -> None:
+    def read(self, letter: WorkerMessage) -> None:
         now, worker, self._is_busy = self._clock(), letter.worker, True
         self._offsets[worker] = letter.stamp - now
-        for note in letter.notes:
+        for note in letter.updates:
             request = self._requests.get((worker, note.handle))
             if isinstance(note, Progress) and request and request.can_take(note):
                 request.take(note, letter.due_ms, self._longest_line, now)
@@ -133,11 +133,11 @@ class DraftEngine:
             self._host_seconds += _TRACKING * min(each - self._host_seconds, pass_seconds)
         return True
 
-    def take_answers(self) -> list[tuple[str, Answer]]:
+    def take_answers(self) -> list[tuple[str, DrafterMessage]]:
         """By worker. Unless that is waiting, guesses leave together: as late as they may, and then
         once more when there is nothing left to do."""
         now, due = self._clock(), set(self._dropped)
-        next_chance = now + self.step_seconds + BRANCHES * self.row_seconds
+        next_chance = now + self.step_seconds + BRANCHES * self.token_seconds
         for request in self._requests.values():
             is_due = request.due_at < next_chance and not request.has_answered
             if request.tree.has_news and (is_due or request.tree.is_awaited or not self._is_busy):
@@ -149,13 +149,15 @@ class DraftEngine:
             for request in requests:
                 request.has_answered = True
             dropped = self._dropped.pop(worker, [])
-            answers.append((worker, Answer(self.name, now + self._offsets[worker], runs, dropped)))
+            answers.append(
+                (worker, DrafterMessage(self.name, now + self._offsets[worker], runs, dropped))
+            )
         return answers
 
     def _open(self, worker: str, note: Open) -> bool:
         scope = f"{worker} {note.handle}" if note.scope is None else note.scope
         shared_ids = min(self.pool.model.vocabulary_size, note.vocabulary_size)
-        text = readable(note.tokens, shared_ids)
+        text = within_vocabulary(note.tokens, shared_ids)
         match, room = self._cache.find(scope, text), self._spare_cells() - _HEADROOM_CELLS
         if self.requests >= self._slots or len(text) - match.pinned > room:
             return False

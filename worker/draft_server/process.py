@@ -17,7 +17,7 @@ from common.protocol.drafts import (
     LEASE_SECONDS,
     DrafterReport,
     pack,
-    read_letter,
+    read_from_worker,
 )
 from worker.draft_server.engine import DraftEngine
 from worker.draft_server.fit import Fit
@@ -76,7 +76,7 @@ class Drafter:
             patience = 0.0 if is_busy else _LISTEN_SECONDS
             while message := subscription.get_message(timeout=patience):
                 patience = 0.0
-                if message["type"] == "message" and (letter := read_letter(message["data"])):
+                if message["type"] == "message" and (letter := read_from_worker(message["data"])):
                     engine.read(letter)
                     self._answer()  # what a worker waits for may be at hand
             if (sighting := self._roster) and sighting is not seen:

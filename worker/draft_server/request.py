@@ -5,7 +5,7 @@ from worker.backend.protocol import Logits
 from worker.draft_server.lanes import Lanes
 from worker.draft_server.tree import BRANCHES, Path, Tree
 from worker.sampling.sampler import Sampler
-from worker.speculation.pairing import readable
+from worker.speculation.pairing import within_vocabulary
 
 
 class DraftRequest:
@@ -32,7 +32,7 @@ class DraftRequest:
     def take(self, note: Progress, due_ms: int, longest_line: int, now: float) -> None:
         self.heard_at, self.due_at = now, now + due_ms / 1000
         self.tree.extend(note.tokens)
-        self.lanes.extend(readable(note.tokens, self.shared_ids))
+        self.lanes.extend(within_vocabulary(note.tokens, self.shared_ids))
         chances = unpack_chances(note.chances)
         self.tree.expect(note.line[:longest_line], chances, min(note.wanted, longest_line))
         self.has_answered = False

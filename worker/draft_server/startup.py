@@ -8,7 +8,7 @@ from common.host.naming import new_name
 from worker.backend.llama import kernels
 from worker.backend.llama.model import LlamaModel
 from worker.config import ModelConfig
-from worker.costs.calibration import FINE_ROWS
+from worker.costs.calibration import FINE_SIZES
 from worker.draft_server.engine import DraftEngine
 from worker.kv.cache import PrefixCache
 from worker.startup import RECURRENT, describe_model, measured_pool
@@ -22,7 +22,7 @@ def load(config: ModelConfig, model_name: str, slots: int, costs_folder: Path) -
         raise SetupError(f"{config.path} cannot draft: it {RECURRENT}")
     log.info("draft model: %s", describe_model(config, model))
     log.info("%s", kernels.describe(config.placement, model.repacked_bytes))
-    pool = measured_pool(model, costs_folder, FINE_ROWS)
+    pool = measured_pool(model, costs_folder, FINE_SIZES)
     engine = DraftEngine(new_name(), model_name, PrefixCache(pool), slots)
     milliseconds = 1000 * engine.step_seconds
     log.info("%s takes %d requests, and %.1f ms for a guess", engine.name, slots, milliseconds)

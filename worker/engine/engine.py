@@ -9,7 +9,7 @@ from concurrent import futures
 from msgspec.structs import replace
 
 from common.protocol.messages import (
-    Advert,
+    CacheSummary,
     Ending,
     Event,
     Failed,
@@ -24,15 +24,15 @@ from common.protocol.messages import (
 )
 from worker.config import Caching
 from worker.costs.curve import Clock
-from worker.engine import prefill as scheduler
-from worker.engine.kv_admission import Allotment
+from worker.engine import prefill
+from worker.engine.kv_admission import KvAdmission
 from worker.engine.verify import Verdict, grammar_failure, verify
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed
 from worker.metrics import WorkerMetrics
-from worker.slots.slot import Lexicon, Slot
-from worker.speculation.drafters.remote import Post, RemoteDrafters
-from worker.speculation.proposal import Guess
+from worker.slots.slot import Slot, WorkerVocabulary
+from worker.speculation.drafters.remote import DraftChannel, RemoteDrafters
+from worker.speculation.proposal import DraftToken
 from worker.speculation.speculator import Speculator
 
 _NO_CACHING = Caching()
@@ -49,7 +49,7 @@ class Engine:
         *,
         target: PrefixCache,
         speculator: Speculator | None,
-        lexicon: Lexicon,
+        vocabulary: WorkerVocabulary,
         slot_count: int,
         clock: Clock,
         caching: Caching = _NO_CACHING,
@@ -57,10 +57,10 @@ class Engine:
         self.metrics = WorkerMetrics()
         self._cache, self._target = target, target.pool
         self._is_caching = caching.is_on
-        self._allotment = Allotment(target, caching.least_reused_chunk, slot_count)
+        self._allotment = KvAdmission(target, caching.least_reused_chunk, slot_count)
         self._usual_seconds = 0.0  # that a request holds its slot
         self._speculator = speculator
-        self._lexicon = lexicon
+        self._vocabulary = vocabulary
         self._slot_count = slot_count
         self._clock = clock
         self._slots: dict[str, Slot] = {}  # by request id, oldest first
@@ -82,7 +82,7 @@ class Engine:
     def speculates(self) -> bool:
         return self._speculator is not None
 
-    def use_remote_drafters(self, post: Post, card_id: str) -> None:
+    def use_remote_drafters(self, post: DraftChannel, card_id: str) -> None:
         assert self._speculator is not None
         size = self._target.model.vocabulary_size
         self._speculator.remote = RemoteDrafters(post, card_id, size, self._clock, self.metrics)
@@ -97,11 +97,11 @@ class Engine:
         scope = job.cache_scope if self._is_caching else None
         job = replace(job, max_tokens=min(job.max_tokens, room), cache_scope=scope)
         index = min(set(range(self._slot_count)) - {slot.index for slot in self._slots.values()})
-        slot = self._slots[job.id] = Slot(index, job, self._lexicon, self._clock())
+        slot = self._slots[job.id] = Slot(index, job, self._vocabulary, self._clock())
         if slot.finish_reason:  # a reply that was taken over may fill this pool already
             self._finish(slot)
-        elif job.grammar is not None and self._lexicon.grammars:
-            slot.compiling = self._lexicon.grammars.compile(job.grammar, job.written)
+        elif job.grammar is not None and self._vocabulary.grammars:
+            slot.compiling = self._vocabulary.grammars.compile(job.grammar, job.written)
             self._take_grammars([slot], _COMPILING_SECONDS)
         self._share_cells()
 
@@ -124,20 +124,20 @@ class Engine:
         if self._speculator:
             self._speculator.begin_step()
         decoding = [slot for slot in running if slot.is_decoding]
-        reading = scheduler.in_reading_order(self._slots.values())
+        reading = prefill.in_reading_order(self._slots.values())
 
-        rows = scheduler.step_rows(reading, decoding, self._target) if reading else 0
+        rows = prefill.step_rows(reading, decoding, self._target) if reading else 0
         drafts = self._draft(decoding, reading, rows)
-        decode_rows = len(decoding) + sum(map(len, drafts.values()))
-        chunks = scheduler.prompt_chunks(reading, rows - decode_rows)
+        decode_tokens = len(decoding) + sum(map(len, drafts.values()))
+        chunks = prefill.prompt_chunks(reading, rows - decode_tokens)
         feeds = {slot: _feed(slot, 1, drafts.get(slot, [])) for slot in decoding}
         feeds |= {slot: _feed(slot, count, []) for slot, count in chunks.items()}
 
-        prompt_rows = sum(chunks.values())
-        self._cache.make_room(decode_rows + prompt_rows)
+        prefill_tokens = sum(chunks.values())
+        self._cache.make_room(decode_tokens + prefill_tokens)
         if self._speculator:
             context = sum(slot.cells for slot in feeds) // len(feeds)
-            seconds = self._target.costs.seconds(decode_rows + prompt_rows, context)
+            seconds = self._target.costs.seconds(decode_tokens + prefill_tokens, context)
             self._speculator.begin_pass(running, seconds)
         logits = self._target.run(list(feeds.values()))
         self._allotment.note_reading(chunks)
@@ -158,11 +158,13 @@ class Engine:
 
         for slot in reading:
             slot.steps_passed_over = 0 if slot in chunks else slot.steps_passed_over + 1
-        if not prompt_rows:
+        if not prefill_tokens:
             plain_step = self._target.costs.plain_step_seconds([len(s.tokens) for s in decoding])
             self.metrics.count_decoding(model_seconds, plain_step * gained / len(decoding))
         self.metrics.generated.inc(gained)
-        self.metrics.count_step(self._clock() - start, decode_rows + prompt_rows, prompt_rows)
+        self.metrics.count_step(
+            self._clock() - start, decode_tokens + prefill_tokens, prefill_tokens
+        )
 
     def take_events(self) -> list[tuple[str, Event]]:
         events, self._events = self._events, []
@@ -183,9 +185,11 @@ class Engine:
             )
         return reports
 
-    def advert(self) -> Advert:
+    def cache_summary(self) -> CacheSummary:
         turnover = self._usual_seconds / self._slot_count
-        return Advert(self._cache.marks(), self._target.reading_costs.row_seconds, turnover)
+        return CacheSummary(
+            self._cache.hashes(), self._target.prefill_costs.token_seconds, turnover
+        )
 
     def _take_grammars(self, slots: list[Slot], seconds: float) -> None:
         compiling = {slot.compiling: slot for slot in slots if slot.compiling}
@@ -201,7 +205,7 @@ class Engine:
 
     def _draft(
         self, decoding: list[Slot], reading: list[Slot], rows: int
-    ) -> dict[Slot, list[Guess]]:
+    ) -> dict[Slot, list[DraftToken]]:
         """`rows` are those of the pass, if it reads prompts."""
         if self._speculator is None or not decoding:
             return {}
@@ -209,18 +213,20 @@ class Engine:
         if self._target.limits.undo is not None and len(running) > 1:
             # llama.cpp splits such a pass, and a later part may spoil an earlier one's snapshots.
             return {}
-        prompt_rows = sum(scheduler.prompt_chunks(reading, rows - streams).values())
+        prefill_tokens = sum(prefill.prompt_chunks(reading, rows - streams).values())
         # Drafts get only what is spare: no request is ever paused for their sake.
         room = min(
             self._allotment.spare_cells(running),
             model.max_outputs - len(running),
-            model.max_rows - streams - prompt_rows,
+            model.max_batch_size - streams - prefill_tokens,
         )
         if reading:
-            room = min(room, max(rows - streams - prompt_rows, int(_DRAFT_SHARE * prompt_rows)))
-        return self._speculator.propose(decoding, room, prompt_rows, len(running))
+            room = min(
+                room, max(rows - streams - prefill_tokens, int(_DRAFT_SHARE * prefill_tokens))
+            )
+        return self._speculator.propose(decoding, room, prefill_tokens, len(running))
 
-    def _commit(self, slot: Slot, verdict: Verdict, draft: list[Guess]) -> int:
+    def _commit(self, slot: Slot, verdict: Verdict, draft: list[DraftToken]) -> int:
         """Returns how many tokens the reply gained."""
         known, texts, accepted = len(slot.tokens), [], 0
         for token, guess in zip(verdict.picks, [*draft, None], strict=False):
@@ -311,7 +317,7 @@ class Engine:
             return Failed("context_length_exceeded", f"The prompt has {counts}, reply included.")
         if not job.prompt or job.max_tokens < 1 or "" in job.stop:
             return Failed("worker_error", "The job has an empty prompt, reply or stop string.")
-        if job.grammar is not None and not (self._lexicon.grammars and job.shows_tags):
+        if job.grammar is not None and not (self._vocabulary.grammars and job.shows_tags):
             return Failed("worker_error", "The job has a grammar that this worker cannot follow.")
         ids = [*job.prompt, *job.written, *job.prediction]
         ids += [*job.sampling.logit_bias, *job.sampling.banned]
@@ -320,7 +326,7 @@ class Engine:
         return None
 
 
-def _feed(slot: Slot, count: int, draft: list[Guess]) -> Feed:
+def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:
     """A slot's next `count` unread tokens and its draft. Logits start at its newest token."""
     assert slot.sequence is not None
     tokens = slot.tokens[slot.cells : slot.cells + count] + [guess.token for guess in draft]

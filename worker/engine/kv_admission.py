@@ -17,7 +17,7 @@ _SNAPSHOT_MARGIN = 8
 log = logging.getLogger(__name__)
 
 
-class Allotment:
+class KvAdmission:
     def __init__(self, cache: PrefixCache, least_reused_chunk: int, slot_count: int) -> None:
         self._cache, self._pool = cache, cache.pool
         # A parked tail takes an id beside its request's own.
@@ -113,5 +113,5 @@ class Allotment:
         return slot.leader is not None
 
     def _is_worth_a_pass(self, tokens: int) -> bool:
-        costs = self._pool.reading_costs
-        return tokens * costs.row_seconds > costs.seconds(1)
+        costs = self._pool.prefill_costs
+        return tokens * costs.token_seconds > costs.seconds(1)

@@ -48,21 +48,21 @@ def in_reading_order(slots: Collection[Slot]) -> list[Slot]:
 
 def step_rows(reading: Sequence[Slot], decoding: Sequence[Slot], pool: KvPool) -> int:
     """The rows of a pass that reads prompts, those of the streams and their drafts included."""
-    costs, context = pool.reading_costs, reading[0].cells
+    costs, context = pool.prefill_costs, reading[0].cells
     if decoding:
         plain = pool.costs.plain_step_seconds([slot.cells for slot in decoding])
         plain += context * max(
             pool.costs.per_plain_cell, _LONE_ROW_FACTOR * costs.per_attended_cell
         )
-        rows = costs.rows_within(_PROMPT_STEPS * plain, context)
+        rows = costs.tokens_within(_PROMPT_STEPS * plain, context)
         rows = max(rows + _ROW_TILE // 2, len(decoding) + _ROW_TILE) // _ROW_TILE * _ROW_TILE
-        return min(rows, costs.max_rows)
-    rows = costs.rows_within(max(pause_seconds(costs, 1), _LONE_PROMPT_SECONDS), context)
+        return min(rows, costs.max_batch_size)
+    rows = costs.tokens_within(max(pause_seconds(costs, 1), _LONE_PROMPT_SECONDS), context)
     is_stretched = pool.costs.seconds(_EFFICIENT_ROWS) <= _STRETCHED_SECONDS
-    rows = min(max(rows, _EFFICIENT_ROWS if is_stretched else 2 * _ROW_TILE), costs.max_rows)
+    rows = min(max(rows, _EFFICIENT_ROWS if is_stretched else 2 * _ROW_TILE), costs.max_batch_size)
     # A prompt's chunks are equal, since a short last one would cost a whole read of the weights.
     readable = max(reading[0].readable, rows)
-    most = max(costs.rows_within(_STRETCHED_SECONDS, context), rows)
+    most = max(costs.tokens_within(_STRETCHED_SECONDS, context), rows)
     chunks = max(readable // rows, -(-readable // most))
     return -(-readable // chunks)
 

@@ -7,7 +7,7 @@ from worker.backend.protocol import Logits
 from worker.sampling.grammar import GrammarError
 from worker.sampling.logprobs import logprob_of
 from worker.slots.slot import Slot
-from worker.speculation.proposal import Guess
+from worker.speculation.proposal import DraftToken
 
 
 class Verdict(NamedTuple):
@@ -15,7 +15,7 @@ class Verdict(NamedTuple):
     logprobs: list[Logprob]  # if the job asks
 
 
-def verify(slot: Slot, rows: Logits, draft: list[Guess]) -> Verdict | Failed:
+def verify(slot: Slot, rows: Logits, draft: list[DraftToken]) -> Verdict | Failed:
     """Each row gives the target's own token; the next row is valid only if the draft held that same
     token. So the reply never depends on what was drafted."""
     picks, logprobs = verdict = Verdict([], [])
@@ -26,7 +26,7 @@ def verify(slot: Slot, rows: Logits, draft: list[Guess]) -> Verdict | Failed:
             return grammar_failure(error)
         except ValueError as error:
             return Failed("worker_error", f"Cannot sample: {error}")
-        if slot.job.logprobs is not None and picks[-1] not in slot.lexicon.end_tokens:
+        if slot.job.logprobs is not None and picks[-1] not in slot.vocabulary.end_tokens:
             logprobs.append(logprob_of(picks[-1], row, slot.job.logprobs, slot.piece))
         if guess is None or guess.token != picks[-1]:
             break

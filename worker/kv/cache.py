@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from common.protocol.prefixes import length_of, marks_of
+from common.protocol.prefixes import length_of, prefix_hashes
 from worker.kv.host import HostTier, Saved
 from worker.kv.pool import KvPool, KvSequence
 from worker.kv.token_lists import agree_at, common_length
@@ -20,7 +20,7 @@ _LEAST_CUT = 32
 @dataclass
 class _Kept:
     scope: str
-    marks: list[str]
+    hashes: list[str]
     was_offered: bool = False  # to the host tier
 
 
@@ -78,7 +78,7 @@ class PrefixCache:
     def show(self, sequence: KvSequence) -> None:
         """Adds a running sequence to the marks, for a regenerate that comes before its Stop has
         taken effect."""
-        self._shown[sequence] = marks_of(self._running[sequence], sequence.tokens)
+        self._shown[sequence] = prefix_hashes(self._running[sequence], sequence.tokens)
         self._changes += 1
 
     def snapshot(self, sequence: KvSequence) -> None:
@@ -96,7 +96,7 @@ class PrefixCache:
                 self._offer(oldest)
                 pool.roll_back(oldest, length)
                 kept = self._kept[oldest]
-                kept.marks = [mark for mark in kept.marks if length_of(mark) <= length]
+                kept.hashes = [mark for mark in kept.hashes if length_of(mark) <= length]
                 self._changes += 1
             else:
                 self._evict(oldest)
@@ -119,11 +119,11 @@ class PrefixCache:
     def kept_in(self, scope: str) -> list[KvSequence]:
         return [sequence for sequence, kept in self._kept.items() if kept.scope == scope]
 
-    def marks(self) -> frozenset[str]:
+    def hashes(self) -> frozenset[str]:
         """Of all that it keeps, in either tier. The same object, until that changes."""
         if self._marked_at != (now := (self._changes, self.host.changes)):
-            lists = [*self._shown.values(), *(kept.marks for kept in self._kept.values())]
-            lists += [saved.marks for saved in self.host.entries(self.pool)]
+            lists = [*self._shown.values(), *(kept.hashes for kept in self._kept.values())]
+            lists += [saved.hashes for saved in self.host.entries(self.pool)]
             self._marks, self._marked_at = frozenset[str]().union(*lists), now
         return self._marks
 
@@ -180,7 +180,7 @@ class PrefixCache:
             if common == other.length and common >= pool.least_length(sequence):
                 self._remove(other)
         pool.pin(sequence, False)
-        self._kept[sequence] = _Kept(scope, marks_of(scope, sequence.tokens))
+        self._kept[sequence] = _Kept(scope, prefix_hashes(scope, sequence.tokens))
         self._changes += 1
         return None
 
@@ -196,7 +196,7 @@ class PrefixCache:
         kept = self._kept[sequence]
         if not kept.was_offered:
             kept.was_offered = True
-            self.host.save(self.pool, kept.scope, sequence, kept.marks)
+            self.host.save(self.pool, kept.scope, sequence, kept.hashes)
 
     def _take(self, sequence: KvSequence) -> None:
         self._offer(sequence)

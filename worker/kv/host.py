@@ -20,7 +20,7 @@ class Saved:
     tokens: list[int]
     least_length: int
     state: State
-    marks: list[str]
+    hashes: list[str]
 
 
 class HostTier:
@@ -36,7 +36,7 @@ class HostTier:
     def entries(self, pool: KvPool, scope: str | None = None) -> list[Saved]:
         return [s for s in self._saved if s.pool is pool and scope in (None, s.scope)]
 
-    def save(self, pool: KvPool, scope: str, sequence: KvSequence, marks: list[str]) -> None:
+    def save(self, pool: KvPool, scope: str, sequence: KvSequence, hashes: list[str]) -> None:
         """Unless reading its own cells again would be quicker than a copy each way."""
         size = pool.model.memory.state_size(sequence.id) if self.capacity else 0
         # A running state is its own, whatever tokens it has in common with others.
@@ -57,7 +57,7 @@ class HostTier:
         if size <= room:
             with self._timing(pool, size):
                 state = pool.model.memory.save(sequence.id)
-            self._saved[Saved(pool, scope, list(sequence.tokens), least, state, marks)] = None
+            self._saved[Saved(pool, scope, list(sequence.tokens), least, state, hashes)] = None
             self.size += state.nbytes
             self.changes += 1
 
@@ -69,7 +69,7 @@ class HostTier:
 
     def is_quicker(self, pool: KvPool, tokens: int, size: int) -> bool:
         """Whether copying so many bytes beats reading so many tokens."""
-        return size * self._seconds_a_byte < tokens * pool.reading_costs.row_seconds
+        return size * self._seconds_a_byte < tokens * pool.prefill_costs.token_seconds
 
     def forget(self, pool: KvPool, scope: str) -> None:
         for saved in self.entries(pool, scope):

@@ -57,7 +57,7 @@ class KvPool:
         self.limits = model.memory.limits
         self.costs = costs
         # Chunks of a prompt have few outputs and other kernels, so they get a curve of their own.
-        self.reading_costs = copy.deepcopy(costs)
+        self.prefill_costs = copy.deepcopy(costs)
         self.clock = clock
         self._memory = model.memory
         self._free_ids = list(reversed(range(self.limits.sequences)))
@@ -89,7 +89,7 @@ class KvPool:
         seconds = self.clock() - start
         load = Load.of(spans)
         shape = load.rows, len(logits)
-        costs = self.costs if all(feed.outputs for feed in feeds) else self.reading_costs
+        costs = self.costs if all(feed.outputs for feed in feeds) else self.prefill_costs
         costs.observe(load._replace(repeats_shape=shape == self._last_shape), seconds)
         self._last_shape = shape
         by_feed, row = [], 0

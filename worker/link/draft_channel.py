@@ -12,19 +12,19 @@ from contextlib import suppress
 import redis
 
 from common.broker.publisher import Publisher
-from common.protocol.drafts import DrafterReport, Letter, pack, read_from_drafter
+from common.protocol.drafts import DrafterReport, WorkerMessage, pack, read_from_drafter
 from worker.speculation.drafters.remote import Arrival
 
 _MOST_WAITING = 256
 _LARGEST_MESSAGE = 2**18
 
 
-class RedisPost:
+class RedisDraftChannel:
     def __init__(self, client: redis.Redis, worker: str, on_garbled: Callable[[], None]) -> None:
         self.worker = worker
         self._publisher = Publisher(client)
         self._on_garbled = on_garbled
-        self._outbox = deque[tuple[str, Letter]](maxlen=_MOST_WAITING)
+        self._outbox = deque[tuple[str, WorkerMessage]](maxlen=_MOST_WAITING)
         self._has_letters = threading.Event()
         self._is_closed = False
         self._arrived = threading.Condition()
@@ -32,7 +32,7 @@ class RedisPost:
         self._reports: dict[str, Arrival] = {}  # only each drafter's latest
         threading.Thread(target=self._send, daemon=True).start()
 
-    def send(self, drafter: str, letter: Letter) -> None:
+    def send(self, drafter: str, letter: WorkerMessage) -> None:
         self._outbox.append((drafter, letter))
         self._has_letters.set()
 

@@ -16,8 +16,8 @@ from redis import RedisError
 
 from common.broker.worker_side import COURTESY_SECONDS, WorkerBroker
 from common.protocol.defaults import STALL_SECONDS
-from common.protocol.messages import Advert, Event, Failed, Job, SlotReport
-from worker.link.draft_channel import RedisPost
+from common.protocol.messages import CacheSummary, Event, Failed, Job, SlotReport
+from worker.link.draft_channel import RedisDraftChannel
 from worker.link.inbox import Inbox
 from worker.link.ledger import Ledger
 from worker.link.watchdog import Watchdog
@@ -43,7 +43,7 @@ class Link:
     ) -> None:
         """`on_stall` is called when the requests of a decode loop that hangs have been given up."""
         self.inbox = Inbox()
-        self._post: RedisPost | None = None
+        self._post: RedisDraftChannel | None = None
         self._broker = broker
         self._metrics = metrics
         self._on_stall = on_stall
@@ -59,7 +59,7 @@ class Link:
         self._lock = threading.Lock()
         self._outbox: list[tuple[str, Event]] = []
         self._slots = slots
-        self._advert = Advert()
+        self._cache_summary = CacheSummary()
         self._wants_jobs = True
         self._turn = 0
         self._leave_by = math.inf
@@ -73,11 +73,11 @@ class Link:
         self._next_beat = self._next_metrics = 0.0
         self._metrics_text = ""
 
-    def open_post(self) -> tuple[RedisPost, str]:
+    def open_post(self) -> tuple[RedisDraftChannel, str]:
         """Before `start`: the way to remote drafters, and the card id that they offer to serve."""
         broker = self._broker
         broker.takes_drafts = True
-        self._post = RedisPost(broker.client, broker.name, self._metrics.remote_garbled.inc)
+        self._post = RedisDraftChannel(broker.client, broker.name, self._metrics.remote_garbled.inc)
         return self._post, broker.card_id
 
     def start(self) -> None:
@@ -88,13 +88,13 @@ class Link:
         self,
         events: list[tuple[str, Event]],
         slots: list[SlotReport],
-        advert: Advert,
+        cache_summary: CacheSummary,
         *,
         wants_jobs: bool,
     ) -> None:
         with self._lock:
             self._outbox += events
-            self._slots, self._advert = slots, advert
+            self._slots, self._cache_summary = slots, cache_summary
             self._wants_jobs = wants_jobs
             self._turn += 1
         self._has_work.set()
@@ -223,11 +223,11 @@ class Link:
     def _commit(self) -> None:
         with self._lock:
             events, self._outbox, slots = self._outbox, [], self._slots
-            self._broker.advert = self._advert
+            self._broker.cache_summary = self._cache_summary
         ledger = self._ledger
         for request_id, event in events:
             ledger.add(request_id, event)
-        if not ledger.unconfirmed and slots == self._reported and self._broker.is_advertised:
+        if not ledger.unconfirmed and slots == self._reported and self._broker.is_summary_sent:
             return
         # If this fails, the same entries go again under the same numbers.
         receipt = self._broker.commit(ledger.unconfirmed, ledger.attempts, slots)

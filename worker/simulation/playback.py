@@ -10,7 +10,7 @@ from worker.backend.protocol import Logits, Span
 from worker.simulation.no_memory import NoMemory
 from worker.simulation.traces import Trace
 
-MAX_ROWS = 512
+MAX_BATCH_SIZE = 512
 # Ids below this stand for no token: they name a trace, or hold a draft's spare probability.
 RESERVED_IDS = 256
 _RIVALS = 32
@@ -48,7 +48,7 @@ class Playback:
     what the draft model would say: it is rejected either way, and only its confidence counts."""
 
     cells, memory = 2**20, NoMemory()
-    max_rows = max_outputs = MAX_ROWS
+    max_batch_size = max_outputs = MAX_BATCH_SIZE
 
     def __init__(
         self,

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from common.protocol.messages import Finished, Job
 from worker.config import Drafting
-from worker.costs.calibration import COARSE_ROWS, FINE_ROWS, measure
+from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, measure
 from worker.costs.curve import CostCurve
 from worker.engine.engine import Engine
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
-from worker.simulation.playback import MAX_ROWS, Playback, SimulatedClock, compact
+from worker.simulation.playback import MAX_BATCH_SIZE, Playback, SimulatedClock, compact
 from worker.simulation.traces import Recording, Trace
-from worker.slots.slot import Lexicon
+from worker.slots.slot import WorkerVocabulary
 from worker.speculation.speculator import Speculator
 
 
@@ -45,15 +45,17 @@ class Replay:
         def pool(is_target: bool) -> PrefixCache:
             true = self.recording.target_costs if is_target else self.recording.draft_costs
             answer = _reply if is_target else _guess
-            model = Playback(traces, size, answer, self.timing(CostCurve(true, MAX_ROWS)), clock)
-            measured = measure(model, FINE_ROWS if is_target else COARSE_ROWS, clock)
-            return PrefixCache(KvPool(model, CostCurve(measured, MAX_ROWS), clock))
+            model = Playback(
+                traces, size, answer, self.timing(CostCurve(true, MAX_BATCH_SIZE)), clock
+            )
+            measured = measure(model, FINE_SIZES if is_target else COARSE_SIZES, clock)
+            return PrefixCache(KvPool(model, CostCurve(measured, MAX_BATCH_SIZE), clock))
 
         target, draft = pool(True), pool(False) if with_draft_model else None
         engine = Engine(
             target=target,
             speculator=Speculator(drafting, target.pool, draft) if drafting else None,
-            lexicon=Lexicon(lambda _: b"", frozenset()),
+            vocabulary=WorkerVocabulary(lambda _: b"", frozenset()),
             slot_count=clients,
             clock=clock,
         )

@@ -14,7 +14,7 @@ from worker.slots.text import ReplyText
 
 
 @dataclass(frozen=True)
-class Lexicon:
+class WorkerVocabulary:
     """All that a worker knows of its vocabulary."""
 
     piece: Callable[[int], bytes]
@@ -25,10 +25,10 @@ class Lexicon:
 
 
 class Slot:
-    def __init__(self, index: int, job: Job, lexicon: Lexicon, now: float) -> None:
+    def __init__(self, index: int, job: Job, vocabulary: WorkerVocabulary, now: float) -> None:
         self.index = index
         self.job = job
-        self.lexicon = lexicon
+        self.vocabulary = vocabulary
         self.tokens = list(job.prompt)
         # None until the pool has room for the request, and again while it is paused.
         self.sequence: KvSequence | None = None
@@ -45,7 +45,7 @@ class Slot:
         self.parked: ParkedTail | None = None
         self.snapshots: set[int] = set()  # lengths at which the cache wants its state
         self.steps_passed_over = 0
-        banned = lexicon.suppressed_tokens | (lexicon.end_tokens if job.ignore_eos else set())
+        banned = vocabulary.suppressed_tokens | (vocabulary.end_tokens if job.ignore_eos else set())
         self.sampler = Sampler(job.sampling, len(job.prompt), banned)
         self.text = ReplyText(job.stop, job.least_indent)
         self.compiling: Future[Constraint] | None = None  # it takes no cells until that is done
@@ -104,7 +104,7 @@ class Slot:
     def append(self, token: int) -> str:
         """Adds a token to the reply, and returns the text that it makes certain."""
         self.tokens.append(token)
-        if token in self.lexicon.end_tokens:
+        if token in self.vocabulary.end_tokens:
             self.finish_reason = "stop"
             return ""
         text = self.text.add(self.piece(token))
@@ -117,8 +117,8 @@ class Slot:
         return text
 
     def piece(self, token: int) -> bytes:
-        is_shown = self.job.shows_tags and token in self.lexicon.tags
-        return self.lexicon.tags[token] if is_shown else self.lexicon.piece(token)
+        is_shown = self.job.shows_tags and token in self.vocabulary.tags
+        return self.vocabulary.tags[token] if is_shown else self.vocabulary.piece(token)
 
     def constrain(self, constraint: Constraint) -> None:
         self.sampler.constraint = constraint

@@ -32,6 +32,6 @@ def vocabulary_difference(target: GgufHeader, draft: GgufHeader) -> str | None:
     return None
 
 
-def readable(tokens: Iterable[int], shared_ids: int) -> list[int]:
+def within_vocabulary(tokens: Iterable[int], shared_ids: int) -> list[int]:
     """For an id that only the target has, any stand-in will do: it can cost only a guess."""
     return [token if token < shared_ids else 0 for token in tokens]

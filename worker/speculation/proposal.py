@@ -7,7 +7,7 @@ from common.protocol.messages import DrafterName
 from worker.slots.slot import Slot
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     confidence: float
     drafter: DrafterName
@@ -21,7 +21,7 @@ class Guess(NamedTuple):
         return had_a_say and not self.is_remote
 
 
-def better_of(drafted: Guess, copied: Guess) -> Guess:
+def better_of(drafted: DraftToken, copied: DraftToken) -> DraftToken:
     """Weighs two guesses at one position as independent witnesses."""
     if copied.drafter == "grammar":
         return copied
@@ -30,11 +30,11 @@ def better_of(drafted: Guess, copied: Guess) -> Guess:
         # A caller is told how much of its prediction was used, so that gets the credit.
         drafter = copied.drafter if copied.drafter == "prediction" else drafted.drafter
         confidence = 1 - (1 - ours) * (1 - theirs)
-        return Guess(drafted.token, confidence, drafter, "agreed", drafted.is_remote)
+        return DraftToken(drafted.token, confidence, drafter, "agreed", drafted.is_remote)
     winner = drafted if ours >= theirs else copied
     # They cannot both be right. A copy is never certain, so this does not divide by zero.
     confidence = max(ours, theirs) * (1 - min(ours, theirs)) / (1 - ours * theirs)
-    return Guess(winner.token, confidence, winner.drafter, "disagreed", drafted.is_remote)
+    return DraftToken(winner.token, confidence, winner.drafter, "disagreed", drafted.is_remote)
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +47,7 @@ class Proposal:
     draft_chance: float  # that the draft model's next guess is right, before it is made
     may_use_model: bool
     head: int = 0
-    guesses: list[Guess] = field(default_factory=list)
+    guesses: list[DraftToken] = field(default_factory=list)
     # For each guess that may be verified, the chance that it and all before it are accepted. One
     # more guess may follow, for the target's own pick to judge.
     survival: list[float] = field(default_factory=list)
@@ -84,5 +84,5 @@ class Batch(NamedTuple):
     proposals: list[Proposal]  # one for each decoding slot
     contexts: list[int]  # the cells of each
     room: int  # the most rows for drafts
-    prompt_rows: int
+    prefill_tokens: int
     requests: int  # that hold cells, those that read their prompts included

@@ -15,9 +15,9 @@ from worker.speculation.drafters.grammar import within
 from worker.speculation.drafters.model import DraftModel
 from worker.speculation.drafters.ngram import Lookup
 from worker.speculation.drafters.remote import RemoteDrafters
-from worker.speculation.planning.acceptance_rates import Acceptance
+from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.planning.planner import CostPlanner, FixedPlanner, Planner
-from worker.speculation.proposal import Batch, Forecast, Guess, Proposal, better_of
+from worker.speculation.proposal import Batch, DraftToken, Forecast, Proposal, better_of
 
 # Below this chance, a copied guess is no reason to spare even a poor draft model a probe.
 _LEAST_TRUSTED = 0.5
@@ -28,7 +28,7 @@ class Speculator:
         self.remote: RemoteDrafters | None = None
         self._drafting = drafting
         self._clock = target.clock
-        self._acceptance = Acceptance(drafting)
+        self._acceptance = AcceptanceRates(drafting)
         self._model = DraftModel(draft, target) if draft else None
         # A fixed length is for comparing with other servers, so lookup gives no help to a model.
         self._lookup = Lookup(searches_own_text=not (drafting.is_fixed and draft))
@@ -41,13 +41,13 @@ class Speculator:
         self._unsettled: dict[Slot, tuple[Proposal, int]] = {}
 
     def propose(
-        self, slots: Sequence[Slot], room: int, prompt_rows: int, requests: int
-    ) -> dict[Slot, list[Guess]]:
+        self, slots: Sequence[Slot], room: int, prefill_tokens: int, requests: int
+    ) -> dict[Slot, list[DraftToken]]:
         """The guesses to verify for each slot. The other arguments are as in `Batch`."""
         if self._model:
             self._model.seat(slots)
-        proposals = [self._begin(slot, room, prompts_wait=prompt_rows > 0) for slot in slots]
-        batch = Batch(proposals, [slot.cells for slot in slots], room, prompt_rows, requests)
+        proposals = [self._begin(slot, room, prompts_wait=prefill_tokens > 0) for slot in slots]
+        batch = Batch(proposals, [slot.cells for slot in slots], room, prefill_tokens, requests)
         waited = self._wait(self.remote, batch) if self.remote else 0.0
         if self._model:
             for growing in self._planner.draft_steps(batch):
@@ -128,7 +128,7 @@ class Speculator:
                 if forecast.first_seconds < own_seconds:
                     yield proposal, forecast
 
-    def _extend(self, proposal: Proposal, drafted: Guess) -> None:
+    def _extend(self, proposal: Proposal, drafted: DraftToken) -> None:
         head, constraint = proposal.head, proposal.slot.sampler.constraint
         if constraint and not any(within(constraint, proposal.head_tokens, iter([drafted]))):
             proposal.may_use_model = False
@@ -156,7 +156,9 @@ class Speculator:
                 if not (constraint and head < proposal.head == len(proposal.guesses)):
                     return
 
-    def _follow(self, proposal: Proposal, remote: Iterator[Guess], copy: Iterator[Guess]) -> bool:
+    def _follow(
+        self, proposal: Proposal, remote: Iterator[DraftToken], copy: Iterator[DraftToken]
+    ) -> bool:
         """Adds remote guesses to the head. Returns whether they have parted from the copy, so that
         both must start anew from the winner."""
         for drafted in remote:
@@ -166,13 +168,15 @@ class Speculator:
                 return True
         return False
 
-    def _add_to_head(self, proposal: Proposal, drafted: Guess, copied: Guess | None) -> None:
+    def _add_to_head(
+        self, proposal: Proposal, drafted: DraftToken, copied: DraftToken | None
+    ) -> None:
         proposal.head += 1
         self._add(proposal, [better_of(drafted, copied) if copied else drafted])
 
     def _likelier(
-        self, slot: Slot, predicted: Iterator[Guess], looked_up: Iterator[Guess]
-    ) -> Iterator[Guess]:
+        self, slot: Slot, predicted: Iterator[DraftToken], looked_up: Iterator[DraftToken]
+    ) -> Iterator[DraftToken]:
         """While the two agree, the prediction gets the credit, since its caller is told of it."""
         for ours in predicted:
             theirs = next(looked_up)
@@ -186,7 +190,7 @@ class Speculator:
             yield ours._replace(confidence=max(ours.confidence, theirs.confidence))
         yield from looked_up
 
-    def _add(self, proposal: Proposal, guesses: Iterable[Guess]) -> None:
+    def _add(self, proposal: Proposal, guesses: Iterable[DraftToken]) -> None:
         """Adds guesses while they could be verified. The head passes over those that are as likely
         to be right as the draft model would be."""
         slot, survival = proposal.slot, proposal.survival
@@ -201,7 +205,7 @@ class Speculator:
                 proposal.head += 1
             reach *= chance
             # An end token needs no row: the one before it tells whether the reply ends there.
-            if reach < self._planner.least_survival or guess.token in slot.lexicon.end_tokens:
+            if reach < self._planner.least_survival or guess.token in slot.vocabulary.end_tokens:
                 return
             survival.append(reach)
             if len(survival) == proposal.limit:

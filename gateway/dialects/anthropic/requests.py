@@ -15,7 +15,7 @@ from gateway.dialects.fields import (
     text_of,
     unsupported_type,
 )
-from gateway.dialects.options import UNSUPPORTED, Asked, Options, Stops, asked, stops
+from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Stops, parsed, stops
 from gateway.generation.reply import View
 from gateway.generation.request import ChatPrompt, Format, TemplateMessage, Tools
 
@@ -73,7 +73,7 @@ class MessagesBody(Options, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-def parse_messages(body: dict[str, Any]) -> Asked:
+def parse_messages(body: dict[str, Any]) -> ParsedRequest:
     refuse_unsupported(body, _UNSUPPORTED)
     given = parse(body, MessagesBody)
     given = replace(given, stop=[*stops(given.stop_sequences, "stop_sequences")] or given.stop)
@@ -87,7 +87,7 @@ def parse_messages(body: dict[str, Any]) -> Asked:
     variables = chats.template_variables(given.chat_template_kwargs, None)
     variables = {"enable_thinking": is_thinking} | variables
     prompt = ChatPrompt(messages, _tools(given), variables, chats.is_unfinished(messages))
-    return asked(given, [prompt], "msg_", View(form="anthropic"), _format(given))
+    return parsed(given, [prompt], "msg_", View(form="anthropic"), _format(given))
 
 
 def _format(given: MessagesBody) -> Format | None:

@@ -25,8 +25,8 @@ class AnthropicRoutes:
 
     async def _create(self, request: Request) -> Response:
         """Anthropic's message"""
-        asked = parse_messages(await read_json_object(request))
-        return serve(self._service, request, asked, FORMS["anthropic"])
+        parsed = parse_messages(await read_json_object(request))
+        return serve(self._service, request, parsed, FORMS["anthropic"])
 
     async def _count(self, request: Request) -> Response:
         """The tokens of a message request's prompt"""

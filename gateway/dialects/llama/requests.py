@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from gateway.dialects.fields import parse, refuse_unsupported
 from gateway.dialects.options import (
     UNSUPPORTED,
-    Asked,
     Choices,
     Count,
     Options,
+    ParsedRequest,
     Rivals,
-    asked,
     max_tokens,
+    parsed,
 )
 from gateway.dialects.prompts import Prompts, prompts_of
 from gateway.generation.reply import View
@@ -63,13 +63,13 @@ class DetokenizeBody(msgspec.Struct):
     model: str | None = None
 
 
-def parse_completion(body: dict[str, Any]) -> Asked:
+def parse_completion(body: dict[str, Any]) -> ParsedRequest:
     refuse_unsupported(body, UNSUPPORTED)
     given = parse(body, LlamaCompletionBody)
     return _asked(given, prompts_of(given.prompt))
 
 
-def parse_infill(body: dict[str, Any]) -> Asked:
+def parse_infill(body: dict[str, Any]) -> ParsedRequest:
     refuse_unsupported(body, UNSUPPORTED)
     given = parse(body, InfillBody)
     files = [(file.filename, file.text) for file in given.input_extra]
@@ -78,7 +78,7 @@ def parse_infill(body: dict[str, Any]) -> Asked:
     return _asked(given, [InfillPrompt(*texts, files, reply_tokens, "input_prefix")])
 
 
-def _asked(given: _LlamaOptions, prompts: list[Prompt]) -> Asked:
+def _asked(given: _LlamaOptions, prompts: list[Prompt]) -> ParsedRequest:
     # Editors send 0 to have a prompt cached. Its pass gives a token all the same.
     is_silent = given.n_predict == 0
     view = View(
@@ -87,7 +87,7 @@ def _asked(given: _LlamaOptions, prompts: list[Prompt]) -> Asked:
         has_token_ids=given.return_tokens or given.stream,
         fields=given.response_fields,
     )
-    return asked(
+    return parsed(
         replace(given, max_completion_tokens=1) if is_silent else given,
         prompts,
         "cmpl-",

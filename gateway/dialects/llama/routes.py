@@ -14,7 +14,7 @@ from gateway.dialects.fields import parse
 from gateway.dialects.llama import requests
 from gateway.dialects.llama.replies import FORMS
 from gateway.dialects.openai.requests import ChatBody, chat_prompt
-from gateway.dialects.options import Asked
+from gateway.dialects.options import ParsedRequest
 from gateway.dialects.serving import serve
 from gateway.generation.reply import Reply
 from gateway.generation.request import default_sampling
@@ -90,12 +90,12 @@ class LlamaRoutes:
             }
         )
 
-    def _serve(self, request: Request, asked: Asked) -> Response:
+    def _serve(self, request: Request, parsed: ParsedRequest) -> Response:
         async def add_settings(reply: Reply) -> None:
             if reply.job:
                 reply.echo = _settings(reply.job.sampling, reply.job.max_tokens, reply.job.stop)
 
-        return serve(self._service, request, asked, FORMS["llama"], add_settings)
+        return serve(self._service, request, parsed, FORMS["llama"], add_settings)
 
     async def _ask(self, request: Request, model: str | None, task: Task) -> Answer:
         return await self._service.ask(model, task, caller_of(request))

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from gateway.dialects import chats
 from gateway.dialects.fields import Content, invalid, parse, refuse_unsupported, required, text_of
-from gateway.dialects.options import UNSUPPORTED, Asked, Choices, Options, Rivals, asked
+from gateway.dialects.options import UNSUPPORTED, Choices, Options, ParsedRequest, Rivals, parsed
 from gateway.dialects.prompts import Prompts, prompts_of
 from gateway.generation.reply import View
 from gateway.generation.request import (
@@ -71,7 +71,7 @@ class CompletionBody(_OpenAiOptions, kw_only=True):
     logprobs: Rivals | bool = False
 
 
-def parse_chat(body: dict[str, Any]) -> Asked:
+def parse_chat(body: dict[str, Any]) -> ParsedRequest:
     if "none" in (body.get("function_call"), body.get("tool_choice")):
         body = body | {"functions": None}
     refuse_unsupported(body, UNSUPPORTED | {"suffix": ("",)})
@@ -90,7 +90,7 @@ def parse_chat(body: dict[str, Any]) -> Asked:
     )
 
 
-def parse_completion(body: dict[str, Any], form: str = "completion") -> Asked:
+def parse_completion(body: dict[str, Any], form: str = "completion") -> ParsedRequest:
     refuse_unsupported(body, UNSUPPORTED | {"tools": ([],)})
     given = parse(body, CompletionBody)
     prompts = prompts_of(given.prompt)
@@ -128,13 +128,13 @@ def chat_prompt(given: ChatBody) -> ChatPrompt:
 
 def _asked(
     given: _OpenAiOptions, prompts: list[Prompt], id_prefix: str, form: str, **fields: Any
-) -> Asked:
+) -> ParsedRequest:
     view = View(
         form=form, include_usage=bool(given.stream_options and given.stream_options.include_usage)
     )
     format = chats.openai_format(given.response_format, "response_format")
     fields |= {"n": given.n, "token_origins": given.token_origins}
-    return asked(given, prompts, id_prefix, view, format, **fields)
+    return parsed(given, prompts, id_prefix, view, format, **fields)
 
 
 def _message(message: ChatMessage, path: str) -> TemplateMessage:

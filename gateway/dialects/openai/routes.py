@@ -29,14 +29,14 @@ class OpenAiRoutes:
 
     async def _chat(self, request: Request) -> Response:
         """OpenAI's chat completion"""
-        asked = parse_chat(await read_json_object(request))
-        return serve(self._service, request, asked, FORMS["chat"])
+        parsed = parse_chat(await read_json_object(request))
+        return serve(self._service, request, parsed, FORMS["chat"])
 
     async def _complete(self, request: Request) -> Response:
         """OpenAI's plain completion"""
         form = "completion" if request.scope["path"].startswith("/v1/") else "bare_completion"
-        asked = parse_completion(await read_json_object(request), form)
-        return serve(self._service, request, asked, FORMS[form])
+        parsed = parse_completion(await read_json_object(request), form)
+        return serve(self._service, request, parsed, FORMS[form])
 
     async def _models(self, request: Request) -> Response:
         """The models that live workers serve"""

@@ -18,7 +18,7 @@ from gateway.dialects.fields import (
     text_of,
     unsupported_type,
 )
-from gateway.dialects.options import UNSUPPORTED, Asked, Options, Rivals, asked
+from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Rivals, parsed
 from gateway.generation.reply import View
 from gateway.generation.request import ChatPrompt, TemplateMessage
 
@@ -108,7 +108,7 @@ def messages_of(items: list[Item]) -> list[TemplateMessage]:
 
 def parse_response(
     given: ResponsesBody, messages: list[TemplateMessage], retention: float
-) -> Asked:
+) -> ParsedRequest:
     """`messages` are all of the conversation but its instructions."""
     if given.instructions and messages and messages[0]["role"] == "system":
         text = f"{given.instructions}\n\n{messages[0]['content']}"  # many templates take only one
@@ -125,7 +125,7 @@ def parse_response(
         param="input",
     )
     wants_logprobs = given.top_logprobs or "message.output_text.logprobs" in given.include
-    return asked(
+    return parsed(
         replace(given, grace_seconds=LONGEST_GRACE_SECONDS) if given.background else given,
         [prompt],
         "resp_",

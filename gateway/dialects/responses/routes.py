@@ -40,7 +40,7 @@ class ResponsesRoutes:
         given = parse_body(body := await read_json_object(request))
         store = Store(self._service, caller_of(request))
         messages, is_stored = await store.messages(given), given.store and store.seconds > 0
-        asked = parse_response(given, messages, store.seconds if is_stored else 0.0)
+        parsed = parse_response(given, messages, store.seconds if is_stored else 0.0)
 
         async def once_queued(reply: Reply) -> None:
             reply.echo = echo_of(body, given) | {"store": is_stored}
@@ -48,13 +48,13 @@ class ResponsesRoutes:
                 await store.keep(reply.id, messages, reply.echo)
 
         form = _FORM._replace(whole=_queued) if given.background else _FORM
-        return serve(self._service, request, asked, form, once_queued)
+        return serve(self._service, request, parsed, form, once_queued)
 
     async def _count(self, request: Request) -> Response:
         """The tokens of a response request's prompt"""
         given, caller = parse_body(await read_json_object(request)), caller_of(request)
-        asked = parse_response(given, await Store(self._service, caller).messages(given), 0.0)
-        count = await self._service.count_tokens(asked.generation, caller)
+        parsed = parse_response(given, await Store(self._service, caller).messages(given), 0.0)
+        count = await self._service.count_tokens(parsed.generation, caller)
         return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
 
     async def _retrieve(self, request: Request) -> Response:

@@ -38,15 +38,13 @@ class Store:
             self._caller.stored_id(response_id),
             encode(_Conversation(FORMAT, messages, echo)),
         )
-        await self._service.insist(
-            lambda: self._service.broker.store(stored_id, data, self.seconds)
-        )
+        await self._service.retry(lambda: self._service.broker.store(stored_id, data, self.seconds))
 
     async def remove(self, response_id: str) -> None:
         if (await self.response(response_id, {}))["status"] == "in_progress":
             raise invalid("id", "names a response that has not ended: cancel it first")
         stored_id = self._caller.stored_id(response_id)
-        await self._service.insist(lambda: self._service.broker.remove(stored_id))
+        await self._service.retry(lambda: self._service.broker.remove(stored_id))
 
     async def echo(self, response_id: str) -> Json:
         conversation = await self._conversation(response_id)
@@ -102,7 +100,7 @@ class Store:
 
     async def _conversation(self, response_id: str) -> _Conversation | None:
         stored_id = self._caller.stored_id(response_id)
-        data = await self._service.insist(lambda: self._service.broker.stored(stored_id))
+        data = await self._service.retry(lambda: self._service.broker.stored(stored_id))
         return msgspec.json.decode(data, type=_Conversation) if data else None
 
     def _gone(self, param: str) -> RequestError:

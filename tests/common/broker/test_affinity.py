@@ -2,8 +2,8 @@
 
 import pytest
 
-from common.protocol.messages import Advert
-from common.protocol.prefixes import length_of, marks_of
+from common.protocol.messages import CacheSummary
+from common.protocol.prefixes import length_of, prefix_hashes
 from tests.support.broker import SLOTS
 from tests.support.scripted import job
 from tests.support.waiting import wait_for
@@ -13,8 +13,8 @@ TEXT = list(range(1000))
 
 
 def advertise(worker, *texts, scope="", held=(), token_seconds=0.03, turnover=1.0):
-    marks = frozenset(mark for text in texts for mark in marks_of(scope, text))
-    worker.advert = Advert(marks, token_seconds, turnover)
+    hashes = frozenset(mark for text in texts for mark in prefix_hashes(scope, text))
+    worker.cache_summary = CacheSummary(hashes, token_seconds, turnover)
     worker.commit([], dict.fromkeys(held, 1), SLOTS)
 
 
@@ -47,10 +47,10 @@ def fill(fleet, worker):
 def test_marks_tell_a_common_prefix_to_within_a_few_percent():
     for length in (16, 100, 777, 30_000):
         text = list(range(length))
-        shared = set(marks_of("", [*text, -1] * 2)) & set(marks_of("", [*text, -2] * 2))
+        shared = set(prefix_hashes("", [*text, -1] * 2)) & set(prefix_hashes("", [*text, -2] * 2))
         assert length - max(16, length // 32) < max(map(length_of, shared)) <= length
         assert common_length([*text, -1] * 2, [*text, -2] * 2) == length
-    assert not set(marks_of("a", TEXT)) & set(marks_of("b", TEXT))
+    assert not set(prefix_hashes("a", TEXT)) & set(prefix_hashes("b", TEXT))
 
 
 def test_a_job_is_left_to_the_worker_with_its_longest_prefix_and_blocks_no_other(fleet, pair):
@@ -119,13 +119,13 @@ def test_a_regenerate_waits_for_the_worker_whose_stop_is_yet_to_take_effect(flee
 def test_marks_follow_the_cache_and_return_to_an_emptied_redis(fleet, pair):
     holder, _ = pair
 
-    def marks():
+    def hashes():
         return {mark.decode() for mark in fleet.redis.smembers("paceline:marks:holder")}
 
     advertise(holder, TEXT[:500])
-    assert marks() == set(marks_of("", TEXT[:500]))
+    assert hashes() == set(prefix_hashes("", TEXT[:500]))
     fleet.redis.flushall()
     holder.heartbeat(SLOTS, "")
-    assert not holder.is_advertised
+    assert not holder.is_summary_sent
     holder.commit([], {}, SLOTS)
-    assert marks() == set(marks_of("", TEXT[:500]))
+    assert hashes() == set(prefix_hashes("", TEXT[:500]))

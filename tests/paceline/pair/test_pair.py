@@ -82,7 +82,9 @@ def test_a_known_draft_that_cannot_be_fetched_is_passed_over(medium_model, tmp_p
 
 def test_a_host_that_slows_down_or_stalls_does_not_bend_the_costs():
     def watch(seconds_a_row):
-        pool = SimpleNamespace(open=lambda: None, empty_cells=99, model=SimpleNamespace(max_rows=8))
+        pool = SimpleNamespace(
+            open=lambda: None, empty_cells=99, model=SimpleNamespace(max_batch_size=8)
+        )
         stopwatch = Stopwatch(pool, [1, 2, 8, 16], [])
         stopwatch._time = lambda rows: rows * seconds_a_row * slowness
         return stopwatch
@@ -98,7 +100,9 @@ def test_a_host_that_slows_down_or_stalls_does_not_bend_the_costs():
 
 
 def test_the_slow_first_pass_of_a_round_does_not_count():
-    pool = SimpleNamespace(open=lambda: None, empty_cells=99, model=SimpleNamespace(max_rows=8))
+    pool = SimpleNamespace(
+        open=lambda: None, empty_cells=99, model=SimpleNamespace(max_batch_size=8)
+    )
     watch, seconds = Stopwatch(pool, [1, 2], []), iter([1.5, 1.0, 1.25])
     watch._time = lambda rows: next(seconds)
     assert watch.costs(watch.run_round()) == pytest.approx({1: 1.0, 2: 1.25})

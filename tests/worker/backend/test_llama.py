@@ -18,7 +18,7 @@ from worker.engine.engine import Engine
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
 from worker.sampling.noise import Gumbel
-from worker.slots.slot import Lexicon
+from worker.slots.slot import WorkerVocabulary
 from worker.speculation.speculator import Speculator
 
 # Logits of a Q8_0 model move by a few tenths with the shape of the batch.
@@ -40,7 +40,7 @@ def driver(path, target, draft=None):
     _, vocabulary = load_vocabulary(path)
 
     def cache(model):
-        costs = CostCurve({1: 1.0, 64: 1.1}, model.max_rows)
+        costs = CostCurve({1: 1.0, 64: 1.1}, model.max_batch_size)
         return PrefixCache(KvPool(model, costs, time.perf_counter))
 
     target_cache = cache(target)
@@ -48,7 +48,7 @@ def driver(path, target, draft=None):
         target=target_cache,
         speculator=draft
         and Speculator(Drafting(longest=3, is_fixed=True), target_cache.pool, cache(draft)),
-        lexicon=Lexicon(vocabulary.piece, vocabulary.end_tokens),
+        vocabulary=WorkerVocabulary(vocabulary.piece, vocabulary.end_tokens),
         slot_count=4,
         clock=time.perf_counter,
     )

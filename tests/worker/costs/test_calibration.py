@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.scripted import ScriptedModel, babble, cpu_cost
-from worker.costs.calibration import FINE_ROWS, calibrate, measure
+from worker.costs.calibration import FINE_SIZES, calibrate, measure
 
 
 def test_measuring_finds_the_steps_despite_a_stall_and_leaves_the_model_empty():
@@ -15,7 +15,7 @@ def test_measuring_finds_the_steps_despite_a_stall_and_leaves_the_model_empty():
         model.clock.now += 0.2 * (len(model.passes) == 5)
 
     model.during_pass = stall_once
-    seconds = measure(model, FINE_ROWS, model.clock)
+    seconds = measure(model, FINE_SIZES, model.clock)
     for rows in range(1, 10):
         assert seconds[rows] == pytest.approx(cpu_cost(rows))
     assert model.used_cells == 0
@@ -24,7 +24,7 @@ def test_measuring_finds_the_steps_despite_a_stall_and_leaves_the_model_empty():
 def measures(folder, setup="a", slowdown=1):
     """Starts a model, and tells whether that timed more than passes of one row."""
     model = ScriptedModel(babble, cost=lambda rows: slowdown * cpu_cost(rows))
-    seconds = calibrate(model, FINE_ROWS, model.clock, folder, setup)
+    seconds = calibrate(model, FINE_SIZES, model.clock, folder, setup)
     assert seconds[8] == pytest.approx(slowdown * cpu_cost(8))
     return any(len(span.tokens) > 1 for (span,) in model.passes)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from common.protocol.drafts import (
     LEASE_SECONDS,
-    Answer,
+    DrafterMessage,
     Open,
     Progress,
     Run,
@@ -108,9 +108,9 @@ def test_only_changes_travel_after_the_prompt(delay):
     rig = RemoteRig()
     rig.add(blurred, cost=slow_draft, delay=delay)
     result = rig.run(job(**LONG))
-    notes = [note for letter in rig.post.sent for note in letter.notes]
-    (opening,) = (note for note in notes if isinstance(note, Open))
-    told = [token for note in notes if isinstance(note, Progress) for token in note.tokens]
+    updates = [note for letter in rig.post.sent for note in letter.updates]
+    (opening,) = (note for note in updates if isinstance(note, Open))
+    told = [token for note in updates if isinstance(note, Progress) for token in note.tokens]
     assert opening.tokens == list(PROMPT)
     assert told == result.ids[: len(told)]
     assert rig.post.carried_bytes < 400 * result.steps
@@ -149,13 +149,13 @@ def test_a_lost_letter_is_made_good(alone):
     rig.add(blurred)
     rig.post.is_lost = lambda letter: len(rig.post.sent) in (1, 30)
     assert rig.run(job(**LONG)).ids == alone[0]
-    assert sum(isinstance(note, Open) for each in rig.post.sent for note in each.notes) == 3
+    assert sum(isinstance(note, Open) for each in rig.post.sent for note in each.updates) == 3
     assert accepted(rig) > 100
 
 
 def garbled(change):
     def tamper(message):
-        if isinstance(message, Answer):
+        if isinstance(message, DrafterMessage):
             return replace(message, runs=[replace(run, **change(run)) for run in message.runs])
         return message
 
@@ -201,7 +201,7 @@ _RUNS = st.builds(
     confidences=st.binary(max_size=4),
 )
 _ANSWERS = st.builds(
-    Answer, st.just("drafter"), st.floats(), st.lists(_RUNS), st.lists(st.integers(0, 2))
+    DrafterMessage, st.just("drafter"), st.floats(), st.lists(_RUNS), st.lists(st.integers(0, 2))
 )
 
 
@@ -289,7 +289,7 @@ def test_a_hiccup_is_forgiven():
 def test_no_stamp_can_blow_up_the_round_trip():
     rig = RemoteRig()
     drafter = rig.add(blurred)
-    drafter.messages += [(rig.clock.now, pack(Answer("drafter", -float("inf"), [])))] * 5000
+    drafter.messages += [(rig.clock.now, pack(DrafterMessage("drafter", -float("inf"), [])))] * 5000
     rig.run(job(**LONG))
     assert accepted(rig) > 100
 

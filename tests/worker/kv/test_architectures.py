@@ -15,20 +15,20 @@ from worker.backend.protocol import Span
 from worker.config import Caching, Drafting, WorkerConfig
 from worker.costs.curve import CostCurve
 from worker.kv.pool import KvPool
-from worker.slots.slot import Lexicon
+from worker.slots.slot import WorkerVocabulary
 from worker.startup import load
 
 # With these, logits do not depend on the shape of a batch beyond rounding.
 EXACT = {"key_type": "f32", "value_type": "f32", "flash_attention": "off", "threads": 1}
 STATES = {"keeps_texts": True, "shifts_cells": True, "undo_states": 3}
-LEXICON = Lexicon(lambda token: b"x", frozenset())
+LEXICON = WorkerVocabulary(lambda token: b"x", frozenset())
 
 
 class Model(LlamaModel):
     """With set costs and a clock that stands still, so that a seed decides every step."""
 
     clock = staticmethod(lambda: 0.0)
-    curve = property(lambda self: CostCurve({1: 0.1, 64: 2.0}, self.max_rows))
+    curve = property(lambda self: CostCurve({1: 0.1, 64: 2.0}, self.max_batch_size))
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def run_traffic(path, open_model, monkeypatch, seed, least_reused_chunk=0, slots
         target,
         speculate=3 if limits.undo != 0 else None,
         draft=drafts.get(limits.undo, ScriptedModel(babble)),
-        lexicon=LEXICON,
+        vocabulary=LEXICON,
         caching=Caching(is_on=True, host_bytes=2**22, least_reused_chunk=least_reused_chunk),
     )
     check_logits(monkeypatch, target, reference)
@@ -129,7 +129,9 @@ def test_no_cells_are_shifted_if_that_would_scale_the_others(yarn, key_type, wri
 
 def test_a_recurrent_snapshot_comes_back_from_host_memory(write, open_model):
     caching = Caching(is_on=True, host_bytes=2**24)
-    driver = Driver(build_engine(open_model(write("recurrent")), lexicon=LEXICON, caching=caching))
+    driver = Driver(
+        build_engine(open_model(write("recurrent")), vocabulary=LEXICON, caching=caching)
+    )
     prompts = [list(range(first, first + 100)) for first in range(100, 112)]
     for number, prompt in enumerate(prompts):
         driver.run(job(str(number), prompt, 10))
@@ -158,7 +160,7 @@ def test_flash_attention_agrees_on_chunks_of_any_size_beside_a_stream(rows, writ
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_next_turn_and_a_regenerate_read_little(kind, write, open_model):
     caching = Caching(is_on=True)
-    driver = Driver(build_engine(open_model(write(kind)), lexicon=LEXICON, caching=caching))
+    driver = Driver(build_engine(open_model(write(kind)), vocabulary=LEXICON, caching=caching))
     prompt = list(range(100, 200))
     reply = driver.run(job("first", prompt, 30)).ids
     assert driver.run(job("next", [*prompt, *reply, 7, 8], 5)).ending.timings.cached == 129

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from common.protocol.prefixes import marks_of
+from common.protocol.prefixes import prefix_hashes
 from tests.support.scripted import Rig, babble, job, perfect
 from worker.config import Caching
 
@@ -69,7 +69,7 @@ def test_a_prompt_is_advertised_from_its_first_token_on():
     rig = cached_rig()
     rig.admit(job("a", SYSTEM[:40]), job("private", SYSTEM[40:60], scope=None))
     rig.step(2)
-    assert rig.engine.advert().marks == set(marks_of("", SYSTEM[:40]))
+    assert rig.engine.cache_summary().hashes == set(prefix_hashes("", SYSTEM[:40]))
 
 
 def test_turn_five_evaluates_only_its_new_tokens():

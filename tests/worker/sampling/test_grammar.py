@@ -79,7 +79,7 @@ class SlowGrammars:
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_other_streams_go_on_while_a_grammar_compiles(is_cancelled):
     grammars = SlowGrammars()
-    rig = Rig(lexicon=type(BYTES)(BYTES.piece, BYTES.end_tokens, grammars=grammars))
+    rig = Rig(vocabulary=type(BYTES)(BYTES.piece, BYTES.end_tokens, grammars=grammars))
     rig.admit(constrained(), job("other", max_tokens=10))
     rig.step(12)
     assert (len(rig.results["other"].ids), rig.results["a"].ids) == (10, [])

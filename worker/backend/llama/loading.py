@@ -26,7 +26,7 @@ _FLASH_ATTENTION = {
 
 class Shape(NamedTuple):
     cells: int
-    max_rows: int
+    max_batch_size: int
     max_outputs: int
     sequences: int
 
@@ -73,20 +73,20 @@ def open_context(
     cells = config.cells or llama_cpp.llama_model_n_ctx_train(model)
     # A pass stays within one micro-batch. llama.cpp would split a larger one, and a
     # sliding-window cache may then drop cells that a rollback still needs.
-    max_rows = min(config.batch_size, config.micro_batch_size, cells)
-    sequences = max(min(_wanted_sequences(model, config), max_rows), config.sequences)
-    shape = Shape(cells, max_rows, min(config.max_outputs, max_rows), sequences)
-    if config.sequences > max_rows:
+    max_batch_size = min(config.batch_size, config.micro_batch_size, cells)
+    sequences = max(min(_wanted_sequences(model, config), max_batch_size), config.sequences)
+    shape = Shape(cells, max_batch_size, min(config.max_outputs, max_batch_size), sequences)
+    if config.sequences > max_batch_size:
         raise SetupError(
             f"-np {config.sequences} needs a row and a cell for each slot, but the smallest "
-            f"of -c, -b and -ub is {max_rows}"
+            f"of -c, -b and -ub is {max_batch_size}"
         )
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = cells
-    params.n_batch = params.n_ubatch = max_rows
+    params.n_batch = params.n_ubatch = max_batch_size
     params.n_seq_max = sequences
     if has_running_state(model):
-        params.n_rs_seq = min(config.undo_states, max_rows - 1)
+        params.n_rs_seq = min(config.undo_states, max_batch_size - 1)
     params.n_outputs_max = shape.logit_rows
     params.n_threads, params.n_threads_batch = (
         config.threads,

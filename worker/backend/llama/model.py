@@ -37,10 +37,10 @@ class LlamaModel:
         self._context, shape = loading.open_context(self._model, config)
         if config.adapters:
             loading.apply_adapters(self._model, self._context, config)
-        self.cells, self.max_rows, self.max_outputs, ids = shape
+        self.cells, self.max_batch_size, self.max_outputs, ids = shape
         gpus = devices.select(config.devices)
         self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
-        self._batch = _Batch(self.max_rows)
+        self._batch = _Batch(self.max_batch_size)
         self.memory = self._open_memory(ids)
         if config.shifts_cells and self._can_shift():
             self.memory.limits = self.memory.limits._replace(can_shift=True)

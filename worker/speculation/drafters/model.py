@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from worker.engine import prefill as scheduler
+from worker.engine import prefill
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed, KvPool, KvSequence
 from worker.sampling.grammar import GrammarError
 from worker.slots.slot import Slot
-from worker.speculation.pairing import readable
+from worker.speculation.pairing import within_vocabulary
 from worker.speculation.planning.search import Table
-from worker.speculation.proposal import Guess, Proposal
+from worker.speculation.proposal import DraftToken, Proposal
 
 # After a step that accepts every token, two are unread: the last proposed one and the target's own.
 _USUAL_LAG = 2
@@ -31,7 +31,7 @@ class DraftPrices(NamedTuple):
     """What a draft step costs, as a straight line over the slots in it."""
 
     pass_seconds: float
-    row_seconds: Table  # by slot; a column
+    token_seconds: Table  # by slot; a column
     lag_seconds: float  # for a row that only reads
 
 
@@ -62,13 +62,13 @@ class DraftModel:
     def is_seated(self, slot: Slot) -> bool:
         return slot in self._sequences
 
-    def guess(self, proposals: Sequence[Proposal], streams: int) -> dict[Proposal, Guess]:
+    def guess(self, proposals: Sequence[Proposal], streams: int) -> dict[Proposal, DraftToken]:
         """The token after each proposal's head. A proposal that it cannot catch up with in one
         pass gets none, and is closed to it. `streams` replies are waiting meanwhile."""
         # Catching up on a long prompt is spread over steps, like the target's reading of it.
-        rows = self._costs.rows_within(scheduler.pause_seconds(self._target_costs, streams))
+        rows = self._costs.tokens_within(prefill.pause_seconds(self._target_costs, streams))
         rows = max(rows, 2 * _USUAL_LAG * len(proposals))
-        rows = min(rows, self._pool.model.max_rows, self._pool.free_cells)
+        rows = min(rows, self._pool.model.max_batch_size, self._pool.free_cells)
 
         feeds: dict[Proposal, Feed] = {}
         for proposal in sorted(proposals, key=self._lag):
@@ -91,7 +91,7 @@ class DraftModel:
                 except GrammarError:  # the target will meet it, if it goes this way
                     proposal.may_use_model = False
                 else:
-                    guesses[proposal] = Guess(*pick, "draft_model")
+                    guesses[proposal] = DraftToken(*pick, "draft_model")
         if guesses:
             self._track_picking((self._pool.clock() - start) / len(guesses))
         return guesses
@@ -103,7 +103,7 @@ class DraftModel:
         contexts = np.array([[len(proposal.slot.tokens)] for proposal in proposals], np.float64)
         return DraftPrices(
             pass_seconds=max(one - slope, 0.0),
-            row_seconds=contexts * costs.per_plain_cell + (slope + self._pick_seconds),
+            token_seconds=contexts * costs.per_plain_cell + (slope + self._pick_seconds),
             lag_seconds=(costs.seconds(_USUAL_LAG * count) - costs.seconds(count)) / count,
         )
 
@@ -174,4 +174,4 @@ class DraftModel:
         start = self.cells(slot)
         head = proposal.head_tokens[max(start - len(slot.tokens), 0) :]
         tokens = [*slot.tokens[start : start + count], *head][:count]
-        return Feed(self._sequences[slot], readable(tokens, self._shared_ids), outputs)
+        return Feed(self._sequences[slot], within_vocabulary(tokens, self._shared_ids), outputs)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from common.protocol.messages import DrafterName
 from worker.slots.slot import Slot
-from worker.speculation.proposal import Guess
+from worker.speculation.proposal import DraftToken
 
 # Runs of these lengths are indexed, so work per token is constant.
 _RUN_LENGTHS = (1, 2, 4, 12)
@@ -64,7 +64,7 @@ class Source:
             self._place = match.position, len(self._text)
         return match
 
-    def copy(self, match: Match, proposed: Sequence[int]) -> Iterator[Guess]:
+    def copy(self, match: Match, proposed: Sequence[int]) -> Iterator[DraftToken]:
         tokens = self._tokens
         for step in count():
             position = match.position + step
@@ -75,7 +75,7 @@ class Source:
                 position = match.position + step % (len(tokens) + len(proposed) - match.position)
             token = tokens[position] if position < len(tokens) else proposed[position - len(tokens)]
             strength = min(match.strength + step, _LONGEST_MATCH)
-            yield Guess(token, _CONFIDENCE[strength], self._drafter)
+            yield DraftToken(token, _CONFIDENCE[strength], self._drafter)
 
     def _catch_up(self) -> None:
         tokens, text = self._tokens, self._text
@@ -137,7 +137,7 @@ class Lookup:
         self._searches_own_text = searches_own_text
         self._sources: dict[Slot, list[Source]] = {}
 
-    def copies(self, slot: Slot, proposed: Sequence[int]) -> list[Iterator[Guess]]:
+    def copies(self, slot: Slot, proposed: Sequence[int]) -> list[Iterator[DraftToken]]:
         """For each of the slot's sources that has a match, what follows `proposed` there. The
         prediction comes first. A copy from the slot's own text has no end."""
         if slot not in self._sources:

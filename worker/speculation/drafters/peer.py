@@ -9,8 +9,8 @@ from collections import defaultdict
 from common.protocol.drafts import DrafterReport
 from worker.speculation.planning.acceptance_rates import (
     CONFIDENCE_EDGES,
-    FIRST_GUESS,
     OVERALL_DECAY,
+    PRIOR_RATE,
     Tally,
 )
 
@@ -41,7 +41,7 @@ class Peer:
 
     @property
     def hit_rate(self) -> float:
-        return self._hits.rate(FIRST_GUESS)
+        return self._hits.rate(PRIOR_RATE)
 
     @property
     def is_useless(self) -> bool:
@@ -64,7 +64,7 @@ class Peer:
         return self.seconds_to_guess(rows) / (self.hit_rate * self._presence.rate(1.0))
 
     def seconds_to_guess(self, more_rows: int) -> float:
-        return self.round_trip + self.step_seconds + more_rows * self.report.row_seconds
+        return self.round_trip + self.step_seconds + more_rows * self.report.token_seconds
 
     def has_room(self, tokens: int) -> bool:
         report = self.report

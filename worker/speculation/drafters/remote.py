@@ -16,15 +16,15 @@ from msgspec.structs import replace
 
 from common.protocol.drafts import (
     LEASE_SECONDS,
-    LONGEST_LINE,
-    Answer,
+    LONGEST_DRAFT,
     Close,
+    DrafterMessage,
     DrafterReport,
-    Letter,
-    Note,
     Open,
     Progress,
     Run,
+    Update,
+    WorkerMessage,
     digest_of,
     pack_chances,
     unpack_chances,
@@ -33,7 +33,7 @@ from worker.costs.curve import Clock
 from worker.metrics import WorkerMetrics
 from worker.slots.slot import Slot
 from worker.speculation.drafters.peer import Peer
-from worker.speculation.proposal import Forecast, Guess, Proposal
+from worker.speculation.proposal import DraftToken, Forecast, Proposal
 
 _MOST_GUESSES = 1024  # kept for one request
 # A pass may end early, so guesses are asked for by this share of its expected time.
@@ -48,13 +48,13 @@ log = logging.getLogger(__name__)
 
 class Arrival(NamedTuple):
     time: float
-    message: Answer | DrafterReport
+    message: DrafterMessage | DrafterReport
 
 
-class Post(Protocol):
+class DraftChannel(Protocol):
     worker: str
 
-    def send(self, drafter: str, letter: Letter) -> None: ...
+    def send(self, drafter: str, letter: WorkerMessage) -> None: ...
 
     def receive(self, seconds: float) -> list[Arrival]:
         """All that has come. If no answer has, waits so long for one."""
@@ -89,7 +89,12 @@ class _Assignment:
 
 class RemoteDrafters:
     def __init__(
-        self, post: Post, card_id: str, vocabulary_size: int, clock: Clock, metrics: WorkerMetrics
+        self,
+        post: DraftChannel,
+        card_id: str,
+        vocabulary_size: int,
+        clock: Clock,
+        metrics: WorkerMetrics,
     ) -> None:
         self._post = post
         self._card_id = card_id
@@ -119,13 +124,13 @@ class RemoteDrafters:
         assignment = self._heeded(slot)
         return assignment.peer.hit_rate if assignment else 0.0
 
-    def guesses(self, slot: Slot, proposed: Sequence[int]) -> Iterator[Guess]:
+    def guesses(self, slot: Slot, proposed: Sequence[int]) -> Iterator[DraftToken]:
         """Those that have come, from after `proposed` along the drafter's own line."""
         if assignment := self._heeded(slot):
             text = assignment.text.then(proposed)
             while guess := assignment.guesses.get(text):
                 trust = assignment.peer.trust(guess[1])
-                yield Guess(guess[0], trust, "remote_drafter", is_remote=True)
+                yield DraftToken(guess[0], trust, "remote_drafter", is_remote=True)
                 text = text.then(guess[:1])
 
     def has_guess(self, proposal: Proposal) -> bool:
@@ -137,7 +142,7 @@ class RemoteDrafters:
         assignment = self._heeded(proposal.slot)
         if not assignment or assignment.peer.is_late or assignment.reach < assignment.last_length:
             return None
-        if proposal.head > LONGEST_LINE:
+        if proposal.head > LONGEST_DRAFT:
             return None
         peer = assignment.peer
         return Forecast(
@@ -149,14 +154,14 @@ class RemoteDrafters:
         as soon as any has, or none if that takes too long."""
         start = self._clock()
         awaited = {proposal: self._assignments[proposal.slot] for proposal in wanted}
-        notes = defaultdict[Peer, list[Note]](list)
+        updates = defaultdict[Peer, list[Update]](list)
         for proposal, assignment in awaited.items():
             if assignment.awaited != (head := _head(assignment, proposal)):
                 assignment.expected_at = start + self._seconds_to_guess(assignment, proposal)
                 assignment.awaited, assignment.asked_until = head, head.length + wanted[proposal]
                 progress = _progress(proposal.slot, assignment, proposal, proposal.head)
-                notes[assignment.peer].append(replace(progress, wanted=wanted[proposal]))
-        for peer, its_notes in notes.items():
+                updates[assignment.peer].append(replace(progress, wanted=wanted[proposal]))
+        for peer, its_notes in updates.items():
             self._send(peer, its_notes)
 
         soonest = min(awaited.values(), key=lambda assignment: assignment.expected_at)
@@ -188,15 +193,15 @@ class RemoteDrafters:
         A request gets its drafter here, which then reads the prompt while the target does."""
         if not self._peers:
             return
-        notes = defaultdict[Peer, list[Note]](list)
+        updates = defaultdict[Peer, list[Update]](list)
         for slot in slots:
             if opening := self._assign(slot):
-                notes[self._assignments[slot].peer].append(opening)
+                updates[self._assignments[slot].peer].append(opening)
             if assignment := self._assignments.get(slot):
                 assignment.awaited = None
                 proposal, count = lines.get(slot, (None, 0))
-                notes[assignment.peer].append(_progress(slot, assignment, proposal, count))
-        for peer, its_notes in notes.items():
+                updates[assignment.peer].append(_progress(slot, assignment, proposal, count))
+        for peer, its_notes in updates.items():
             due = max(_PUNCTUALITY * seconds - peer.round_trip, 0.0)
             self._send(peer, its_notes, round(1000 * due))
 
@@ -273,8 +278,10 @@ class RemoteDrafters:
         for slot in [slot for slot, each in self._assignments.items() if each.peer is peer]:
             self._take_back(slot)
 
-    def _send(self, peer: Peer, notes: list[Note], due_ms: int = 0) -> None:
-        self._post.send(peer.report.name, Letter(self._post.worker, self._clock(), notes, due_ms))
+    def _send(self, peer: Peer, updates: list[Update], due_ms: int = 0) -> None:
+        self._post.send(
+            peer.report.name, WorkerMessage(self._post.worker, self._clock(), updates, due_ms)
+        )
 
     def _receive(self, seconds: float) -> None:
         for time, message in self._post.receive(seconds):
@@ -294,7 +301,7 @@ class RemoteDrafters:
             log.info("the drafter %r will draft with %r", report.name, report.model)
             self._peers[report.name] = Peer(report, time)
 
-    def _hear_answer(self, peer: Peer, answer: Answer, time: float) -> None:
+    def _hear_answer(self, peer: Peer, answer: DrafterMessage, time: float) -> None:
         peer.hear_answer(time - answer.stamp, time)
         self._metrics.remote_delay.observe(peer.round_trip)
         for run in answer.runs:

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from worker.config import Drafting
 from worker.slots.slot import Slot
-from worker.speculation.proposal import Guess
+from worker.speculation.proposal import DraftToken
 
 # Until there is evidence, a draft model is taken to be as good as a usual small one.
-FIRST_GUESS = 0.75
+PRIOR_RATE = 0.75
 # A prior counts as this many observations.
 _PRIOR_WEIGHT = 8.0
 # An observation's weight shrinks by this much: overall with each newer one, and for a request with
@@ -48,7 +48,7 @@ class Tally:
         self.trials *= factor
 
 
-def _kind(guess: Guess) -> Hashable:
+def _kind(guess: DraftToken) -> Hashable:
     level = bisect(CONFIDENCE_EDGES, guess.confidence)
     return guess.drafter, guess.second_opinion, guess.is_remote, level
 
@@ -57,18 +57,18 @@ _DRAFT_STEP, _COVERED = "draft step", "covered by a copy"
 _NOTHING = Tally()
 
 
-class Acceptance:
+class AcceptanceRates:
     """Every chance here is that of one token, given that the ones before it were accepted."""
 
     def __init__(self, drafting: Drafting) -> None:
         self._drafting = drafting
         self._overall = defaultdict[Hashable, Tally](Tally)
         # This prior is entered as evidence, so that it fades: a useless draft must reach zero.
-        self._overall[_DRAFT_STEP] = Tally(FIRST_GUESS * _PRIOR_WEIGHT, _PRIOR_WEIGHT)
+        self._overall[_DRAFT_STEP] = Tally(PRIOR_RATE * _PRIOR_WEIGHT, _PRIOR_WEIGHT)
         self._by_request = defaultdict[Slot, dict[Hashable, Tally]](lambda: defaultdict(Tally))
         self._reply_lengths = deque[float](maxlen=_REMEMBERED_REPLIES)
 
-    def of_guess(self, slot: Slot, guess: Guess) -> float:
+    def of_guess(self, slot: Slot, guess: DraftToken) -> float:
         kind = _kind(guess)
         return self._own(slot, kind).rate(self._overall[kind].rate(guess.confidence))
 
@@ -97,7 +97,7 @@ class Acceptance:
         return (unknown + sum(rests)) / (1 + len(rests))
 
     def observe(
-        self, slot: Slot, guesses: Sequence[Guess], verified: int, tokens: Sequence[int]
+        self, slot: Slot, guesses: Sequence[DraftToken], verified: int, tokens: Sequence[int]
     ) -> None:
         """Takes a step's proposal, and the tokens that the reply gained. The last of those also
         judges the first guess that was not verified."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from worker.costs.curve import CostCurve
 from worker.speculation.drafters.model import DraftModel
-from worker.speculation.planning.acceptance_rates import Acceptance
+from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.planning.probe import Probe
 from worker.speculation.planning.search import ABSENT, Plans, Prices, Table, table_of
 from worker.speculation.proposal import Batch, Forecast, Proposal
@@ -75,7 +75,7 @@ class CostPlanner:
     least_survival = 0.03
 
     def __init__(
-        self, costs: CostCurve, acceptance: Acceptance, model: DraftModel | None, shortest: int
+        self, costs: CostCurve, acceptance: AcceptanceRates, model: DraftModel | None, shortest: int
     ) -> None:
         self._costs = costs
         self._acceptance = acceptance
@@ -118,7 +118,7 @@ class CostPlanner:
             self._drafting_seconds += self._model.step_seconds(growing)
             yield growing
         if not self._drafting_seconds and (
-            probed := self._probe.to_extend(batch.proposals, float(prices.by_rows[0]))
+            probed := self._probe.to_extend(batch.proposals, float(prices.by_size[0]))
         ):
             yield probed
 
@@ -130,7 +130,7 @@ class CostPlanner:
         counts: list[int] = plan.tolist()
 
         tokens = sum(1 + sum(line[:count]) for line, count in zip(lines, counts, strict=True))
-        seconds = float(prices.by_rows[sum(counts)] + plan @ prices.row_seconds[:, 0])
+        seconds = float(prices.by_size[sum(counts)] + plan @ prices.token_seconds[:, 0])
         tokens_so_far, plain_so_far = self._recent.get(batch.requests, (0.0, 0.0))
         self._recent[batch.requests] = (
             _SPEEDUP_DECAY * tokens_so_far + tokens,
@@ -138,7 +138,7 @@ class CostPlanner:
             + (seconds + self._drafting_seconds + waited) * self._plain_rate(batch),
         )
         self._drafting_seconds = 0.0
-        rows = batch.prompt_rows + len(proposals) + sum(counts)
+        rows = batch.prefill_tokens + len(proposals) + sum(counts)
         self._steps_in_shape = self._steps_in_shape + 1 if rows == self._last_rows else 0
         self._last_rows = rows
         return counts
@@ -147,30 +147,30 @@ class CostPlanner:
         """Of decoding with no drafts, once all prompts are read."""
         context = sum(batch.contexts) / len(batch.contexts)
         per_request = context * self._costs.per_plain_cell
-        rows = min(batch.requests, self._costs.max_rows)
-        return rows / float(self._costs.hopeful_by_rows[rows] + rows * per_request)
+        rows = min(batch.requests, self._costs.max_batch_size)
+        return rows / float(self._costs.optimistic_by_size[rows] + rows * per_request)
 
     def _prices(self, batch: Batch) -> Prices:
         """A pass that reads a prompt would run anyway, so replies pay only what they add to it."""
         costs, streams = self._costs, len(batch.proposals)
         contexts = np.array(batch.contexts, np.float64)[:, None]
-        first = batch.prompt_rows + streams
+        first = batch.prefill_tokens + streams
         room = min(batch.room, sum(proposal.limit for proposal in batch.proposals))
-        curve = costs.by_rows if batch.prompt_rows else costs.hopeful_by_rows
-        by_rows = curve[first : first + room + 1] + (
-            sum(batch.contexts) * costs.per_plain_cell - curve[batch.prompt_rows]
+        curve = costs.by_size if batch.prefill_tokens else costs.optimistic_by_size
+        by_size = curve[first : first + room + 1] + (
+            sum(batch.contexts) * costs.per_plain_cell - curve[batch.prefill_tokens]
         )
-        if not batch.prompt_rows and 0 <= self._last_rows - first < len(by_rows):
+        if not batch.prefill_tokens and 0 <= self._last_rows - first < len(by_size):
             spread = max(_SHAPE_PATIENCE * self._steps_in_shape, 1)
-            by_rows[self._last_rows - first] -= costs.reshaping / spread
+            by_size[self._last_rows - first] -= costs.reshaping / spread
 
         tokens, plain_tokens = self._recent.get(batch.requests, (1.0, 1.0))
         rate = self._plain_rate(batch) * (max(tokens / plain_tokens, 1.0) if plain_tokens else 1.0)
         # Time is worth no more than these proposals could give, were they all accepted.
-        least_a_token = float((by_rows / np.arange(streams, streams + len(by_rows))).min())
-        if not batch.prompt_rows and rate * least_a_token > 1:
+        least_a_token = float((by_size / np.arange(streams, streams + len(by_size))).min())
+        if not batch.prefill_tokens and rate * least_a_token > 1:
             rate = 1 / least_a_token
-        return Prices(rate, by_rows, contexts * costs.per_attended_cell)
+        return Prices(rate, by_size, contexts * costs.per_attended_cell)
 
     def _worth_extending(self, model: DraftModel, batch: Batch, prices: Prices) -> list[Proposal]:
         """Imagines more draft steps at each request's usual acceptance. Returns the proposals that
@@ -181,7 +181,7 @@ class CostPlanner:
         draft = model.prices(proposals)
         chances = [p.draft_chance if p.is_open else None for p in proposals]
         known, steps, hopes = self._outlook(proposals, chances)
-        worth = hopes - prices.rate * draft.row_seconds
+        worth = hopes - prices.rate * draft.token_seconds
         steps[worth <= known] = len(self._depths)
         tables = np.where(steps <= self._depths[:, None, None], worth, known)
 

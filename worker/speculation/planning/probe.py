@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from worker.slots.slot import Slot
 from worker.speculation.drafters.model import DraftModel
-from worker.speculation.planning.acceptance_rates import Acceptance
+from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.proposal import Proposal
 
 _SHARE_OF_TIME = 0.01
@@ -17,7 +17,7 @@ _BURST_STEPS = 8
 
 
 class Probe:
-    def __init__(self, model: DraftModel, acceptance: Acceptance) -> None:
+    def __init__(self, model: DraftModel, acceptance: AcceptanceRates) -> None:
         self._model = model
         self._acceptance = acceptance
         self._saved_seconds = 0.0

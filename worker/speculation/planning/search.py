@@ -18,8 +18,8 @@ ABSENT = -np.inf
 
 class Prices(NamedTuple):
     rate: float
-    by_rows: Table  # the seconds of the pass, by its drafted rows
-    row_seconds: Table  # what a slot's context adds to each of its rows; a column
+    by_size: Table  # the seconds of the pass, by its drafted rows
+    token_seconds: Table  # what a slot's context adds to each of its rows; a column
 
 
 def table_of(lines: Sequence[Sequence[float]], width: int) -> Table:
@@ -38,15 +38,15 @@ class Plans:
 
     def __init__(self, tables: Table, prices: Prices, shortest: int) -> None:
         count, self._slots, self._width = tables.shape
-        worth = tables - prices.rate * prices.row_seconds
+        worth = tables - prices.rate * prices.token_seconds
         if shortest > 1:
             # At equal worth, the first rows of a draft rank together, and none is taken alone.
             worth[:, :, :shortest] = worth[:, :, :shortest].mean(axis=2, keepdims=True)
         worth = worth.reshape(count, -1)
-        self._ranking = np.argsort(-worth, axis=1, kind="stable")[:, : len(prices.by_rows) - 1]
+        self._ranking = np.argsort(-worth, axis=1, kind="stable")[:, : len(prices.by_size) - 1]
         gains = np.zeros((count, self._ranking.shape[1] + 1))
         np.cumsum(worth[np.arange(count)[:, None], self._ranking], axis=1, out=gains[:, 1:])
-        gains -= prices.rate * prices.by_rows[: gains.shape[1]]
+        gains -= prices.rate * prices.by_size[: gains.shape[1]]
         if shortest > 1:
             gains[:, 1:][self._ranking % self._width < shortest - 1] = ABSENT
         self._rows = gains.argmax(axis=1)

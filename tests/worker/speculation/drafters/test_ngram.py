@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import Rig, always_wrong, babble, job, perfect, says
 from worker.speculation.drafters.ngram import Source
-from worker.speculation.proposal import Guess, better_of
+from worker.speculation.proposal import DraftToken, better_of
 
 PASSAGE = Rig().run(job(max_tokens=200, temperature=3.0)).text.encode()
 
@@ -59,10 +59,10 @@ def test_a_growing_text_always_finds_a_true_match_if_there_is_one(tokens):
 
 
 def test_two_drafters_that_agree_are_surer_and_otherwise_the_surer_one_wins():
-    drafted = Guess(1, 0.6, "draft_model")
-    assert better_of(drafted, Guess(1, 0.5, "lookup")).confidence == pytest.approx(0.8)
+    drafted = DraftToken(1, 0.6, "draft_model")
+    assert better_of(drafted, DraftToken(1, 0.5, "lookup")).confidence == pytest.approx(0.8)
     for theirs, winner in ((0.3, 1), (0.9, 2)):
-        best = better_of(drafted, Guess(2, theirs, "lookup"))
+        best = better_of(drafted, DraftToken(2, theirs, "lookup"))
         assert (best.token, best.confidence < max(0.6, theirs)) == (winner, True)
 
 

@@ -1,0 +1,14 @@
+"""The moving average behind every duration that a worker learns while it serves."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class MovingAverage:
+    weight: float  # of the newest sample
+    value: float = 0.0
+
+    def add(self, sample: float, *, most_rise: float = math.inf) -> None:
+        """A sample counts as at most `most_rise` above the average, so one stall does little."""
+        self.value += self.weight * min(sample - self.value, most_rise)
