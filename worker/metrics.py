@@ -1,9 +1,8 @@
 """A worker's Prometheus metrics. It opens no port: their text goes out with its heartbeat."""
 
 from collections.abc import Sequence
-from typing import get_args
 
-from common.protocol.messages import DrafterName, Timings
+from common.protocol.messages import Timings
 from common.protocol.metrics import Metrics
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
@@ -42,7 +41,7 @@ class WorkerMetrics(Metrics):
             "remote_draft_round_trip_seconds", "To a drafter and back, as the planner reckons it"
         )
         self.remote_garbled = counter("remote_draft_garbled", "Drafters' messages that were unfit")
-        for drafter in get_args(DrafterName):
+        for drafter in ("draft_model", "lookup", "prediction", "remote_drafter", "grammar"):
             self._proposed.labels(drafter)
             self._accepted.labels(drafter)
 

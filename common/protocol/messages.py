@@ -21,9 +21,8 @@ TAGS = (
 )
 
 FinishReason = Literal["stop", "length", "abort"]
-DrafterName = Literal["draft_model", "lookup", "prediction", "remote_drafter", "grammar"]
-Origin = Literal["target"] | DrafterName
-_NEAREST_OLD_ORIGIN: dict[Origin, Origin] = {"remote_drafter": "draft_model", "grammar": "lookup"}
+# The origins that every release of the gateway can decode. Any other goes in `exact_origin`.
+_BASIC_ORIGINS = ("target", "draft_model", "lookup", "prediction")
 SlotState = Literal["idle", "prompt", "decode", "paused"]
 FailureCode = Literal[
     "worker_lost",
@@ -96,14 +95,15 @@ class Timings(msgspec.Struct, frozen=True, kw_only=True):
 class TokenOrigin(msgspec.Struct, frozen=True, omit_defaults=True):
     """Who first proposed a token, and the text that the token made certain."""
 
-    origin: Origin  # one that a gateway of release 0.1 knows, since it refuses any other
+    origin: str  # "target" or a drafter's name: the nearest of `_BASIC_ORIGINS`
     text: str
     exact_origin: str | None = None
 
     @classmethod
-    def of(cls, origin: Origin, text: str) -> "TokenOrigin":
-        nearest = _NEAREST_OLD_ORIGIN.get(origin)
-        return cls(nearest, text, origin) if nearest else cls(origin, text)
+    def of(cls, origin: str, text: str) -> "TokenOrigin":
+        if origin in _BASIC_ORIGINS:
+            return cls(origin, text)
+        return cls("lookup" if origin == "grammar" else "draft_model", text, origin)
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):

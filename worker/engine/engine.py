@@ -16,7 +16,6 @@ from common.protocol.messages import (
     Finished,
     Job,
     Logprob,
-    Origin,
     SlotReport,
     Timings,
     TokenOrigin,
@@ -255,7 +254,7 @@ class Engine:
         slot: Slot,
         ids: list[int],
         texts: list[str],
-        drafters: Sequence[Origin] = (),
+        drafters: Sequence[str] = (),
         logprobs: list[Logprob] | None = None,
     ) -> None:
         """`drafters` proposed the first tokens. One more may follow, which is the target's own."""

@@ -3,14 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from common.protocol.messages import DrafterName
 from worker.slots.slot import Slot
 
 
 class DraftToken(NamedTuple):
     token: int
     confidence: float
-    drafter: DrafterName
+    drafter: str
     # Whether the draft model and a copy both had a say. Each case is calibrated apart.
     second_opinion: Literal["none", "agreed", "disagreed"] = "none"
     is_remote: bool = False  # that draft model is on another machine, and cost no step here

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from common.protocol.messages import DrafterName
 from worker.slots.slot import Slot
 from worker.speculation.proposal import DraftToken
 
@@ -22,7 +21,7 @@ _ANCHORING = 6
 # After a break, the place is looked for this far on, and for this many tokens of the text.
 _NEAR = 32
 # How many tokens of match it is worth to be near the place.
-_NEAR_BONUS: dict[DrafterName, int] = {"lookup": 1, "prediction": 3}
+_NEAR_BONUS: dict[str, int] = {"lookup": 1, "prediction": 3}
 
 # By strength, for calibration to correct: 0.2 for a match of one token, 0.7 for four.
 _CONFIDENCE = [0.0, *(1 / (1 + 3.5 / strength**1.5) for strength in range(1, _LONGEST_MATCH + 1))]
@@ -39,7 +38,7 @@ _NO_MATCH = Match(0, 0)
 class Source:
     """A list of tokens to copy from, for a `text` that grows at its end. They may be one list."""
 
-    def __init__(self, tokens: list[int], text: list[int], drafter: DrafterName) -> None:
+    def __init__(self, tokens: list[int], text: list[int], drafter: str) -> None:
         self._tokens = tokens
         self._text = text
         self._drafter = drafter
