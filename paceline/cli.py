@@ -33,7 +33,7 @@ from paceline.settings import (
 )
 from paceline.settings.config_file import read_config
 from paceline.settings.flags import Flag
-from paceline.settings.foreign_flags import NEEDLESS, lacking, respelt
+from paceline.settings.llama_server_flags import NEEDLESS, lacking, normalize_spellings
 from paceline.settings.precedence import merged
 from paceline.up.supervisor import SETUP_ERROR_STATUS
 
@@ -128,7 +128,7 @@ def _parser() -> _Parser:
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    arguments, unknown = _parser().parse_known_args(respelt(argv))
+    arguments, unknown = _parser().parse_known_args(normalize_spellings(argv))
     if arguments.command == "pair" and not any(word.startswith("-") for word in unknown):
         arguments.candidates += unknown  # argparse takes only those that stand together
     elif unknown:

@@ -41,13 +41,13 @@ def up(arguments: Namespace) -> None:
     from common.broker.connection import connect
     from gateway.auth.keys import KeyRing
     from gateway.server import bind
-    from paceline.pair.command import with_best_draft
-    from paceline.plan import make_plan
-    from paceline.settings.gateway_config import api_keys
-    from paceline.settings.worker_config import worker_config
-    from paceline.up.command import Stack
+    from paceline.memory_report import make_plan
+    from paceline.pair.auto_draft import with_best_draft
+    from paceline.settings.build_gateway_config import api_keys
+    from paceline.settings.build_worker_config import worker_config
     from paceline.up.redis_server import find_redis_server
     from paceline.up.shared_redis import share
+    from paceline.up.stack import Stack
     from paceline.up.worker_shares import as_variables, shares
     from worker.backend.llama.devices import select
 
@@ -92,7 +92,7 @@ def up(arguments: Namespace) -> None:
 
 def gateway(arguments: Namespace) -> None:
     from gateway.server import bind, run_gateway
-    from paceline.settings.gateway_config import gateway_config
+    from paceline.settings.build_gateway_config import gateway_config
 
     settings = _read(GatewaySettings, arguments)
     config = gateway_config(
@@ -112,9 +112,9 @@ def gateway(arguments: Namespace) -> None:
 def worker(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.broker.worker_side import loading
-    from paceline.pair.command import with_best_draft
-    from paceline.plan import planned
-    from paceline.settings.worker_config import model_name, worker_config
+    from paceline.memory_report import planned
+    from paceline.pair.auto_draft import with_best_draft
+    from paceline.settings.build_worker_config import model_name, worker_config
     from worker.config import Patience
     from worker.main import run_worker
     from worker.startup import load
@@ -132,7 +132,7 @@ def worker(arguments: Namespace) -> None:
 def drafter(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.model_file.gguf_header import GgufHeader
-    from paceline.settings.worker_config import drafter_config, name_of
+    from paceline.settings.build_worker_config import drafter_config, name_of
     from worker.draft_server.process import Drafter, run_drafter
     from worker.draft_server.startup import load
 
@@ -147,9 +147,9 @@ def drafter(arguments: Namespace) -> None:
 
 
 def plan(arguments: Namespace) -> None:
-    from paceline.pair.command import with_best_draft
-    from paceline.plan import describe, make_plan, shortfall
-    from paceline.settings.worker_config import worker_config
+    from paceline.memory_report import describe, make_plan, shortfall
+    from paceline.pair.auto_draft import with_best_draft
+    from paceline.settings.build_worker_config import worker_config
     from paceline.up.worker_shares import shares
 
     cache = _read(CacheSettings, arguments).cache
@@ -187,13 +187,13 @@ def pull(arguments: Namespace) -> None:
 
 
 def models(arguments: Namespace) -> None:
-    from paceline.models.listing import show_models
+    from paceline.models.list_and_remove import show_models
 
     show_models(_read(CacheSettings, arguments).cache)
 
 
 def rm(arguments: Namespace) -> None:
-    from paceline.models.listing import remove_models
+    from paceline.models.list_and_remove import remove_models
 
     remove_models(arguments.references, _read(CacheSettings, arguments).cache)
 
@@ -217,6 +217,6 @@ def list_devices(arguments: Namespace) -> None:
 
 
 def bench(arguments: Namespace) -> None:
-    from paceline.bench.run import run_bench
+    from paceline.bench.command import run_bench
 
     run_bench(arguments.urls, _read(BenchSettings, arguments))

@@ -5,7 +5,7 @@ import textwrap
 
 from paceline.cli import COMMANDS
 from paceline.settings import flags
-from paceline.settings.foreign_flags import NEEDLESS
+from paceline.settings.llama_server_flags import NEEDLESS
 
 _BAR = r"\|"
 _OPENING = """# Settings

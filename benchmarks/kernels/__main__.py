@@ -7,7 +7,7 @@ from benchmarks.kernels import loading, passes, products, quality
 from benchmarks.kernels.graph import own_kernels
 from common.host.cores import usable_cores
 from paceline.settings import CacheSettings, WorkerSettings, flags
-from paceline.settings.worker_config import worker_config
+from paceline.settings.build_worker_config import worker_config
 
 
 def main() -> None:

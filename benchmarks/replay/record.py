@@ -11,7 +11,7 @@ import msgspec
 from paceline.bench.workload import read_workload
 from paceline.pair.recording import Recorder, jobs_for
 from paceline.settings import CacheSettings, WorkerSettings, flags
-from paceline.settings.worker_config import worker_config
+from paceline.settings.build_worker_config import worker_config
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
-"""Prints a ranking for `paceline pair`, and takes its winner for `-md auto`."""
+"""`paceline pair`: prints the ranking of draft models, and the command line for the best."""
 
-import logging
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,14 +14,9 @@ from rich.text import Text
 from common.errors import SetupError
 from paceline.bench.workload import read_workload
 from paceline.pair import candidates
-from paceline.pair.ranking import LOOKUP, Ranking, Sample, Trial, why_none, winner
+from paceline.pair.ranking import LOOKUP, Ranking, Sample, Trial, winner
 from paceline.settings import PairSettings, WorkerSettings
-from paceline.settings.worker_config import worker_config
-from worker.config import WorkerConfig
-
-_REPLY_TOKENS = 128
-
-log = logging.getLogger(__name__)
+from paceline.settings.build_worker_config import worker_config
 
 
 def run_pair(
@@ -51,35 +45,6 @@ def run_pair(
         Console().print(_table(trials))
         problems = (f"{trial.name}: {trial.problem}\n" for trial in trials if trial.problem)
         print(f"{''.join(problems)}Take {best.name}: {reason}.\n\n  {line}\n")
-
-
-def with_best_draft(
-    config: WorkerConfig,
-    workers: Sequence[WorkerSettings],
-    cache: Path,
-    *,
-    may_measure: bool = True,
-) -> WorkerConfig:
-    """Under `-md auto`, adds the best draft model that fits in all these workers, if any pays."""
-    if workers[0].draft_reference != "auto" or config.drafting is None:
-        return config
-    ranking = Ranking(
-        config, candidates.found(config.target.path, cache, workers[0].fetching), workers
-    )
-    sample = Sample(read_workload(None), _REPLY_TOKENS, 0.0) if may_measure else None
-    try:
-        if not ranking.drafts:
-            name, reason = LOOKUP, why_none(ranking.refused)
-        elif trials := ranking.recall(cache / "pairs", sample):
-            best, reason = winner(trials)
-            name = best.name
-        else:
-            name = max(ranking.sizes, key=ranking.sizes.__getitem__)
-            reason = "nothing has been measured yet, and it is the largest that might win"
-    except SetupError as error:
-        name, reason = LOOKUP, str(error)
-    log.info("-md auto takes %s: %s", name, reason)
-    return replace(config, draft=ranking.drafts.get(name))
 
 
 def _table(trials: Sequence[Trial]) -> Table:

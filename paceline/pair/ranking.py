@@ -17,11 +17,11 @@ import msgspec
 
 from common.errors import SetupError
 from paceline.bench.workload import Fields
+from paceline.memory_report import planner_for
 from paceline.pair.candidates import Candidate
 from paceline.pair.recording import Recorder, jobs_for
-from paceline.plan import planner_for
 from paceline.settings import WorkerSettings
-from paceline.settings.worker_config import draft_config
+from paceline.settings.build_worker_config import draft_config
 from worker.backend.llama.model import setup_of
 from worker.config import ModelConfig, WorkerConfig
 from worker.costs import store

@@ -14,7 +14,7 @@ from typing import Any
 
 from common.errors import SetupError
 from paceline.settings.flags import Flag
-from paceline.settings.foreign_flags import NEEDLESS, lacking
+from paceline.settings.llama_server_flags import NEEDLESS, lacking
 from paceline.settings.precedence import merged
 
 VERSION = 1

@@ -3,13 +3,13 @@
 import argparse
 
 from paceline.settings import WorkerSettings, flags
-from paceline.settings.foreign_flags import respelt
+from paceline.settings.llama_server_flags import normalize_spellings
 
 
 def parse(line):
     parser = argparse.ArgumentParser()
     flags.add_flags(parser, WorkerSettings)
-    return parser.parse_args(respelt(line.split()))
+    return parser.parse_args(normalize_spellings(line.split()))
 
 
 def settings(line="", **environment):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from common.errors import SetupError
-from paceline.bench import run
+from paceline.bench import command
 from paceline.bench.client import Sample
 from paceline.bench.figures import Round, paired_ratio, summarize
 from paceline.bench.workload import read_workload
@@ -53,9 +53,11 @@ def test_servers_take_turns_in_rotating_order(monkeypatch, capsys):
             turns.append(f"{self.name}{body['seed']}")
             return Sample(0.0, 2.0, [1.0], tokens=5)
 
-    monkeypatch.setattr(run, "Server", Recorder)
+    monkeypatch.setattr(command, "Server", Recorder)
     none_given = argparse.Namespace(**dict.fromkeys(flags.flags_of(BenchSettings)))
-    run.run_bench(list("abc"), flags.resolve(BenchSettings, none_given, {"PACELINE_REQUESTS": "3"}))
+    command.run_bench(
+        list("abc"), flags.resolve(BenchSettings, none_given, {"PACELINE_REQUESTS": "3"})
+    )
     assert " ".join(turns[3:]) == "a0 b0 c0 b1 c1 a1 c2 a2 b2"
     assert "1.00 to 1.00" in capsys.readouterr().out
 

@@ -14,10 +14,10 @@ from paceline.models.cache import ModelCache
 from paceline.models.pull import Fetching
 from paceline.models.reference import parse_reference
 from paceline.pair import candidates
-from paceline.pair.command import with_best_draft
+from paceline.pair.auto_draft import with_best_draft
 from paceline.pair.ranking import LOOKUP, Trial, winner
 from paceline.pair.stopwatch import Stopwatch
-from paceline.settings.worker_config import worker_config
+from paceline.settings.build_worker_config import worker_config
 from tests.conftest import SMALL
 from tests.support.architectures import write_gguf
 from tests.support.processes import Server, run_paceline
@@ -141,7 +141,7 @@ def test_auto_takes_a_draft_that_pays_and_remembers_it_while_it_fits(auto, caplo
     assert "me-twin" in str(draft.path)
     assert re.search(r"-md auto takes me/twin:F32: it should decode \d+\.\d\dx", caplog.text)
     assert auto(None, None) == draft
-    monkeypatch.setattr("paceline.plan.free_memory", lambda: {"CPU": 2**30})
+    monkeypatch.setattr("paceline.memory_report.free_memory", lambda: {"CPU": 2**30})
     assert auto(None, None, workers=2) == draft
     assert auto(None, None, workers=3) is None
     assert "me/twin:F32: it does not fit in the free memory" in caplog.text

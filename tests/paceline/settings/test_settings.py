@@ -16,8 +16,8 @@ from paceline.settings import (
     WorkerSettings,
     flags,
 )
-from paceline.settings.foreign_flags import NEEDLESS, lacking
-from paceline.settings.worker_config import worker_config
+from paceline.settings.build_worker_config import worker_config
+from paceline.settings.llama_server_flags import NEEDLESS, lacking
 from tests.support.processes import ROOT
 from tests.support.settings import parse, settings
 
@@ -83,7 +83,8 @@ def test_a_password_joins_any_redis_url(url):
 def config(monkeypatch, tiny_model, tmp_path):
     pulled = []
     monkeypatch.setattr(
-        "paceline.settings.worker_config.pull", lambda ref, *_: pulled.append(ref) or tiny_model
+        "paceline.settings.build_worker_config.pull",
+        lambda ref, *_: pulled.append(ref) or tiny_model,
     )
     return lambda line: (worker_config(settings(line), tmp_path), pulled)
 

@@ -14,7 +14,7 @@ from worker.backend.llama import devices
 
 def test_threads_follow_the_affinity():
     core = min(os.sched_getaffinity(0))
-    code = "from paceline.cores import usable_cores; print(usable_cores())"
+    code = "from common.host.cores import usable_cores; print(usable_cores())"
     pinned = subprocess.check_output(
         [sys.executable, "-c", code], preexec_fn=lambda: os.sched_setaffinity(0, [core])
     )

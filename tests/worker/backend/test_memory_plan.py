@@ -12,7 +12,7 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from paceline.plan import make_plan
+from paceline.memory_report import make_plan
 from tests.support.architectures import KINDS, write_gguf
 from tests.support.checkpoints import model_config
 from tests.support.processes import run_paceline
@@ -109,7 +109,7 @@ def test_the_host_holds_every_worker_and_a_gpu_only_its_own(monkeypatch):
     kv = np.zeros(5, np.int64)
     kv[KV] = 100 * MIB
     sizer = SimpleNamespace(of=lambda _: {"CPU": kv, "G0": kv}, trained_length=lambda _: 512)
-    monkeypatch.setattr("paceline.plan.Footprints", lambda: sizer)
+    monkeypatch.setattr("paceline.memory_report.Footprints", lambda: sizer)
     sizer.close = lambda: None
     workers = [settings(f"-dev {gpu}") for gpu in ("G0", "G1", "G0")]
     config = worker_config(model_config(Path("a")), model_config(Path("b")))

@@ -10,7 +10,7 @@ import pytest
 from common.errors import SetupError
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
-from paceline.settings.worker_config import worker_config
+from paceline.settings.build_worker_config import worker_config
 from tests.support.checkpoints import forward, write_checkpoint
 from tests.support.settings import settings
 from tests.support.shards import split_gguf

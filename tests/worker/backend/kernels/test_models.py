@@ -104,8 +104,8 @@ def test_workers_share_mapped_weights_where_repacked_ones_would_not_fit(small_mo
 def test_up_tells_all_its_workers_when_repacked_weights_would_not_fit(small_model, cleanup):
     """Each worker would find room for itself alone."""
     script = (
-        "import paceline.plan, paceline.cli;"
-        "paceline.plan.available_bytes = lambda: 1000 * 2**20; paceline.cli.main()"
+        "import paceline.memory_report, paceline.cli;"
+        "paceline.memory_report.available_bytes = lambda: 1000 * 2**20; paceline.cli.main()"
     )
     flags = "-m", small_model, "-c", 512, "--speculate", "off", "--workers", 2
     server = Server("up", *flags, program=[sys.executable, "-c", script])

@@ -12,7 +12,7 @@ NEEDLESS = (
 )
 
 
-def respelt(words: list[str]) -> list[str]:
+def normalize_spellings(words: list[str]) -> list[str]:
     """llama-server also takes `--top_k`, and its older releases `--lora-scaled FILE SCALE`."""
     result: list[str] = []
     for word in words:
@@ -26,5 +26,5 @@ def respelt(words: list[str]) -> list[str]:
 
 def lacking() -> dict[str, str]:
     """The nearest alternative, by flag."""
-    groups = tomllib.loads((resources.files(__package__) / "lacking_flags.toml").read_text())
+    groups = tomllib.loads((resources.files(__package__) / "unsupported_flags.toml").read_text())
     return {flag: each["instead"] for each in groups["lacking"] for flag in each["flags"].split()}

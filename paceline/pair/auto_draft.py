@@ -1,0 +1,46 @@
+"""`-md auto`: picks the draft model at start-up, from a cached or a new ranking."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from common.errors import SetupError
+from paceline.bench.workload import read_workload
+from paceline.pair import candidates
+from paceline.pair.ranking import LOOKUP, Ranking, Sample, why_none, winner
+from paceline.settings import WorkerSettings
+from worker.config import WorkerConfig
+
+_REPLY_TOKENS = 128
+
+log = logging.getLogger(__name__)
+
+
+def with_best_draft(
+    config: WorkerConfig,
+    workers: Sequence[WorkerSettings],
+    cache: Path,
+    *,
+    may_measure: bool = True,
+) -> WorkerConfig:
+    """Under `-md auto`, adds the best draft model that fits in all these workers, if any pays."""
+    if workers[0].draft_reference != "auto" or config.drafting is None:
+        return config
+    ranking = Ranking(
+        config, candidates.found(config.target.path, cache, workers[0].fetching), workers
+    )
+    sample = Sample(read_workload(None), _REPLY_TOKENS, 0.0) if may_measure else None
+    try:
+        if not ranking.drafts:
+            name, reason = LOOKUP, why_none(ranking.refused)
+        elif trials := ranking.recall(cache / "pairs", sample):
+            best, reason = winner(trials)
+            name = best.name
+        else:
+            name = max(ranking.sizes, key=ranking.sizes.__getitem__)
+            reason = "nothing has been measured yet, and it is the largest that might win"
+    except SetupError as error:
+        name, reason = LOOKUP, str(error)
+    log.info("-md auto takes %s: %s", name, reason)
+    return replace(config, draft=ranking.drafts.get(name))
