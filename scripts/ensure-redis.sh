@@ -4,7 +4,9 @@ set -u
 venv=$(cd "$1" && pwd)
 . "$(dirname "$0")/packages.sh"
 
-found() { "$venv/bin/python" -c 'import paceline.redis_server as r; r.find_redis_server()' 2>/dev/null; }
+found() {
+    "$venv/bin/python" -c 'import paceline.up.redis_server as r; r.find_redis_server()' 2>/dev/null
+}
 
 # Debian's redis-server package would start a service. redis-tools holds the same program, which
 # acts as a server when it is called by that name.
