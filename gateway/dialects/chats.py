@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from gateway.dialects.fields import invalid, required, unsupported_type
-from gateway.generation.request import Format, TemplateMessage, Tool, Tools
+from gateway.request import Format, TemplateMessage, Tool, Tools
 
 ROLES = {"developer": "system", **{r: r for r in ("system", "user", "assistant", "tool")}}
 

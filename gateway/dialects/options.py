@@ -12,14 +12,7 @@ from common.broker.gateway_side import Priority
 from common.broker.scripts import LONGEST_GRACE_SECONDS
 from gateway.dialects.fields import Content, invalid, text_of
 from gateway.generation.reply import View
-from gateway.generation.request import (
-    MOST_CHOICES,
-    REQUEST_ID,
-    Format,
-    GenerationRequest,
-    Prediction,
-    Prompt,
-)
+from gateway.request import MOST_CHOICES, REQUEST_ID, Format, GenerationRequest, Prediction, Prompt
 
 _MOST_STOPS = 64
 _LONGEST_STOP = 1024

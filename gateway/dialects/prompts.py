@@ -1,7 +1,7 @@
 """A completion's `prompt`, in each of its forms."""
 
 from gateway.dialects.fields import invalid
-from gateway.generation.request import MOST_CHOICES, MixedPrompt, Prompt, RawPrompt
+from gateway.request import MOST_CHOICES, MixedPrompt, Prompt, RawPrompt
 
 Prompts = str | list[str | int | list[str | int]]
 

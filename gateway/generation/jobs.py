@@ -11,10 +11,10 @@ from common.protocol.messages import Job
 from gateway.auth.keys import Caller
 from gateway.config import GatewayConfig
 from gateway.generation.catalog import ServedModel
-from gateway.generation.request import ChatPrompt, GenerationRequest
 from gateway.output.syntax import Syntax
 from gateway.prompt.pool import EncoderPool
 from gateway.prompt.tasks import Answer, Prepare, Render, Task
+from gateway.request import ChatPrompt, GenerationRequest
 
 
 class Jobs(NamedTuple):

@@ -13,7 +13,7 @@ import msgspec
 from common.errors import RequestError
 from gateway.auth.keys import Caller
 from gateway.generation.reply import Reply
-from gateway.generation.request import ChatPrompt, Prompt, RawPrompt
+from gateway.request import ChatPrompt, Prompt, RawPrompt
 
 _LONGEST_PATH = 200
 

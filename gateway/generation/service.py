@@ -24,11 +24,11 @@ from gateway.generation.catalog import Catalog, ServedModel
 from gateway.generation.jobs import JobMaker
 from gateway.generation.relay import Mailbox, Mailboxes, Relay
 from gateway.generation.reply import Reply, View
-from gateway.generation.request import GenerationRequest, request_not_found
 from gateway.generation.request_log import log_reply
 from gateway.monitoring.metrics import GatewayMetrics
 from gateway.prompt.pool import EncoderPool
 from gateway.prompt.tasks import Answer, Prepare, Task
+from gateway.request import GenerationRequest, request_not_found
 
 _POLL_SECONDS = 0.2
 # However short the queue may be, a burst this large can be tokenized for free slots.

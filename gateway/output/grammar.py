@@ -14,10 +14,10 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from msgspec.structs import replace
 
 from common.errors import RequestError
-from gateway.generation.request import Format, Tool, Tools
 from gateway.output.parser import PARAMETER_END
 from gateway.output.schema import json_rule
 from gateway.output.syntax import CallStyle, Syntax
+from gateway.request import Format, Tool, Tools
 
 LARGEST_GRAMMAR = 2**20  # characters
 

@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from common.errors import RequestError
-from gateway.generation.request import ChatPrompt, Prediction
 from gateway.output.grammar import constrain
 from gateway.output.syntax import CallStyle, Syntax
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.tasks import Answer, Detokenize, Prepare, Render, Task, Tokenize
+from gateway.request import ChatPrompt, Prediction
 
 
 def answer_to(task: Task, encoder: PromptEncoder) -> Answer:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from common.errors import RequestError
 from common.protocol.card import ModelCard
-from gateway.generation.request import TemplateMessage
 from gateway.output.syntax import CallStyle, Syntax
 from gateway.prompt import tool_prompts
 from gateway.prompt.template import ChatTemplate
+from gateway.request import TemplateMessage
 
 _REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 

@@ -20,7 +20,10 @@ from common.errors import RequestError
 from common.model_file.gguf_header import PREPEND_SCHEME_KEY, GgufHeader
 from common.model_file.vocabulary import Vocabulary
 from common.protocol.card import ModelCard
-from gateway.generation.request import (
+from gateway.output.syntax import Syntax
+from gateway.prompt.chat import Chat, ChatFormat
+from gateway.prompt.infill import infill_tokens
+from gateway.request import (
     ChatPrompt,
     InfillPrompt,
     Prediction,
@@ -30,9 +33,6 @@ from gateway.generation.request import (
     no_such_token,
     too_long,
 )
-from gateway.output.syntax import Syntax
-from gateway.prompt.chat import Chat, ChatFormat
-from gateway.prompt.infill import infill_tokens
 
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
 _CHARACTERS_A_TOKEN = 16  # more than any ordinary text averages

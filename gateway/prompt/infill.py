@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from common.errors import RequestError
 from common.model_file.vocabulary import FimTokens
-from gateway.generation.request import InfillPrompt
+from gateway.request import InfillPrompt
 
 _SNIPPET = "\n\n--- snippet ---\n\n"
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from gateway.generation.request import ChatPrompt, Format, Prediction, Prompt, field_of
 from gateway.output.syntax import Syntax
+from gateway.request import ChatPrompt, Format, Prediction, Prompt, field_of
 
 
 class Prepare(msgspec.Struct, frozen=True, tag=True):

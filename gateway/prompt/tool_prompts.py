@@ -7,9 +7,9 @@ from itertools import pairwise
 from typing import Any
 
 from common.errors import RequestError
-from gateway.generation.request import TemplateMessage
 from gateway.output.syntax import CallStyle
 from gateway.prompt.template import ChatTemplate
+from gateway.request import TemplateMessage
 
 # How a template may write the probe's call. The first match counts.
 _SIGNS: dict[CallStyle, str] = {

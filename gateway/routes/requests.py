@@ -10,8 +10,8 @@ from gateway.auth.guard import caller_of
 from gateway.config import GatewayConfig
 from gateway.generation import streams
 from gateway.generation.reply import Reply
-from gateway.generation.request import REQUEST_ID, request_not_found
 from gateway.generation.service import Service
+from gateway.request import REQUEST_ID, request_not_found
 from gateway.web.http import EventStream, JsonResponse, Respond, WhileConnected
 from gateway.web.openapi import get, post
 

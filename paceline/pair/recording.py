@@ -12,8 +12,8 @@ from common.model_file.gguf_header import GgufHeader
 from common.protocol.card import ModelCard
 from common.protocol.messages import Job, Sampling, Tokens
 from gateway.dialects.openai.requests import parse_chat
-from gateway.generation.request import RawPrompt
 from gateway.prompt.encoder import PromptEncoder
+from gateway.request import RawPrompt
 from paceline.bench.workload import Fields
 from paceline.pair.stopwatch import Stopwatch
 from worker.backend.llama.model import LlamaModel

@@ -17,7 +17,7 @@ from gateway.dialects.fields import (
 )
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Stops, parsed, stops
 from gateway.generation.reply import View
-from gateway.generation.request import ChatPrompt, Format, TemplateMessage, Tools
+from gateway.request import ChatPrompt, Format, TemplateMessage, Tools
 
 _UNSUPPORTED = UNSUPPORTED | {"mcp_servers": ([],), "container": (), "n": (1,)}
 

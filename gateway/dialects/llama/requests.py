@@ -19,7 +19,7 @@ from gateway.dialects.options import (
 )
 from gateway.dialects.prompts import Prompts, prompts_of
 from gateway.generation.reply import View
-from gateway.generation.request import InfillPrompt, Prompt
+from gateway.request import InfillPrompt, Prompt
 
 _FieldPath = Annotated[str, Meta(max_length=64)]
 

@@ -17,9 +17,9 @@ from gateway.dialects.openai.requests import ChatBody, chat_prompt
 from gateway.dialects.options import ParsedRequest
 from gateway.dialects.serving import serve
 from gateway.generation.reply import Reply
-from gateway.generation.request import default_sampling
 from gateway.generation.service import Service
 from gateway.prompt.tasks import Answer, Describe, Detokenize, Render, Task, Tokenize
+from gateway.request import default_sampling
 from gateway.web.body import read_json_object
 from gateway.web.http import JsonResponse
 from gateway.web.openapi import get, post

@@ -10,13 +10,7 @@ from gateway.dialects.fields import Content, invalid, parse, refuse_unsupported,
 from gateway.dialects.options import UNSUPPORTED, Choices, Options, ParsedRequest, Rivals, parsed
 from gateway.dialects.prompts import Prompts, prompts_of
 from gateway.generation.reply import View
-from gateway.generation.request import (
-    ChatPrompt,
-    InfillPrompt,
-    Prompt,
-    RawPrompt,
-    TemplateMessage,
-)
+from gateway.request import ChatPrompt, InfillPrompt, Prompt, RawPrompt, TemplateMessage
 
 
 class StreamOptions(msgspec.Struct):

@@ -20,7 +20,7 @@ from gateway.dialects.fields import (
 )
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Rivals, parsed
 from gateway.generation.reply import View
-from gateway.generation.request import ChatPrompt, TemplateMessage
+from gateway.request import ChatPrompt, TemplateMessage
 
 _UNSUPPORTED = UNSUPPORTED | {"conversation": (), "prompt": (), "n": (1,)}
 _ECHOED = (

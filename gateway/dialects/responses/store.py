@@ -15,8 +15,8 @@ from gateway.auth.keys import Caller
 from gateway.dialects.fields import Json, convert, invalid
 from gateway.dialects.responses import replies
 from gateway.dialects.responses.requests import Item, ResponsesBody, messages_of
-from gateway.generation.request import REQUEST_ID, TemplateMessage, request_not_found
 from gateway.generation.service import Service
+from gateway.request import REQUEST_ID, TemplateMessage, request_not_found
 
 FORMAT = 1
 _MOST_REFERRED = 512  # responses, by one request

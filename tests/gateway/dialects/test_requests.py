@@ -10,7 +10,7 @@ from common.model_file.gguf_header import GgufHeader
 from common.protocol.card import ModelCard
 from common.protocol.messages import Job, encode
 from gateway.dialects.openai.requests import parse_chat, parse_completion
-from gateway.generation.request import MixedPrompt, RawPrompt
+from gateway.request import MixedPrompt, RawPrompt
 from tests.support.requests import user
 
 CARD = msgspec.structs.replace(ModelCard.of("m", GgufHeader({}), 100), vocabulary_size=50)

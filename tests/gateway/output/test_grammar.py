@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from common.errors import RequestError
-from gateway.generation.request import Format, Tool, Tools
 from gateway.output.grammar import constrain
 from gateway.output.syntax import Syntax
+from gateway.request import Format, Tool, Tools
 from tests.gateway.output.test_parser import THINK, parse
 from tests.support.scripted import BYTES, EOS
 from tests.support.tools import CLOCK, PARIS, STYLES, TWO_CALLS, WEATHER, hermes_call

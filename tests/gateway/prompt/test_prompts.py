@@ -15,11 +15,11 @@ from tokenizers import Tokenizer
 from common.errors import RequestError
 from common.model_file.gguf_header import GgufHeader
 from common.protocol.card import ModelCard
-from gateway.generation.request import ChatPrompt, Prediction, RawPrompt
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.pool import EncoderPool
 from gateway.prompt.tasks import Prepare
 from gateway.prompt.template import ChatTemplate
+from gateway.request import ChatPrompt, Prediction, RawPrompt
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from tests.support.checkpoints import TAGS, sentencepiece_model, write_checkpoint

@@ -10,9 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from common.protocol.messages import Failed, Logprob
-from gateway.generation.request import Format
 from gateway.output.grammar import constrain
 from gateway.output.syntax import Syntax
+from gateway.request import Format
 from tests.support.scripted import BYTES, SIZE, Rig, always_wrong, babble, flat_cost, job, says
 from tests.support.simulated_drafter import RemoteRig
 
