@@ -1,4 +1,4 @@
-"""The `paceline` command: parses its arguments, and turns a `SetupError` into one line."""
+"""The entry point: parses the arguments, runs a command, and prints a `SetupError` as one line."""
 
 import argparse
 import difflib
@@ -6,85 +6,24 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
 from importlib.metadata import version
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from common.errors import SetupError
-from paceline import commands
+from paceline.commands import COMMANDS, list_devices
 from paceline.logs import set_up_logging
-from paceline.settings import (
-    AccessSettings,
-    AdmissionSettings,
-    BenchSettings,
-    CacheSettings,
-    DeviceSettings,
-    DrafterSettings,
-    DrainSettings,
-    FetchSettings,
-    GatewaySettings,
-    LogSettings,
-    PairSettings,
-    RedisSettings,
-    StatusSettings,
-    UpSettings,
-    WorkerSettings,
-    flags,
-)
+from paceline.settings import flags
 from paceline.settings.config_file import read_config
-from paceline.settings.flags import Flag
-from paceline.settings.llama_server_flags import NEEDLESS, lacking, normalize_spellings
+from paceline.settings.llama_server_flags import ALWAYS_ON, alternatives, normalize_spellings
+from paceline.settings.model import DeviceSettings
 from paceline.settings.precedence import merged
+from paceline.settings.shared import LogSettings
 from paceline.up.supervisor import SETUP_ERROR_STATUS
 
 _PREFIX = "PACELINE_"
+_LIKE_LLAMA_SERVER = ("up", "plan", "pair", "worker", "gateway", "drafter")
 
 log = logging.getLogger(__name__)
-
-
-class _Command(NamedTuple):
-    summary: str
-    run: Callable[[argparse.Namespace], None]
-    settings: tuple[type, ...]
-
-    @property
-    def groups(self) -> tuple[type, ...]:
-        return (*self.settings, LogSettings)
-
-    @property
-    def flags(self) -> list[Flag]:
-        return [flag for group in self.groups for flag in flags.flags_of(group).values()]
-
-
-_GATEWAY = (GatewaySettings, AccessSettings, AdmissionSettings)
-_SERVING = (DrainSettings, RedisSettings)
-_UP = (WorkerSettings, UpSettings, *_GATEWAY, *_SERVING, CacheSettings)
-_LIKE_LLAMA_SERVER = ("up", "plan", "pair", "worker", "gateway", "drafter")
-COMMANDS = {
-    "up": _Command("run Redis, a gateway and workers on this machine", commands.up, _UP),
-    "plan": _Command("show the memory that `up` would take with these flags", commands.plan, _UP),
-    "gateway": _Command("run a gateway alone", commands.gateway, (*_GATEWAY, *_SERVING)),
-    "worker": _Command(
-        "run a worker alone", commands.worker, (WorkerSettings, *_SERVING, CacheSettings)
-    ),
-    "drafter": _Command(
-        "run a draft model for workers on other machines",
-        commands.drafter,
-        (DrafterSettings, RedisSettings, CacheSettings),
-    ),
-    "status": _Command("show the fleet", commands.status, (StatusSettings, RedisSettings)),
-    "pull": _Command(
-        "fetch a model and print its GGUF's path", commands.pull, (FetchSettings, CacheSettings)
-    ),
-    "models": _Command("list the cached models", commands.models, (CacheSettings,)),
-    "rm": _Command("remove cached models", commands.rm, (CacheSettings,)),
-    "pair": _Command(
-        "find the best draft model for a target",
-        commands.pair,
-        (WorkerSettings, PairSettings, CacheSettings),
-    ),
-    "bench": _Command("compare OpenAI-compatible servers", commands.bench, (BenchSettings,)),
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -92,8 +31,8 @@ class _Parser(argparse.ArgumentParser):
         raise SetupError(f"{message} (see `{self.prog} --help`)")
 
     def _get_option_tuples(self, option_string: str) -> list:  # type: ignore[type-arg]
-        """No guessing: argparse would read an unknown `-tb 4` as `-t b`, even without
-        `allow_abbrev`."""
+        """Turns off prefix matching, by which argparse reads an unknown `-tq 4` as `-t q`, even
+        without `allow_abbrev`."""
         return []
 
 
@@ -106,20 +45,20 @@ def _parser() -> _Parser:
         for settings in command.groups:
             flags.add_flags(subparser, settings)
         if name in _LIKE_LLAMA_SERVER:
-            subparser.add_argument(*NEEDLESS, action="store_true", help=argparse.SUPPRESS)
+            subparser.add_argument(*ALWAYS_ON, action="store_true", help=argparse.SUPPRESS)
         if any(issubclass(group, DeviceSettings) for group in command.groups):
             subparser.add_argument(
                 "--list-devices", action="store_true", help="print the GPUs, and exit"
             )
     subparsers.choices["status"].add_argument(
-        "url", metavar="URL", nargs="?", help="a gateway; else the one at --port, or --redis-url"
+        "url", metavar="URL", nargs="?", help="a gateway; by default --port or --redis-url is used"
     )
     subparsers.choices["pull"].add_argument(
         "reference", metavar="REF", help="in any form that `up -m` takes"
     )
     subparsers.choices["rm"].add_argument("references", metavar="REF", nargs="+")
     subparsers.choices["pair"].add_argument(
-        "candidates", metavar="CANDIDATE", nargs="*", help="else cached models, and known drafts"
+        "candidates", metavar="CANDIDATE", nargs="*", help="by default known and cached drafts"
     )
     subparsers.choices["bench"].add_argument(
         "urls", metavar="[NAME=]URL", nargs="+", help="each is compared with those before it"
@@ -130,16 +69,16 @@ def _parser() -> _Parser:
 def _parse(argv: list[str]) -> argparse.Namespace:
     arguments, unknown = _parser().parse_known_args(normalize_spellings(argv))
     if arguments.command == "pair" and not any(word.startswith("-") for word in unknown):
-        arguments.candidates += unknown  # argparse takes only those that stand together
+        arguments.candidates += unknown  # argparse takes only the first run of positionals
     elif unknown:
         word = unknown[0].partition("=")[0]  # its value may be a secret
-        raise SetupError(_explain(arguments.command, word))
+        raise SetupError(_explain_unknown(arguments.command, word))
     return arguments
 
 
-def _explain(command: str, word: str) -> str:
-    if command in _LIKE_LLAMA_SERVER and word in lacking():
-        return f"{word} is a flag of llama-server that Paceline lacks: {lacking()[word]}"
+def _explain_unknown(command: str, word: str) -> str:
+    if command in _LIKE_LLAMA_SERVER and word in alternatives():
+        return f"{word} is a flag of llama-server that Paceline lacks: {alternatives()[word]}"
     spellings = {
         name: {s for f in each.flags for s in f.spellings} for name, each in COMMANDS.items()
     }
@@ -151,21 +90,21 @@ def _explain(command: str, word: str) -> str:
 
 
 def _apply_config(arguments: argparse.Namespace) -> None:
-    """The file's settings become variables, and so also reach children."""
-    filed = {}
-    if path := flags.resolve(LogSettings, arguments, os.environ).config:
+    """Exports the settings of --config as variables, so that they also reach child processes."""
+    from_file = {}
+    if path := flags.resolve(LogSettings, arguments).config:
         known = {name: command.flags for name, command in COMMANDS.items()}
-        filed = read_config(path, arguments.command, known)
+        from_file = read_config(path, arguments.command, known)
     groups = COMMANDS[arguments.command].groups
     given = merged(*(flags.given_as_variables(group, arguments) for group in groups))
     exported = {n: text for n, text in os.environ.items() if n.startswith(_PREFIX) and text}
-    result = merged(filed, exported, given)
-    for name in {*filed, *exported} - given.keys():
+    result = merged(from_file, exported, given)
+    for name in {*from_file, *exported} - given.keys():
         os.environ[name] = result.get(name, "")
 
 
 def _warn_of_misspelt_variables() -> None:
-    """No error, since Kubernetes sets such variables for a service that is named paceline."""
+    """Only warns, since Kubernetes sets PACELINE_* variables for a service of that name."""
     known = {flag.variable[len(_PREFIX) :] for each in COMMANDS.values() for flag in each.flags}
     for name in (each[len(_PREFIX) :] for each in os.environ if each.startswith(_PREFIX)):
         if name not in known and (near := difflib.get_close_matches(name, known, 1, 0.8)):
@@ -183,11 +122,11 @@ def main() -> None:
     try:
         arguments = _parse(sys.argv[1:])
         _apply_config(arguments)
-        logs = flags.resolve(LogSettings, arguments, os.environ)
+        logs = flags.resolve(LogSettings, arguments)
         set_up_logging(arguments.command, logs)
         _warn_of_misspelt_variables()
         is_listing = getattr(arguments, "list_devices", None)
-        (commands.list_devices if is_listing else COMMANDS[arguments.command].run)(arguments)
+        (list_devices if is_listing else COMMANDS[arguments.command].run)(arguments)
     except SetupError as error:
         if logs and logs.log_format == "json":
             log.error("%s", error)

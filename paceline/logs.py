@@ -1,4 +1,4 @@
-"""How log lines look: text for a person, or one JSON object a line."""
+"""Sets up logging, as text or as one JSON object a line."""
 
 import json
 import logging
@@ -6,7 +6,7 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from paceline.settings import LogSettings
+from paceline.settings.shared import LogSettings
 
 
 def set_up_logging(command: str, settings: LogSettings) -> None:
@@ -52,7 +52,7 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
 
 
 def _quoted(value: Any) -> str:
-    """Whatever a client sent stays one value on one line, and sends a terminal no commands."""
+    """Quotes a value, so that a client's text cannot break the line or control a terminal."""
     if isinstance(value, str) and re.fullmatch(r"[\w./:-]+", value, re.ASCII):
         return value
     text = json.dumps(value, ensure_ascii=False)

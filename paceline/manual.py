@@ -3,24 +3,24 @@
 import inspect
 import textwrap
 
-from paceline.cli import COMMANDS
+from paceline.commands import COMMANDS
 from paceline.settings import flags
-from paceline.settings.llama_server_flags import NEEDLESS
+from paceline.settings.llama_server_flags import ALWAYS_ON
 
 _BAR = r"\|"
 _OPENING = """# Settings
 
 <!-- Change paceline/settings, and run `python -m paceline.manual > docs/settings.md`. -->
 
-A flag beats a variable, which beats the file, which beats the default. A flag's variable is named
-after its first long form: `--ctx-size` is `PACELINE_CTX_SIZE`. An empty variable counts as unset.
-`--list-devices`, which prints the GPUs' names and exits, is a flag alone.
+A flag overrides a variable, which overrides the file, which overrides the default. A flag's
+variable is named after its first long form: `--ctx-size` is `PACELINE_CTX_SIZE`. An empty variable
+counts as unset. `--list-devices`, which prints the GPUs' names and exits, is only a flag.
 
 `--config FILE` reads TOML, whose keys are the flags' names. Keys at the top are for every command
-that has the setting. Those in a command's table beat them, for that command. `up` also reads
+that has the setting. Those in a command's table override them for that command. `up` also reads
 `[gateway]` and `[worker]`, and `plan` and `pair` read what `up` does. Relative paths start from the
-working folder. `version` is that of the file's format, and may be left out. A key that is no
-setting is an error, and a `PACELINE_*` variable that looks misspelt gets a warning.
+working folder. `version` is that of the file's format, and may be left out. An unknown
+key is an error, and a `PACELINE_*` variable that looks misspelt gets a warning.
 
 ```toml
 version = 1
@@ -36,19 +36,19 @@ model = "ollama://qwen2.5-coder:0.5b"
 
 
 def manual() -> str:
-    users: dict[type, list[str]] = {}
+    commands_of: dict[type, list[str]] = {}
     for name, command in COMMANDS.items():
         for group in (part for each in command.groups for part in reversed(each.__mro__[:-1])):
-            users.setdefault(group, []).append(f"`{name}`")
-    needless = textwrap.fill(
-        ", ".join(f"`{flag}`" for flag in NEEDLESS), 99, break_on_hyphens=False
+            commands_of.setdefault(group, []).append(f"`{name}`")
+    ignored = textwrap.fill(
+        ", ".join(f"`{flag}`" for flag in ALWAYS_ON), 99, break_on_hyphens=False
     )
     closing = (
         "## llama-server's other flags\n\n"
-        f"These are taken and change nothing, since they are always so:\n{needless}.\n\n"
+        f"These are accepted and ignored, since Paceline always works that way:\n{ignored}.\n\n"
         "Any other is an error that names the nearest alternative. `LLAMA_ARG_*` is not read.\n"
     )
-    return "\n".join([_OPENING, *(_section(*each) for each in users.items()), closing])
+    return "\n".join([_OPENING, *(_section(*each) for each in commands_of.items()), closing])
 
 
 def _section(group: type, commands: list[str]) -> str:

@@ -1,4 +1,5 @@
-"""Shows the memory plan: for `paceline plan`, and when a worker starts."""
+"""Reports whether the models fit this host, for `paceline plan` and a worker's start-up log.
+The sizes and the remedies are computed in `worker.backend.memory_plan`."""
 
 import io
 import logging
@@ -13,7 +14,7 @@ from rich.table import Table
 
 from common.errors import SetupError
 from common.host.memory import available_bytes
-from paceline.settings import WorkerSettings
+from paceline.settings.worker import WorkerSettings
 from worker.backend.llama import devices, kernels
 from worker.backend.llama.footprint import COMPUTE, COPIED, KV, MAPPED, REPACKED, Footprints
 from worker.backend.memory_plan import MIB, MemoryPlanner, Plan
@@ -28,7 +29,7 @@ def free_memory() -> dict[str, int]:
 
 @contextmanager
 def planner_for(workers: Sequence[WorkerSettings]) -> Iterator[MemoryPlanner]:
-    """For the first of these workers, whose GPUs are the fewest and have the most workers."""
+    """Plans for the first worker, the tightest case: it has the fewest and most shared GPUs."""
     by_gpu = Counter(gpu for each in workers for gpu in each.devices or ())
     own = {gpu: by_gpu[gpu] for gpu in workers[0].devices or ()}
     with closing(Footprints()) as footprints:
@@ -41,8 +42,8 @@ def make_plan(config: WorkerConfig, workers: Sequence[WorkerSettings]) -> Plan:
 
 
 def planned(config: WorkerConfig, settings: WorkerSettings) -> WorkerConfig:
-    """Logs a worker's plan, and returns its configuration by that plan. Free memory is only an
-    estimate, so a worker tries whatever has a chance."""
+    """Logs a worker's memory plan, and returns the config adjusted to it. Free memory is only an
+    estimate, so this refuses only what exceeds the host's total memory and swap."""
     plan = make_plan(config, [settings])
     for line in describe(plan):
         log.info("%s", line)
@@ -82,6 +83,7 @@ def describe(plan: Plan) -> list[str]:
 
 
 def shortfall(plan: Plan) -> str:
+    """Says which devices lack memory, and which flags would make the models fit."""
     lacks = (f"{d} lacks {_mib(plan.needed[d] - plan.free[d])} MiB" for d in plan.overfull)
     advice = (
         f"it would with any one of: {', '.join(f'`{flags}`' for flags in plan.remedies)}"

@@ -22,14 +22,16 @@ from common.errors import SetupError
 from common.host.naming import is_on_this_host
 from common.protocol.metrics import PREFIX
 from gateway.monitoring.fleet_metrics import FleetCollector
-from paceline.settings import StatusSettings
-from paceline.settings.addresses import authorization, base_url
+from paceline.settings.clients import StatusSettings
+from paceline.settings.values import base_url
 
 _WATCH_SECONDS = 2.0
 _TIMEOUT_SECONDS = 10.0
 
 
 class Snapshot:
+    """The fleet's metrics at one moment."""
+
     def __init__(self, families: Iterable[Metric]) -> None:
         self._samples = defaultdict(list)
         for family in families:
@@ -45,8 +47,8 @@ class Snapshot:
             (sample.labels["name"], sample.labels["draft_model"])
             for sample in self._samples["drafter_requests"]
         )
-        # By drafter and model: why it is unused, or nothing if it is used.
-        self.fits = {
+        # By drafter and model. The reason is empty if the model uses the drafter.
+        self.unused_reasons = {
             (sample.labels["name"], sample.labels["model"]): sample.labels["reason"]
             for sample in self._samples["drafter_serves"]
         }
@@ -56,7 +58,7 @@ class Snapshot:
 
 
 def from_gateway(url: str, key: str | None) -> Snapshot:
-    url, headers = base_url(url), authorization(key)
+    url, headers = base_url(url), {"Authorization": f"Bearer {key}"} if key else {}
     try:
         response = httpx2.get(
             f"{url}/metrics/fleet", headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=False
@@ -89,8 +91,8 @@ def from_redis(url: str) -> Snapshot:
         raise SetupError(f"Redis failed: {error}") from None
 
 
-def show(look: Callable[[], Snapshot], settings: StatusSettings) -> None:
-    snapshot = look()
+def show(fetch: Callable[[], Snapshot], settings: StatusSettings) -> None:
+    snapshot = fetch()
     Console().print(_report(snapshot, None))
     if settings.require_local and not any(is_on_this_host(name) for _, name in snapshot.workers):
         raise SetupError("no worker of this host is serving")
@@ -99,15 +101,14 @@ def show(look: Callable[[], Snapshot], settings: StatusSettings) -> None:
         raise SetupError("no drafter of this host is running")
 
 
-def watch(look: Callable[[], Snapshot]) -> NoReturn:
-    """Redraws a terminal in place, and appends to anything else. It rides out an outage."""
+def watch(fetch: Callable[[], Snapshot]) -> NoReturn:
+    """Keeps printing the report, in place on a terminal. An outage is shown, and not fatal."""
     console, before = Console(), None
-    # Ctrl-C ends the process at once, so nothing would show a hidden cursor again.
     with Live(console=console, auto_refresh=False) as live:
-        console.show_cursor()
+        console.show_cursor()  # Ctrl-C exits at once, which would leave it hidden
         while True:
             try:
-                now = look()
+                now = fetch()
                 report, before = _report(now, before), now
             except SetupError as error:
                 report = Text(str(error))
@@ -122,12 +123,12 @@ def _report(now: Snapshot, before: Snapshot | None) -> RenderableType:
     parts: list[RenderableType] = []
     for model in now.models:
         parts.append(_heading(now, model))
-        rows = [_row(now, before, name) for served, name in now.workers if served == model]
+        rows = [_worker_row(now, before, name) for served, name in now.workers if served == model]
         parts += [_table(rows)] if rows else []
     parts = parts or [Text("No worker is serving a model.")]
     if now.drafters:
         parts.append(_table([_drafter_row(now, *drafter) for drafter in now.drafters]))
-    for (name, model), reason in sorted(now.fits.items()):
+    for (name, model), reason in sorted(now.unused_reasons.items()):
         parts += [Text(f"{name} is unused by {model}: {reason}")] if reason else []
     return Group(*parts)
 
@@ -145,13 +146,14 @@ def _drafter_row(now: Snapshot, drafter: str, draft_model: str) -> dict[str, str
     def total(name: str) -> float:
         return now.total(f"drafter_{name}", name=drafter)
 
-    served = [model for (name, model), reason in now.fits.items() if name == drafter and not reason]
+    reasons = now.unused_reasons.items()
+    served = [model for (name, model), reason in reasons if name == drafter and not reason]
     return {
         "drafter": drafter,
         "model": draft_model,
         "drafts for": ", ".join(sorted(served)) or "-",
         "busy": f"{total('requests'):.0f}/{total('slots'):.0f}",
-        "a guess": f"{1000 * total('step_seconds'):.1f} ms",
+        "draft step": f"{1000 * total('step_seconds'):.1f} ms",
         "to Redis": f"{1000 * total('redis_seconds'):.1f} ms",
     }
 
@@ -165,12 +167,12 @@ def _heading(now: Snapshot, model: str) -> Text:
     return Text.assemble((model, "bold"), f": {workers:.0f} worker{'s' * (workers != 1)}, {queue}")
 
 
-def _row(now: Snapshot, before: Snapshot | None, worker: str) -> dict[str, str]:
+def _worker_row(now: Snapshot, before: Snapshot | None, worker: str) -> dict[str, str]:
     def total(name: str, **labels: str) -> float:
         return now.total(name, worker=worker, **labels)
 
-    def ratio(above: str, below: str, form: str) -> str:
-        return form.format(total(above) / total(below)) if total(below) else "-"
+    def ratio(numerator: str, denominator: str, form: str) -> str:
+        return form.format(total(numerator) / total(denominator)) if total(denominator) else "-"
 
     tokens = total("generation_tokens_total")
     row = {

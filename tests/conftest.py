@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
-from paceline.settings import CacheSettings
+from paceline.settings.shared import CacheSettings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import RedisServer, find_program
 

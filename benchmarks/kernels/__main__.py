@@ -6,8 +6,10 @@ import benchmarks.kernels
 from benchmarks.kernels import loading, passes, products, quality
 from benchmarks.kernels.graph import own_kernels
 from common.host.cores import usable_cores
-from paceline.settings import CacheSettings, WorkerSettings, flags
+from paceline.settings import flags
 from paceline.settings.build_worker_config import worker_config
+from paceline.settings.shared import CacheSettings
+from paceline.settings.worker import WorkerSettings
 
 
 def main() -> None:

@@ -8,7 +8,8 @@ import uvloop
 from benchmarks.load import cases
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
-from paceline.settings import DEFAULT_DRAFT, CacheSettings
+from paceline.settings.shared import CacheSettings
+from paceline.settings.worker import DEFAULT_DRAFT
 
 _CASES = {
     "first-token": cases.first_token,

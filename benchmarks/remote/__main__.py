@@ -9,7 +9,7 @@ import time
 from benchmarks import remote
 from benchmarks.processes import PACELINE
 from benchmarks.remote.rig import Rig
-from paceline.settings import DEFAULT_DRAFT, DEFAULT_TARGET
+from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET
 from paceline.status import Snapshot
 
 _IDLE_SECONDS = 8

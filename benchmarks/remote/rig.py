@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.processes import PACELINE, running
 from benchmarks.remote.cable import Cable, namespace
-from paceline.settings import CacheSettings
+from paceline.settings.shared import CacheSettings
 from paceline.status import Snapshot
 from paceline.up.shared_redis import password_in
 

@@ -10,8 +10,10 @@ import msgspec
 
 from paceline.bench.workload import read_workload
 from paceline.pair.recording import Recorder, jobs_for
-from paceline.settings import CacheSettings, WorkerSettings, flags
+from paceline.settings import flags
 from paceline.settings.build_worker_config import worker_config
+from paceline.settings.shared import CacheSettings
+from paceline.settings.worker import WorkerSettings
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Streams one reply from a server and times it, all at the client, so any two servers compare."""
+"""Streams one reply from a server and times it at the client, which works for any server."""
 
 import json
 import time
@@ -9,13 +9,15 @@ from typing import Any
 import httpx2
 
 from common.errors import SetupError
-from paceline.settings.addresses import authorization, base_url
+from paceline.settings.values import base_url
 
 _TIMEOUT_SECONDS = 900
 
 
 @dataclass
 class Sample:
+    """The timing of one reply."""
+
     sent_at: float
     ended_at: float = 0.0
     arrivals: list[float] = field(default_factory=list)  # of each piece of text
@@ -46,7 +48,7 @@ class Server:
         try:
             self._http = httpx2.Client(
                 base_url=url,
-                headers=authorization(key),
+                headers={"Authorization": f"Bearer {key}"} if key else {},
                 timeout=_TIMEOUT_SECONDS,
                 # A server may close a connection that idles while the others have their turn.
                 limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),

@@ -1,5 +1,5 @@
-"""Runs a benchmark and prints it. The servers take turns in rotating order, a few prompts at a
-time, so that a drift in the machine's speed falls on all of them alike."""
+"""`paceline bench`: runs the benchmark and prints it. The servers take turns in rotating order,
+so that a drift in the machine's speed falls on all of them alike."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,7 @@ from tqdm import tqdm
 from paceline.bench.client import Server
 from paceline.bench.figures import Figures, Ratio, Round, summarize
 from paceline.bench.workload import Fields, read_workload
-from paceline.settings import BenchSettings
+from paceline.settings.clients import BenchSettings
 
 
 def run_bench(urls: list[str], settings: BenchSettings) -> None:
@@ -28,7 +28,7 @@ def run_bench(urls: list[str], settings: BenchSettings) -> None:
     for number, server in enumerate(servers):
         if any(server.name == other.name for other in servers[:number]):
             server.name += f" #{number + 1}"
-    for server in servers:  # what a first request costs is not the server's speed
+    for server in servers:  # a warm-up request, which is not counted
         greeting = {"messages": [{"role": "user", "content": "Hi"}]}
         server.time_reply(_body(greeting, 0, settings) | {"max_tokens": 4})
 
@@ -50,8 +50,8 @@ def run_bench(urls: list[str], settings: BenchSettings) -> None:
 
 
 def _body(fields: Fields, seed: int, settings: BenchSettings) -> dict[str, Any]:
-    """Sampling is spelled out, since servers' defaults differ. llama-server's prompt cache is
-    turned off, since what it holds depends on earlier runs."""
+    """Builds a request. Sampling is explicit, since servers' defaults differ, and the prompt
+    cache is off, since what it holds depends on earlier runs."""
     body = fields | {"max_tokens": settings.max_tokens, "seed": seed}
     body |= {"temperature": settings.temperature, "cache_prompt": False}
     return body | ({"top_k": 40, "top_p": 1.0, "min_p": 0.0} if settings.temperature else {})
@@ -70,7 +70,7 @@ def _milliseconds(*seconds: float) -> str:
 
 _Ratios = Callable[[Figures], dict[str, Ratio | None]]
 
-# Each of these is followed by its ratios.
+# Rows of the table that are followed by their ratios.
 _COMPARED: dict[str, tuple[Callable[[Figures], str], _Ratios]] = {
     "decode tokens/s": (lambda f: f"{f.decode_tps:.2f}", lambda f: f.decode_ratios),
     "total tokens/s": (lambda f: f"{f.total_tps:.2f}", lambda f: f.total_ratios),

@@ -1,4 +1,4 @@
-"""Turns timed replies into figures, and two servers' figures into a ratio with its spread."""
+"""Turns timed replies into figures, and two servers' figures into a ratio with an interval."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,12 +24,12 @@ class Round:
 
     @property
     def first_tokens(self) -> tuple[float, float]:
-        """The replies, and the seconds to their first tokens."""
+        """The number of replies, and the sum of their times to first token."""
         return len(self.samples), sum(sample.first_token_seconds for sample in self.samples)
 
     @property
     def total(self) -> tuple[float, float]:
-        """All tokens, and the wall time, prompts included."""
+        """All generated tokens, and the wall time, prefill included."""
         start = min(sample.sent_at for sample in self.samples)
         end = max(sample.ended_at for sample in self.samples)
         return sum(sample.tokens or 0 for sample in self.samples), end - start
@@ -38,7 +38,7 @@ class Round:
 @dataclass(frozen=True)
 class Ratio:
     value: float
-    low: float | None  # the 90% interval, if there are rounds enough for one
+    low: float | None  # the 90% interval, if there are enough rounds
     high: float | None
 
 
@@ -62,7 +62,7 @@ class Figures:
 
 
 def summarize(turns: Mapping[str, Sequence[Round]]) -> list[Figures]:
-    """Takes each server's rounds."""
+    """Returns each server's figures, with its ratios over the servers before it."""
     names = list(turns)
     return [
         _figures(name, turns[name], {other: turns[other] for other in names[:index]})

@@ -1,5 +1,5 @@
 """Reads a workload: JSON Lines, each an object with chat `messages` or a `prompt` for one turn,
-and perhaps a `response_format`."""
+and optionally a `response_format`."""
 
 import json
 from importlib import resources
@@ -8,7 +8,7 @@ from typing import Any
 
 from common.errors import SetupError
 
-Fields = dict[str, Any]  # of a request
+Fields = dict[str, Any]  # part of a chat request's body
 
 
 def read_workload(path: Path | None) -> list[Fields]:

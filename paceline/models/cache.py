@@ -1,4 +1,4 @@
-"""The model cache. An entry is a folder that counts only once its manifest is there.
+"""The model cache. An entry is a folder, and is complete once its manifest has been written.
 
 models/NAME-HASH/manifest.json   {"format": 1, "source": ..., "file": ...}
 models/NAME-HASH/model.gguf      or its shards; one from Hugging Face stays in the hub's cache
@@ -22,7 +22,7 @@ from common.errors import SetupError
 from common.model_file.shards import shards_of, size_of
 
 FORMAT = 1
-_SOURCE = "source"  # a file in a scratch folder
+_SOURCE = "source"  # the file in which a scratch folder records its source
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ class ModelCache:
         self._root = root.absolute() / "models"
 
     def get(self, source: str, make: Callable[[Path], Path], *, resumes: bool = False) -> Path:
-        """The GGUF of `source`. If it is not cached, `make` gets a scratch folder and returns a
-        finished file, in that folder or elsewhere. One process makes it; others wait. The folder
-        is empty, unless `make` `resumes` what an earlier one left."""
+        """Returns the GGUF of `source`. On a miss, `make` gets a scratch folder and returns a
+        finished file, in that folder or elsewhere. One process makes it while others wait. With
+        `resumes`, the folder keeps what an interrupted attempt left."""
         slug = re.sub(r"[^\w.]+", "-", source, flags=re.ASCII).strip("-")[-80:]
         entry = self._root / f"{slug}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:8]}"
         try:
@@ -61,18 +61,16 @@ class ModelCache:
             with suppress(OSError, ValueError, SetupError):
                 if folder.suffix == ".partial":
                     size = sum(file.stat().st_size for file in folder.iterdir())
-                    entries.append(
-                        Entry(os.fsdecode((folder / _SOURCE).read_bytes()), folder, None, size)
-                    )
+                    source = os.fsdecode((folder / _SOURCE).read_bytes())
+                    entries.append(Entry(source, folder, None, size))
                 elif path := _finished(folder):
-                    manifest = msgspec.json.decode(
-                        (folder / "manifest.json").read_bytes(), type=Manifest
-                    )
-                    entries.append(Entry(manifest.source, folder, path, size_of(path)))
+                    manifest = (folder / "manifest.json").read_bytes()
+                    source = msgspec.json.decode(manifest, type=Manifest).source
+                    entries.append(Entry(source, folder, path, size_of(path)))
         return entries
 
     def remove(self, entry: Entry) -> list[Path]:
-        """Returns its files in the hub's cache, unless another entry has them."""
+        """Removes an entry. Returns its files in the hub's cache that no other entry uses."""
         others = {each.path for each in self.entries() if each != entry}
         name = entry.folder.name.removesuffix(".partial")
         try:
@@ -132,7 +130,7 @@ def _make_once(entry: Path, source: str, make: Callable[[Path], Path], resumes: 
         lock.release()
 
 
-def _move_durably(source: Path, destination: Path) -> Path:
+def _move_durably(source: Path, destination: Path) -> None:
     with source.open("rb") as file:
         os.fsync(file.fileno())
-    return source.replace(destination)
+    source.replace(destination)

@@ -21,9 +21,9 @@ class Unauthorized(SetupError):
 
 class Client:
     def __init__(self, secrets: Mapping[str, str]) -> None:
-        """`secrets` are by HOST[:PORT]."""
+        """`secrets` maps HOST[:PORT] to a token or USER:PASSWORD."""
         self.authorizations = {host: authorization(secret) for host, secret in secrets.items()}
-        self._asked = httpx2.URL()
+        self._original_url = httpx2.URL()
         try:
             self._http = httpx2.Client(
                 follow_redirects=True,
@@ -39,22 +39,22 @@ class Client:
 
     @contextmanager
     def get(self, url: str, headers: Mapping[str, str]) -> Iterator[httpx2.Response]:
-        self._asked = httpx2.URL(url)
+        self._original_url = httpx2.URL(url)
         with self._http.stream("GET", url, headers=headers) as response:
             yield response
 
     def _authorize(self, request: httpx2.Request) -> None:
-        """Runs for every redirect too. None may lead credentials onto plain HTTP."""
+        """Sets the credentials of each request and redirect. No redirect takes them to HTTP."""
         host, is_secure = host_of(request.url), request.url.scheme == "https"
-        if self._asked.scheme == "https" and not is_secure:
+        if self._original_url.scheme == "https" and not is_secure:
             raise SetupError(f"refusing a redirect from HTTPS to plain HTTP at {host}")
         request.headers.pop("Authorization", None)
-        if host in self.authorizations and (is_secure or host == host_of(self._asked)):
+        if host in self.authorizations and (is_secure or host == host_of(self._original_url)):
             request.headers["Authorization"] = self.authorizations[host]
 
 
 def authorization(secret: str) -> str:
-    """Of a token, or of USER:PASSWORD."""
+    """The Authorization header for a token, or for USER:PASSWORD."""
     if ":" in secret:
         return f"Basic {base64.b64encode(secret.encode(errors='surrogateescape')).decode()}"
     return f"Bearer {secret}"
@@ -72,7 +72,7 @@ def is_loopback(host: str) -> bool:
 
 
 def refusal(response: httpx2.Response, what: str, owner: str | None = None) -> SetupError:
-    """The `owner` is the host that credentials are given for, if that is another."""
+    """The error for a failed response. `owner` is the host to give credentials for, if another."""
     host, status = host_of(response.url), response.status_code
     message = f"cannot fetch {what}: {host} answered {status}"
     if status in (401, 403):

@@ -141,15 +141,15 @@ class Checkpoint:
         return tensors
 
     def _in_llama_cpp_order(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
-        """A checkpoint's RoPE rotates element i of a head with element i + half; llama.cpp's
-        rotates neighbours. Interleaving the query and key rows makes the two agree."""
+        """Interleaves the rows of query and key weights. A checkpoint's RoPE rotates element i of
+        a head with element i + half, where llama.cpp's rotates neighbours."""
         if ".attn_q." not in name and ".attn_k." not in name:
             return values
         halves = values.reshape(-1, 2, self._head_size // 2, *values.shape[1:])
         return halves.swapaxes(1, 2).reshape(values.shape)
 
     def _llama3_frequency_divisors(self) -> NDArray[Any]:
-        """Llama 3 slows its long waves by `factor`, keeps the short ones, and blends between."""
+        """Llama 3's RoPE divides low frequencies by `factor`, keeps high ones and interpolates."""
         rope = self._rope
         exponents = np.arange(0, self._head_size, 2) / self._head_size
         wavelengths = 2 * math.pi * float(rope["rope_theta"]) ** exponents

@@ -1,6 +1,6 @@
 """Describes a checkpoint's tokenizer in GGUF terms: byte-level BPE, or SentencePiece BPE.
 
-llama.cpp has its own code for each way of splitting text, chosen by name. So a tokenizer is
+llama.cpp has its own code for each pre-tokenizer, chosen by name. So a tokenizer is
 converted only when its rules are exactly those behind one of the names.
 """
 
@@ -105,7 +105,7 @@ class Tokenizer:
         if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
             raise NotConvertibleError("its SentencePiece tokenizer normalizes text")
         for token, piece in enumerate(model.pieces):
-            self._define(token, piece.piece, TokenType(piece.type))  # GGUF took these numbers over
+            self._define(token, piece.piece, TokenType(piece.type))  # GGUF uses the same numbers
             self._scores[token] = piece.score
         self._adds_space: bool = normalizer.add_dummy_prefix
 
@@ -131,7 +131,7 @@ class Tokenizer:
             writer.add_chat_template(self._options["chat_template"])
 
     def _prepend_scheme(self) -> str:
-        """Where SentencePiece's leading space goes: "always" means after each marker too."""
+        """Where SentencePiece's leading space goes: "always" means after special tokens too."""
         for step in self._splitters():
             if step.get("type") == "Metaspace" and "prepend_scheme" in step:
                 return str(step["prepend_scheme"])
@@ -157,7 +157,7 @@ class Tokenizer:
         writer.add_add_bos_token(adds_bos)
 
     def _special(self, role: str) -> list[int]:
-        """The tokens in a role, the tokenizer's own choice first."""
+        """The ids for a role such as "eos", with the one from tokenizer_config.json first."""
         named = self._options.get(f"{role}_token")
         text = named.get("content") if isinstance(named, dict) else named
         tokens: list[Any] = [self._texts.index(text)] if text in self._texts else []

@@ -1,6 +1,6 @@
-"""Downloads a file over HTTP: with progress, from where it broke off, and checked.
+"""Downloads a file over HTTP, with a progress bar, retries, resuming and a digest check.
 
-Until it is whole, a file is NAME.part, and NAME.version tells which version that is a part of.
+An unfinished file is NAME.part, and NAME.version holds the ETag or date that it was fetched under.
 """
 
 import hashlib
@@ -19,26 +19,26 @@ from paceline.models.client import Client, refusal
 
 SHA256 = re.compile("[0-9a-f]{64}")
 
-_MOST_FRUITLESS_TRIES = 4
+_MOST_TRIES_WITHOUT_PROGRESS = 4
 _FIRST_PAUSE_SECONDS = 0.1
 _LOG_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
-_PASSING = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 log = logging.getLogger(__name__)
 
 
 def download(client: Client, url: str, path: Path, sha256: str | None = None) -> None:
-    """`path` appears only when it is whole, and matches the digest if one is known."""
+    """Downloads to `path`, which appears only once it is complete and matches any known digest."""
     if path.exists() and (sha256 is None or sha256 == _digest(path)):
-        return  # an earlier try got this far
-    transfer, fruitless, furthest = _Transfer(client, url, path, sha256), 0, 0
+        return  # an earlier attempt finished this file
+    transfer, stalls, furthest = _Transfer(client, url, path, sha256), 0, 0
     while problem := transfer.attempt():
-        fruitless = 0 if transfer.size > furthest else fruitless + 1
+        stalls = 0 if transfer.size > furthest else stalls + 1
         furthest = max(furthest, transfer.size)
-        if fruitless >= _MOST_FRUITLESS_TRIES:
+        if stalls >= _MOST_TRIES_WITHOUT_PROGRESS:
             raise SetupError(f"cannot fetch {path.name} from {urlsplit(url).hostname}: {problem}")
         log.info("%s; trying again", problem)
-        time.sleep(_FIRST_PAUSE_SECONDS * 3**fruitless)
+        time.sleep(_FIRST_PAUSE_SECONDS * 3**stalls)
     transfer.finish()
 
 
@@ -53,9 +53,9 @@ class _Transfer:
         return self._part.stat().st_size if self._part.exists() else 0
 
     def attempt(self) -> str | None:
-        """Returns what went wrong, if another attempt may do better."""
+        """Downloads the rest. Returns None on success, or the problem if a retry may help."""
         version = self._version.read_text() if self._version.exists() else ""
-        # With neither a version nor a digest, nothing would show that two parts are strangers.
+        # Without a version or a digest, a resume could join parts of different files unnoticed.
         start = self.size if version or self._sha256 else 0
         headers = {"Range": f"bytes={start}-"} if start else {}
         headers |= {"If-Range": version} if start and version else {}
@@ -77,13 +77,13 @@ class _Transfer:
         span = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("content-range", ""))
         is_same = not (start and version) or _version_of(response) in ("", version)
         if status == 416 and headers.get("content-range") == f"bytes */{start}" and is_same:
-            self._was_resumed = True  # and whole: an earlier process got as far as the check
+            self._was_resumed = True  # an earlier process had downloaded all of it
             self._sha256 = self._sha256 or _announced_digest(response)
             return None
         if status == 416 or (status == 206 and not (span and int(span[1]) == start and is_same)):
             self._discard()
             return "the server cannot go on from where the download broke off"
-        if status in _PASSING:
+        if status in _TRANSIENT_STATUSES:
             return f"the server answered {status}"
         if status not in (200, 206):
             raise refusal(response, self._path.name)
@@ -113,14 +113,14 @@ class _Transfer:
 
 
 def _version_of(response: httpx2.Response) -> str:
-    """`If-Range` takes no weak tag."""
+    """The validator for `If-Range`: a strong ETag, or else the date."""
     tag, date = (response.headers.get(name, "") for name in ("etag", "last-modified"))
     version: str = tag if tag.startswith('"') else date
     return version if version.isascii() else ""
 
 
 def _announced_digest(response: httpx2.Response) -> str | None:
-    """Hugging Face names a large file's digest in its redirect."""
+    """The SHA-256 that Hugging Face gives for a large file, in its redirect."""
     tags = (
         each.headers.get("x-linked-etag", "").strip('"') for each in (*response.history, response)
     )

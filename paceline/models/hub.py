@@ -30,7 +30,7 @@ _ADVICE = "; check the name, or if it is gated, accept its terms and give -hft o
 
 
 def remove_from_hub(paths: Sequence[Path]) -> None:
-    """The hub's library knows what else has a file's data."""
+    """Deletes files through the hub's library, which keeps blobs that other revisions share."""
     for repository in {p for path in paths for p in path.parents if p.name.startswith("models--")}:
         cache = scan_cache_dir(repository.parent)
         files = (
@@ -45,15 +45,15 @@ class HubRepository:
 
     def __init__(self, repository: str, token: str | None, scratch: Path) -> None:
         self._id, self._token, self._scratch = repository, token, scratch
-        with self._explained():
+        with self._as_setup_errors():
             info = HfApi(token=token).model_info(repository, timeout=30)
         self._revision = info.sha
         self.files = sorted(sibling.rfilename for sibling in info.siblings or [])
 
     def download(self, files: Sequence[str]) -> Path:
-        """Returns the first file. The others lie beside it as they do in the repository."""
+        """Downloads files, and returns the first one's path. They keep the repository's layout."""
         paths = []
-        with self._explained():
+        with self._as_setup_errors():
             for file in files:
                 if file.endswith((".gguf", ".safetensors")):
                     self._fetch_blob(file)
@@ -75,8 +75,8 @@ class HubRepository:
         return [] if quant else next(iter(models.values()), [])
 
     def _fetch_blob(self, file: str) -> None:
-        """Puts weights where the hub's library will find them. Its own download neither checks
-        their digest, nor goes on from where an earlier process stopped."""
+        """Downloads weights to where the hub's library will find them. Its own download neither
+        checks their digest nor resumes after an interrupted process."""
         url = hf_hub_url(self._id, file, revision=self._revision)
         metadata = get_hf_file_metadata(url, token=self._token, timeout=30)
         digest, folder = metadata.etag or "", f"models--{self._id.replace('/', '--')}"
@@ -85,9 +85,8 @@ class HubRepository:
         if needs_xet or not SHA256.fullmatch(digest) or blob.exists():
             return
         path = self._scratch / Path(file).name
-        with closing(
-            Client({host_of(httpx2.URL(url)): self._token} if self._token else {})
-        ) as client:
+        tokens = {host_of(httpx2.URL(url)): self._token} if self._token else {}
+        with closing(Client(tokens)) as client:
             download(client, url, path, digest)
         blob.parent.mkdir(parents=True, exist_ok=True)
         # A move to another disk is a copy, which must not be seen half done.
@@ -95,7 +94,7 @@ class HubRepository:
         moved.replace(blob)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_setup_errors(self) -> Iterator[None]:
         try:
             yield
         except HfHubHTTPError as error:

@@ -1,4 +1,4 @@
-"""`paceline models` and `paceline rm`."""
+"""`paceline models` and `paceline rm`: list and remove cached models."""
 
 from pathlib import Path
 
@@ -13,16 +13,16 @@ def show_models(cache_dir: Path) -> None:
     entries = ModelCache(cache_dir).entries()
     if not entries:
         return print(f"No model is cached in {cache_dir}.")
-    width = max(len(entry.source) for entry in entries)  # no folding: a name is for pasting
+    width = max(len(entry.source) for entry in entries)  # names are not wrapped, so they paste
     print(f"{'model':{width}} {'MiB':>8}  file")
     for entry in entries:
         file = entry.path or "(unfinished)"
-        print(_shown(f"{entry.source:{width}} {entry.size / 2**20:8,.0f}  {file}"))
+        print(_printable(f"{entry.source:{width}} {entry.size / 2**20:8,.0f}  {file}"))
     return None
 
 
 def remove_models(texts: list[str], cache_dir: Path) -> None:
-    """Each is a reference, or a name as the list shows it. None is removed unless all are found."""
+    """Removes models by reference or by listed name. None is removed unless all are found."""
     cache = ModelCache(cache_dir)
     entries = {entry.source: entry for entry in cache.entries()}
     sources = [text if text in entries else source_of(parse_reference(text)) for text in texts]
@@ -33,8 +33,8 @@ def remove_models(texts: list[str], cache_dir: Path) -> None:
             )
     for source in dict.fromkeys(filter(None, sources)):
         remove_from_hub(cache.remove(entries[source]))
-        print(f"Removed {_shown(source)}")
+        print(f"Removed {_printable(source)}")
 
 
-def _shown(text: str) -> str:
+def _printable(text: str) -> str:
     return text.encode(errors="replace").decode()

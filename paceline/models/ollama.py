@@ -12,7 +12,7 @@ from paceline.models.reference import Image
 from paceline.models.registry import Manifest, model_layers
 from paceline.settings.values import expand
 
-# That of a user, and that of the Linux service.
+# A user's store, and the Linux service's.
 _STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
 
 
@@ -32,7 +32,7 @@ def find_stored(image: Image) -> Path | None:
 
 
 def all_stored() -> Iterator[tuple[str, Path]]:
-    """Each model's reference and file."""
+    """Yields the reference and the file of each model in the stores."""
     for store in _stores():
         with suppress(OSError):
             for manifest in (store / "manifests").glob("*/*/*/*"):

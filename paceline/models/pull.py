@@ -2,9 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from urllib.parse import quote, urlsplit
@@ -22,31 +20,21 @@ from paceline.models.hub import HubRepository
 from paceline.models.ollama import find_stored
 from paceline.models.reference import Folder, GgufFile, Image, Reference, Repository, Url
 from paceline.models.registry import Registry
+from paceline.settings.model import FetchSettings
 from worker.backend.llama.quantize import QUANTS, quantize
 
 CONVERTED_QUANT = "Q8_0"
-_DESCRIPTION_FILES = (
+_METADATA_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "model.safetensors.index.json"),
 )
+_DEFAULTS = FetchSettings(hf_token=None, model_tokens=None, offline=False)
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Fetching:
-    """What a download may use."""
-
-    tokens: Mapping[str, str] = field(default_factory=dict, repr=False)  # by HOST[:PORT]
-    hf_token: str | None = field(default=None, repr=False)
-    is_offline: bool = False
-
-
-_FREELY = Fetching()
-
-
-def pull(reference: Reference, cache_dir: Path, fetching: Fetching = _FREELY) -> Path:
-    """The path of a whole GGUF file, or of its first shard. A cached model needs no network."""
+def pull(reference: Reference, cache_dir: Path, fetching: FetchSettings = _DEFAULTS) -> Path:
+    """Returns the path of the GGUF, or of its first shard. A cached model needs no network."""
     cache, source = ModelCache(cache_dir), source_of(reference) or ""
     match reference:
         case GgufFile(path):
@@ -61,7 +49,7 @@ def pull(reference: Reference, cache_dir: Path, fetching: Fetching = _FREELY) ->
 
 
 def source_of(reference: Reference) -> str | None:
-    """Its name in the cache, if it gets an entry there."""
+    """A reference's name in the cache, or None for a file that is used in place."""
     if isinstance(reference, Folder):
         return f"{reference.path}@{_fingerprint(reference.path)}:{_convertible(reference.quant)}"
     return None if isinstance(reference, GgufFile) else reference.source
@@ -74,13 +62,13 @@ def _checked(path: Path) -> Path:
     return shards[0]
 
 
-def _fetch(reference: Repository | Url | Image, fetching: Fetching, scratch: Path) -> Path:
-    if fetching.is_offline:
+def _fetch(reference: Repository | Url | Image, fetching: FetchSettings, scratch: Path) -> Path:
+    if fetching.offline:
         raise SetupError(f"{reference.source} is not cached, and --offline forbids fetching it")
     hub_token = fetching.hf_token or get_token()
     if isinstance(reference, Repository):
         return _from_hub(reference, hub_token, scratch)
-    secrets = dict(fetching.tokens)
+    secrets = dict(fetching.model_tokens or {})
     if hub_token and not reference.source.startswith("http:"):
         secrets.setdefault("huggingface.co", hub_token)
     with closing(Client(secrets)) as client:
@@ -126,8 +114,8 @@ def _from_hub(reference: Repository, token: str | None, scratch: Path) -> Path:
         raise SetupError(f"{reference.id} has neither a GGUF nor safetensors weights")
     quant = _convertible(reference.quant)
     # The small files tell whether the model can be converted, before gigabytes are fetched.
-    described = [file for file in _DESCRIPTION_FILES if file in repository.files]
-    folder = repository.download(described).parent
+    metadata = [file for file in _METADATA_FILES if file in repository.files]
+    folder = repository.download(metadata).parent
     checkpoint = Checkpoint(folder, reference.name)
     log.info("downloading the weights of %s", reference.id)
     repository.download(checkpoint.weight_files)
@@ -161,7 +149,7 @@ def _convertible(quant: str | None) -> str:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Changes when one of the folder's files does."""
-    files = [*folder.glob("*.safetensors"), *(folder / name for name in _DESCRIPTION_FILES)]
+    """A hash that changes when one of the folder's files does."""
+    files = [*folder.glob("*.safetensors"), *(folder / name for name in _METADATA_FILES)]
     facts = sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.exists())
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]

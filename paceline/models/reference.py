@@ -55,7 +55,7 @@ class Repository:
 
     @property
     def source(self) -> str:
-        """Its name in the cache, and in messages."""
+        """The model's name in the cache, and in messages."""
         return (
             f"hf://{self.id}/{self.file}" if self.file else f"{self.id}:{self.quant or 'default'}"
         )
@@ -105,7 +105,7 @@ Reference = GgufFile | Folder | Repository | Url | Image
 
 
 def parse_reference(text: str) -> Reference:
-    """What exists on disk comes first, so a path may hold a colon or look like a repository."""
+    """Parses a reference. A path that exists wins, even if it looks like a repository or quant."""
     if match := re.match(r"\s*([a-zA-Z][a-zA-Z0-9+]*)://", text):
         return _with_scheme(match[1].lower(), text[match.end() :].strip())
     try:
@@ -159,7 +159,7 @@ def _url(text: str) -> Url:
     if url.fragment and not digest:
         raise SetupError("a model's URL may end in #sha256= and 64 hexadecimal digits")
     secret, _, host = url.netloc.rpartition("@")
-    # The address of a file's page, as a browser shows it.
+    # A /blob/ URL, as copied from a browser, is the file's web page and not its content.
     path = url.path.replace("/blob/", "/resolve/", 1) if host == "huggingface.co" else url.path
     address = urlunsplit((url.scheme, host.lower(), path, url.query, ""))
     return Url(address, digest[1] if digest else None, unquote(secret) or None)

@@ -1,4 +1,4 @@
-"""Pulls a model from a registry of the OCI distribution protocol, which Ollama's is too."""
+"""Pulls a model from an OCI registry. Ollama's registry speaks the same protocol."""
 
 import base64
 import hashlib
@@ -40,7 +40,7 @@ class Layer(msgspec.Struct, rename="camel"):
 
     @property
     def title(self) -> str:
-        """A bare file name, whatever the registry says."""
+        """The layer's file name, without any folders that the registry put in it."""
         titles = ((self.annotations or {}).get(key, "") for key in _TITLES)
         return PurePosixPath(next(filter(None, titles), "")).name
 
@@ -78,7 +78,7 @@ def model_layers(manifest: Manifest, name: str) -> dict[str, Layer]:
 
 
 def _is_model(layer: Layer) -> bool:
-    # ORAS calls any file a tar by default, so only its name tells.
+    # ORAS gives every file a tar media type by default, so the file name is checked too.
     is_packed = "cncf.model" in layer.media_type and ".tar" in layer.media_type
     is_named = layer.title.lower().endswith(".gguf") and not is_packed
     is_gguf = is_named or layer.media_type == _OLLAMA_MODEL or "gguf" in layer.media_type
@@ -128,7 +128,7 @@ class Registry:
             ) from None
 
     def _log_in(self, refused: httpx2.Response) -> None:
-        """A registry takes credentials itself, or names the service that gives tokens for them."""
+        """Answers a 401, with the credentials or with a token from the service that it names."""
         if host_of(refused.url) != self._host:
             return
         scheme, _, rest = refused.headers.get("www-authenticate", "").partition(" ")
@@ -158,8 +158,8 @@ class Registry:
         if response.status_code != 200:
             raise refusal(response, self._image.source, self._image.host)
         with suppress(ValueError):
-            answer = msgspec.json.decode(data, type=_Token)
-            authorizations[self._host] = f"Bearer {answer.token or answer.access_token}"
+            grant = msgspec.json.decode(data, type=_Token)
+            authorizations[self._host] = f"Bearer {grant.token or grant.access_token}"
 
     def _document(self, url: str, headers: dict[str, str]) -> tuple[httpx2.Response, bytes]:
         data = b""
@@ -174,7 +174,7 @@ class Registry:
 
 
 def _docker_login(host: str) -> str | None:
-    """What `docker login` or `oras login` has stored, unless a credential helper holds it."""
+    """The credentials that `docker login` or `oras login` stored, unless a helper holds them."""
     path = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker") / "config.json"
     key = "https://index.docker.io/v1/" if host == DOCKER_HUB else host
     with suppress(OSError, ValueError, LookupError, TypeError):

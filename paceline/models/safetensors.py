@@ -1,4 +1,4 @@
-"""Maps the tensors of a safetensors file. The `safetensors` package needs PyTorch for bfloat16."""
+"""Memory-maps a safetensors file, since the `safetensors` package needs PyTorch for bfloat16."""
 
 import json
 import math

@@ -1,6 +1,6 @@
-"""`paceline pair` and `-md auto`: which draft model pays best for a target, on this machine.
+"""`paceline pair` and `-md auto`: finds the fastest draft model for a target, on this machine.
 
 `candidates` lists those worth trying. `recording` has the target answer some prompts once, and
-notes each candidate's guesses, while `stopwatch` times passes. `replay` runs the real engine over
-that on a simulated clock, so the expected speed-up is that of the planner that will serve.
+notes each candidate's draft tokens, while `stopwatch` times passes. `ranking` replays that through
+the real engine on a simulated clock, so the predicted speed-up is that of the real planner.
 """

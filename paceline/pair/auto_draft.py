@@ -8,8 +8,8 @@ from pathlib import Path
 from common.errors import SetupError
 from paceline.bench.workload import read_workload
 from paceline.pair import candidates
-from paceline.pair.ranking import LOOKUP, Ranking, Sample, why_none, winner
-from paceline.settings import WorkerSettings
+from paceline.pair.ranking import LOOKUP, Ranking, Workload, why_none, winner
+from paceline.settings.worker import WorkerSettings
 from worker.config import WorkerConfig
 
 _REPLY_TOKENS = 128
@@ -24,17 +24,15 @@ def with_best_draft(
     *,
     may_measure: bool = True,
 ) -> WorkerConfig:
-    """Under `-md auto`, adds the best draft model that fits in all these workers, if any pays."""
+    """Under `-md auto`, adds the best draft model that fits in all these workers, if any helps."""
     if workers[0].draft_reference != "auto" or config.drafting is None:
         return config
-    ranking = Ranking(
-        config, candidates.found(config.target.path, cache, workers[0].fetching), workers
-    )
-    sample = Sample(read_workload(None), _REPLY_TOKENS, 0.0) if may_measure else None
+    ranking = Ranking(config, candidates.found(config.target.path, cache, workers[0]), workers)
+    workload = Workload(read_workload(None), _REPLY_TOKENS, 0.0) if may_measure else None
     try:
         if not ranking.drafts:
-            name, reason = LOOKUP, why_none(ranking.refused)
-        elif trials := ranking.recall(cache / "pairs", sample):
+            name, reason = LOOKUP, why_none(ranking.rejected)
+        elif trials := ranking.cached(cache / "pairs", workload):
             best, reason = winner(trials)
             name = best.name
         else:

@@ -1,4 +1,4 @@
-"""The draft models to try for a target."""
+"""Lists the draft models to try for a target."""
 
 import re
 import tomllib
@@ -14,8 +14,9 @@ from common.model_file.gguf_header import GgufHeader
 from common.model_file.shards import size_of
 from paceline.models.cache import ModelCache
 from paceline.models.ollama import all_stored
-from paceline.models.pull import Fetching, pull
+from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
+from paceline.settings.model import FetchSettings
 from worker.speculation.pairing import vocabulary_difference
 
 _LARGEST_SHARE = 0.4  # of the target's size; a larger model costs about what it saves
@@ -28,7 +29,7 @@ class Candidate(NamedTuple):
     problem: str | None = None  # why it cannot draft
 
 
-class _Known(msgspec.Struct):
+class _KnownDraft(msgspec.Struct):
     reference: str
     mib: int
     families: list[str]
@@ -36,15 +37,16 @@ class _Known(msgspec.Struct):
 
 
 def given(
-    references: Sequence[str], target: Path, cache: Path, fetching: Fetching
+    references: Sequence[str], target: Path, cache: Path, fetching: FetchSettings
 ) -> list[Candidate]:
+    """Fetches the candidates that the user named."""
     header = GgufHeader.read(target)
     paths = {each: pull(parse_reference(each), cache, fetching) for each in references}
     return [_checked(reference, path, header) for reference, path in paths.items()]
 
 
-def found(target: Path, cache: Path, fetching: Fetching) -> list[Candidate]:
-    """The known drafts of the target's family, which are fetched, and fitting models at hand."""
+def found(target: Path, cache: Path, fetching: FetchSettings) -> list[Candidate]:
+    """Fetches the known drafts of the target's family, and adds compatible local models."""
     header, largest = GgufHeader.read(target), _LARGEST_SHARE * size_of(target)
     candidates = []
     for reference in known_for(header, largest):
@@ -52,7 +54,7 @@ def found(target: Path, cache: Path, fetching: Fetching) -> list[Candidate]:
             candidates += given([reference], target, cache, fetching)
         except SetupError as error:
             candidates.append(Candidate(reference, None, str(error)))
-    for reference, path in sorted(_at_hand(cache), key=lambda each: size_of(each[1])):
+    for reference, path in sorted(_local_models(cache), key=lambda each: size_of(each[1])):
         is_new = path not in (each.path for each in candidates)
         if is_new and size_of(path) <= largest and len(candidates) < _MOST_FOUND:
             checked = _checked(reference, path, header)
@@ -60,7 +62,7 @@ def found(target: Path, cache: Path, fetching: Fetching) -> list[Candidate]:
     return candidates
 
 
-def _at_hand(cache: Path) -> Iterator[tuple[str, Path]]:
+def _local_models(cache: Path) -> Iterator[tuple[str, Path]]:
     yield from all_stored()
     for entry in ModelCache(cache).entries():
         if entry.path:
@@ -73,7 +75,7 @@ def known_for(target: GgufHeader, largest_bytes: float) -> list[str]:
     families = {target.get("tokenizer.ggml.pre"), target.get("general.architecture")}
     return [
         known.reference
-        for known in msgspec.convert(table["draft"], list[_Known])
+        for known in msgspec.convert(table["draft"], list[_KnownDraft])
         if families.intersection(known.families)
         and re.search(known.name, target.get("general.name", ""), re.IGNORECASE)
         and known.mib * 2**20 <= largest_bytes

@@ -1,9 +1,9 @@
 """`paceline pair`: prints the ranking of draft models, and the command line for the best."""
 
 import shlex
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import msgspec
 from rich import box
@@ -14,30 +14,29 @@ from rich.text import Text
 from common.errors import SetupError
 from paceline.bench.workload import read_workload
 from paceline.pair import candidates
-from paceline.pair.ranking import LOOKUP, Ranking, Sample, Trial, winner
-from paceline.settings import PairSettings, WorkerSettings
+from paceline.pair.ranking import LOOKUP, Ranking, Trial, Workload, winner
 from paceline.settings.build_worker_config import worker_config
+from paceline.settings.clients import PairSettings
+from paceline.settings.flags import given_as_words, resolve
+from paceline.settings.shared import CacheSettings, LogSettings
+from paceline.settings.worker import WorkerSettings
 
 
-def run_pair(
-    references: list[str],
-    settings: WorkerSettings,
-    own: PairSettings,
-    cache: Path,
-    words: list[str],
-) -> None:
-    """`words` are the flags to repeat in the winner's command line."""
-    sample = Sample(read_workload(own.workload)[: own.requests], own.max_tokens, own.temperature)
+def run_pair(arguments: Namespace) -> None:
+    if arguments.draft_model or arguments.draft_repository:
+        raise SetupError("pair takes candidates with no flag: paceline pair -m TARGET DRAFT...")
+    settings, own = resolve(WorkerSettings, arguments), resolve(PairSettings, arguments)
+    cache, references = resolve(CacheSettings, arguments).cache, arguments.candidates
+    prompts = read_workload(own.workload)[: own.requests]
     config = worker_config(replace(settings, draft_model="none", draft_repository=None), cache)
     if config.drafting is None:
         raise SetupError("with speculation off, there is nothing to compare")
-    where = config.target.path, cache, settings.fetching
+    where = config.target.path, cache, settings
     listed = candidates.given(references, *where) if references else candidates.found(*where)
-    trials = Ranking(config, listed, [settings]).measure(sample)
+    ranking = Ranking(config, listed, [settings])
+    trials = ranking.measure(Workload(prompts, own.max_tokens, own.temperature))
     best, reason = winner(trials)
-    line = shlex.join(
-        ["paceline", "up", *words, "-md", "none" if best.name == LOOKUP else best.name]
-    )
+    line = _up_command(arguments, "none" if best.name == LOOKUP else best.name)
     if own.json:
         result = {"trials": trials, "winner": best.name, "command": line}
         print(msgspec.json.format(msgspec.json.encode(result)).decode())
@@ -47,10 +46,18 @@ def run_pair(
         print(f"{''.join(problems)}Take {best.name}: {reason}.\n\n  {line}\n")
 
 
+def _up_command(arguments: Namespace, draft: str) -> str:
+    """The command line that serves this draft model with the flags that `pair` was given."""
+    groups = (WorkerSettings, CacheSettings, LogSettings)
+    words = [word for group in groups for word in given_as_words(group, arguments)]
+    words += ["--temp", arguments.temperature] if arguments.temperature else []
+    return shlex.join(["paceline", "up", *words, "-md", draft])
+
+
 def _table(trials: Sequence[Trial]) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column("drafter", overflow="fold")
-    for title in ("speed-up", "agrees", "a guess", "MiB"):
+    for title in ("speed-up", "agrees", "draft step", "MiB"):
         table.add_column(title, justify="right")
     for trial in (each for each in trials if each.speedup):
         table.add_row(

@@ -1,8 +1,8 @@
-"""Measures what each candidate would gain, and keeps the result for `-md auto`'s next start.
+"""Predicts each candidate's speed-up, and caches the result for `-md auto`'s next start.
 
     pairs/HASH.json   {"format": 1, "trials": [...]}
 
-Like the costs, these files are only a shortcut: one that cannot be read is measured again.
+A file that cannot be read is measured again.
 """
 
 import logging
@@ -20,8 +20,8 @@ from paceline.bench.workload import Fields
 from paceline.memory_report import planner_for
 from paceline.pair.candidates import Candidate
 from paceline.pair.recording import Recorder, jobs_for
-from paceline.settings import WorkerSettings
 from paceline.settings.build_worker_config import draft_config
+from paceline.settings.worker import WorkerSettings
 from worker.backend.llama.model import setup_of
 from worker.config import ModelConfig, WorkerConfig
 from worker.costs import store
@@ -32,20 +32,22 @@ FORMAT = 1
 LOOKUP = "lookup alone"
 
 _RECORDING_SECONDS, _LONGEST_WAIT_SECONDS = 100, 900
-_REPLAYS = 3  # each with other noise
-# Over lookup alone. A smaller gain is within the noise, and not worth a model's memory.
+_REPLAYS = 3  # each with its own seed for the timing noise
+# A draft model must beat lookup alone by this. Less is within the noise, and not worth its memory.
 _LEAST_GAIN = 1.05
 
 log = logging.getLogger(__name__)
 
 
-class Sample(NamedTuple):
+class Workload(NamedTuple):
     prompts: Sequence[Fields]
     max_tokens: int
     temperature: float
 
 
 class Trial(msgspec.Struct, frozen=True):
+    """One candidate's result. Its fields are those of `pair --json`."""
+
     name: str
     speedup: float = 0.0  # of decoding for one client, over no speculation
     agreement: float | None = None
@@ -60,7 +62,7 @@ class _Kept(msgspec.Struct):
 
 
 class Ranking:
-    """Only the candidates that fit in the free memory are ever loaded."""
+    """Ranks candidates. Those that do not fit in the free memory are rejected without loading."""
 
     def __init__(
         self,
@@ -70,38 +72,35 @@ class Ranking:
     ) -> None:
         self.drafts: dict[str, ModelConfig] = {}
         self.sizes: dict[str, int] = {}
-        self.refused: list[Trial] = []
+        self.rejected: list[Trial] = []
         with planner_for(workers) as planner:
             self._config = config = planner.fitted(replace(config, draft=None))
             for name, path, problem in candidates:
                 if path and not problem:
-                    paired = replace(
-                        config, draft=(draft := draft_config(workers[0], config.target, path))
-                    )
-                    if planner.fits(paired):
+                    draft = draft_config(workers[0], config.target, path)
+                    if planner.fits(paired := replace(config, draft=draft)):
                         self.drafts[name], self.sizes[name] = draft, planner.draft_bytes(paired)
                         continue
-                self.refused.append(
-                    Trial(name, problem=problem or "it does not fit in the free memory")
-                )
+                    problem = "it does not fit in the free memory"
+                self.rejected.append(Trial(name, problem=problem))
 
-    def measure(self, sample: Sample) -> list[Trial]:
-        return self._ranked(self._measure(sample))
+    def measure(self, workload: Workload) -> list[Trial]:
+        return self._ranked(self._measure(workload))
 
-    def recall(self, folder: Path, sample: Sample | None) -> list[Trial] | None:
-        """With a sample, what is not kept in the folder is measured."""
+    def cached(self, folder: Path, workload: Workload | None) -> list[Trial] | None:
+        """Returns the ranking cached in the folder. On a miss it measures, if given a workload."""
         models = map(setup_of, (self._config.target, *self.drafts.values()))
         setup = ascii((*models, *self.drafts, self._config.drafting))
         with store.turn_to_measure(folder, setup, _LONGEST_WAIT_SECONDS) as path:
-            kept = store.read(path, _Kept)
-            if not (kept and kept.format == FORMAT):
-                if sample is None:
+            stored = store.read(path, _Kept)
+            if not (stored and stored.format == FORMAT):
+                if workload is None:
                     return None
-                store.write(path, kept := _Kept(FORMAT, self._measure(sample)))
-        return self._ranked(kept.trials)
+                store.write(path, stored := _Kept(FORMAT, self._measure(workload)))
+        return self._ranked(stored.trials)
 
-    def _measure(self, sample: Sample) -> list[Trial]:
-        jobs, problems = jobs_for(self._config, *sample), {}
+    def _measure(self, workload: Workload) -> list[Trial]:
+        jobs, problems = jobs_for(self._config, *workload), {}
         log.info("measuring the target on %d prompts, for up to two minutes", len(jobs))
         with closing(Recorder(self._config, jobs, _RECORDING_SECONDS)) as recorder:
             for name, draft in self.drafts.items():
@@ -130,25 +129,24 @@ class Ranking:
 
     def _ranked(self, trials: list[Trial]) -> list[Trial]:
         sized = [msgspec.structs.replace(t, memory_bytes=self.sizes.get(t.name, 0)) for t in trials]
-        return sorted(sized + self.refused, key=lambda trial: -trial.speedup)
+        return sorted(sized + self.rejected, key=lambda trial: -trial.speedup)
 
 
 def winner(trials: Sequence[Trial]) -> tuple[Trial, str]:
-    """Of ranked trials, the one to take, and why."""
+    """Returns the trial to take from a ranked list, and the reason."""
     lookup = next(trial for trial in trials if trial.name == LOOKUP)
     best = next((t for t in trials if t is not lookup and not t.problem), None)
     alone = f"lookup alone should give {lookup.speedup:.2f}x"
     if best and best.speedup >= _LEAST_GAIN * lookup.speedup:
-        return (
-            best,
-            f"it should decode {best.speedup:.2f}x as fast as no speculation, where {alone}",
-        )
+        gain = f"it should decode {best.speedup:.2f}x as fast as no speculation"
+        return best, f"{gain}, where {alone}"
     if best:
         return lookup, f"{alone}, and the best draft model, {best.name}, {best.speedup:.2f}x"
     return lookup, why_none(trials)
 
 
 def why_none(trials: Sequence[Trial]) -> str:
+    """Explains why there is no draft model to take."""
     if problems := "; ".join(f"{t.name}: {t.problem}" for t in trials if t.problem):
         return f"no draft model can be used ({problems})"
     return "no smaller model with the target's vocabulary is cached or known"

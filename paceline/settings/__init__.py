@@ -1,34 +1,5 @@
-"""Every setting of every command. Where llama-server has the same one, the spelling is its own."""
+"""Every setting of every command, spelt as in llama-server where that has the same one.
 
-from paceline.settings.clients import BenchSettings, PairSettings, StatusSettings
-from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
-from paceline.settings.model import DeviceSettings, FetchSettings, TuningSettings
-from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
-from paceline.settings.worker import (
-    DEFAULT_DRAFT,
-    DEFAULT_TARGET,
-    DrafterSettings,
-    UpSettings,
-    WorkerSettings,
-)
-
-__all__ = [
-    "DEFAULT_DRAFT",
-    "DEFAULT_TARGET",
-    "AccessSettings",
-    "AdmissionSettings",
-    "BenchSettings",
-    "CacheSettings",
-    "DeviceSettings",
-    "DrafterSettings",
-    "DrainSettings",
-    "FetchSettings",
-    "GatewaySettings",
-    "LogSettings",
-    "PairSettings",
-    "RedisSettings",
-    "StatusSettings",
-    "TuningSettings",
-    "UpSettings",
-    "WorkerSettings",
-]
+A setting is a field of a dataclass in `worker`, `model`, `gateway`, `clients` or `shared`, whose
+docstring heads its section of docs/settings.md. `flags` derives the rest from that field.
+"""

@@ -1,31 +1,31 @@
-"""From a gateway's settings to its configuration."""
+"""Builds the `GatewayConfig` that a gateway runs with, from its settings."""
+
+from argparse import Namespace
 
 from common.errors import SetupError
 from common.protocol.messages import Sampling
 from gateway.config import Access, GatewayConfig, Limits
-from paceline.settings import AccessSettings, AdmissionSettings, GatewaySettings, values
-from paceline.settings.flags import flags_of
+from paceline.settings import values
+from paceline.settings.flags import flags_of, resolve
+from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
+from paceline.settings.shared import DrainSettings, RedisSettings
 
 _SAMPLING = [name for name in Sampling.__struct_fields__ if name in flags_of(GatewaySettings)]
 
 
-def gateway_config(
-    settings: GatewaySettings,
-    access: AccessSettings,
-    admission: AdmissionSettings,
-    redis_url: str,
-    drain_seconds: float,
-) -> GatewayConfig:
+def gateway_config(arguments: Namespace) -> GatewayConfig:
+    settings = resolve(GatewaySettings, arguments)
+    access, admission = resolve(AccessSettings, arguments), resolve(AdmissionSettings, arguments)
     given = {name: getattr(settings, name) for name in _SAMPLING}
     return GatewayConfig(
-        redis_url=redis_url,
+        redis_url=resolve(RedisSettings, arguments).url,
         keep_alive_seconds=settings.keep_alive,
         sampling_defaults={name: value for name, value in given.items() if value is not None},
         max_tokens=settings.max_tokens,
         template_variables=settings.template_variables or {},
         log_prompts=settings.log_prompts,
         access=Access(
-            api_keys=api_keys(access),
+            api_keys=_api_keys(access),
             keys_file=access.keys_file,
             metrics_key=access.metrics_key,
             shares_cache=access.share_cache,
@@ -37,14 +37,15 @@ def gateway_config(
             longest_wait=admission.max_wait or None,
             worker_patience=admission.worker_patience,
             redis_patience=admission.redis_patience,
-            drain=drain_seconds,
+            drain=resolve(DrainSettings, arguments).drain_timeout,
             retention=admission.retention,
             storing=admission.store_seconds,
         ),
     )
 
 
-def api_keys(access: AccessSettings) -> tuple[str, ...]:
+def _api_keys(access: AccessSettings) -> tuple[str, ...]:
+    """The keys of --api-key and --api-key-file together."""
     if not (path := access.api_key_file):
         return access.api_keys or ()
     try:
@@ -54,6 +55,6 @@ def api_keys(access: AccessSettings) -> tuple[str, ...]:
         raise SetupError(f"cannot read the keys in {path}: {error.strerror}") from None
     except ValueError:
         raise SetupError(f"each key in {path} must be ASCII with no spaces") from None
-    if not keys:  # which would leave the gateway open
+    if not keys:  # an empty file must not leave the gateway open
         raise SetupError(f"{path} holds no key")
     return (*(access.api_keys or ()), *keys)

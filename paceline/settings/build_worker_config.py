@@ -1,4 +1,4 @@
-"""From a worker's or drafter's settings to its configuration: fetches models, fills in the rest."""
+"""Builds the config that a worker or a drafter runs with, and fetches the models that it names."""
 
 import math
 import os
@@ -11,14 +11,8 @@ from common.model_file.gguf_header import GgufHeader
 from gateway.prompt.template import ChatTemplate
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
-from paceline.settings import (
-    DEFAULT_DRAFT,
-    DEFAULT_TARGET,
-    DeviceSettings,
-    DrafterSettings,
-    TuningSettings,
-    WorkerSettings,
-)
+from paceline.settings.model import DeviceSettings, TuningSettings
+from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSettings, WorkerSettings
 from worker.backend.llama import devices
 from worker.config import Caching, Drafting, ModelConfig, Placement, WorkerConfig
 from worker.draft_server.lanes import MOST_LANES
@@ -27,7 +21,8 @@ from worker.speculation.pairing import check_pair
 _UNQUANTIZED = ("f32", "f16", "bf16")
 _ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}  # llama.cpp's numbers
 _MOST_UNDO_STATES = 3
-_MOST_LANE_IDS = 128  # a sliding-window model needs two ids for each, of llama.cpp's 256
+# llama.cpp has 256 sequence ids, and a sliding-window model needs two for each sequence.
+_MOST_DRAFTER_SEQUENCES = 128
 _DRAFTER_OUTPUTS = 128
 
 _Overrides = tuple[tuple[str, str], ...]
@@ -43,13 +38,13 @@ def name_of(reference: str) -> str:
 
 
 def _as_text(name: str) -> str:
-    """A file's name need not be UTF-8, but JSON must."""
+    """Replaces invalid bytes, since a file name need not be UTF-8 and JSON must be."""
     return os.fsencode(name).decode(errors="replace")
 
 
 def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
-    """All that can be refused without a model is, before a download that may take minutes.
-    Under `-md auto` it has no draft yet."""
+    """Checks the settings, and only then fetches the models, which may take minutes.
+    Under `-md auto` the result has no draft model: `with_best_draft` adds it."""
     target_reference = parse_reference(settings.reference or DEFAULT_TARGET)
     draft_text = settings.draft_reference
     draft_source = parse_reference(draft_text) if draft_text and draft_text != "auto" else None
@@ -57,7 +52,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     _check(settings)
     chat_template = _chat_template(settings.chat_template_file)
 
-    path = pull(target_reference, cache, settings.fetching)
+    path = pull(target_reference, cache, settings)
     target = replace(
         _model_config(settings, path, settings.cells, settings.slots),
         max_outputs=settings.slots * (1 + (drafting.longest if drafting else 0)),
@@ -69,7 +64,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     )
     draft = None
     if draft_source and drafting:
-        draft = draft_config(settings, target, pull(draft_source, cache, settings.fetching))
+        draft = draft_config(settings, target, pull(draft_source, cache, settings))
         check_pair(GgufHeader.read(target.path), GgufHeader.read(draft.path))
     return WorkerConfig(
         model_name=model_name(settings),
@@ -84,12 +79,13 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
 
 def drafter_config(settings: DrafterSettings, cache: Path) -> ModelConfig:
     reference = parse_reference(settings.reference or DEFAULT_DRAFT)
-    _check_devices(settings)
-    rows = min(settings.batch_size, settings.micro_batch_size, settings.cells or 2**31)
-    sequences = max(min(settings.slots * MOST_LANES, _MOST_LANE_IDS, rows), settings.slots)
-    config = _model_config(
-        settings, pull(reference, cache, settings.fetching), settings.cells, sequences
+    _check_value_type("-ctv", settings.value_type, settings)
+    _check_devices(settings.devices, settings.overrides)
+    batch = min(settings.batch_size, settings.micro_batch_size, settings.cells or 2**31)
+    sequences = max(
+        min(settings.slots * MOST_LANES, _MOST_DRAFTER_SEQUENCES, batch), settings.slots
     )
+    config = _model_config(settings, pull(reference, cache, settings), settings.cells, sequences)
     return replace(config, max_outputs=_DRAFTER_OUTPUTS, keeps_texts=True)
 
 
@@ -122,7 +118,7 @@ def _model_config(settings: DeviceSettings, path: Path, cells: int, sequences: i
 
 
 def _overrides(given: _Overrides | None, all_experts: bool, layers: int) -> _Overrides:
-    """The first pattern that matches a tensor counts."""
+    """Joins -ot, -cmoe and -ncmoe. -ot comes first, since the first match of a tensor applies."""
     experts = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
     patterns = [experts] if all_experts else [rf"blk\.{layer}{experts}" for layer in range(layers)]
     return (*(given or ()), *((pattern, devices.HOST) for pattern in patterns))
@@ -199,7 +195,7 @@ def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> M
         value_type=settings.draft_value_type or settings.value_type,
         gpu_layers=settings.draft_gpu_layers,
         devices=settings.draft_devices if own_devices else settings.devices,
-        # The split's parts stand for the target's devices.
+        # -ts refers to the target's devices.
         tensor_split=None if own_devices else settings.tensor_split,
         placement=replace(
             target.placement, overrides=overrides, main_gpu=0 if own_devices else settings.main_gpu
@@ -214,21 +210,18 @@ def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> M
 def _check(settings: WorkerSettings) -> None:
     if 0 < settings.draft_cells < settings.slots:
         raise SetupError(f"-cd {settings.draft_cells} is under a cell for each of -np's slots")
-    _check_devices(settings)
+    _check_value_type("-ctv", settings.value_type, settings)
+    _check_devices(settings.devices, settings.overrides)
     _check_value_type("-ctvd", settings.draft_value_type, settings)
-    if settings.draft_devices:
-        devices.select(settings.draft_devices)
-    for _, device in settings.draft_overrides or ():
-        devices.buffer_type(device)
+    _check_devices(settings.draft_devices, settings.draft_overrides)
     for path, _ in _adapters(settings):
         GgufHeader.read(path)
 
 
-def _check_devices(settings: DeviceSettings) -> None:
-    _check_value_type("-ctv", settings.value_type, settings)
-    if settings.devices:
-        devices.select(settings.devices)
-    for _, device in settings.overrides or ():
+def _check_devices(names: tuple[str, ...] | None, overrides: _Overrides | None) -> None:
+    if names:
+        devices.select(names)
+    for _, device in overrides or ():
         devices.buffer_type(device)
 
 

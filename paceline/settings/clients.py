@@ -1,72 +1,74 @@
-"""The settings of commands that look at servers, or measure."""
+"""Declares the settings of `status`, `bench` and `pair`."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.settings import values
-from paceline.settings.flags import setting
-from paceline.settings.values import not_empty, number, size, switch
+from paceline.settings.flags import setting, switch
+from paceline.settings.values import not_empty, number, size
 
 
 @dataclass(frozen=True)
 class StatusSettings:
     """`status`."""
 
-    port: int = setting("--port", "PORT", values.port, "8080", "of a gateway on this machine")
+    port: int = setting(
+        "--port", "PORT", values.port, "the port of a gateway on this machine", default="8080"
+    )
     api_keys: tuple[str, ...] | None = setting(
-        "--api-key", "KEY", values.secrets, None, "to send to the gateway", is_secret=True
+        "--api-key", "KEY", values.secrets, "the key to send to the gateway", is_secret=True
     )
     metrics_key: str | None = setting(
         "--metrics-key",
         "KEY",
         values.secret,
-        None,
-        "to send instead, if it has one",
+        "the key to send instead, if the gateway has one for its metrics",
         is_secret=True,
     )
-    watch: bool = setting("--watch", None, switch, "false", "keep the table up to date")
-    require_local: bool = setting(
-        "--require-local",
-        None,
-        switch,
-        "false",
-        "fail unless a worker of this host is serving, as a health check",
+    watch: bool = switch("--watch", "keep the table up to date")
+    require_local: bool = switch(
+        "--require-local", "fail unless a worker of this host is serving, as a health check"
     )
-    require_local_drafter: bool = setting(
-        "--require-local-drafter", None, switch, "false", "the same for a drafter"
+    require_local_drafter: bool = switch(
+        "--require-local-drafter", "fail unless a drafter of this host is running"
     )
 
 
 @dataclass(frozen=True)
 class WorkloadSettings:
-    """What is measured."""
+    """The workload."""
 
     workload: Path | None = setting(
         "--workload",
         "FILE",
         values.path,
-        None,
-        "JSON Lines, each with `messages` or `prompt`; else a small built-in workload",
+        "JSON Lines, each with `messages` or `prompt`; by default a small built-in workload",
     )
-    max_tokens: int = setting("--max-tokens", "N", size, "128", "the longest reply")
-    # The first spelling keeps its variable apart from the gateway's.
+    max_tokens: int = setting(
+        "--max-tokens", "N", size, "the most tokens in a reply", default="128"
+    )
+    # --bench-temp comes first to name the variable, since PACELINE_TEMP is the gateway's.
     temperature: float = setting(
-        "--bench-temp --temp", "T", number(float, 0, 100), "0", "0 is greedy"
+        "--bench-temp --temp",
+        "T",
+        number(float, 0, 100),
+        "the temperature; 0 is greedy",
+        default="0",
     )
-    json: bool = setting("--json", None, switch, "false", "print JSON, and not a table")
+    json: bool = switch("--json", "print JSON instead of a table")
 
 
 @dataclass(frozen=True)
 class BenchSettings(WorkloadSettings):
     """`bench`."""
 
-    requests: int | None = setting("--requests", "N", size, None, "prompts to use; else all")
-    clients: int = setting("--clients", "N", number(int, 1, 1024), "1", "requests at once")
+    requests: int | None = setting("--requests", "N", size, "prompts to use; by default all")
+    clients: int = setting("--clients", "N", number(int, 1, 1024), "requests at once", default="1")
     model_name: str | None = setting(
-        "--model-name", "NAME", not_empty, None, "the model to ask for; else each server's first"
+        "--model-name", "NAME", not_empty, "the model to request; by default each server's first"
     )
     api_keys: tuple[str, ...] | None = setting(
-        "--api-key", "KEY", values.secrets, None, "to send to every server", is_secret=True
+        "--api-key", "KEY", values.secrets, "the key to send to every server", is_secret=True
     )
 
 
@@ -74,4 +76,4 @@ class BenchSettings(WorkloadSettings):
 class PairSettings(WorkloadSettings):
     """`pair`."""
 
-    requests: int = setting("--requests", "N", size, "8", "prompts to use, from the first on")
+    requests: int = setting("--requests", "N", size, "use the first N prompts", default="8")

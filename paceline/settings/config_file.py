@@ -1,4 +1,4 @@
-"""Settings from a TOML file, of version 1. Its keys are the flags' long names.
+"""Reads settings from a TOML file, of version 1. Its keys are the flags' long names.
 
 ctx-size = 16384      for every command that has the setting
 [drafter]             for one command
@@ -14,11 +14,11 @@ from typing import Any
 
 from common.errors import SetupError
 from paceline.settings.flags import Flag
-from paceline.settings.llama_server_flags import NEEDLESS, lacking
+from paceline.settings.llama_server_flags import ALWAYS_ON, alternatives
 from paceline.settings.precedence import merged
 
 VERSION = 1
-# The tables of the parts that a command runs, or sizes.
+# A command also reads the tables of the commands that it runs, or plans for.
 _ALSO_READ = {
     "up": ("gateway", "worker"),
     "plan": ("gateway", "worker", "up"),
@@ -27,22 +27,22 @@ _ALSO_READ = {
 
 
 def read_config(path: Path, command: str, known: Mapping[str, Sequence[Flag]]) -> dict[str, str]:
-    """The command's settings, as variables. `known` has every command's flags."""
+    """Returns the command's settings, as variables. `known` has every command's flags."""
     table = _table(path)
     if (version := _text(table.pop("version", VERSION))) != str(VERSION):
         raise SetupError(f"{path} has version {version}, and this release reads {VERSION}")
-    everyones = [*known[command], *(flag for flags in known.values() for flag in flags)]
+    all_flags = [*known[command], *(flag for flags in known.values() for flag in flags)]
     layers, shared = {}, {}
     for name, value in table.items():
         if isinstance(value, dict) and name in known:
             layers[name] = _variables(value, known[name], known[command], path)
-        elif isinstance(value, dict) and not _find(name, everyones):
+        elif isinstance(value, dict) and not _find(name, all_flags):
             hint = _hint(name, known)
             raise SetupError(f"{path} has the table [{name}], which is no command{hint}")
         else:
             shared[name] = value
     own = (layers.get(name, {}) for name in (*_ALSO_READ.get(command, ()), command))
-    return merged(_variables(shared, everyones, known[command], path), *own)
+    return merged(_variables(shared, all_flags, known[command], path), *own)
 
 
 def _table(path: Path) -> dict[str, Any]:
@@ -58,12 +58,13 @@ def _table(path: Path) -> dict[str, Any]:
 def _variables(
     table: Mapping[str, Any], allowed: Sequence[Flag], used: Sequence[Flag], path: Path
 ) -> dict[str, str]:
+    """Checks a table's keys against `allowed`, and returns those in `used` as variables."""
     variables = {}
     for key, value in table.items():
         if not (flag := _find(key, allowed)):
-            if f"--{_name(key)}" in NEEDLESS and value is True:
+            if f"--{_name(key)}" in ALWAYS_ON and value is True:
                 continue
-            if instead := lacking().get(f"--{_name(key)}"):
+            if instead := alternatives().get(f"--{_name(key)}"):
                 raise SetupError(
                     f"{path} has llama-server's {key}, which Paceline lacks: {instead}"
                 )
@@ -84,7 +85,7 @@ def _find(key: str, flags: Sequence[Flag]) -> Flag | None:
 
 
 def _text(value: Any) -> str:
-    """As it would be typed after its flag."""
+    """Formats a TOML value as it would be typed after its flag."""
     if isinstance(value, list):
         return ",".join(map(_text, value))
     if isinstance(value, float) and value.is_integer():

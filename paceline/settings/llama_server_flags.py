@@ -1,11 +1,11 @@
-"""llama-server's flags that are no setting here: needless ones, and those that Paceline lacks."""
+"""Handles llama-server's flags that are not settings here, and its other spellings of flags."""
 
 import re
 import tomllib
 from importlib import resources
 
-# What these ask for is always so.
-NEEDLESS = (
+# These are accepted and ignored, since Paceline always does what they ask for.
+ALWAYS_ON = (
     *("--jinja", "--metrics", "--slots", "--swa-full", "--no-context-shift", "--spec-default"),
     *("-cb", "--cont-batching", "-kvu", "--kv-unified", "--no-mmproj", "--no-mmproj-auto"),
     *("--warmup", "--prefill-assistant", "--ui", "--webui"),
@@ -13,7 +13,7 @@ NEEDLESS = (
 
 
 def normalize_spellings(words: list[str]) -> list[str]:
-    """llama-server also takes `--top_k`, and its older releases `--lora-scaled FILE SCALE`."""
+    """Rewrites `--top_k` as `--top-k`, and the older `--lora-scaled FILE SCALE` as FILE:SCALE."""
     result: list[str] = []
     for word in words:
         name, equals, value = word.partition("=")
@@ -24,7 +24,7 @@ def normalize_spellings(words: list[str]) -> list[str]:
     return result
 
 
-def lacking() -> dict[str, str]:
-    """The nearest alternative, by flag."""
+def alternatives() -> dict[str, str]:
+    """Maps each flag that Paceline lacks to its nearest alternative."""
     groups = tomllib.loads((resources.files(__package__) / "unsupported_flags.toml").read_text())
-    return {flag: each["instead"] for each in groups["lacking"] for flag in each["flags"].split()}
+    return {flag: each["instead"] for each in groups["group"] for flag in each["flags"].split()}

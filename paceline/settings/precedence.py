@@ -1,8 +1,9 @@
-"""Merges layers of settings, each of them in the form of variables."""
+"""Merges layers of settings, such as the file, the environment and the flags, as variables."""
 
 from collections.abc import Mapping
 
-# Ways to name one model, and what goes with them. A layer that names it overrules them all.
+# The variables that name one model, and those that only qualify the name. A layer that names the
+# model replaces all of them, so that `-m` does not clash with an `hf-repo` in the file.
 _MODELS = (
     ({"PACELINE_MODEL", "PACELINE_HF_REPO"}, {"PACELINE_HF_FILE"}),
     ({"PACELINE_MODEL_DRAFT", "PACELINE_HF_REPO_DRAFT"}, set[str]()),
@@ -10,7 +11,7 @@ _MODELS = (
 
 
 def merged(*layers: Mapping[str, str]) -> dict[str, str]:
-    """Each beats those before it."""
+    """Each layer overrides those before it."""
     result: dict[str, str] = {}
     for layer in layers:
         for names, companions in _MODELS:

@@ -1,4 +1,4 @@
-"""Settings that several commands have."""
+"""Declares the settings that several commands share: logs, Redis, the cache folder, draining."""
 
 import os
 import re
@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from paceline.settings import values
-from paceline.settings.flags import setting
-from paceline.settings.values import choice, not_empty, seconds, switch
+from paceline.settings.flags import setting, switch
+from paceline.settings.values import choice, not_empty, seconds
 
 LOCAL_REDIS = "redis://127.0.0.1:6379"
 
@@ -17,12 +17,14 @@ LOCAL_REDIS = "redis://127.0.0.1:6379"
 class LogSettings:
     """Every command."""
 
-    config: Path | None = setting("--config", "FILE", values.path, None, "a TOML file of settings")
-    verbose: bool = setting(
-        "-v --verbose --log-verbose", None, switch, "false", "also print llama.cpp's log"
-    )
+    config: Path | None = setting("--config", "FILE", values.path, "a TOML file of settings")
+    verbose: bool = switch("-v --verbose --log-verbose", "also print llama.cpp's log")
     log_format: str = setting(
-        "--log-format", "text|json", choice("text", "json"), "text", "the form of log lines"
+        "--log-format",
+        "text|json",
+        choice("text", "json"),
+        "the format of log lines",
+        default="text",
     )
 
 
@@ -34,7 +36,6 @@ class RedisSettings:
         "--redis-url",
         "URL",
         not_empty,
-        None,
         "the fleet's Redis, as redis://, rediss://, unix:// or redis+sentinel://; without it `up` "
         f"starts a private one, and others use {LOCAL_REDIS}",
         is_secret=True,
@@ -43,14 +44,13 @@ class RedisSettings:
         "--redis-password",
         "TEXT",
         str,
-        None,
-        "its password, which needs no escaping here",
+        "Redis's password, which needs no escaping here",
         is_secret=True,
     )
 
     @property
     def url(self) -> str:
-        """With the password in it."""
+        """The Redis URL to connect to, with --redis-password put into it."""
         url = self.redis_url or LOCAL_REDIS
         if not self.redis_password:
             return url
@@ -63,7 +63,10 @@ class CacheSettings:
     """The cache folder."""
 
     cache_dir: Path | None = setting(
-        "--cache-dir", "DIR", values.path, None, "for models and timings; else ~/.cache/paceline"
+        "--cache-dir",
+        "DIR",
+        values.path,
+        "the folder for models and timings; by default ~/.cache/paceline",
     )
 
     @property
@@ -77,5 +80,9 @@ class DrainSettings:
     """Shutting down."""
 
     drain_timeout: float = setting(
-        "--drain-timeout", "SECONDS", seconds, "30", "the time to finish requests after SIGTERM"
+        "--drain-timeout",
+        "SECONDS",
+        seconds,
+        "the time to finish requests after SIGTERM",
+        default="30",
     )

@@ -1,4 +1,4 @@
-"""Reads settings' numbers, paths, keys and the like. A `ValueError` says what would do."""
+"""Parsers for settings' values. Each raises a `ValueError` that says what it expected."""
 
 import math
 import os
@@ -55,7 +55,7 @@ def word_or(words: Mapping[str, Any], parse: Callable[[str], _Value]) -> Callabl
     return parse_either
 
 
-def switch(text: str) -> bool:
+def boolean(text: str) -> bool:
     return choice(*_YES, *_NO)(text) in _YES
 
 
@@ -66,7 +66,7 @@ def not_empty(text: str) -> str:
 
 
 def expand(text: str) -> Path:
-    """As a shell does: a `~name` that is no user's stays as it is, where `Path` would raise."""
+    """Expands `~` as a shell does. An unknown `~name` is kept, where `Path` would raise."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
@@ -97,7 +97,7 @@ def proportions(text: str) -> tuple[float, ...]:
 
 
 def paths(text: str) -> tuple[Path, ...]:
-    """A file's own name may have a comma in it."""
+    """Splits at commas, unless the whole text names a file."""
     return (path(text),) if os.path.lexists(path(text)) else tuple(map(path, text.split(",")))
 
 
@@ -140,9 +140,9 @@ def secrets(text: str) -> tuple[str, ...]:
 
 
 def shared_address(text: str) -> tuple[str | None, int] | None:
-    """With no host, it is to be found. A variable may also say yes or no."""
+    """Parses --share-redis: an address or a boolean. A host of None is detected later."""
     with suppress(ValueError):
-        return (None, _REDIS_PORT) if text.lower() == "auto" or switch(text) else None
+        return (None, _REDIS_PORT) if text.lower() == "auto" or boolean(text) else None
     with suppress(ValueError):
         bare = f":{text}" if text.isdecimal() else text
         is_bare_ipv6 = text.count(":") > 1 and "[" not in text
@@ -152,12 +152,17 @@ def shared_address(text: str) -> tuple[str | None, int] | None:
     raise ValueError("HOST, HOST:PORT or PORT")
 
 
+def base_url(text: str) -> str:
+    """A server's URL, from HOST:PORT or from an OpenAI base URL that ends in /v1."""
+    return (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
+
+
 def hosts(text: str) -> tuple[str, ...]:
     return tuple(_host(part) for part in re.split(r"[,\s]+", text) if part)
 
 
 def _host(text: str) -> str:
-    """The bare name, as it is compared with a Host header."""
+    """Reduces a name or a URL to the form that a Host header is compared in."""
     with suppress(ValueError):
         name = urlsplit(text if "://" in text else f"//{text}").hostname
         if name and (name == "*" or "*" not in name):
@@ -170,7 +175,7 @@ def origins(text: str) -> tuple[str, ...]:
 
 
 def _origin(text: str) -> str:
-    """As a browser writes it in the Origin header."""
+    """Normalizes an origin to what a browser sends in the Origin header."""
     with suppress(ValueError):
         url = urlsplit(text.lower())
         if url.scheme and url.hostname and url.path in ("", "/") and not re.search("[*@?#]", text):

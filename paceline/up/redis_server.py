@@ -1,4 +1,4 @@
-"""Finds a Redis server on this machine, and says how to run it as a private one."""
+"""Finds a Redis server on this machine, and builds the command for a private instance."""
 
 import re
 import shutil
@@ -39,7 +39,7 @@ def _installed_servers() -> Iterator[str]:
 
 
 def private_redis_command(socket: Path) -> list[str]:
-    """No TCP port and no files: only this user can reach it, and it holds no prompt on disk."""
+    """The command for a Redis that only this user can reach, and that writes no prompt to disk."""
     return [
         find_redis_server(),
         *("--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "700"),

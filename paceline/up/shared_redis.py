@@ -2,7 +2,7 @@
 
     shared-redis.json   {"format": 1, "password": ...}
 
-The password is kept in the cache folder, so that drafters find their way back after a restart.
+The password is kept in the cache folder, so that drafters can reconnect after a restart.
 """
 
 import hashlib
@@ -21,17 +21,17 @@ import msgspec
 import psutil
 
 from common.errors import SetupError
-from paceline.settings import WorkerSettings
 from paceline.settings.values import expand
+from paceline.settings.worker import WorkerSettings
 
 FORMAT = 1
 
-# Best first. Tailscale's addresses are in the last.
+# In order of preference. The last is Tailscale's range.
 _LOCAL_NETWORKS = ("192.168.0.0/16", "10.0.0.0/8", "172.16.0.0/12", "100.64.0.0/10")
 _VIRTUAL_INTERFACES = ("docker", "br-", "virbr", "vmnet", "vboxnet", "bridge", "lxc", "lxd", "cni")
 
 
-class _Kept(msgspec.Struct, frozen=True):
+class _PasswordFile(msgspec.Struct, frozen=True):
     format: int
     password: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_-]{16,}\Z")]
 
@@ -39,15 +39,15 @@ class _Kept(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class Sharing:
     host: str  # to listen on
-    shown_host: str
+    shown_host: str  # for other machines to connect to
     port: int
     password: str
-    draft: str
+    draft: str  # the -m of the printed drafter command
 
     @property
     def redis_options(self) -> list[str]:
-        """Only the password's hash is in the process list. Without the administrative commands,
-        nobody who has the password can make Redis write files or load a module."""
+        """Arguments for redis-server. Only the password's hash shows in the process list. Admin
+        commands are off, so that the password cannot make Redis write files or load a module."""
         digest = hashlib.sha256(self.password.encode()).hexdigest()
         user = ["default", "on", f"#{digest}", "~*", "&*", "+@all", "-@admin"]
         return ["--bind", self.host, "--port", str(self.port), "--user", *user]
@@ -73,9 +73,8 @@ def share(host: str | None, port: int, cache: Path, settings: WorkerSettings) ->
     is_everywhere = ipaddress.ip_address(bound).is_unspecified
     shown = (_local_address() or socket.gethostname()) if is_everywhere else host
     draft = settings.draft_reference or "auto"
-    draft = (
-        "DRAFT.gguf" if draft == "auto" or draft.startswith("http") else draft
-    )  # it may be signed
+    if draft == "auto" or draft.startswith("http"):  # a URL may hold a signature
+        draft = "DRAFT.gguf"
     if (file := expand(draft)).exists():  # the other machine has it in another place
         draft = file.name
     return Sharing(bound, shown, port, password_in(cache), draft)
@@ -95,16 +94,17 @@ def _local_address() -> str | None:
 
 
 def password_in(cache: Path) -> str:
+    """Reads the password from the cache folder, and generates it the first time."""
     path, private = cache / "shared-redis.json", partial(os.open, mode=0o600)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError), open(path, "xb", opener=private) as file:
-            file.write(msgspec.json.encode(_Kept(FORMAT, secrets.token_hex(16))))
-        kept = msgspec.json.decode(path.read_bytes(), type=_Kept)
+            file.write(msgspec.json.encode(_PasswordFile(FORMAT, secrets.token_hex(16))))
+        stored = msgspec.json.decode(path.read_bytes(), type=_PasswordFile)
     except OSError as error:
         raise SetupError(f"cannot keep Redis's password in {path}: {error.strerror}") from None
     except ValueError as error:
         raise SetupError(f"{path} is damaged; delete it for a new password: {error}") from None
-    if kept.format != FORMAT:
+    if stored.format != FORMAT:
         raise SetupError(f"{path} is of a newer release; delete it for a new password")
-    return kept.password
+    return stored.password

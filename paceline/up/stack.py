@@ -1,11 +1,10 @@
-"""`paceline up`: Redis, a gateway and workers on one machine, under one supervisor."""
+"""Starts Redis, the gateway and the workers in order, and waits until each is ready."""
 
 import json
 import os
 import socket
 import sys
 from functools import partial
-from typing import Any
 from urllib.parse import quote
 
 import httpx2
@@ -41,24 +40,24 @@ class Stack:
         self._http = httpx2.Client(base_url=self._url, timeout=1, trust_env=False)
 
     def run(self, workers: list[dict[str, str]], *, needs_key: bool) -> None:
-        """Takes each worker's own variables."""
+        """Runs until a signal arrives. `workers` has each worker's own environment variables."""
         with Supervisor(self._drain_seconds) as supervisor:
             redis_url = self._redis_url or self._start_redis(supervisor)
             self._environment |= {"PACELINE_REDIS_URL": redis_url, "PACELINE_REDIS_PASSWORD": ""}
 
             descriptor = self._listener.fileno()
             gateway = self._child("the gateway", "gateway", "--listen-fd", str(descriptor))
-            # Its streams need the workers until they end.
+            # It stops first, since it needs the workers until its streams have ended.
             gateway.pass_fds, gateway.stage = [descriptor], 0
-            supervisor.start(gateway, lambda: self._get("/livez") is not None)
-            # One after another, so that none measures its costs while another computes.
+            supervisor.start(gateway, partial(self._responds, "/livez"))
+            # Workers start one at a time, so that none times its passes while another computes.
             for number, variables in enumerate(workers, 1):
                 worker = self._child(f"worker {number}", "worker")
                 worker.environment = worker.environment | variables
-                supervisor.start(worker, partial(self._serves, worker, redis_url))
+                supervisor.start(worker, partial(self._is_serving, worker, redis_url))
 
             private_url = None if self._redis_url else redis_url
-            print(_welcome(self._url, private_url, self._sharing, needs_key), flush=True)
+            print(_ready_message(self._url, private_url, self._sharing, needs_key), flush=True)
             supervisor.keep_running()
 
     def _start_redis(self, supervisor: Supervisor) -> str:
@@ -71,7 +70,7 @@ class Stack:
             command += self._sharing.redis_options
         redis = Child("Redis", command, self._environment, stage=2)
         try:
-            supervisor.start(redis, partial(_answers, url))
+            supervisor.start(redis, partial(_is_reachable, url))
         except SetupError as error:
             raise SetupError(f"{error}: {last_log_line(path) or 'it logged nothing'}") from None
         return url
@@ -79,23 +78,23 @@ class Stack:
     def _child(self, name: str, *arguments: str) -> Child:
         return Child(name, [sys.executable, "-P", "-m", "paceline", *arguments], self._environment)
 
-    def _serves(self, worker: Child, redis_url: str) -> bool:
-        """Asks Redis, since the gateway would want a key."""
+    def _is_serving(self, worker: Child, redis_url: str) -> bool:
+        """Whether the worker is ready. Redis is asked, since the gateway may require a key."""
         try:
             workers = from_redis(redis_url).workers
         except SetupError:
             return False
         is_listed = any(is_name_of(name, worker.process.pid) for _, name in workers)
-        return is_listed and self._get("/health") is not None
+        return is_listed and self._responds("/health")
 
-    def _get(self, path: str) -> Any:
+    def _responds(self, path: str) -> bool:
         try:
-            return self._http.get(path).raise_for_status().json()
+            return self._http.get(path).is_success
         except httpx2.HTTPError:
-            return None
+            return False
 
 
-def _answers(redis_url: str) -> bool:
+def _is_reachable(redis_url: str) -> bool:
     try:
         connect(redis_url).close()
     except SetupError:
@@ -103,7 +102,7 @@ def _answers(redis_url: str) -> bool:
     return True
 
 
-def _welcome(
+def _ready_message(
     url: str, private_redis_url: str | None, sharing: Sharing | None, needs_key: bool
 ) -> str:
     key = " -H 'Authorization: Bearer KEY'" if needs_key else ""

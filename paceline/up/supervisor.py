@@ -24,8 +24,8 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.1, 30.0
 _STABLE_SECONDS = 30.0
 
 # All children share a process group with this shell. It waits on a pipe that only the supervisor
-# holds open, so it wakes however that ends, SIGKILL included, and takes the whole group with it.
-_KEEPER = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$FOLDER"; kill -s KILL 0'
+# holds open, so it wakes however the supervisor ends, even by SIGKILL, and kills the group.
+_REAPER = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$FOLDER"; kill -s KILL 0'
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +56,13 @@ class Supervisor:
         self.folder = Path(tempfile.mkdtemp(prefix="paceline-"))
         self._children: list[Child] = []
         self._interrupts: list[int] = []
-        self._keeper = subprocess.Popen(
-            ["/bin/sh", "-c", _KEEPER],
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", _REAPER],
             stdin=subprocess.PIPE,
             env={"PATH": os.environ.get("PATH", os.defpath), "FOLDER": str(self.folder)},
             process_group=0,
         )
-        # Every signal, a child's death included, ends a wait by way of this pipe.
+        # Every signal, a child's death included, wakes `_wait` through this pipe.
         self._signals, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake)
@@ -75,13 +75,13 @@ class Supervisor:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        # In stages: a part can still use what it depends on while it says goodbye.
+        # Children stop in stages, so that each can use those it depends on while it shuts down.
         for stage in sorted({child.stage for child in self._children}):
             processes = [child.process for child in self._children if child.stage == stage]
-            if self._is_gentle():
+            if self._is_draining():
                 self._stop(processes, signal.SIGTERM, self._drain_seconds + _STOP_SECONDS)
             self._stop(processes, signal.SIGINT, _STOP_SECONDS)
-        self._keeper.communicate()
+        self._reaper.communicate()
         for child in self._children:
             child.process.kill()
             child.process.wait()
@@ -95,15 +95,16 @@ class Supervisor:
             if (status := child.process.poll()) == SETUP_ERROR_STATUS:
                 raise SystemExit(status)
             if status is not None:
-                raise SetupError(f"{child.name} {_fate(status)} while starting")
-            self._restart_the_dead(self._children[:-1])
+                raise SetupError(f"{_describe_exit(child, status)} while starting")
+            self._restart_exited(self._children[:-1])
             self._wait(_POLL_SECONDS)
 
     def keep_running(self) -> None:
         while True:
-            self._wait(self._restart_the_dead(self._children))
+            self._wait(self._restart_exited(self._children))
 
-    def _is_gentle(self) -> bool:
+    def _is_draining(self) -> bool:
+        """Whether to let children finish: after one SIGTERM, and no other signal."""
         return self._interrupts == [signal.SIGTERM]
 
     def _stop(
@@ -113,7 +114,8 @@ class Supervisor:
         for process in processes:
             process.send_signal(number)
         while any(process.poll() is None for process in processes):
-            if time.monotonic() > deadline or (number == signal.SIGTERM and not self._is_gentle()):
+            is_cut_short = number == signal.SIGTERM and not self._is_draining()
+            if is_cut_short or time.monotonic() > deadline:
                 return
             time.sleep(_POLL_SECONDS)
 
@@ -123,19 +125,19 @@ class Supervisor:
             stdin=subprocess.DEVNULL,
             env=child.environment,
             pass_fds=child.pass_fds,
-            process_group=self._keeper.pid,
+            process_group=self._reaper.pid,
         )
         child.started_at, child.restart_at = time.monotonic(), None
 
-    def _restart_the_dead(self, children: list[Child]) -> float | None:
-        """Returns the time until a restart is due. A child that keeps dying waits ever longer."""
+    def _restart_exited(self, children: list[Child]) -> float | None:
+        """Restarts children with exponential backoff. Returns the time until the next is due."""
         now = time.monotonic()
         for child in children:
             if child.restart_at is None and (status := child.process.poll()) is not None:
                 was_stable = now - child.started_at > _STABLE_SECONDS
                 child.delay = _FIRST_DELAY if was_stable else min(2 * child.delay, _LONGEST_DELAY)
                 child.restart_at = now + child.delay
-                log.warning("%s %s; restarting in %.1f s", child.name, _fate(status), child.delay)
+                log.warning("%s; restarting in %.1f s", _describe_exit(child, status), child.delay)
             if child.restart_at is not None and child.restart_at <= now:
                 self._spawn(child)
         return min((c.restart_at - now for c in children if c.restart_at is not None), default=None)
@@ -150,5 +152,6 @@ class Supervisor:
         self._interrupts.append(number)
 
 
-def _fate(status: int) -> str:
-    return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+def _describe_exit(child: Child, status: int) -> str:
+    how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+    return f"{child.name} {how}"

@@ -1,15 +1,15 @@
-"""Each worker's share of a machine under `up --workers N`."""
+"""Divides a machine's cores and GPUs among the workers of `up --workers N`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from common.host.cores import usable_cores
-from paceline.settings import WorkerSettings
+from paceline.settings.worker import WorkerSettings
 from worker.backend.llama import devices
 
 
 def shares(settings: WorkerSettings, workers: int) -> list[WorkerSettings]:
-    """Flags that say how one model lies across the GPUs keep those together."""
+    """Returns each worker's settings. If a flag places tensors on GPUs, all get every GPU."""
     threads = (
         [settings.threads] * workers if settings.threads else share_cores(usable_cores(), workers)
     )
@@ -28,7 +28,7 @@ def share_cores(cores: int, workers: int) -> list[int]:
 
 
 def share_gpus(gpus: Sequence[str], workers: int) -> list[Sequence[str]]:
-    """Neighbours stay together. With more workers than GPUs, they take turns."""
+    """Gives each worker adjacent GPUs, or one in round-robin order if there are too few."""
     if workers >= len(gpus):
         return [[gpus[n % len(gpus)]] for n in range(workers)]
     return [gpus[n * len(gpus) // workers : (n + 1) * len(gpus) // workers] for n in range(workers)]

@@ -2,8 +2,9 @@
 
 import argparse
 
-from paceline.settings import WorkerSettings, flags
+from paceline.settings import flags
 from paceline.settings.llama_server_flags import normalize_spellings
+from paceline.settings.worker import WorkerSettings
 
 
 def parse(line):

@@ -10,7 +10,8 @@ from paceline.bench import command
 from paceline.bench.client import Sample
 from paceline.bench.figures import Round, paired_ratio, summarize
 from paceline.bench.workload import read_workload
-from paceline.settings import BenchSettings, flags
+from paceline.settings import flags
+from paceline.settings.clients import BenchSettings
 from tests.support.requests import user
 
 

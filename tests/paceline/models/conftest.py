@@ -4,13 +4,14 @@ import ssl
 
 import pytest
 
-from paceline.models.pull import Fetching, pull
+from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
+from paceline.settings.model import FetchSettings
 from tests.support.file_host import FileHost
 
 
 @pytest.fixture(autouse=True)
-def _no_credentials_of_the_user(monkeypatch, tmp_path):
+def _hide_the_users_credentials(monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "docker"))
 
 
@@ -41,4 +42,8 @@ def host(start_host):
 
 @pytest.fixture
 def fetch(tmp_path):
-    return lambda text, **how: pull(parse_reference(text), tmp_path / "cache", Fetching(**how))
+    def fetch(text, tokens=None, is_offline=False):
+        settings = FetchSettings(hf_token=None, model_tokens=tokens, offline=is_offline)
+        return pull(parse_reference(text), tmp_path / "cache", settings)
+
+    return fetch

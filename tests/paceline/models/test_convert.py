@@ -184,7 +184,7 @@ def test_what_a_checkpoint_lacks_is_named(tmp_path, options, lacking):
         convert(tmp_path / "model")
 
 
-def test_cut_weights_are_named_and_nothing_is_cached(tmp_path):
+def test_truncated_weights_are_named_and_nothing_is_cached(tmp_path):
     write_checkpoint(tmp_path / "model")
     weights = tmp_path / "model/model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-10])

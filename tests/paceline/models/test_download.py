@@ -55,7 +55,7 @@ def test_a_cached_model_needs_no_network(host, url, fetch, weights):
     assert len(host.asked) == 1
 
 
-def test_a_download_that_is_cut_again_and_again_goes_on_each_time(host, url, fetch, weights):
+def test_a_download_that_is_cut_repeatedly_resumes_each_time(host, url, fetch, weights):
     host.cut_after = step = len(weights) // 7
     assert fetch(url).read_bytes() == weights
     assert [each.start for each in host.asked] == list(range(0, len(weights), step))
@@ -105,7 +105,7 @@ def test_a_damaged_first_half_is_fetched_again(host, url, interrupt, fetch, weig
     assert [each.start > 0 for each in host.asked] == [False, True, False]
 
 
-def test_a_server_that_never_gets_further_is_given_up_on(host, url, fetch):
+def test_a_download_that_makes_no_progress_fails(host, url, fetch):
     host.cut_after, host.ignores_ranges = 1000, True
     with pytest.raises(SetupError, match=r"cannot fetch m.gguf from 127.0.0.1"):
         fetch(url)

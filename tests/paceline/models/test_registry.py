@@ -132,7 +132,7 @@ def test_an_image_that_is_not_one_model_says_what_it_is(registry, fetch, layers,
         fetch(f"oci://{registry.host}/m")
 
 
-def test_a_blob_that_rotted_in_the_registry_is_refused(registry, fetch, weights):
+def test_a_blob_that_is_corrupt_in_the_registry_is_refused(registry, fetch, weights):
     registry.push("m", "latest", OCI, [(weights, "a/b", "m.gguf")])
     blob = next(registry.storage.rglob(f"{hashlib.sha256(weights).hexdigest()}/data"))
     blob.write_bytes(weights[:-1] + b"?")
@@ -158,7 +158,7 @@ def test_a_private_registry_takes_a_password_by_flag_or_from_dockers_file(
 
 
 @pytest.mark.parametrize("open_paths", [[], ["/v2/m/manifests/latest"]])
-def test_a_password_buys_a_token_and_neither_reaches_the_blob_store(
+def test_a_password_is_exchanged_for_a_token_and_neither_reaches_the_blob_store(
     start_host, fetch, weights, open_paths
 ):
     front, issuer, store = start_host(), start_host(), start_host()
@@ -182,7 +182,7 @@ def test_a_manifest_that_is_not_the_one_named_is_refused(host, fetch, weights):
         fetch(f"oci://{host.host}/m@{digest}")
 
 
-def test_a_local_ollamas_file_is_used_where_it_lies(fetch, weights, tmp_path, monkeypatch):
+def test_a_local_ollamas_file_is_used_in_place(fetch, weights, tmp_path, monkeypatch):
     store = tmp_path / "my store"
     monkeypatch.setenv("OLLAMA_MODELS", str(store))
     tag = store / "manifests/registry.ollama.ai/library/paceline-test/32b-Q8_0"

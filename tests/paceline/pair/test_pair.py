@@ -11,7 +11,6 @@ import pytest
 
 from common.model_file.gguf_header import GgufHeader
 from paceline.models.cache import ModelCache
-from paceline.models.pull import Fetching
 from paceline.models.reference import parse_reference
 from paceline.pair import candidates
 from paceline.pair.auto_draft import with_best_draft
@@ -74,13 +73,13 @@ def test_a_family_has_its_known_drafts_if_they_are_small_enough(
     assert all(part in parse_reference(each).id for part, each in zip(drafts, known, strict=True))
 
 
-def test_a_known_draft_that_cannot_be_fetched_is_passed_over(medium_model, tmp_path):
-    (only,) = candidates.found(medium_model, tmp_path, Fetching(is_offline=True))
+def test_a_known_draft_that_cannot_be_fetched_is_listed_with_its_problem(medium_model, tmp_path):
+    (only,) = candidates.found(medium_model, tmp_path, settings("--offline"))
     assert only.reference == f"{SMALL}:Q8_0"
     assert "--offline" in only.problem
 
 
-def test_a_host_that_slows_down_or_stalls_does_not_bend_the_costs():
+def test_a_host_that_slows_down_or_stalls_does_not_distort_the_costs():
     def watch(seconds_a_row):
         pool = SimpleNamespace(
             open=lambda: None, empty_cells=99, model=SimpleNamespace(max_batch_size=8)
@@ -109,7 +108,7 @@ def test_the_slow_first_pass_of_a_round_does_not_count():
 
 
 @pytest.fixture(autouse=True)
-def _no_ollama_of_the_user(monkeypatch):
+def _hide_the_users_ollama(monkeypatch):
     monkeypatch.setattr(candidates, "all_stored", list)
 
 
@@ -136,7 +135,7 @@ def auto(tiny_model, tmp_path, monkeypatch, caplog):
     return choose
 
 
-def test_auto_takes_a_draft_that_pays_and_remembers_it_while_it_fits(auto, caplog, monkeypatch):
+def test_auto_takes_a_draft_that_helps_and_caches_it_while_it_fits(auto, caplog, monkeypatch):
     draft = auto({1: 0.1, 512: 0.7}, {1: 0.001, 512: 0.03})
     assert "me-twin" in str(draft.path)
     assert re.search(r"-md auto takes me/twin:F32: it should decode \d+\.\d\dx", caplog.text)
@@ -147,7 +146,7 @@ def test_auto_takes_a_draft_that_pays_and_remembers_it_while_it_fits(auto, caplo
     assert "me/twin:F32: it does not fit in the free memory" in caplog.text
 
 
-def test_auto_takes_no_draft_where_rows_are_dear(auto, caplog):
+def test_auto_takes_no_draft_where_larger_batches_are_expensive(auto, caplog):
     assert auto(None, None, may_measure=False)
     assert "nothing has been measured yet" in caplog.text
     assert auto({1: 0.1, 512: 51.2}, {1: 0.05, 512: 25.6}) is None

@@ -3,7 +3,7 @@
 import pytest
 
 from common.errors import SetupError
-from paceline.cli import COMMANDS
+from paceline.commands import COMMANDS
 from paceline.settings.config_file import read_config
 from tests.support.processes import run_paceline
 
@@ -81,7 +81,7 @@ def test_a_mistake_is_named(read, text, problem):
         read(text)
 
 
-def test_a_flag_beats_a_variable_which_beats_the_file(tiny_model, tmp_path):
+def test_a_flag_overrides_a_variable_which_overrides_the_file(tiny_model, tmp_path):
     config = tmp_path / "my settings.toml"
     config.write_text(
         "hf-repo = 'a/b'\nhff = 'm.gguf'\noffline = true\nc = 300\nctk = 'f32'\nctv = 'f32'"

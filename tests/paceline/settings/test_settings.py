@@ -6,23 +6,19 @@ import pytest
 from redis.connection import parse_url
 
 from common.errors import SetupError
-from paceline.cli import COMMANDS
+from paceline.commands import COMMANDS
 from paceline.manual import manual
-from paceline.settings import (
-    DEFAULT_DRAFT,
-    DEFAULT_TARGET,
-    AccessSettings,
-    RedisSettings,
-    WorkerSettings,
-    flags,
-)
+from paceline.settings import flags
 from paceline.settings.build_worker_config import worker_config
-from paceline.settings.llama_server_flags import NEEDLESS, lacking
+from paceline.settings.gateway import AccessSettings
+from paceline.settings.llama_server_flags import ALWAYS_ON, alternatives
+from paceline.settings.shared import RedisSettings
+from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, WorkerSettings
 from tests.support.processes import ROOT
 from tests.support.settings import parse, settings
 
 
-def test_a_flag_beats_a_variable_which_beats_the_default():
+def test_a_flag_overrides_a_variable_which_overrides_the_default():
     assert settings().slots == settings(PACELINE_PARALLEL="").slots == 4
     assert settings(PACELINE_PARALLEL="2").slots == 2
     assert settings("-np 3", PACELINE_PARALLEL="2").slots == 3
@@ -144,8 +140,8 @@ def test_no_flag_of_llama_servers_is_said_to_be_lacking_while_it_is_taken():
     taken = {
         spelling for flag in COMMANDS["up"].flags for spelling in flag.spellings + flag.negations
     }
-    assert not taken & set(NEEDLESS)
-    assert not (taken | set(NEEDLESS)) & set(lacking())
+    assert not taken & set(ALWAYS_ON)
+    assert not (taken | set(ALWAYS_ON)) & set(alternatives())
 
 
 def test_the_settings_reference_is_up_to_date():

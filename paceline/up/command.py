@@ -1,0 +1,72 @@
+"""`paceline up`: checks the settings, makes the choices that all workers share, and starts them."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+
+from common.broker.connection import connect
+from common.errors import SetupError
+from gateway.auth.keys import KeyRing
+from gateway.server import bind
+from paceline.memory_report import make_plan
+from paceline.pair.auto_draft import with_best_draft
+from paceline.settings.build_gateway_config import gateway_config
+from paceline.settings.build_worker_config import worker_config
+from paceline.settings.flags import given_as_variables, resolve
+from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
+from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
+from paceline.settings.worker import UpSettings, WorkerSettings
+from paceline.up.redis_server import find_redis_server
+from paceline.up.shared_redis import share
+from paceline.up.stack import Stack
+from paceline.up.worker_shares import as_variables, shares
+from worker.backend.llama.devices import select
+
+log = logging.getLogger(__name__)
+
+
+def run_up(arguments: Namespace) -> None:
+    gateway, worker = resolve(GatewaySettings, arguments), resolve(WorkerSettings, arguments)
+    own, cache = resolve(UpSettings, arguments), resolve(CacheSettings, arguments).cache
+    redis = resolve(RedisSettings, arguments)
+    redis_url = redis.url if redis.redis_url else None
+    # The quick checks come before the models, whose first download takes minutes.
+    access = gateway_config(arguments).access
+    needs_key = KeyRing(access.api_keys, access.keys_file).is_required
+    listener = bind(gateway.host, gateway.port)
+    if redis_url and own.share_redis:
+        raise SetupError("--share-redis is for the Redis that `up` starts: leave out --redis-url")
+    sharing = share(*own.share_redis, cache, worker) if own.share_redis else None
+    if redis_url:
+        connect(redis_url).close()
+    else:
+        find_redis_server()
+
+    workers = shares(worker, own.workers)
+    variables: dict[str, str] = {}
+    gateways = (GatewaySettings, AccessSettings, AdmissionSettings)
+    for group in (WorkerSettings, *gateways, DrainSettings, CacheSettings, LogSettings):
+        variables |= given_as_variables(group, arguments)
+    variables["PACELINE_CONFIG"] = ""  # the file's settings are variables by now
+    variables |= _joint_choices(workers, cache)
+    drain = resolve(DrainSettings, arguments).drain_timeout
+    stack = Stack(listener, redis_url, sharing, variables, drain)
+    stack.run(list(map(as_variables, workers)), needs_key=needs_key)
+
+
+def _joint_choices(workers: list[WorkerSettings], cache: Path) -> dict[str, str]:
+    """Fetches the models, and returns the draft model and repacking that fit all the workers.
+    Choosing alone, the first workers might take the memory that the last ones need."""
+    config = worker_config(workers[0], cache)
+    variables: dict[str, str] = {}
+    if len(workers) == 1:
+        return variables
+    if workers[0].draft_reference == "auto":
+        config = with_best_draft(config, workers, cache)
+        variables["PACELINE_MODEL_DRAFT"] = str(config.draft.path) if config.draft else "none"
+    # With all weights on GPUs nothing is repacked, and a plan would open those GPUs here.
+    has_cpu_weights = config.target.placement.overrides or not select(config.target.devices)
+    if has_cpu_weights and make_plan(config, workers).forgoes_repacking:
+        log.warning("repacked weights would not fit %d times, so --no-repack is on", len(workers))
+        variables["PACELINE_NO_REPACK"] = "true"
+    return variables
