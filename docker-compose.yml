@@ -36,8 +36,8 @@ services:
     command: [gateway, --host, 0.0.0.0, --port, "8080"]
     environment:
       <<: *redis
-      # Prometheus's name for it. With no key, it then refuses foreign pages as on loopback.
-      # Published at another address, it takes any name unless some are given.
+      # Prometheus reaches it as `gateway`. With no API key, other host names are refused, as on
+      # loopback. Once GATEWAY_ADDRESS is set, any name is accepted unless some are listed.
       PACELINE_ALLOWED_HOSTS: gateway,${PACELINE_ALLOWED_HOSTS:-${GATEWAY_ADDRESS:+*}}
     ports:
       - ${GATEWAY_ADDRESS:-127.0.0.1:8080}:8080
@@ -60,9 +60,9 @@ services:
     volumes: &models
       - cache:/cache # one worker fetches a model, under a lock, while the others wait
       - ./models:/models:ro
-    healthcheck: &seldom
+    healthcheck: &rare-check
       test: [CMD, paceline, status, --require-local]
-      # Seldom, since a check takes a moment of the cores that the model uses.
+      # Rarely, since each check takes CPU time from the model.
       interval: 1m
       start_interval: 30s
       start_period: 30m # a first download
@@ -74,16 +74,16 @@ services:
     depends_on: {}
     command: [drafter]
     environment:
-      # A PACELINE_REDIS_PASSWORD in .env beats the password in either URL.
+      # A PACELINE_REDIS_PASSWORD in .env overrides the password in either URL.
       PACELINE_REDIS_URL: ${DRAFTER_REDIS_URL:-redis://:paceline@redis:6379}
-      PACELINE_MODEL: ${DRAFTER_MODEL:-} # and not the workers' target
+      PACELINE_MODEL: ${DRAFTER_MODEL:-} # so that it does not inherit the workers' target
       PACELINE_HF_REPO: ""
       PACELINE_HF_FILE: ""
       PACELINE_CACHE_DIR: /cache/paceline
       HF_HOME: /cache/huggingface
     volumes: *models
     healthcheck:
-      <<: *seldom
+      <<: *rare-check
       test: [CMD, paceline, status, --require-local-drafter]
 
   prometheus:
