@@ -1,4 +1,4 @@
-"""The Starlette application: all routes, and one way out for every error."""
+"""The Starlette application: all routes, and one handler for every error."""
 
 import logging
 
@@ -44,7 +44,7 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
             headers["WWW-Authenticate"] = "Bearer"
         if error.request_id:  # it has been counted and logged, with its outcome
             headers["X-Request-Id"] = error.request_id
-        elif request.method == "POST":  # probes and polls would drown the rest
+        elif request.method == "POST":  # GETs are mostly probes and polls, which would be noise
             service.metrics.refusals.labels(error.status).inc()
             log_refusal(request.scope["path"], error)
         dialect = anthropic if request.scope["path"].startswith(ANTHROPIC_PATH) else openai
@@ -55,10 +55,10 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
 
     handled = (RequestError, HTTPException, RedisError, ClientDisconnect, Exception)
     access = service.config.access
-    forms = openai.FORMS | responses.FORMS | anthropic.FORMS | llama.FORMS
+    formatters = openai.FORMATTERS | responses.FORMATTERS | anthropic.FORMATTERS | llama.FORMATTERS
     dialects = (OpenAiRoutes, ResponsesRoutes, AnthropicRoutes, LlamaRoutes)
     operations = [route for dialect in dialects for route in dialect(service).routes]
-    operations += RequestRoutes(service, forms).routes + FleetRoutes(service).routes
+    operations += RequestRoutes(service, formatters).routes + FleetRoutes(service).routes
     description = describe(operations)
     guard = Middleware(
         Guard, access=access, keys=service.keys, is_loopback=is_loopback, refuse=respond
@@ -70,7 +70,7 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
     )
     if not access.cors_origins:
         return app
-    # Around the application, not in its stack, so that a page can read a 500 as well.
+    # CORS wraps the application, and is not in its stack, so that a page can read a 500 as well.
     return CORSMiddleware(
         app,
         allow_origins=access.cors_origins,

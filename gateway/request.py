@@ -1,10 +1,10 @@
-"""A request as the gateway sees it, whatever API it came in, and its completion into a job."""
+"""A request as the gateway sees it, whatever API it came in, and how it becomes a job."""
 
 import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -38,13 +38,13 @@ class Tool(msgspec.Struct, frozen=True):
 
 class Tools(msgspec.Struct, frozen=True):
     all: list[Tool]
-    allowed: list[str] = []  # if not all
+    allowed: list[str] = []  # their names, if not all may be called
     is_required: bool = False
     is_parallel: bool = True
 
 
 class Format(msgspec.Struct, frozen=True):
-    """What an answer must match: a JSON schema, unless there is a GBNF grammar."""
+    """What a reply must match: a JSON schema, unless there is a GBNF grammar."""
 
     param: str
     schema: Any = None
@@ -55,23 +55,25 @@ class ChatPrompt(msgspec.Struct, frozen=True, tag=True):
     messages: list[TemplateMessage]
     tools: Tools | None = None
     variables: dict[str, Any] = {}  # for the template
-    is_continued: bool = False  # the reply goes on with the last message
-    param: str = "messages"
+    is_continued: bool = False  # the reply continues the last message
+    param: str = "messages"  # the field that errors name
 
 
 class RawPrompt(msgspec.Struct, frozen=True, tag=True):
     text: str
+    param: ClassVar[str] = "prompt"
 
 
 class MixedPrompt(msgspec.Struct, frozen=True, tag=True):
     parts: list[str | int]  # texts and token ids
+    param: ClassVar[str] = "prompt"
 
 
 class InfillPrompt(msgspec.Struct, frozen=True, tag=True):
     prefix: str
     suffix: str
     typed: str = ""  # goes after the prefix
-    files: list[tuple[str, str]] | None = None  # names and texts; None for no repository's layout
+    files: list[tuple[str, str]] | None = None  # names and texts; None omits the repository header
     reply_tokens: int = 0  # to leave room for
     param: str = "suffix"
 
@@ -85,10 +87,6 @@ class Prediction(msgspec.Struct, frozen=True, tag=True):
 Prompt = ChatPrompt | RawPrompt | MixedPrompt | InfillPrompt
 
 
-def field_of(prompt: Prompt) -> str:
-    return prompt.param if isinstance(prompt, ChatPrompt | InfillPrompt) else "prompt"
-
-
 def default_sampling(card: ModelCard, flags: dict[str, float]) -> dict[str, Any]:
     return FALLBACK_SAMPLING | card.recommended_sampling | flags
 
@@ -99,11 +97,8 @@ def no_such_token(param: str, token: int, vocabulary_size: int) -> RequestError:
 
 
 def too_long(prompt: Prompt, count: str, limit: int) -> RequestError:
-    return RequestError(
-        f"The prompt has {count} tokens, but the context holds {limit}, reply included.",
-        param=field_of(prompt),
-        code="context_length_exceeded",
-    )
+    message = f"The prompt has {count} tokens, but the context holds {limit}, reply included."
+    return RequestError(message, param=prompt.param, code="context_length_exceeded")
 
 
 def request_not_found() -> RequestError:
@@ -117,10 +112,10 @@ class GenerationRequest:
     prompts: list[Prompt]
     n: int = 1  # choices for each prompt
     format: Format | None = None
-    logprobs: int | None = None  # how many of the likeliest tokens to name
-    keeps_reasoning: bool = False  # in the content, tags and all
-    least_indent: int = 0
-    soft_seconds: float | None = None
+    logprobs: int | None = None  # how many top logprobs to return
+    keeps_reasoning: bool = False  # leave reasoning and its tags in the content
+    least_indent: int = 0  # llama-server's `n_indent`
+    soft_seconds: float | None = None  # llama-server's `t_max_predict_ms`
     model: str | None = None
     sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given
     max_tokens: int | None = None
@@ -141,9 +136,9 @@ class GenerationRequest:
         predicted: Sequence[int] = (),
         grammar: str | None = None,
     ) -> Job:
-        """Fills in every default. `defaults` are the gateway's own sampling flags."""
+        """Returns a job with every default filled in. `defaults` are the gateway's flags."""
         if not tokens:
-            raise RequestError("The prompt has no tokens.", param=field_of(self.prompts[0]))
+            raise RequestError("The prompt has no tokens.", param=self.prompts[0].param)
         room = card.context_limit - len(tokens)
         if room < 1:
             raise too_long(self.prompts[0], str(len(tokens)), card.context_limit)

@@ -13,6 +13,7 @@ from types import FrameType
 
 import uvicorn
 import uvloop
+from sse_starlette.sse import AppStatus
 
 from common.broker.connection import connect_for_serving
 from common.errors import SetupError
@@ -23,9 +24,9 @@ from gateway.generation.service import Service
 _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 3
 # The kernel drops a client that has taken no data for this long, which is then a disconnect.
-_DEAF_CLIENT_SECONDS = 120
+_STALLED_CLIENT_SECONDS = 120
 _MOST_FILES = 2**16
-_YOUNG_OBJECTS = 20_000  # between collections
+_YOUNG_OBJECTS = 20_000  # allocations between garbage collections
 
 log = logging.getLogger(__name__)
 
@@ -44,34 +45,33 @@ class _Server(uvicorn.Server):
                 timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
             )
         )
-        self._service = service
-        self._leave_by = math.inf
+        self._drain, self._drain_seconds = service.drain, service.config.limits.drain
+        self._exit_by = math.inf
+        AppStatus.enable_automatic_graceful_drain = False  # it cuts streams with no error event
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """SIGINT, or a second signal, leaves no time to finish."""
-        service = self._service
-        is_gentle = sig == signal.SIGTERM and not service.is_draining
-        self._leave_by = time.monotonic() + (service.config.limits.drain if is_gentle else 0)
-        service.is_draining = True
-        if is_gentle and service.readers:
-            log.info("draining, for at most %g s", service.config.limits.drain)
+        """Begins the drain. SIGINT, or a second signal, gives open replies no time to finish."""
+        is_graceful = sig == signal.SIGTERM and not self._drain.has_begun
+        self._exit_by = time.monotonic() + (self._drain_seconds if is_graceful else 0)
+        self._drain.has_begun = True
+        if is_graceful and self._drain.open_replies:
+            log.info("draining, for at most %g s", self._drain_seconds)
 
     async def on_tick(self, counter: int) -> bool:
-        """The port stays open during a drain, for Stop and for the health check."""
-        is_drained = self._service.is_draining and not self._service.readers
-        return await super().on_tick(counter) or is_drained or time.monotonic() >= self._leave_by
+        """Returns whether to exit. Until then the port stays open, for Stop and health checks."""
+        is_drained = self._drain.has_begun and not self._drain.open_replies
+        return await super().on_tick(counter) or is_drained or time.monotonic() >= self._exit_by
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.cut_off()
+        self._drain.end()
         await super().shutdown(sockets)
 
 
 def bind(host: str, port: int) -> socket.socket:
     """Takes the port. Connections are refused until a gateway listens on it."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -90,7 +90,7 @@ def url_of(listener: socket.socket) -> str:
 def run_gateway(config: GatewayConfig, listener: socket.socket) -> None:
     connect_for_serving(config.redis_url).close()
     service = Service(config)
-    _make_room_for_streams(listener)
+    _tune_for_many_streams(listener)
     try:
         listener.listen(_BACKLOG)
     except OSError as error:
@@ -109,15 +109,15 @@ def _is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def _make_room_for_streams(listener: socket.socket) -> None:
+def _tune_for_many_streams(listener: socket.socket) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
     with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it
-        milliseconds = 1000 * _DEAF_CLIENT_SECONDS
+        milliseconds = 1000 * _STALLED_CLIENT_SECONDS
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-    gc.freeze()  # a full collection stalls every stream, so it is spared what start-up made
+    gc.freeze()  # a full collection stalls every stream, so it skips start-up's objects
     gc.set_threshold(_YOUNG_OBJECTS)
 
 

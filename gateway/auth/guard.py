@@ -17,13 +17,8 @@ from gateway.config import Access
 _OPEN_PATHS = ("/", "/health", "/v1/health", "/livez", "/page", "/openapi.json")
 
 
-def caller_of(request: Request) -> Caller:
-    caller: Caller = request.scope["user"]
-    return caller
-
-
 class Guard:
-    """ASGI middleware. It covers every path that is not listed as open, known or not."""
+    """ASGI middleware. For every path that is not open, it sets `request.user` to the `Caller`."""
 
     def __init__(
         self,
@@ -66,11 +61,11 @@ class Guard:
         return Caller()
 
     def _check_site(self, headers: Headers) -> None:
-        """A foreign page shows in Origin. One whose name has been pointed at this machine passes
-        for the gateway's own, and shows in Host."""
+        """Refuses requests from other sites' pages. Origin reveals such a page, unless its name was
+        pointed at this machine (DNS rebinding), and then Host does."""
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         name = _host_name(f"//{host}")
-        if not (_is_own_name(name) or self._is_allowed(name)):
+        if not (_is_local_name(name) or {name, "*"} & set(self._access.allowed_hosts)):
             raise _forbidden(f"the host {name[:200]!r}", "--allowed-hosts")
         if origin is None or {origin, "*"} & set(self._access.cors_origins):
             return
@@ -81,9 +76,6 @@ class Guard:
         is_own = site == host or headers.get("sec-fetch-site") == "same-origin"
         if is_page and not (is_own or _host_name(origin) in self._access.allowed_hosts):
             raise _forbidden(f"pages of {origin[:200]!r}", "--cors-origins")
-
-    def _is_allowed(self, name: str) -> bool:
-        return bool({name, "*"} & set(self._access.allowed_hosts))
 
 
 def _secrets(headers: Headers) -> list[bytes]:
@@ -99,8 +91,8 @@ def _host_name(url: str) -> str:
         return ""
 
 
-def _is_own_name(name: str) -> bool:
-    """Whether no stranger's DNS has a say in it."""
+def _is_local_name(name: str) -> bool:
+    """Whether a host is an address or a local name, which DNS cannot rebind."""
     try:
         ipaddress.ip_address(name)
     except ValueError:

@@ -29,11 +29,11 @@ class Caller:
     """Whom a request belongs to. With no keys, everyone is the same caller."""
 
     name: str | None = None  # for logs and token counts
-    scope: str | None = None
+    scope: str | None = None  # separates its ids and cached prompts from other keys'
     limit: int | None = None  # of open requests
 
     def stored_id(self, request_id: str) -> str:
-        """Each key has ids of its own, so it can neither reach nor take those of another."""
+        """Returns a request's id in Redis. Its prefix keeps a key from another key's requests."""
         return f"{self.scope}-{request_id}" if self.scope else request_id
 
 
@@ -48,7 +48,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def digest_of(secret: bytes) -> bytes:
-    """Digests are what gets compared, so the time tells not even a key's length."""
+    """Hashes a key. Comparing hashes takes a time that reveals nothing, not even its length."""
     return hashlib.sha256(secret).digest()
 
 
@@ -69,8 +69,8 @@ class KeyRing:
                 found = caller
         return found
 
-    async def keep_fresh(self) -> None:
-        """A file that cannot be used changes nothing: it may be half written."""
+    async def watch(self) -> None:
+        """Reloads the file when it changes. An invalid one is ignored: it may be half written."""
         problem = None
         while self._path:
             await asyncio.sleep(_RELOAD_SECONDS)
@@ -104,7 +104,7 @@ def _unnamed(secret: str) -> Caller:
 
 
 def _parse(content: bytes) -> dict[bytes, Caller]:
-    """Raises ValueError, with a message that quotes no key."""
+    """Returns a keys file's callers by digest. Its ValueError never quotes a key."""
     try:
         table = tomllib.loads(content.decode(json.detect_encoding(content)))
     except UnicodeDecodeError as error:
@@ -120,7 +120,7 @@ def _parse(content: bytes) -> dict[bytes, Caller]:
         digest = digest_of(entry.key.encode())
         if digest in callers:
             raise ValueError(f"{callers[digest].name} and {name} have the same key")
-        # By name, so that a new secret keeps the requests of the old one.
+        # The scope comes from the name, so that a new secret keeps the requests of the old one.
         callers[digest] = Caller(name, digest_of(name.encode()).hex()[:16], entry.max_concurrent)
     return callers
 

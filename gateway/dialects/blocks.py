@@ -28,11 +28,11 @@ Change = tuple[Literal["open", "add", "close"], Block, list[Logprob]]
 
 
 async def changes(reply: Reply) -> AsyncIterator[Change]:
-    """With "add", the block's last part is new, as are the logprobs beside it."""
+    """Yields each change to a block. With "add", its last part and the logprobs are new."""
     (choice,), block, calls = reply.choices, None, 0
-    unshown: list[Logprob] = []
+    pending: list[Logprob] = []
     async for step in reply.steps():
-        unshown += step.tokens.logprobs or ()
+        pending += step.tokens.logprobs or ()
         for kind, text in step.pieces:
             if block is None or kind not in ("arguments", block.kind) or kind == "call":
                 if block:
@@ -42,7 +42,7 @@ async def changes(reply: Reply) -> AsyncIterator[Change]:
                     block.name, block.call_id, calls = text, reply.call_id(choice, calls), calls + 1
                 yield "open", block, []
             if kind != "call":
-                logprobs, unshown = unshown, []
+                logprobs, pending = pending, []
                 block.parts.append(text)
                 block.logprobs += logprobs
                 yield "add", block, logprobs

@@ -23,7 +23,7 @@ class Function(msgspec.Struct):
 
 
 class FunctionTool(Function):
-    """Chat completions have the function as a field, and responses in its place."""
+    """A tool. Chat completions nest its fields under `function`, and responses do not."""
 
     type: str | None = None
     function: Function | None = None
@@ -73,10 +73,8 @@ def openai_tools(
     if mode not in ("auto", "required", "any"):
         raise invalid("tool_choice", "must be auto, none, required, or a function")
     # As in OpenAI's API, a named function is called once.
-    is_named = isinstance(choice, ToolChoice) and choice.type != "allowed_tools"
-    return toolset(
-        tools, names, is_required=mode != "auto", is_parallel=is_parallel and not is_named
-    )
+    is_parallel &= isinstance(choice, str) or choice.type == "allowed_tools"
+    return toolset(tools, names, is_required=mode != "auto", is_parallel=is_parallel)
 
 
 def tool(
@@ -131,12 +129,8 @@ def template_variables(given: dict[str, Any], reasoning_effort: str | None) -> d
 
 
 def is_unfinished(messages: list[TemplateMessage]) -> bool:
-    """Whether the last message is a reply's beginning, which the model is to go on with."""
+    """Whether the last message is the start of a reply, which the model is to continue."""
     last = messages[-1]
     has_text = last["content"] or last.get("reasoning_content")
-    return (
-        last["role"] == "assistant"
-        and "tool_calls" not in last
-        and bool(has_text)
-        and len(messages) > 1
-    )
+    is_reply = len(messages) > 1 and last["role"] == "assistant"
+    return is_reply and "tool_calls" not in last and bool(has_text)

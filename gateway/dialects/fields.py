@@ -1,7 +1,7 @@
 """Turns a body into typed fields, with errors that name the field at fault."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,8 +23,13 @@ class Part(msgspec.Struct):
 Content = str | list[Part | str] | None
 
 
-def parse(body: dict[str, Any], shape: type[_Shape]) -> _Shape:
-    """Null means absent. Long lists are refused first: walking them would stall every stream."""
+def parse(body: Json, shape: type[_Shape], unsupported: Json | None = None) -> _Shape:
+    """Validates a body, in which null means absent. `unsupported` lists the options to refuse,
+    each with the values that are allowed because they change nothing."""
+    for name, harmless in (unsupported or {}).items():
+        if body.get(name) is not None and body[name] not in harmless:
+            raise invalid(name, "is not supported", "unsupported")
+    # Long lists are refused before they are converted, which would stall every stream.
     for name in ("messages", "input", "input_extra", "system", "tools", "stop", "logit_bias"):
         if isinstance(body.get(name), list | dict) and len(body[name]) > MOST_ITEMS:
             raise invalid(name, f"takes up to {MOST_ITEMS} entries")
@@ -68,13 +73,6 @@ def invalid(param: str, problem: str, code: str = "invalid_request") -> RequestE
 
 def unsupported_type(path: str, kind: str, supported: str) -> RequestError:
     return invalid(path, f"has type {kind[:40]!r}; only {supported} supported", "unsupported")
-
-
-def refuse_unsupported(body: dict[str, Any], harmless: dict[str, Sequence[Any]]) -> None:
-    """Takes options that would change the result, each with the values that change nothing."""
-    for name in body.keys() & harmless.keys():
-        if body[name] is not None and body[name] not in harmless[name]:
-            raise invalid(name, "is not supported", "unsupported")
 
 
 def _text(part: Part | str, path: str) -> str:

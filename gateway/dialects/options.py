@@ -36,10 +36,11 @@ UNSUPPORTED: dict[str, Any] = {
 }
 
 Count = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 stands for "no limit"
-Rivals = Annotated[int, Meta(ge=0, le=20)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Choices = Annotated[int, Meta(ge=1, le=MOST_CHOICES)]
 Stops = str | list[str | None]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _RepeatPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 
@@ -83,8 +84,6 @@ class Options(_Sampling, kw_only=True):
 
 
 class ParsedRequest(NamedTuple):
-    """A parsed request."""
-
     generation: GenerationRequest
     view: View
     is_streamed: bool
@@ -98,7 +97,7 @@ def parsed(
     format: Format | None = None,
     **fields: Any,
 ) -> ParsedRequest:
-    """`fields` are those of the `GenerationRequest` that the dialect has read itself."""
+    """Builds a request from the shared options, and the `fields` that a dialect read itself."""
     if options.request_id is not None and not REQUEST_ID.fullmatch(options.request_id):
         raise invalid("request_id", "must be 1 to 128 letters, digits, hyphens or underscores")
     generation = GenerationRequest(
@@ -178,8 +177,8 @@ def _prediction(prediction: PredictedOutput) -> Prediction | None:
 
 
 def _priority(options: Options) -> Priority:
-    """Also takes vLLM's numbers, of which the higher wait, and OpenAI's `flex` tier. Clients send
-    other servers' values too, and those change nothing."""
+    """Reads the priority, also as vLLM's number (higher is later) or OpenAI's `flex` tier.
+    Clients send other servers' values too, and those are ignored."""
     given = str(options.priority).lower()
     if options.priority is None:
         return "background" if options.service_tier == "flex" else "interactive"
@@ -189,7 +188,7 @@ def _priority(options: Options) -> Priority:
 
 
 def _bias(entries: dict[str, Any] | list[tuple[Any, Any]]) -> dict[str, Any]:
-    """Takes OpenAI's object, or llama-server's pairs. A bias of `false` bans the token."""
+    """Reads `logit_bias` as OpenAI's object or llama-server's pairs. `false` bans the token."""
     bias, banned = {}, []
     for key, value in entries.items() if isinstance(entries, dict) else entries:
         try:
@@ -197,9 +196,7 @@ def _bias(entries: dict[str, Any] | list[tuple[Any, Any]]) -> dict[str, Any]:
             if value is False:
                 banned.append(token)
             elif value is not None:
-                bias[token] = msgspec.convert(
-                    value, Annotated[float, Meta(ge=-100, le=100)], strict=False
-                )
+                bias[token] = msgspec.convert(value, _Bias, strict=False)
         except msgspec.ValidationError:
             raise invalid("logit_bias", "must map token ids to numbers from -100 to 100") from None
     return {"logit_bias": bias, "banned": banned}

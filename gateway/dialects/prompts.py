@@ -7,7 +7,7 @@ Prompts = str | list[str | int | list[str | int]]
 
 
 def prompts_of(prompt: Prompts) -> list[Prompt]:
-    """As in llama-server, a list with an id in it is one prompt, and any other is several."""
+    """Splits `prompt`. As in llama-server, a list with a token id in it is a single prompt."""
     if isinstance(prompt, str):
         return [RawPrompt(prompt)]
     if int in set(map(type, prompt)):

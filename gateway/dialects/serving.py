@@ -1,35 +1,34 @@
-"""Answers a parsed request in its dialect's form, as a stream or whole."""
+"""Submits a parsed request, and sends its reply in its dialect, as a stream or whole."""
 
 from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.auth.guard import caller_of
 from gateway.dialects.options import ParsedRequest
 from gateway.generation.reply import Reply
 from gateway.generation.service import Service
-from gateway.generation.streams import Form, plain_frames
-from gateway.web.http import EventStream, JsonResponse, Respond, WhileConnected
+from gateway.generation.streams import Formatter, plain_frames
+from gateway.web.http import JsonResponse, Respond, WhileConnected, event_stream
 
 
 def serve(
     service: Service,
     request: Request,
     parsed: ParsedRequest,
-    form: Form,
+    formatter: Formatter,
     once_queued: Callable[[Reply], Awaitable[None]] | None = None,
 ) -> Response:
     async def handle(respond: Respond) -> None:
-        async with service.generate(parsed.generation, parsed.view, caller_of(request)) as reply:
+        async with service.submitter.submit(parsed.generation, parsed.view, request.user) as reply:
             headers = {"X-Request-Id": reply.id}
             if once_queued:
                 await once_queued(reply)
             if parsed.is_streamed:
-                keep_alive = service.config.keep_alive_seconds
-                await respond(EventStream(plain_frames(reply, form), headers, keep_alive))
+                frames, seconds = plain_frames(reply, formatter), service.config.keep_alive_seconds
+                await respond(event_stream(frames, headers, seconds))
             else:
                 # The headers wait for the outcome, so that a failure has a real status.
-                await respond(JsonResponse(await form.whole(reply), headers=headers))
+                await respond(JsonResponse(await formatter.whole(reply), headers=headers))
 
     return WhileConnected(handle)

@@ -1,4 +1,4 @@
-"""Bounds and shares out the work that a gateway does before a request is queued."""
+"""Limits how many requests of one key may wait for Redis, a model or the tokenizer."""
 
 import asyncio
 import math
@@ -8,32 +8,18 @@ from dataclasses import dataclass, field
 
 from common.errors import RequestError
 from gateway.auth.keys import Caller
+from gateway.config import Limits
 from gateway.prompt.pool import CHILDREN
 
 _LONGEST_RETRY_AFTER = 60
+# However short the queue may be, a burst this large can be tokenized for free slots.
+_LOWEST_LIMIT = 256
 
 
 def queue_full(limit: int, seconds: float = 0.0) -> RequestError:
-    return RequestError(
-        f"The queue is full: {limit} requests are ahead of this one.",
-        status=429,
-        code="queue_full",
-        retry_after=min(max(math.ceil(seconds), 1), _LONGEST_RETRY_AFTER),
-    )
-
-
-def over_limit(caller: Caller) -> RequestError:
-    return RequestError(
-        f"This key may have {caller.limit} open requests at once.",
-        status=429,
-        code="concurrency_limit",
-        retry_after=1,
-    )
-
-
-def too_many_choices(caller: Caller) -> RequestError:
-    message = f"This key may have {caller.limit} open requests, and each choice counts as one."
-    return RequestError(message, param="n")
+    message = f"The queue is full: {limit} requests are ahead of this one."
+    retry_after = min(max(math.ceil(seconds), 1), _LONGEST_RETRY_AFTER)
+    return RequestError(message, status=429, code="queue_full", retry_after=retry_after)
 
 
 @dataclass
@@ -43,18 +29,16 @@ class _Share:
 
 
 class Admission:
-    """Requests that wait for Redis, a model or the tokenizer. Each caller has room of its own."""
-
-    def __init__(self, room: int) -> None:
-        self._room = room
+    def __init__(self, limits: Limits) -> None:
+        self._limit = max(limits.queue_length, _LOWEST_LIMIT)
         self._shares: dict[str | None, _Share] = {}
 
     @contextmanager
     def enter(self, caller: Caller) -> Iterator[asyncio.Semaphore]:
-        """Gives the permit to hold while encoding, by which callers take turns."""
+        """Admits a request. Yields the permit to hold while tokenizing, so that keys take turns."""
         share = self._shares.setdefault(caller.scope, _Share())
-        if share.requests >= self._room:
-            raise queue_full(self._room)
+        if share.requests >= self._limit:
+            raise queue_full(self._limit)
         share.requests += 1
         try:
             yield share.encoding

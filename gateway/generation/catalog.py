@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from redis import RedisError
 
-from common.broker.gateway_side import GatewayBroker
+from common.broker.gateway_side import Fleet, GatewayBroker
 from common.errors import RequestError
 from common.protocol.card import ModelCard
+from gateway.generation.retry import Retry
 from gateway.prompt.pool import EncoderPool
 
 _REFRESH_SECONDS = 1.0
-# Requests that wait for a model share a look at the fleet that is this fresh.
+# Requests that wait for a model share a view of the fleet that is at most this old.
 _FRESH_SECONDS = 0.1
 
 
@@ -24,10 +25,13 @@ class ServedModel(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, broker: GatewayBroker, encoders: EncoderPool, patience: float) -> None:
+    def __init__(
+        self, broker: GatewayBroker, retry: Retry, encoders: EncoderPool, patience: float
+    ) -> None:
         """A model is expected back for `patience` seconds after its last worker was seen."""
         self.started_at = int(time.time())
         self._broker = broker
+        self._retry = retry
         self._encoders = encoders
         self._patience = patience
         self._cards: dict[str, ModelCard] = {}
@@ -35,7 +39,7 @@ class Catalog:
         self._present: set[str] = set()  # served, loading or draining
         self._loading: set[str] = set()
         self._gone_at: dict[str, float] = {}
-        self._named_apart: set[str] = set()
+        self._distinct_names: set[str] = set()  # models that were seen beside another
         self._warmed: set[str] = set()
         self._only_other_versions = False
         self._refreshed_at = 0.0
@@ -43,6 +47,9 @@ class Catalog:
     @property
     def names(self) -> list[str]:
         return list(self._models)
+
+    async def fleet(self, *, with_metrics: bool = False) -> Fleet:
+        return await self._broker.fleet(with_metrics=with_metrics)
 
     async def refresh(self) -> dict[str, ServedModel]:
         fleet = await self._broker.fleet()
@@ -61,8 +68,8 @@ class Catalog:
         self._cards = cards
         self._models = {card.name: ServedModel(card_id, card) for card_id, card in ranked}
         if len(self._models) > 1:
-            self._named_apart.update(self._models)
-        self._named_apart.update(name for name in fleet.loading if self._models.keys() - {name})
+            self._distinct_names.update(self._models)
+        self._distinct_names.update(name for name in fleet.loading if self._models.keys() - {name})
         self._only_other_versions = bool(fleet.other_versions and not fleet.workers)
 
         now = self._refreshed_at = time.monotonic()
@@ -72,8 +79,18 @@ class Catalog:
         self._present, self._loading = present, fleet.loading
         return self._models
 
-    async def find(self, name: str | None) -> ServedModel | str:
-        """The model for a request, or the name of one that it should wait for."""
+    async def find(self, name: str | None) -> tuple[str, ServedModel | None]:
+        """Returns the name of the model that a request reaches, and the model if it is served."""
+        return await self._retry(self._find, name)
+
+    async def require(self, name: str | None) -> ServedModel:
+        """Like `find`, for a request that does not wait for a model that is loading."""
+        _, served = await self.find(name)
+        if served is None:
+            raise self.no_worker()
+        return served
+
+    async def _find(self, name: str | None) -> tuple[str, ServedModel | None]:
         if time.monotonic() - self._refreshed_at > _FRESH_SECONDS and not self._is_certain(name):
             self._refreshed_at = time.monotonic()
             try:
@@ -82,35 +99,30 @@ class Catalog:
                 self._refreshed_at = 0.0
                 raise
         try:
-            return self._route(name)
+            found = self._resolve(name)
         except RequestError:
-            await self.refresh()  # a refusal never rests on an earlier look
-            return self._route(name)
+            await self.refresh()  # never refuse on a stale view of the fleet
+            found = self._resolve(name)
+        return found, self._models.get(found)
 
     def _is_certain(self, name: str | None) -> bool:
         models = self._models
-        is_another = name in self._named_apart or name in self._present or name in self._gone_at
+        is_another = name in self._distinct_names or name in self._present or name in self._gone_at
         return name in models or (len(models) == 1 and not is_another)
 
-    def _route(self, name: str | None) -> ServedModel | str:
-        """With one model served, any name reaches it, except that of a model which is coming, or
-        was seen beside it: whoever asks for that one does not mean the other."""
+    def _resolve(self, name: str | None) -> str:
+        """Returns the name of the model that is meant. With one model served, any name means it,
+        except that of a model which is expected or was seen beside it."""
         models, expected = self._models, self._present | self._gone_at.keys()
-        if name in models:
-            return models[name]
-        if name in expected:
+        if name in models or name in expected:
             return name
-        if name in self._named_apart:
+        if name in self._distinct_names:
             raise RequestError(f"No worker is serving {name}.", status=503, code="no_worker")
         if len(models) == 1:
-            return next(iter(models.values()))
+            return next(iter(models))
         if models:
-            raise RequestError(
-                f"`model` must be one of: {', '.join(sorted(models))}.",
-                param="model",
-                status=404,
-                code="model_not_found",
-            )
+            message = f"`model` must be one of: {', '.join(sorted(models))}."
+            raise RequestError(message, param="model", status=404, code="model_not_found")
         if expected:
             return min(expected)
         raise self.no_worker()
@@ -132,7 +144,7 @@ class Catalog:
                 await self._encoders.warm(card_id, card)
                 self._warmed.add(card_id)
 
-    async def keep_fresh(self) -> None:
+    async def watch(self) -> None:
         while True:
             with suppress(RedisError):
                 await self.refresh()

@@ -8,8 +8,8 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 from redis import RedisError
@@ -21,7 +21,7 @@ from gateway.config import Limits
 
 _WATCH_SECONDS = 0.5
 _RECONNECT_SECONDS = 0.2
-# Redis does nothing else while it runs a script, so one call looks at only so many requests.
+# Redis does nothing else while it runs a script, so one call checks only so many requests.
 _WATCH_BATCH = 100
 
 log = logging.getLogger(__name__)
@@ -35,41 +35,39 @@ def request_lost(message: str = "The request was lost from Redis.") -> RequestEr
     return RequestError(message, status=503, code="request_lost")
 
 
-class Mailbox:
-    """One reader's events, in order and each once. It never blocks the relay, so a slow reader
-    delays nobody; the length of a reply bounds it."""
+class EventBuffer:
+    """One choice's events for one reader, in order and each once. It never blocks the relay, so a
+    slow reader delays nobody; the length of a reply bounds it."""
 
-    def __init__(self, request_id: str, reader: str, changed: asyncio.Event) -> None:
-        """The mailboxes of one reply's choices share `changed`."""
+    def __init__(self, request_id: str, reader: "Reader") -> None:
         self.request_id = request_id
-        self.reader = reader
+        self.reader_id, self._changed = reader.id, reader.changed
         self.last_number = 0
-        self.heard_at = time.monotonic()
+        self.updated_at = time.monotonic()
         self.is_queued = False
-        self.has_ending = False  # from Redis
-        self.error: RequestError | None = None  # from this gateway
+        self.has_ending = False  # the worker's or Redis's last event has arrived
+        self.error: RequestError | None = None  # this gateway has given up
         self._events = deque[Event]()
-        self.changed = changed
 
     @property
     def is_closed(self) -> bool:
         return self.has_ending or self.error is not None
+
+    @property
+    def is_readable(self) -> bool:
+        return bool(self._events or self.error)
 
     def offer(self, delivery: Delivery) -> None:
         if delivery.number == self.last_number + 1 and not self.is_closed:
             self.last_number += 1
             self.has_ending = not isinstance(delivery.event, Tokens)
             self._events.append(delivery.event)
-            self.changed.set()
+            self._changed.set()
 
     def fail(self, error: RequestError) -> None:
         if not self.is_closed:
             self.error = error
-            self.changed.set()
-
-    @property
-    def has_news(self) -> bool:
-        return bool(self._events or self.error)
+            self._changed.set()
 
     def take(self) -> Event:
         if self.error and not self._events:
@@ -77,49 +75,53 @@ class Mailbox:
         return self._events.popleft()
 
 
-class Mailboxes(list[Mailbox]):
-    """One reader's, for each choice of a reply."""
+class Reader(list[EventBuffer]):
+    """One connection that reads a reply: a buffer for each choice."""
 
-    def __init__(self, reader: str) -> None:
-        self._reader, self._changed = reader, asyncio.Event()
+    def __init__(self, reader_id: str) -> None:
+        self.id, self.changed = reader_id, asyncio.Event()
 
     def add(self, request_ids: Iterable[str]) -> None:
-        self.extend(Mailbox(each, self._reader, self._changed) for each in request_ids)
+        self.extend(EventBuffer(each, self) for each in request_ids)
 
 
 class Relay:
     def __init__(self, broker: GatewayBroker, limits: Limits) -> None:
+        self.readers = 0
         self._broker = broker
         self._limits = limits
-        self._mailboxes: dict[str, list[Mailbox]] = {}
-        self._unsent_leaves: set[Mailbox] = set()
+        self._buffers: dict[str, list[EventBuffer]] = {}
+        self._unsent_leaves: set[EventBuffer] = set()
         self._watch_now = asyncio.Event()
         self._subscription: anyio.CancelScope | None = None
-        self._unheard_looks = 0
+        self._unsubscribed_checks = 0  # in a row, in which Redis did not see the subscription
+        self._shutdown_error: RequestError | None = None
 
-    def open(self, mailbox: Mailbox) -> None:
-        """Once Redis lists its reader."""
-        self._mailboxes.setdefault(mailbox.request_id, []).append(mailbox)
+    @asynccontextmanager
+    async def reader(self, request_ids: Iterable[str]) -> AsyncIterator[Reader]:
+        """Yields a new reader. However the block ends, Redis learns that it has left."""
+        reader = Reader(self._broker.new_reader())
+        reader.add(request_ids)
+        self.readers += 1
+        try:
+            yield reader
+        finally:
+            self.readers -= 1
+            with anyio.CancelScope(shield=True):
+                for buffer in reader:
+                    await self._detach(buffer)
 
-    async def close(self, mailbox: Mailbox) -> None:
-        """Tells Redis that a reader has gone: now, or when Redis is back."""
-        if mailbox in (others := self._mailboxes.get(mailbox.request_id, [])):
-            others.remove(mailbox)
-            if not others:
-                del self._mailboxes[mailbox.request_id]
-        if mailbox.has_ending:
-            return
-        if self._broker.away_since:
-            self._unsent_leaves.add(mailbox)
-        else:
-            try:
-                await self._broker.leave(mailbox.request_id, mailbox.reader)
-            except RedisError:
-                self._unsent_leaves.add(mailbox)
+    def attach(self, buffer: EventBuffer) -> None:
+        """Starts delivering to a buffer. Call it once Redis has registered the buffer's reader."""
+        if self._shutdown_error:
+            raise self._shutdown_error
+        self._buffers.setdefault(buffer.request_id, []).append(buffer)
 
-    def fail_all(self, error: RequestError) -> None:
-        for mailbox in self._waiting():
-            mailbox.fail(error)
+    def shut_down(self, error: RequestError) -> None:
+        """Fails every open buffer, and any that is attached later."""
+        self._shutdown_error = error
+        for buffer in self._open_buffers():
+            buffer.fail(error)
 
     async def listen(self) -> None:
         while True:
@@ -130,81 +132,96 @@ class Relay:
 
     async def watch(self) -> None:
         """Makes sure that no reader hangs, whatever has died or been lost."""
-        last_answer = time.monotonic()
+        last_success = time.monotonic()
         while True:
             with anyio.move_on_after(_WATCH_SECONDS):
                 await self._watch_now.wait()
             self._watch_now.clear()
             try:
-                await self._look_after_readers()
-                last_answer = time.monotonic()
+                await self._check_readers()
+                last_success = time.monotonic()
             except RedisError as error:
-                is_too_long = time.monotonic() - last_answer > self._limits.redis_patience
-                if is_too_long and (count := len(list(self._waiting()))):
-                    log.warning("ending %d requests: %s", count, error)
-                    self.fail_all(redis_unavailable())
+                is_too_long = time.monotonic() - last_success > self._limits.redis_patience
+                if is_too_long and (buffers := list(self._open_buffers())):
+                    log.warning("ending %d requests: %s", len(buffers), error)
+                    for buffer in buffers:
+                        buffer.fail(redis_unavailable())
 
-    async def catch_up(self, mailboxes: Sequence[Mailbox]) -> None:
-        readings = [Reading(box.request_id, box.reader, box.last_number) for box in mailboxes]
-        were_queued = [mailbox.is_queued for mailbox in mailboxes]
+    async def catch_up(self, buffers: Sequence[EventBuffer]) -> None:
+        """Fetches the events that the buffers lack, and fails those whose request is lost."""
+        cursors = [Reading(each.request_id, each.reader_id, each.last_number) for each in buffers]
+        were_queued = [buffer.is_queued for buffer in buffers]
         try:
-            is_subscribed, sightings = await self._broker.watch(
-                readings, self._limits.worker_patience
-            )
+            is_subscribed, states = await self._broker.watch(cursors, self._limits.worker_patience)
         finally:
-            # The call lists each reader again, perhaps just after it had left.
+            # The call registers each reader again, perhaps just after it had left.
             self._unsent_leaves.update(
-                box for box in mailboxes if box not in self._mailboxes.get(box.request_id, ())
+                each for each in buffers if each not in self._buffers.get(each.request_id, ())
             )
-        for mailbox, sighting, was_queued in zip(mailboxes, sightings, were_queued, strict=True):
-            mailbox.heard_at = time.monotonic()
-            for delivery in sighting.missed:
-                mailbox.offer(delivery)
-            if _is_lost(sighting, mailbox.last_number, was_queued):
-                mailbox.fail(request_lost())
+        for buffer, state, was_queued in zip(buffers, states, were_queued, strict=True):
+            buffer.updated_at = time.monotonic()
+            for delivery in state.missed:
+                buffer.offer(delivery)
+            if _is_lost(state, buffer.last_number, was_queued):
+                buffer.fail(request_lost())
         if is_subscribed:
-            self._unheard_looks = 0
+            self._unsubscribed_checks = 0
+
+    async def _detach(self, buffer: EventBuffer) -> None:
+        """Tells Redis that a reader has gone: now, or when Redis is back."""
+        if buffer in (attached := self._buffers.get(buffer.request_id, [])):
+            attached.remove(buffer)
+            if not attached:
+                del self._buffers[buffer.request_id]
+        if buffer.has_ending:
+            return
+        if not self._broker.away_since:
+            with suppress(RedisError):
+                await self._broker.leave(buffer.request_id, buffer.reader_id)
+                return
+        self._unsent_leaves.add(buffer)
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
         now = time.monotonic()
         for delivery in deliveries:
-            for mailbox in self._mailboxes.get(delivery.request_id, ()):
-                mailbox.offer(delivery)
-                mailbox.heard_at = now
-                if delivery.number > mailbox.last_number:
-                    self._suspect(mailbox)
-        if not deliveries:
-            self._unheard_looks = 0
-            for mailbox in self._waiting():
-                self._suspect(mailbox)
+            for buffer in self._buffers.get(delivery.request_id, ()):
+                buffer.offer(delivery)
+                buffer.updated_at = now
+                if delivery.number > buffer.last_number:
+                    self._catch_up_soon(buffer)
+        if not deliveries:  # the subscription is new, so any buffer may have missed events
+            self._unsubscribed_checks = 0
+            for buffer in self._open_buffers():
+                self._catch_up_soon(buffer)
 
-    def _suspect(self, mailbox: Mailbox) -> None:
-        if not mailbox.is_closed:
-            mailbox.heard_at = 0.0
+    def _catch_up_soon(self, buffer: EventBuffer) -> None:
+        if not buffer.is_closed:
+            buffer.updated_at = 0.0
             self._watch_now.set()
 
-    def _waiting(self) -> Iterator[Mailbox]:
-        return (box for boxes in self._mailboxes.values() for box in boxes if not box.is_closed)
+    def _open_buffers(self) -> Iterator[EventBuffer]:
+        return (each for group in self._buffers.values() for each in group if not each.is_closed)
 
-    async def _look_after_readers(self) -> None:
-        for mailbox in list(self._unsent_leaves):
-            await self._broker.leave(mailbox.request_id, mailbox.reader)
-            self._unsent_leaves.discard(mailbox)
-        if not self._mailboxes:
+    async def _check_readers(self) -> None:
+        for buffer in list(self._unsent_leaves):
+            await self._broker.leave(buffer.request_id, buffer.reader_id)
+            self._unsent_leaves.discard(buffer)
+        if not self._buffers:
             return
         lately = time.monotonic() - _WATCH_SECONDS / 2
-        quiet = [mailbox for mailbox in self._waiting() if mailbox.heard_at < lately]
-        self._unheard_looks += 1
-        # Even with none, since the call renews this gateway's lease.
+        quiet = [buffer for buffer in self._open_buffers() if buffer.updated_at < lately]
+        self._unsubscribed_checks += 1
+        # One call is made even if no buffer is quiet, since it renews this gateway's lease.
         for start in range(0, len(quiet) or 1, _WATCH_BATCH):
             await self.catch_up(quiet[start : start + _WATCH_BATCH])
-        if self._subscription and self._unheard_looks > 2:
+        if self._subscription and self._unsubscribed_checks > 2:
             # The subscription waits on a server that has been replaced, or on a dead connection.
-            self._unheard_looks = 0
+            self._unsubscribed_checks = 0
             self._subscription.cancel()
 
 
-def _is_lost(sighting: Sighting, last_number: int, was_queued: bool) -> bool:
-    """Whether nothing more will come. After `missed`, a finished request's ending must be in."""
-    is_gone = sighting.state in ("", "finished") or (was_queued and sighting.state == "preparing")
-    return is_gone or sighting.last_number > last_number
+def _is_lost(stored: Sighting, last_number: int, was_queued: bool) -> bool:
+    """Whether an open buffer will get no more events. A finished request counts, since its last
+    event would have closed the buffer."""
+    is_gone = stored.state in ("", "finished") or (was_queued and stored.state == "preparing")
+    return is_gone or stored.last_number > last_number

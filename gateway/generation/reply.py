@@ -10,20 +10,20 @@ from prometheus_client import Histogram
 
 from common.errors import RequestError
 from common.protocol.messages import Event, Failed, Finished, Job, Timings, Tokens, extend_digest
-from gateway.generation.relay import Mailbox, request_lost
+from gateway.generation.relay import EventBuffer, Reader, request_lost
 from gateway.monitoring.metrics import GatewayMetrics
 from gateway.output.parser import Piece, ReplyParser
 from gateway.output.syntax import Syntax
 
 _STATUS = {"worker_error": 500, "context_length_exceeded": 400, "invalid_grammar": 400}
-_NOTHING = Tokens([], "")
+_NO_TOKENS = Tokens([], "")
 REWRITTEN = "Redis lost a part of this reply, and the rest does not join up with what was sent."
 
 
 class View(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a reply is shown. It is stored with the request, so any gateway shows it alike."""
+    """A reply's output options. They are stored in Redis, so that any gateway can resume it."""
 
-    form: str = "chat"
+    form: str = "chat"  # the name of its `Formatter`
     created: int = 0
     n: int = 1  # choices for each prompt
     syntax: Syntax | None = None
@@ -32,15 +32,17 @@ class View(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     has_logprobs: bool = False
     has_token_ids: bool = False
     has_event_ids: bool = False
-    is_silent: bool = False  # its text is not shown
-    fields: list[str] = []  # those to show, if not all
+    is_silent: bool = False  # send no text (`n_predict: 0`)
+    fields: list[str] = []  # the fields to send, if not all
 
 
 class Choice:
-    def __init__(self, index: int, prompt_tokens: int, mailbox: Mailbox, view: View) -> None:
+    """The progress of one of a reply's jobs."""
+
+    def __init__(self, index: int, prompt_tokens: int, buffer: EventBuffer, view: View) -> None:
         self.index = index
         self.prompt_tokens = prompt_tokens
-        self.mailbox = mailbox
+        self.buffer = buffer
         self.completion_tokens = self.reasoning_tokens = 0
         self.digest = 0  # of the text so far
         self.last_token_at: float | None = None
@@ -66,7 +68,7 @@ class Choice:
         return self.ending.timings if self.ending else Timings()
 
     def take(self, event: Tokens | Finished) -> "Step":
-        tokens = event if isinstance(event, Tokens) else _NOTHING
+        tokens = event if isinstance(event, Tokens) else _NO_TOKENS
         self.digest = extend_digest(self.digest, tokens.text)
         if event.digest not in (None, self.digest):
             raise request_lost(REWRITTEN)
@@ -96,20 +98,17 @@ class Reply:
         model: str,
         view: View,
         prompt_lengths: Sequence[int],
-        mailboxes: Sequence[Mailbox],
+        reader: Reader,
+        job: Job | None = None,  # the first choice's, known only at the gateway that queued it
     ) -> None:
-        self.id = request_id
-        self.model = model
-        self.view = view
-        pairs = enumerate(zip(prompt_lengths, mailboxes, strict=True))
-        self.choices = [Choice(index, length, box, view) for index, (length, box) in pairs]
-        # The one that the latest step or error was of. After the last step, it is the first again.
-        self.current = self.choices[0]
-        self.job: Job | None = None  # of the first choice, at the gateway that queued it
+        self.id, self.model, self.view, self.job = request_id, model, view, job
+        pairs = enumerate(zip(prompt_lengths, reader, strict=True))
+        self.choices = [Choice(index, length, buffer, view) for index, (length, buffer) in pairs]
         self.echo: dict[str, Any] = {}  # what a dialect repeats of the request
         self.first_token_seconds: float | None = None
         self.error: RequestError | None = None
-        self.is_final = False  # the error is the request's own, and not this reader's alone
+        self.failed_choice: Choice | None = None  # None if the error is this reader's alone
+        self._changed = reader.changed
         self._arrived_at = 0.0
         self._histograms: tuple[Histogram, Histogram] | None = None
 
@@ -119,7 +118,7 @@ class Reply:
 
     @property
     def cached_tokens(self) -> int:
-        """Of each prompt, what none of its choices had to read."""
+        """The prompt tokens that no choice had to prefill."""
         cached, n = [choice.timings.cached for choice in self.choices], self.view.n
         return sum(min(cached[start : start + n]) for start in range(0, len(cached), n))
 
@@ -129,7 +128,7 @@ class Reply:
 
     @property
     def outcome(self) -> str:
-        """Once nobody reads the reply any more."""
+        """How the reply ended, for logs and metrics. One that is unfinished is a disconnect."""
         if self.error:
             return "error"
         reasons = {
@@ -139,11 +138,11 @@ class Reply:
 
     @property
     def is_complete(self) -> bool:
-        """Whether all of it is at hand."""
-        return all(choice.mailbox.has_ending for choice in self.choices)
+        """Whether the last event of every choice has arrived."""
+        return all(choice.buffer.has_ending for choice in self.choices)
 
     def call_id(self, choice: Choice, number: int) -> str:
-        """The same at every gateway."""
+        """Returns a tool call's id, which is the same at every gateway."""
         name = f"{self.id} {self.view.created} {choice.index} {number}"
         return f"call_{hashlib.sha256(name.encode()).hexdigest()[:24]}"
 
@@ -152,16 +151,15 @@ class Reply:
         self._histograms = metrics.first_token.labels(model), metrics.inter_token.labels(model)
 
     async def steps(self) -> AsyncIterator[Step]:
-        """Of all choices, as they come. A failure of any is raised as a `RequestError`."""
-        unfinished, changed = list(self.choices), self.choices[0].mailbox.changed
+        """Yields all choices' steps as they come. A failure of any raises `RequestError`."""
+        unfinished = list(self.choices)
         try:
             while unfinished:
-                if not (ready := [choice for choice in unfinished if choice.mailbox.has_news]):
-                    changed.clear()
-                    await changed.wait()
+                if not (ready := [choice for choice in unfinished if choice.buffer.is_readable]):
+                    self._changed.clear()
+                    await self._changed.wait()
                 for choice in ready:
-                    self.current = choice
-                    step = self._take(choice, choice.mailbox.take())
+                    step = self._take(choice, choice.buffer.take())
                     if step.is_last:
                         unfinished.remove(choice)
                     yield step
@@ -171,10 +169,9 @@ class Reply:
                 error.message, status=error.status, code=error.code, request_id=self.id
             )
             raise self.error from None
-        self.current = self.choices[0]
 
     async def gather(self) -> list[list[Step]]:
-        """All steps, by choice."""
+        """Waits for the end, and returns each choice's steps."""
         by_choice: list[list[Step]] = [[] for _ in self.choices]
         async for step in self.steps():
             by_choice[step.choice.index].append(step)
@@ -182,7 +179,7 @@ class Reply:
 
     def _take(self, choice: Choice, event: Event) -> Step:
         if isinstance(event, Failed):
-            self.is_final = True
+            self.failed_choice = choice
             raise RequestError(event.message, status=_STATUS.get(event.code, 503), code=event.code)
         step = choice.take(event)
         if step.tokens.ids and self._histograms:

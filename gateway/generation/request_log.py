@@ -1,6 +1,6 @@
 """One log line for each request that ends or is refused, and for each resume.
 
-The facts travel as the record's `fields`, for the formatter to write as text or JSON. An error's
+The values travel as the record's `fields`, for the formatter to write as text or JSON. An error's
 message is left out, since it can quote the prompt.
 """
 

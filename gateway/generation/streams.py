@@ -1,8 +1,8 @@
 """Frames a reply's chunks as server-sent events: for its first reader, and for one who resumes.
 
-A place is NUMBER-DIGEST: it counts a choice's chunks from 1, and has a checksum of its text so far.
-An event's id is the places of all choices, joined by dots, since two readers may see the choices
-take other turns. A resume formats the whole reply again, and leaves out what the client has.
+A position is NUMBER-DIGEST: a count of one choice's chunks from 1, and a checksum of its text so
+far. An event's id is the positions of all choices, joined by dots, since two readers may see the
+choices interleaved differently. A resume formats the whole reply again and skips what was received.
 """
 
 import re
@@ -13,19 +13,20 @@ from common.errors import RequestError
 from common.protocol.messages import encode
 from gateway.generation.reply import REWRITTEN, Reply
 
-Chunk = dict[str, Any] | bytes
+_Data = dict[str, Any] | bytes
+Chunk = tuple[int, _Data]  # with its choice's index, or 0 if it is about the whole reply
 
 
-class Form(NamedTuple):
-    """How a dialect answers. The first two raise the `RequestError` that ends a reply."""
+class Formatter(NamedTuple):
+    """How a dialect writes a reply. `whole` and `chunks` raise the `RequestError` that ends one."""
 
     whole: Callable[[Reply], Awaitable[Any]]
     chunks: Callable[[Reply], AsyncIterator[Chunk]]
-    error: Callable[[RequestError], dict[str, Any]]  # as a chunk
-    names_events: bool = False  # each by its chunk's `type`
+    error: Callable[[RequestError], dict[str, Any]]  # as a stream's last event
+    names_events: bool = False  # each gets an `event:` line with its `type`
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     number: int = 0
     digest: int | None = None
 
@@ -33,93 +34,92 @@ class Place(NamedTuple):
         return str(self.number) + ("" if self.digest is None else f"-{self.digest:08x}")
 
 
-def parse_event_id(event_id: str) -> list[Place]:
-    places = []
+def parse_event_id(event_id: str) -> list[Position]:
+    positions = []
     for part in (event_id.strip() or "0").split("."):
         if not (match := re.fullmatch(r"([0-9]{1,9})(?:-([0-9a-f]{8}))?", part)):
-            raise RequestError(
-                "`Last-Event-ID` must be the id of an event, or a count of chunks.",
-                param="Last-Event-ID",
-            )
-        places.append(Place(int(match[1]), int(match[2], 16) if match[2] else None))
-    return places
+            message = "`Last-Event-ID` must be the id of an event, or a count of chunks."
+            raise RequestError(message, param="Last-Event-ID")
+        positions.append(Position(int(match[1]), int(match[2], 16) if match[2] else None))
+    return positions
 
 
-async def plain_frames(reply: Reply, form: Form) -> AsyncIterator[bytes]:
-    """LF only, and no `id:` lines: clients in wide use fail on those, and on CRLF."""
-    places = [Place()] * len(reply.choices)
-    async for place, chunk in _placed(reply, form):
-        if place and reply.view.has_event_ids and isinstance(chunk, dict):
-            places[reply.current.index] = place
-            chunk["event_id"] = _event_id(places)
-        yield _frame(chunk, form)
+async def plain_frames(reply: Reply, formatter: Formatter) -> AsyncIterator[bytes]:
+    """Frames a first stream. It has no `id:` lines and no CRLF, on which popular clients fail."""
+    positions = [Position()] * len(reply.choices)
+    async for (index, data), position in _positioned(reply, formatter):
+        if position and reply.view.has_event_ids and isinstance(data, dict):
+            positions[index] = position
+            data["event_id"] = _event_id(positions)
+        yield _frame(data, formatter)
 
 
-async def resumed_frames(reply: Reply, form: Form, after: Sequence[Place]) -> AsyncIterator[bytes]:
-    """Raises `RequestError` if the reply has no such place."""
-    places = [Place()] * len(reply.choices) if list(after) == [Place()] else list(after)
-    if len(places) != len(reply.choices):
-        raise _no_such_place(
-            f"`Last-Event-ID` must have a place for each of {len(reply.choices)} choices."
-        )
-    counts = [0] * len(places)
-    async for place, chunk in _placed(reply, form):
-        if place is None:
-            yield _frame(chunk, form)
+async def resumed_frames(
+    reply: Reply, formatter: Formatter, after: list[Position]
+) -> AsyncIterator[bytes]:
+    """Frames the events that follow `after`. Raises `RequestError` if there is no such event."""
+    choices = len(reply.choices)
+    positions = after * choices if after == [Position()] else list(after)
+    if len(positions) != choices:
+        raise _cannot_resume(f"`Last-Event-ID` must have a place for each of {choices} choices.")
+    counts = [0] * choices
+    async for (index, data), position in _positioned(reply, formatter):
+        if position is None:
+            yield _frame(data, formatter)
             return
-        had = places[index := reply.current.index]
-        counts[index] = place.number
-        if place.number > had.number:
-            places[index] = place
-            event_id = _event_id(places)
-            if isinstance(chunk, dict):
-                chunk["event_id"] = event_id
-            yield b"id: %b\n%b" % (event_id.encode(), _frame(chunk, form))
-        elif place.number == had.number and had.digest not in (None, place.digest):
-            raise _no_such_place(REWRITTEN)
-    for count, had in zip(counts, places, strict=True):
-        if count < had.number and not (reply.error and reply.choices[1:]):
-            raise _no_such_place(
-                f"`Last-Event-ID` is {had.number}, but the reply has {count} events."
-            )
+        received, counts[index] = positions[index], position.number
+        if position.number > received.number:
+            positions[index] = position
+            event_id = _event_id(positions)
+            if isinstance(data, dict):
+                data["event_id"] = event_id
+            yield b"id: %b\n%b" % (event_id.encode(), _frame(data, formatter))
+        elif position.number == received.number and received.digest not in (None, position.digest):
+            raise _cannot_resume(REWRITTEN)
+    for count, (number, _) in zip(counts, positions, strict=True):
+        if count < number and not (reply.error and choices > 1):
+            raise _cannot_resume(f"`Last-Event-ID` is {number}, but the reply has {count} events.")
 
 
-async def ending_in_error(frames: AsyncIterator[bytes], form: Form) -> AsyncIterator[bytes]:
+async def with_errors(frames: AsyncIterator[bytes], formatter: Formatter) -> AsyncIterator[bytes]:
+    """Turns an error into the last event, for a stream whose status has been sent."""
     try:
         async for frame in frames:
             yield frame
     except RequestError as error:
-        yield _frame(form.error(error), form)
+        yield _frame(formatter.error(error), formatter)
 
 
-async def _placed(reply: Reply, form: Form) -> AsyncIterator[tuple[Place | None, Chunk]]:
-    """An error that ends this reader alone has no place: a resume goes on from before it."""
+async def _positioned(
+    reply: Reply, formatter: Formatter
+) -> AsyncIterator[tuple[Chunk, Position | None]]:
+    """Gives each chunk its position. An error of this reader alone has none: a resume skips it."""
     counts = [0] * len(reply.choices)
 
-    def advance() -> Place:
-        counts[reply.current.index] += 1
-        return Place(counts[reply.current.index], reply.current.digest)
+    def advance(index: int) -> Position:
+        counts[index] += 1
+        return Position(counts[index], reply.choices[index].digest)
 
     try:
-        async for chunk in form.chunks(reply):
-            yield advance(), chunk
+        async for chunk in formatter.chunks(reply):
+            yield chunk, advance(chunk[0])
     except RequestError as error:
-        chunk = form.error(error)
-        if "sequence_number" in chunk:
-            chunk["sequence_number"] = counts[0]
-        yield advance() if reply.is_final else None, chunk
+        data, failed = formatter.error(error), reply.failed_choice
+        if "sequence_number" in data:
+            data["sequence_number"] = counts[0]
+        yield ((failed.index, data), advance(failed.index)) if failed else ((0, data), None)
 
 
-def _event_id(places: Sequence[Place]) -> str:
-    return ".".join(map(str, places))
+def _event_id(positions: Sequence[Position]) -> str:
+    return ".".join(map(str, positions))
 
 
-def _frame(chunk: Chunk, form: Form) -> bytes:
-    if isinstance(chunk, bytes):
-        return b"data: %b\n\n" % chunk
-    name = b"event: %b\n" % chunk["type"].encode() if form.names_events else b""
-    return b"%bdata: %b\n\n" % (name, encode(chunk))
+def _frame(data: _Data, formatter: Formatter) -> bytes:
+    if isinstance(data, bytes):
+        return b"data: %b\n\n" % data
+    name = b"event: %b\n" % data["type"].encode() if formatter.names_events else b""
+    return b"%bdata: %b\n\n" % (name, encode(data))
 
 
-def _no_such_place(message: str) -> RequestError:
+def _cannot_resume(message: str) -> RequestError:
     return RequestError(message, param="Last-Event-ID", status=409, code="cannot_resume")

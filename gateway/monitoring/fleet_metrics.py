@@ -13,14 +13,14 @@ from common.protocol.drafts import DrafterReport
 from common.protocol.messages import SlotState
 from common.protocol.metrics import PREFIX
 
-_DRAFTER_FIGURES: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str]] = [
+_DRAFTER_METRICS: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str]] = [
     (GaugeMetricFamily, "requests", "Requests that a remote drafter holds", "requests"),
     (GaugeMetricFamily, "slots", "Requests that it can hold", "slots"),
     (GaugeMetricFamily, "kv_cells", "Cells of its KV pool", "cells"),
     (GaugeMetricFamily, "kv_used_cells", "Cells that its requests hold", "used_cells"),
-    (GaugeMetricFamily, "step_seconds", "Its time for one guess", "step_seconds"),
+    (GaugeMetricFamily, "step_seconds", "Its time for one draft token", "step_seconds"),
     (GaugeMetricFamily, "redis_seconds", "Its round trip to Redis", "redis_seconds"),
-    (CounterMetricFamily, "guesses", "Guesses that it made, on all branches", "drafted"),
+    (CounterMetricFamily, "guesses", "Tokens that it drafted, on all branches", "drafted"),
     (CounterMetricFamily, "busy_seconds", "Time that it spent computing", "busy_seconds"),
 ]
 
@@ -79,7 +79,7 @@ class FleetCollector(Collector):
 
     def _by_drafter(self) -> Iterator[Metric]:
         drafters = self._fleet.drafters
-        for kind, name, description, field in _DRAFTER_FIGURES:
+        for kind, name, description, field in _DRAFTER_METRICS:
             family = kind(f"{PREFIX}drafter_{name}", description, labels=["name", "draft_model"])
             for drafter in drafters:
                 family.add_metric([drafter.name, drafter.model], getattr(drafter, field))
@@ -99,9 +99,8 @@ class FleetCollector(Collector):
                 if family.name not in merged:
                     merged[family.name] = Metric(family.name, family.documentation, family.type)
                 for sample in family.samples:
-                    merged[family.name].add_sample(
-                        sample.name, sample.labels | origin, sample.value
-                    )
+                    labels = sample.labels | origin
+                    merged[family.name].add_sample(sample.name, labels, sample.value)
         return iter(merged.values())
 
 

@@ -26,13 +26,14 @@ class GatewayMetrics(Metrics):
         self.inter_token = histogram(
             "inter_token_latency_seconds", "Between two steps of a reply", "model"
         )
-        self.resumes = counter("resumes", "Readings that were resumed", "model")
+        self.resumes = counter("resumes", "Streams that were resumed", "model")
         self._duration = histogram("e2e_request_latency_seconds", "From arrival to end", "model")
         self._requests = counter("requests", "Queued requests that have ended", "model", "outcome")
         for status in _ERROR_STATUSES:
             self.refusals.labels(status)
 
     def expect(self, models: Iterable[str]) -> None:
+        """Creates the models' series at zero, so that Prometheus sees their first increase."""
         for model in models:
             for metric in (self.open_requests, self.first_token, self.inter_token, self._duration):
                 metric.labels(model)

@@ -1,5 +1,5 @@
 """The structure of a reply: reasoning, tool calls and JSON.
 
-`grammar` writes what the worker holds a reply to, and with it the `syntax` by which the `parser`
-splits that reply's text.
+`grammar` writes the grammar that constrains a worker's sampling, and with it the `syntax` by which
+the `parser` splits the generated text.
 """

@@ -1,4 +1,4 @@
-"""Writes the grammar that holds a reply to its tools, schema or GBNF, in llguidance's Lark.
+"""Writes the grammar that constrains a reply to its tools, schema or GBNF, in llguidance's Lark.
 
 A reply is any reasoning, and then an answer or tool calls. Free text may come before the calls.
 """
@@ -32,7 +32,7 @@ _BARE_KEYWORDS = {"type", "description", "title", "default", "enum", "minLength"
 def constrain(
     syntax: Syntax, style: CallStyle, tools: Tools | None, format: Format | None
 ) -> tuple[str | None, Syntax]:
-    """The grammar, if a reply needs one, and `syntax` with the calls added."""
+    """Returns the grammar, if a reply needs one, and `syntax` with the calls' style added."""
     if not (tools or format):
         return None, syntax
     writer = _Writer(syntax)
@@ -76,7 +76,7 @@ class _Writer:
         return "@given"
 
     def calls(self, style: CallStyle, tools: Tools, *, has_free_text: bool) -> list[str]:
-        """The answers that are, or end in, calls. Free text alone is one too, if it is allowed."""
+        """Returns the alternatives that end in calls, and free text alone if that is allowed."""
         self._has_free_start = has_free_text
         self.syntax = replace(self.syntax, style=style, calls_come_first=not has_free_text)
         usable = [tool for tool in tools.all if not tools.allowed or tool.name in tools.allowed]
@@ -86,11 +86,10 @@ class _Writer:
 
         opener = "[TOOL_CALLS]" if style.startswith("mistral") else "<tool_call>"
         self.syntax = replace(self.syntax, openers=(opener,))
-        between = (
-            '", "' if style == "mistral_list" else self._terminal(f"/\\n{{0,2}}/ {_text(opener)}")
-        )
+        is_list = style == "mistral_list"
+        between = '", "' if is_list else self._terminal(f"/\\n{{0,2}}/ {_text(opener)}")
         rest = f"{call} ({between} {call})*" if tools.is_parallel else call
-        if style == "mistral_list":
+        if is_list:
             rest = f'" "? "[" {rest} "]"'
         if not has_free_text:
             return [f"{_text(opener)} {rest}"]
@@ -98,7 +97,7 @@ class _Writer:
         return [f"{lead} {rest}", self._terminal(self._free(_ANY))]
 
     def _llama_calls(self, call: str, tools: Tools, *, has_free_text: bool) -> list[str]:
-        """One call, which is all of the reply. Only its tag tells it from a JSON answer."""
+        """Like `calls`, for Llama 3: one call is the whole reply, and only a tag marks it."""
         starts = " | ".join(map(_text, _LLAMA_STARTS))
         if not (has_free_text or tools.is_required):
             self.syntax = replace(self.syntax, openers=(_PYTHON_TAG,))
@@ -112,7 +111,7 @@ class _Writer:
         return [f"({tagged} ({starts}) | {bare}) {call}", text]
 
     def _call(self, style: CallStyle, tool: Tool) -> str:
-        """What follows an opener."""
+        """Returns the rule for one call, after its opening tag."""
         name = tool.name
         if style == "qwen_xml":
             head, tail = _text(f"\n<function={name}>\n"), _text("</function>\n</tool_call>")
@@ -135,7 +134,7 @@ class _Writer:
     def _xml_parameters(self, tool: Tool) -> str:
         root, parts, bare = tool.parameters or {}, [], []
         definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-        schema = _followed(root)
+        schema = _resolved(root)
         properties, required = schema.get("properties", {}), schema.get("required", [])
         is_listed = isinstance(properties, dict) and isinstance(required, list)
         is_map = not properties and schema.get("additionalProperties")
@@ -153,9 +152,8 @@ class _Writer:
                 value = f"{self._argument(tool, its | definitions, fallback={})} {end}"
             head = _text(f"<parameter={key}>\n")
             parts.append(f"({head} {value}){'' if key in required else '?'}")
-        self.syntax = replace(
-            self.syntax, bare_parameters=self.syntax.bare_parameters | {tool.name: bare}
-        )
+        by_tool = self.syntax.bare_parameters | {tool.name: bare}
+        self.syntax = replace(self.syntax, bare_parameters=by_tool)
         return " ".join(parts)
 
     def _any_xml_parameters(self, tool: Tool) -> str:
@@ -176,7 +174,7 @@ class _Writer:
         return self._rule(f"{text} {end}", is_lazy=True)
 
     def _argument(self, tool: Tool, schema: dict[str, Any], fallback: dict[str, Any]) -> str:
-        """One tool with a schema that cannot be enforced must not fail a whole agent."""
+        """Returns a schema's rule, relaxed as needed: one odd tool must not fail a whole agent."""
         for has_patterns in (True, False):
             write = partial(
                 json_rule, schema, is_lenient=not tool.is_strict, has_patterns=has_patterns
@@ -198,14 +196,14 @@ class _Writer:
         return self._rule(body)
 
     def _free(self, pattern: str, *excluded_starts: str) -> str:
-        """Text that does not begin like reasoning, or with any of these."""
+        """Restricts a pattern to text that begins with neither reasoning nor an excluded start."""
         starts = [*excluded_starts, *(self.syntax.reasoning or ())[:1]]
         if not starts:
             return pattern
         return f"({pattern}) & ~(/\\s*/ ({' | '.join(map(_text, starts))}) {_ANY})"
 
     def _rule(self, body: str, *, is_lazy: bool = False) -> str:
-        """A lazy rule is one lexeme, which ends at its first match."""
+        """Adds a rule and returns its name. A lazy one is a lexeme that ends at its first match."""
         body = self._terminal(body) if is_lazy else body
         name = f"r{len(self._rules)}"
         self._rules.append(f"{name}{'[lazy]' if is_lazy else ''}: {body}")
@@ -217,8 +215,8 @@ class _Writer:
         return name
 
 
-def _followed(schema: dict[str, Any]) -> dict[str, Any]:
-    """What a schema refers to, if that is one of its own definitions."""
+def _resolved(schema: dict[str, Any]) -> dict[str, Any]:
+    """Follows a `$ref` to one of the schema's own definitions."""
     match str(schema.get("$ref")).split("/"):
         case ["#", place, name] if isinstance(schema.get(place), dict):
             found = schema[place].get(name)
@@ -236,7 +234,7 @@ def _without_null(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_bare(schema: dict[str, Any], tool: Tool) -> bool:
-    """Models write a string bare. Only as JSON can it be held to a pattern or format."""
+    """Whether a value is an unquoted string, as models prefer. Patterns and formats need JSON."""
     options = schema.get("enum", [""])
     has_texts = options and isinstance(options, list) and all(isinstance(o, str) for o in options)
     has_counts = all(type(schema.get(key, 0)) is int for key in ("minLength", "maxLength"))
@@ -252,17 +250,15 @@ def _check(grammar: str, param: str) -> None:
     if len(grammar) > LARGEST_GRAMMAR:
         raise _too_large(param)
     if problem := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
-        raise _bad(
-            param, re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", problem)
-        )
+        prefix = r"^at \d+\(\d+\): (failed to compile JSON schema: )?"
+        raise _bad(param, re.sub(prefix, "", problem))
 
 
 def _bad(param: str, problem: str) -> RequestError:
     problem = re.sub(r"(?m)^ *((\d+ )?\|.*|\^+)$", "", problem)  # lines that quote the grammar
     problem = " ".join(problem.split())[:300].rstrip(".")
-    return RequestError(
-        f"`{param}` cannot be enforced: {problem}.", param=param, code="invalid_grammar"
-    )
+    message = f"`{param}` cannot be enforced: {problem}."
+    return RequestError(message, param=param, code="invalid_grammar")
 
 
 def _too_large(param: str) -> RequestError:

@@ -1,7 +1,7 @@
 """Splits a reply's text into reasoning, content and tool calls, as it arrives.
 
 The result does not depend on how the text was split: whatever might yet become a tag, or the space
-before one, is held back. The reading is a generator, which pauses whenever it needs more text.
+before one, is held back. The parser is a generator, which pauses whenever it needs more text.
 """
 
 import json
@@ -14,7 +14,7 @@ from gateway.output.syntax import Syntax
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 _Result = TypeVar("_Result")
-_Reading = Generator[None, None, _Result]
+_Parsing = Generator[None, None, _Result]
 
 # What stands before a call's arguments, with the tool's name.
 _JSON_HEAD = re.compile(r'"name":\s*"([^"]+)",\s*"(?:arguments|parameters)":\s*\Z')
@@ -36,16 +36,16 @@ class ReplyParser:
         self._text = ""
         self._has_ended = False
         self._pieces: list[Piece] = []
-        self._reading = self._read()
+        self._parsing = self._parse()
 
     def add(self, text: str, *, is_last: bool = False) -> list[Piece]:
         self._text += text
         self._has_ended = is_last
-        next(self._reading, None)
+        next(self._parsing, None)
         pieces, self._pieces = self._pieces, []
         return pieces
 
-    def _read(self) -> _Reading[None]:
+    def _parse(self) -> _Parsing[None]:
         syntax = self._syntax
         if syntax.reasoning:
             opening, closing = syntax.reasoning
@@ -64,7 +64,7 @@ class ReplyParser:
             self._text = opener + self._text
             yield from self._xml_calls() if syntax.style == "qwen_xml" else self._json_calls()
 
-    def _json_calls(self) -> _Reading[None]:
+    def _json_calls(self) -> _Parsing[None]:
         pattern = _MISTRAL_HEAD if self._syntax.style == "mistral_args" else _JSON_HEAD
         head = ""
         while (before := (yield from self._text_until("{"))) is not None:
@@ -75,7 +75,7 @@ class ReplyParser:
             else:
                 head += "{"
 
-    def _rest_of_object(self) -> _Reading[bool]:
+    def _rest_of_object(self) -> _Parsing[bool]:
         depth, is_in_string, is_escaped = 1, False, False
         while True:
             length = 0
@@ -95,24 +95,24 @@ class ReplyParser:
                 return not depth
             yield
 
-    def _xml_calls(self) -> _Reading[None]:
+    def _xml_calls(self) -> _Parsing[None]:
         while (yield from self._text_until("<function=")) is not None:
             if not (name := (yield from self._text_until(">"))):
                 continue
             self._begin_call(name)
             bare, separator = self._syntax.bare_parameters.get(name, ()), ""
-            marks = ["<parameter=", "</function>"]
-            while (mark := (yield from self._until(marks, lambda _: None))) == marks[0]:
+            tags = ["<parameter=", "</function>"]
+            while (tag := (yield from self._until(tags, lambda _: None))) == tags[0]:
                 if (key := (yield from self._text_until(">\n"))) is None:
                     return
                 self._add("arguments", f"{separator}{_quoted(key)}: ")
                 yield from self._xml_value(is_bare=key in bare)
                 separator = ", "
-            if mark:
+            if tag:
                 self._add("arguments", "}")
                 self.is_in_call = False
 
-    def _xml_value(self, *, is_bare: bool) -> _Reading[None]:
+    def _xml_value(self, *, is_bare: bool) -> _Parsing[None]:
         if not is_bare:
             yield from self._until([PARAMETER_END], self._adder("arguments"))
             return
@@ -129,41 +129,41 @@ class ReplyParser:
         self._pieces += [Piece("call", name), Piece("arguments", "{")]
 
     def _until(
-        self, marks: Sequence[str], take: Callable[[str], None], *, trims: bool = False
-    ) -> _Reading[str | None]:
-        """Hands on the text before the first mark, and returns that mark, or None at the end."""
-        while not (found := first_stop(self._text, marks)):
+        self, tags: Sequence[str], take: Callable[[str], None], *, trims: bool = False
+    ) -> _Parsing[str | None]:
+        """Passes `take` the text before the first tag. Returns that tag, or None at the end."""
+        while not (found := first_stop(self._text, tags)):
             text = self._text
             if self._has_ended:
                 self._text = ""
                 take(text)
                 return None
-            certain = text[: len(text) - open_stop_length(text, marks)]
+            certain = text[: len(text) - open_stop_length(text, tags)]
             certain = certain.rstrip() if trims else certain
             self._text = text[len(certain) :]
             take(certain)
             yield
-        start, mark = found
-        before, self._text = self._text[:start], self._text[start + len(mark) :]
+        start, tag = found
+        before, self._text = self._text[:start], self._text[start + len(tag) :]
         take(before.rstrip() if trims else before)
-        return mark
+        return tag
 
-    def _text_until(self, mark: str) -> _Reading[str | None]:
+    def _text_until(self, tag: str) -> _Parsing[str | None]:
         parts: list[str] = []
-        return "".join(parts) if (yield from self._until([mark], parts.append)) else None
+        return "".join(parts) if (yield from self._until([tag], parts.append)) else None
 
-    def _take_start(self, marks: Sequence[str]) -> _Reading[str | None]:
-        """Takes a mark, if only space stands before it."""
+    def _take_start(self, tags: Sequence[str]) -> _Parsing[str | None]:
+        """Consumes and returns a tag, if only whitespace stands before it."""
         while True:
             text = self._text.lstrip()
-            if mark := next(filter(text.startswith, marks), None):
-                self._text = text[len(mark) :]
-                return mark
-            if self._has_ended or not any(mark.startswith(text) for mark in marks):
+            if tag := next(filter(text.startswith, tags), None):
+                self._text = text[len(tag) :]
+                return tag
+            if self._has_ended or not any(tag.startswith(text) for tag in tags):
                 return None
             yield
 
-    def _skip_space(self) -> _Reading[None]:
+    def _skip_space(self) -> _Parsing[None]:
         while not (self._text.strip() or self._has_ended):
             yield
         self._text = self._text.lstrip()

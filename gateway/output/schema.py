@@ -1,4 +1,4 @@
-"""Readies a caller's JSON schema for llguidance. Unless told, it allows nothing more."""
+"""Rewrites a caller's JSON schema for llguidance, never allowing more unless told to."""
 
 import json
 from collections.abc import Iterator
@@ -7,26 +7,19 @@ from typing import Any
 # Any other `format` is a mere annotation, which llguidance would refuse.
 _FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
 _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
-_NESTED = (
-    "items",
-    "prefixItems",
-    "additionalItems",
-    "additionalProperties",
-    "anyOf",
-    "oneOf",
-    "allOf",
-)
+_ITEMS = ("items", "prefixItems", "additionalItems")
+_NESTED = (*_ITEMS, "additionalProperties", "anyOf", "oneOf", "allOf")
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties"}
-_IDLE: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [{"type": "string"}, {}]}
-# Zod's pattern for an address looks ahead, which llguidance cannot. This one allows no more.
+_NO_OPS: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [{"type": "string"}, {}]}
+# Zod's pattern for an address looks ahead, which llguidance cannot. This one is no looser.
 _ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
 _PLAIN_EMAIL = r"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
-# With one spacing, the text between two values is forced, and a model cannot go on in blanks.
+# With one spacing, the text between two values is forced, and a model cannot loop on whitespace.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def json_rule(schema: Any, *, is_lenient: bool = False, has_patterns: bool = True) -> str:
-    """A rule's body. If it `is_lenient`, keywords that cannot be enforced are ignored."""
+    """Returns a Lark rule's body. With `is_lenient`, unenforceable keywords are ignored."""
     schema = json.loads(json.dumps({} if schema is True else schema))
     if not isinstance(schema, dict):
         raise ValueError("a schema must be an object")
@@ -35,7 +28,7 @@ def json_rule(schema: Any, *, is_lenient: bool = False, has_patterns: bool = Tru
     for node in nodes:
         if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
             del node["format"]
-        for keyword in [key for key, idle in _IDLE.items() if key in node and node[key] in idle]:
+        for keyword in [key for key, noop in _NO_OPS.items() if key in node and node[key] in noop]:
             del node[keyword]
         if str(node.get("pattern")).startswith(_ZOD_EMAIL):
             node["pattern"] = _PLAIN_EMAIL
@@ -60,7 +53,7 @@ def _nodes(node: Any) -> Iterator[dict[str, Any]]:
 
 
 def _combines_objects(node: dict[str, Any]) -> bool:
-    """Then closing one object to further properties would change what the others mean."""
+    """Whether a schema combines objects, so that closing one would change what the others mean."""
     has_own = bool(node.keys() & {"properties", "required"})
     return bool(node.keys() & {"allOf", "oneOf"} or (has_own and node.keys() & {"anyOf", "$ref"}))
 

@@ -1,4 +1,4 @@
-"""How one reply's text is to be read. It is stored with the request, so any gateway reads alike."""
+"""How to parse one reply's text. It is stored with the request, so all gateways agree."""
 
 from typing import Literal
 
@@ -13,10 +13,10 @@ CallStyle = Literal["hermes", "qwen_xml", "llama3", "mistral_list", "mistral_arg
 
 
 class Syntax(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    reasoning: tuple[str, str] | None = None  # the tags, if the reply may begin with that
-    is_reasoning: bool = False  # the prompt has opened it
+    reasoning: tuple[str, str] | None = None  # the tags, if the reply may begin with reasoning
+    is_reasoning: bool = False  # the prompt ends inside the reasoning
     style: CallStyle | None = None
     openers: tuple[str, ...] = ()  # any of these begins the calls, which go on to the end
-    calls_come_first: bool = False  # or not at all
+    calls_come_first: bool = False  # calls cannot follow text
     # For qwen_xml: by tool, the parameters that are written as bare text, and not as JSON.
     bare_parameters: dict[str, list[str]] = {}

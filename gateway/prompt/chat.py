@@ -1,4 +1,4 @@
-"""Renders a chat with one model's templates, and says how the reply to it is to be read."""
+"""Renders a chat with one model's templates, and says how to parse the reply."""
 
 from collections.abc import Container, Iterator
 from functools import cached_property, partial
@@ -35,44 +35,42 @@ class ChatFormat:
 
     @property
     def call_style(self) -> CallStyle:
-        return self._own_style or "hermes"
+        return self._native_style or "hermes"
 
-    def render(self, chat: Chat, end_mark: str | None) -> tuple[str, Syntax]:
-        """With an `end_mark`, a character that is nowhere else, the last message is continued."""
+    def render(self, chat: Chat, sentinel: str | None) -> tuple[str, Syntax]:
+        """Renders a chat. A `sentinel`, any unused character, leaves the last message open."""
         if not (chat.tools or any(m["role"] == "tool" or "tool_calls" in m for m in chat.messages)):
-            return self._render(self._plain, chat, end_mark)
+            return self._render(self._plain, chat, sentinel)
         errors = []
-        for template, attempt in self._ways_with_tools(chat):
+        for template, attempt in self._attempts_with_tools(chat):
             try:
-                return self._render(template, attempt, end_mark)
+                return self._render(template, attempt, sentinel)
             except RequestError as error:
                 errors.append(error)
         raise errors[0]
 
     def _render(
-        self, template: ChatTemplate, chat: Chat, end_mark: str | None
+        self, template: ChatTemplate, chat: Chat, sentinel: str | None
     ) -> tuple[str, Syntax]:
         def render(messages: list[TemplateMessage], *, opens_reply: bool) -> str:
             variables = chat.variables | {"add_generation_prompt": opens_reply}
             return template.render(messages, tools=chat.tools or template.no_tools, **variables)
 
-        if end_mark is None:
+        if sentinel is None:
             text = render(chat.messages, opens_reply=True)
             return text, self._syntax_after(text)
         *earlier, last = chat.messages
-        if self._reasoning and (thought := _open_thought(last, *self._reasoning)) is not None:
+        if self._reasoning and (thought := _open_reasoning(last, *self._reasoning)) is not None:
             text = render(earlier, opens_reply=True)
             opening = "" if self._syntax_after(text).is_reasoning else f"{self._reasoning[0]}\n"
             return text + opening + thought, Syntax(reasoning=self._reasoning, is_reasoning=True)
         whole = render(
-            [*earlier, last | {"content": last["content"] + end_mark}], opens_reply=False
+            [*earlier, last | {"content": last["content"] + sentinel}], opens_reply=False
         )
-        if end_mark not in whole:
-            problem = (
-                "The model's chat template leaves out the last message, which is to be continued."
-            )
-            raise RequestError(problem, param="messages")
-        return whole.partition(end_mark)[0], Syntax()
+        if sentinel not in whole:
+            problem = "leaves out the last message, which is to be continued"
+            raise RequestError(f"The model's chat template {problem}.", param="messages")
+        return whole.partition(sentinel)[0], Syntax()
 
     def _syntax_after(self, prompt: str) -> Syntax:
         if self._reasoning is None or prompt.rstrip().endswith(self._reasoning[1]):
@@ -80,15 +78,15 @@ class ChatFormat:
         is_open = prompt.rstrip().endswith(self._reasoning[0])
         return Syntax(reasoning=self._reasoning, is_reasoning=is_open)
 
-    def _ways_with_tools(self, chat: Chat) -> Iterator[tuple[ChatTemplate, Chat]]:
-        """Agents send orders of messages, and schemas, that many templates refuse."""
-        tidied = partial(tool_prompts.tidied, has_system_role=self._has_system_role)
-        if style := self._own_style:
-            messages = tool_prompts.fitted(chat.messages, style)
+    def _attempts_with_tools(self, chat: Chat) -> Iterator[tuple[ChatTemplate, Chat]]:
+        """Yields fallbacks in order: agents send chats and schemas that many templates refuse."""
+        normalized = partial(tool_prompts.normalized, has_system_role=self._has_system_role)
+        if style := self._native_style:
+            messages = tool_prompts.adapted(chat.messages, style)
             yield self._for_tools, chat._replace(messages=messages)
-            yield self._for_tools, chat._replace(messages=tidied(messages))
+            yield self._for_tools, chat._replace(messages=normalized(messages))
         if self.call_style == "hermes":
-            messages = tidied(tool_prompts.spelt_out(chat.messages, chat.tools))
+            messages = normalized(tool_prompts.generic_format(chat.messages, chat.tools))
             yield self._plain, chat._replace(messages=messages, tools=[])
 
     @cached_property
@@ -96,16 +94,16 @@ class ChatFormat:
         return ChatTemplate(self._sources[1], *self._ends) if self._sources[1:] else self._plain
 
     @cached_property
-    def _own_style(self) -> CallStyle | None:
-        return tool_prompts.own_style(self._for_tools)
+    def _native_style(self) -> CallStyle | None:
+        return tool_prompts.native_style(self._for_tools)
 
     @cached_property
     def _has_system_role(self) -> bool:
         return tool_prompts.takes_system_message(self._plain)
 
 
-def _open_thought(message: TemplateMessage, opening: str, closing: str) -> str | None:
-    """The reasoning of a message that has not got to its answer."""
+def _open_reasoning(message: TemplateMessage, opening: str, closing: str) -> str | None:
+    """Returns a message's reasoning if it is unfinished, and else None."""
     content: str = message["content"]
     if not content:
         return message.get("reasoning_content", "")  # type: ignore[no-any-return]

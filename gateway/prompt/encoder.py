@@ -1,8 +1,8 @@
 """Turns a prompt into token ids, so that control tokens come from the chat template alone.
 
-A marker is a token that structures a chat. Before rendering, the characters that markers begin
-with are swapped for unused ones in the messages. Every marker in the rendered prompt is then the
-template's own, whatever the template does to the text. The swap is undone for tokenizing.
+Before rendering, the characters that control tokens begin with are masked in the messages: swapped
+for unused ones. Every control token in the rendered prompt is then the template's own, whatever the
+template does to the text. The masks are undone for tokenizing.
 """
 
 import itertools
@@ -59,20 +59,20 @@ class PromptEncoder:
             types[token] = TokenType.CONTROL
         if tags:
             header = header.with_value("tokenizer.ggml.token_type", types)
-        # llama.cpp's SentencePiece puts a space after every marker, whatever the scheme says.
+        # llama.cpp's SentencePiece puts a space after every control token, in any scheme.
         self._has_one_leading_space = header.get(PREPEND_SCHEME_KEY) == "first"
         if self._has_one_leading_space:
             header = header.without_leading_space()
         self.vocabulary = vocabulary = Vocabulary(header)
 
-        self._markers = {
+        self._controls = {
             vocabulary.text(token): token
             for token in range(vocabulary.size)
             if vocabulary.is_control(token) and vocabulary.text(token).strip()
         }
-        self._marker_ids = frozenset(self._markers.values())
-        self._any_marker = _any_of(self._markers)
-        self._openers = sorted({text.lstrip()[0] for text in self._markers})
+        self._control_ids = frozenset(self._controls.values())
+        self._any_control = _any_of(self._controls)
+        self._openers = sorted({text.lstrip()[0] for text in self._controls})
         # A model writes tags such as </think> as text, and gets them back in its earlier replies.
         self._any_own_tag = _any_of(
             self._texts[token] for token in tags if token not in vocabulary.end_tokens
@@ -95,19 +95,19 @@ class PromptEncoder:
                 # It is only a hint, so one that is longer than any reply is cut and not refused.
                 return self._tokenize_as_text(text.text[: limit * _CHARACTERS_A_TOKEN])[:limit]
             case InfillPrompt():
-                self._refuse_hopeless(text, text.prefix + text.typed + text.suffix)
+                self._refuse_huge(text, text.prefix + text.typed + text.suffix)
                 room = limit - min(text.reply_tokens, limit // 2) - self.vocabulary.adds_bos
                 fim = self.vocabulary.fim
                 return self.with_bos(infill_tokens(text, fim, self._tokenize_as_text, room))
         parts: list[str | int] = [text.text] if isinstance(text, RawPrompt) else text.parts
-        self._refuse_hopeless(text, "".join(part for part in parts if isinstance(part, str)))
+        self._refuse_huge(text, "".join(part for part in parts if isinstance(part, str)))
         tokens = self.tokenize(parts, "prompt", parses_control=True)
-        # Whoever begins with an id has chosen the first token.
+        # A prompt that begins with a token id gets no BOS: its author chose the first token.
         return self.with_bos(tokens) if parts and isinstance(parts[0], str) else tokens
 
     def encode_chat(self, prompt: ChatPrompt) -> tuple[list[int], Syntax]:
         text, unmasks, syntax = self._render(prompt)
-        self._refuse_hopeless(prompt, text)
+        self._refuse_huge(prompt, text)
         return self.with_bos(self._tokenize_chat(self._with_leading_space(text), unmasks)), syntax
 
     def render(self, prompt: ChatPrompt) -> str:
@@ -134,28 +134,28 @@ class PromptEncoder:
         return [bos, *tokens] if lacks_it and bos is not None else tokens
 
     def _render(self, prompt: ChatPrompt) -> tuple[str, dict[int, str], Syntax]:
-        """The masked text, and how to undo the masks."""
+        """Returns the masked text, the table that unmasks it, and the reply's syntax."""
         tools = [tool.definition for tool in prompt.tools.all] if prompt.tools else []
         chat = Chat(list(map(_with_parsed_arguments, prompt.messages)), tools, prompt.variables)
-        end_mark, masks = self._masks_for(chat)
+        sentinel, masks = self._masks_for(chat)
         messages = [self._masked(message, masks) for message in chat.messages]
         chat = Chat(messages, _translated(tools, masks), _translated(prompt.variables, masks))
-        text, syntax = self.chat_format.render(chat, end_mark if prompt.is_continued else None)
+        text, syntax = self.chat_format.render(chat, sentinel if prompt.is_continued else None)
         for mask in masks.values():  # as a template's `tojson` or `string` may have escaped it
             text = text.replace(json.dumps(mask)[1:-1], mask).replace(repr(mask)[1:-1], mask)
         return text, {ord(mask): chr(code) for code, mask in masks.items()}, syntax
 
     def _with_leading_space(self, text: str) -> str:
-        needs_one = text[:1] not in ("", " ", "\u2581") and not self._any_marker.match(text)
+        needs_one = text[:1] not in ("", " ", "\u2581") and not self._any_control.match(text)
         return f" {text}" if self._has_one_leading_space and needs_one else text
 
-    def _refuse_hopeless(self, prompt: Prompt, text: str) -> None:
-        """Megabytes of text would take seconds to count exactly."""
+    def _refuse_huge(self, prompt: Prompt, text: str) -> None:
+        """Refuses a text that cannot fit, before megabytes of it take seconds to tokenize."""
         if (least := len(text) // self._longest_token) > self._card.context_limit:
             raise too_long(prompt, f"at least {least}", self._card.context_limit)
 
     def _masks_for(self, chat: Chat) -> tuple[str, dict[int, str]]:
-        """One unused character to spare, and one for each that markers begin with."""
+        """Picks unused characters: a sentinel, and a mask for each start of a control token."""
         used = set(self._templates).union(json.dumps(chat, ensure_ascii=False))
         unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in used)
         masks = list(itertools.islice(unused, len(self._openers) + 1))
@@ -167,24 +167,24 @@ class PromptEncoder:
         masked: TemplateMessage = {key: _translated(value, masks) for key, value in message.items()}
         masked["role"] = message["role"]
         if message["role"] == "assistant":
-            # Templates look into earlier replies, to cut reasoning for one. So only markers
-            # that a model cannot have written as text are masked there.
-            masked["content"] = self._any_marker.sub(
+            # Templates look into earlier replies, to cut reasoning for one. So only the control
+            # tokens that a model cannot have written as text are masked there.
+            masked["content"] = self._any_control.sub(
                 lambda m: m[0] if self._any_own_tag.fullmatch(m[0]) else m[0].translate(masks),
                 message["content"],
             )
         return masked
 
     def _tokenize_chat(self, text: str, unmasks: dict[int, str]) -> list[int]:
-        """Ordinarily this is one call on the whole prompt, and so gives the reference ids. Only a
-        run between two markers in which someone typed a marker is tokenized apart."""
+        """Tokenizes a masked prompt, ordinarily in one call, which gives the reference ids. Only a
+        run of text in which someone typed a control token is tokenized apart, as plain text."""
         tokens: list[int] = []
         trusted = ""
-        parts = ["", *self._any_marker.split(text), ""]
+        parts = ["", *self._any_control.split(text), ""]
         for before, masked, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
             run = masked.translate(unmasks)
             trusted += before
-            if self._any_marker.search(run):
+            if self._any_control.search(run):
                 tokens += self.vocabulary.tokenize(trusted, parse_control=True)
                 tokens += self._tokenize_as_text(self._trimmed(before, run, after))
                 trusted = ""
@@ -193,9 +193,9 @@ class PromptEncoder:
         return tokens + self.vocabulary.tokenize(trusted, parse_control=True)
 
     def _trimmed(self, before: str, run: str, after: str) -> str:
-        if before and self.vocabulary.swallows_space_after(self._markers[before]):
+        if before and self.vocabulary.swallows_space_after(self._controls[before]):
             run = run.lstrip(_SPACE)
-        if after and self.vocabulary.swallows_space_before(self._markers[after]):
+        if after and self.vocabulary.swallows_space_before(self._controls[after]):
             run = run.rstrip(_SPACE)
         return run
 
@@ -203,8 +203,8 @@ class PromptEncoder:
         tokens = []
         for token in self.vocabulary.tokenize(run, parse_control=False):
             text = self._texts[token]
-            # SentencePiece can reach a marker by merging its characters. Then it is spelled out.
-            if token in self._marker_ids and text in run and all(c in self._by_char for c in text):
+            # SentencePiece can merge characters into a control token, which is split up again.
+            if token in self._control_ids and text in run and all(c in self._by_char for c in text):
                 tokens += [self._by_char[character] for character in text]
             else:
                 tokens.append(token)
@@ -224,7 +224,7 @@ def _translated(value: Any, masks: dict[int, str]) -> Any:
 
 
 def _with_parsed_arguments(message: TemplateMessage) -> TemplateMessage:
-    """Templates want an object. Arguments that were cut short stay the text that they are."""
+    """Decodes calls' arguments, since templates want objects. Truncated ones stay text."""
     for call in message.get("tool_calls", ()):
         if isinstance(arguments := call["function"]["arguments"], str):
             with suppress(msgspec.DecodeError, RecursionError):

@@ -12,7 +12,7 @@ _SNIPPET = "\n\n--- snippet ---\n\n"
 def infill_tokens(
     prompt: InfillPrompt, fim: FimTokens, tokenize: Callable[[str], list[int]], room: int
 ) -> list[int]:
-    """Other files are only hints, so their beginning is cut to keep within `room`."""
+    """Returns the prompt. Other files are only hints, so they are cut from the front to fit."""
     if fim.prefix is None or fim.suffix is None or fim.middle is None:
         message = f"`{prompt.param}` needs a model with tokens for filling in the middle."
         raise RequestError(message, param=prompt.param, code="unsupported")

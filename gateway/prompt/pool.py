@@ -11,13 +11,13 @@ import msgspec
 
 from common.errors import RequestError
 from common.protocol.card import ModelCard
-from gateway.prompt.child import LENGTH_BYTES, Question, Refusal, frame
-from gateway.prompt.tasks import Answer, Describe, Task, subject_of
+from gateway.prompt.child import LENGTH_BYTES, Call, Refusal, frame
+from gateway.prompt.tasks import Describe, Result, Task, subject_of
 
 TIME_LIMIT_SECONDS = 5.0
 CHILDREN = 2
 
-_decode = msgspec.json.Decoder[Answer | Refusal](Answer | Refusal).decode
+_decode = msgspec.json.Decoder[Result | Refusal](Result | Refusal).decode
 
 
 class _Child:
@@ -25,26 +25,25 @@ class _Child:
         self._process: Process | None = None
         self._cards: set[str] = set()
 
-    async def ask(
-        self, card_id: str, card: ModelCard, task: Task, seconds: float
-    ) -> Answer | Refusal:
+    async def run(self, call: Call) -> Result | Refusal:
         if self._process is None or self._process.returncode is not None:
             self._process, self._cards = await _spawn(), set()
         process = self._process
         assert process.stdin is not None
         assert process.stdout is not None
-        question = Question(card_id, None if card_id in self._cards else card, task, seconds)
-        self._cards.add(card_id)
+        if call.card_id in self._cards:
+            call = msgspec.structs.replace(call, card=None)
+        self._cards.add(call.card_id)
         try:
-            process.stdin.write(frame(question))
+            process.stdin.write(frame(call))
             length = int.from_bytes(await process.stdout.readexactly(LENGTH_BYTES))
             return _decode(await process.stdout.readexactly(length))
         except (asyncio.IncompleteReadError, OSError, RuntimeError):
             if await process.wait() == -signal.SIGALRM:
-                problem = f"took more than {seconds:g} s to prepare"
+                problem = f"took more than {call.seconds:g} s to prepare"
             else:
                 problem = "crashed the tokenizer"
-            noun, param = subject_of(task)
+            noun, param = subject_of(call.task)
             return Refusal(f"The {noun} {problem}.", param, "invalid_request")
 
     async def close(self) -> None:
@@ -69,21 +68,21 @@ class EncoderPool:
         for child in self._children:
             self._idle.put_nowait(child)
 
-    async def ask(self, card_id: str, card: ModelCard, task: Task) -> Answer:
+    async def run(self, card_id: str, card: ModelCard, task: Task) -> Result:
         child = await self._idle.get()
         # If the caller is cancelled, the exchange still runs to its end. Otherwise the child's
-        # next user would read this answer.
-        exchange = asyncio.create_task(child.ask(card_id, card, task, self._time_limit))
+        # next user would read this result.
+        exchange = asyncio.create_task(child.run(Call(card_id, card, task, self._time_limit)))
         exchange.add_done_callback(lambda _: self._idle.put_nowait(child))
-        answer = await asyncio.shield(exchange)
-        if isinstance(answer, Refusal):
-            raise RequestError(answer.message, param=answer.param, code=answer.code)
-        return answer
+        result = await asyncio.shield(exchange)
+        if isinstance(result, Refusal):
+            raise RequestError(result.message, param=result.param, code=result.code)
+        return result
 
     async def warm(self, card_id: str, card: ModelCard) -> None:
         """Loads a vocabulary into the children, so that no request has to wait for that."""
         with suppress(RequestError):
-            await asyncio.gather(*(self.ask(card_id, card, Describe()) for _ in self._children))
+            await asyncio.gather(*(self.run(card_id, card, Describe()) for _ in self._children))
 
     async def close(self) -> None:
         for child in self._children:

@@ -1,13 +1,13 @@
-"""What the gateway asks of a child process, and what it gets back."""
+"""The tasks that the gateway gives a child process, and their result."""
 
 import msgspec
 
 from gateway.output.syntax import Syntax
-from gateway.request import ChatPrompt, Format, Prediction, Prompt, field_of
+from gateway.request import ChatPrompt, Format, Prediction, Prompt
 
 
 class Prepare(msgspec.Struct, frozen=True, tag=True):
-    """A prompt's tokens, and what its reply is held to."""
+    """Tokenizes a prompt, and builds the grammar and syntax of its reply."""
 
     prompt: Prompt
     format: Format | None = None
@@ -30,13 +30,13 @@ class Detokenize(msgspec.Struct, frozen=True, tag=True):
 
 
 class Describe(msgspec.Struct, frozen=True, tag=True):
-    """The pieces of BOS and EOS."""
+    """Gets the pieces of BOS and EOS."""
 
 
 Task = Prepare | Prediction | Render | Tokenize | Detokenize | Describe
 
 
-class Answer(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
+class Result(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
     tokens: list[int] = []
     pieces: list[bytes] = []
     text: str = ""
@@ -45,12 +45,12 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
 
 
 def subject_of(task: Task) -> tuple[str, str]:
-    """What to call it in an error, and the field at fault."""
+    """Returns what an error calls the task's input, and the field at fault."""
     match task:
         case Prepare(format=Format(param=param)):
             return f"prompt or `{param}`", param
         case Prepare(prompt) | Render(prompt):
-            return "prompt", field_of(prompt)
+            return "prompt", prompt.param
         case Prediction():
             return "prediction", "prediction"
     return "text", "tokens" if isinstance(task, Detokenize) else "content"

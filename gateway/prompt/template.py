@@ -54,13 +54,12 @@ class ChatTemplate:
         try:
             self._template = _environment.from_string(source)
         except jinja2.TemplateError as error:
-            raise RequestError(
-                f"The model's chat template is not valid: {error}", param="messages"
-            ) from None
+            message = f"The model's chat template is not valid: {error}"
+            raise RequestError(message, param="messages") from None
 
     @cached_property
     def no_tools(self) -> list[Any] | None:
-        """As a rule None. But a template that is made for tools goes through them unasked."""
+        """The `tools` of a chat without any: None, or [] for a template that always iterates."""
         for absence in (None, list[Any]()):
             with suppress(RequestError):
                 self.render([{"role": "user", "content": "Hi"}], tools=absence)
@@ -71,6 +70,5 @@ class ChatTemplate:
         try:
             return self._template.render(self._variables | variables, messages=messages)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError(
-                f"The model's chat template refused the messages: {error}", param="messages"
-            ) from None
+            message = f"The model's chat template refused the messages: {error}"
+            raise RequestError(message, param="messages") from None

@@ -1,4 +1,4 @@
-"""Finds out how a chat template writes tool calls, and stands in for one that writes none."""
+"""Finds out how a chat template writes tool calls, and adapts a chat to that."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from gateway.prompt.template import ChatTemplate
 from gateway.request import TemplateMessage
 
 # How a template may write the probe's call. The first match counts.
-_SIGNS: dict[CallStyle, str] = {
+_PATTERNS: dict[CallStyle, str] = {
     "hermes": r'<tool_call>\s*\{"name": "probe", "arguments"',
     "qwen_xml": r"<tool_call>\s*<function=probe>\s*<parameter=city>",
     "mistral_list": r'\[TOOL_CALLS] ?\[\{"name": "probe", "arguments"',
@@ -27,7 +27,7 @@ _CALL = {
     "function": {"name": "probe", "arguments": {"city": "x"}},
 }
 _PROBE_CHAT: list[TemplateMessage] = [
-    {"role": "user", "content": "Question"},
+    {"role": "user", "content": "Call"},
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "Result", "tool_call_id": "a" * 9},
 ]
@@ -43,14 +43,14 @@ To call one, write exactly this, and nothing after your calls:
 Its result then comes between <tool_response> and </tool_response>.
 If you need no tool, just answer."""
 # Without this, a model that was not trained on tools tends to make its last call again.
-_GO_ON = "Using this result, and another tool only if you must, now reply in your own words to: "
+_REMINDER = "Using this result, and another tool only if you must, now reply in your own words to: "
 _LONGEST_REMINDER = 400  # characters of the question
 
 
-def own_style(template: ChatTemplate) -> CallStyle | None:
-    """None unless the template shows both the tools and a call in a known style."""
+def native_style(template: ChatTemplate) -> CallStyle | None:
+    """Returns the template's style of calls, or None if it renders no tools or no known style."""
     text = _try(template, _PROBE_CHAT, [{"type": "function", "function": _PROBE}])
-    styles = (style for style, sign in _SIGNS.items() if re.search(sign, text))
+    styles = (style for style, pattern in _PATTERNS.items() if re.search(pattern, text))
     return next(styles, None) if str(_PROBE["description"]) in text else None
 
 
@@ -58,9 +58,9 @@ def takes_system_message(template: ChatTemplate) -> bool:
     return "Rules" in _try(template, [{"role": "system", "content": "Rules"}, _PROBE_CHAT[0]], None)
 
 
-def fitted(messages: list[TemplateMessage], style: CallStyle) -> list[TemplateMessage]:
-    """Earlier calls may come from any model. Mistral's templates want ids of nine characters, and
-    Llama 3's one call in a message. Qwen's can write only arguments that are an object."""
+def adapted(messages: list[TemplateMessage], style: CallStyle) -> list[TemplateMessage]:
+    """Adapts earlier calls, which may come from any model. Mistral's templates want ids of nine
+    characters, Llama 3's one call in a message, and Qwen's arguments that are an object."""
     result: list[TemplateMessage] = []
     for message in messages:
         calls = message.get("tool_calls", [])
@@ -75,8 +75,8 @@ def fitted(messages: list[TemplateMessage], style: CallStyle) -> list[TemplateMe
     return result
 
 
-def tidied(messages: list[TemplateMessage], *, has_system_role: bool) -> list[TemplateMessage]:
-    """For a template that wants at most one system message, and then roles that alternate."""
+def normalized(messages: list[TemplateMessage], *, has_system_role: bool) -> list[TemplateMessage]:
+    """Merges messages, for a template that wants one system message and alternating roles."""
     rules = "\n\n".join(m["content"] for m in messages if m["role"] == "system")
     result: list[TemplateMessage] = []
     for message in (m for m in messages if m["role"] != "system"):
@@ -84,34 +84,34 @@ def tidied(messages: list[TemplateMessage], *, has_system_role: bool) -> list[Te
         if message["role"] == "user" and last["role"] in ("user", "tool"):
             result[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
         elif message["role"] == last["role"] == "assistant" and "tool_calls" not in last:
-            result[-1] = _after(last["content"], "\n\n", message)
+            result[-1] = _prefixed(last["content"], "\n\n", message)
         else:
             result.append(message)
     if rules and result and not has_system_role:
-        return [_after(rules, "\n\n", result[0]), *result[1:]]
+        return [_prefixed(rules, "\n\n", result[0]), *result[1:]]
     return [{"role": "system", "content": rules}, *result] if rules else result
 
 
-def spelt_out(
+def generic_format(
     messages: list[TemplateMessage], tools: list[dict[str, Any]]
 ) -> list[TemplateMessage]:
-    """The generic format: tools, calls and results as plain messages, in Hermes's style."""
+    """Writes tools, calls and results as plain messages in Hermes's style, for any template."""
     result: list[TemplateMessage] = []
-    unshown: list[str] = []  # tools' results
+    pending: list[str] = []  # tools' results
     question = ""
     for message, following in pairwise([*messages, {"role": None}]):
         role, content = message["role"], message["content"]
         question = content if role == "user" else question
         if role == "tool":
-            unshown.append(f"<tool_response>\n{content}\n</tool_response>")
+            pending.append(f"<tool_response>\n{content}\n</tool_response>")
             if following["role"] in ("tool", "user"):  # many templates want roles to alternate
                 continue
-            message = {"role": "user", "content": _GO_ON + question[-_LONGEST_REMINDER:]}
+            message = {"role": "user", "content": _REMINDER + question[-_LONGEST_REMINDER:]}
         elif calls := message.get("tool_calls"):
             blocks = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
             message = {"role": role, "content": "\n".join(filter(None, [content, *blocks]))}
-        result.append(_after("\n".join(unshown), "\n", message) if unshown else message)
-        unshown = []
+        result.append(_prefixed("\n".join(pending), "\n", message) if pending else message)
+        pending = []
     if not tools:
         return result
     text = _INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools))
@@ -126,7 +126,7 @@ def _with_an_object(call: TemplateMessage) -> TemplateMessage:
     return call if is_object else call | {"function": call["function"] | {"arguments": {}}}
 
 
-def _after(text: str, gap: str, message: TemplateMessage) -> TemplateMessage:
+def _prefixed(text: str, gap: str, message: TemplateMessage) -> TemplateMessage:
     return message | {"content": f"{text}{gap}{message['content']}"}
 
 

@@ -14,7 +14,6 @@ from gateway.web.openapi import get
 class FleetRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._broker = service.broker
         self.routes = [
             get("/slots", self._slots),
             get("/health", self._health),
@@ -26,7 +25,7 @@ class FleetRoutes:
 
     async def _slots(self, request: Request) -> Response:
         """Every slot of the fleet"""
-        fleet = await self._broker.fleet()
+        fleet = await self._service.catalog.fleet()
         return JsonResponse(
             [
                 {"id": index, "worker": worker.name, "model": worker.model}
@@ -39,7 +38,7 @@ class FleetRoutes:
 
     async def _health(self, request: Request) -> Response:
         """Whether a request could be served"""
-        self._service.refuse_if_draining()
+        self._service.drain.refuse_if_begun()
         catalog = self._service.catalog
         if not await catalog.refresh():
             raise catalog.no_worker()
@@ -58,5 +57,5 @@ class FleetRoutes:
 
     async def _fleet_metrics(self, request: Request) -> Response:
         """The fleet's Prometheus metrics"""
-        fleet = await self._broker.fleet(with_metrics=True)
+        fleet = await self._service.catalog.fleet(with_metrics=True)
         return Response(generate_latest(FleetCollector(fleet)), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,18 +1,17 @@
 """The routes about one request, whatever dialect it came in: status, stop and resume."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from common.broker.gateway_side import Followed, RequestRecord
-from gateway.auth.guard import caller_of
-from gateway.config import GatewayConfig
+from common.broker.gateway_side import RequestRecord
 from gateway.generation import streams
-from gateway.generation.reply import Reply
 from gateway.generation.service import Service
+from gateway.generation.streams import Formatter, Position
 from gateway.request import REQUEST_ID, request_not_found
-from gateway.web.http import EventStream, JsonResponse, Respond, WhileConnected
+from gateway.web.http import JsonResponse, Respond, WhileConnected, event_stream
 from gateway.web.openapi import get, post
 
 # With a blank line after it, some clients would take the last id for an event with no data.
@@ -20,10 +19,9 @@ _KEEP_ALIVE = b":\n"
 
 
 class RequestRoutes:
-    def __init__(self, service: Service, forms: Mapping[str, streams.Form]) -> None:
+    def __init__(self, service: Service, formatters: Mapping[str, Formatter]) -> None:
         self._service = service
-        self._broker = service.broker
-        self._forms = forms
+        self._formatters = formatters
         self.routes = [
             get("/v1/requests/{id}", self._status),
             post("/v1/requests/{id}/stop", self._stop),
@@ -32,58 +30,53 @@ class RequestRoutes:
 
     async def _stop(self, request: Request) -> Response:
         """Stops a request, and returns its status"""
-        await self._service.stop(id_of(request), caller_of(request))
+        await self._service.records.stop(id_of(request), request.user)
         return await self._status(request)
 
     async def _status(self, request: Request) -> Response:
         """A request's status"""
-        first = await self._record(caller_of(request).stored_id(id_of(request)))
-        if first is None:
-            raise request_not_found()
-        records = [
-            first,
-            *filter(None, [await self._record(each) for each in first.others.split()]),
-        ]
-        # Of several choices, one that is still open speaks for all, or else one that has failed.
-        shown = min(
-            records, key=lambda record: (record.state == "finished", record.outcome != "error")
-        )
+        records = await self._service.records.status(id_of(request), request.user)
+        # Of several choices, show one that is still open, or else one that has failed.
+        shown = min(records, key=lambda each: (each.state == "finished", each.outcome != "error"))
         status = {name: getattr(shown, name) for name in RequestRecord.__struct_fields__}
         for name in ("completion_tokens", "failovers"):
             status[name] = sum(getattr(record, name) for record in records)
         return JsonResponse(status | {"id": id_of(request)})
 
-    async def _record(self, stored_id: str) -> Followed | None:
-        return await self._service.retry(lambda: self._broker.status(stored_id))
-
     async def _events(self, request: Request) -> Response:
         """A reply's events, after any `Last-Event-ID`"""
-        if request.method == "HEAD":  # a reader that would never read
+        if request.method == "HEAD":  # it must not count as a reader
             return await self._status(request)
-        request_id = id_of(request)
+        id_of(request)  # a malformed id is a 404, whatever the event id
         # An EventSource sets the header itself when it reconnects, but cannot on the first try.
         given = request.headers.get("last-event-id") or request.query_params.get("last_event_id")
         after = streams.parse_event_id(given or "")
-
-        async def handle(respond: Respond) -> None:
-            async with self._service.follow(request_id, caller_of(request)) as reply:
-                form = self._forms[reply.view.form]
-                await respond(await rest_of(reply, form, after, self._service.config))
-
-        return WhileConnected(handle)
+        return resume(self._service, request, self._formatters, after, echo={})
 
 
-async def rest_of(
-    reply: Reply, form: streams.Form, after: Sequence[streams.Place], config: GatewayConfig
+def resume(
+    service: Service,
+    request: Request,
+    formatters: Mapping[str, Formatter],
+    after: list[Position],
+    echo: dict[str, Any],
 ) -> Response:
-    headers, frames = {"X-Request-Id": reply.id}, streams.resumed_frames(reply, form, after)
-    if not reply.is_complete:
-        frames = streams.ending_in_error(frames, form)
-        return EventStream(frames, headers, config.keep_alive_seconds, _KEEP_ALIVE)
-    # An EventSource reconnects after every stream, until it gets a 204 or an error.
-    body = b"".join([frame async for frame in frames])
-    headers["Cache-Control"] = "no-store"
-    return Response(body, 200 if body else 204, headers, "text/event-stream")
+    """Streams the rest of the reply whose id is in the path."""
+
+    async def handle(respond: Respond) -> None:
+        async with service.records.follow(id_of(request), request.user) as reply:
+            reply.echo, formatter = echo, formatters[reply.view.form]
+            headers = {"X-Request-Id": reply.id, "Cache-Control": "no-store"}
+            frames = streams.resumed_frames(reply, formatter, after)
+            if reply.is_complete:
+                # An EventSource reconnects after every stream, until it gets a 204 or an error.
+                body = b"".join([frame async for frame in frames])
+                await respond(Response(body, 200 if body else 204, headers, "text/event-stream"))
+            else:
+                frames, config = streams.with_errors(frames, formatter), service.config
+                await respond(event_stream(frames, headers, config.keep_alive_seconds, _KEEP_ALIVE))
+
+    return WhileConnected(handle)
 
 
 def id_of(request: Request) -> str:

@@ -39,12 +39,12 @@ def _check_size(size: int) -> None:
 
 
 def _check_structure(body: bytes) -> None:
-    """Goes by the marks outside strings, which is far quicker than building the values."""
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    """Checks depth and size by the punctuation outside strings, far quicker than by decoding."""
+    syntax = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     # A value has at most two strings: itself and its name.
-    has_too_many = marks.count(b'"') > 4 * MAX_VALUES
-    marks = b"" if has_too_many else b"".join(marks.split(b'"')[::2])
-    steps = marks.translate(_STEPS, b",")
+    has_too_many = syntax.count(b'"') > 4 * MAX_VALUES
+    syntax = b"" if has_too_many else b"".join(syntax.split(b'"')[::2])
+    steps = syntax.translate(_STEPS, b",")
     opened = steps.count(2)
     if opened > MAX_DEPTH:
         depths = accumulate(
@@ -52,5 +52,5 @@ def _check_structure(body: bytes) -> None:
         )
         if any(depth > MAX_DEPTH for depth in depths):
             raise RequestError(f"The body is nested too deeply: {MAX_DEPTH} levels are allowed.")
-    if has_too_many or marks.count(b",") + opened > MAX_VALUES:
+    if has_too_many or syntax.count(b",") + opened > MAX_VALUES:
         raise RequestError(f"The body has over {MAX_VALUES} values.")

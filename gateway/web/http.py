@@ -1,59 +1,34 @@
 """HTTP mechanics that all dialects share: JSON, streaming, and noticing a disconnect."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 import anyio
 import msgspec
-from starlette.responses import Response
+from sse_starlette import EventSourceResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-_UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
-
-class JsonResponse(Response):
-    media_type = "application/json"
-
+class JsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
         return msgspec.json.encode(content)
 
 
-class EventStream(Response):
-    """For use within `WhileConnected`. A frame takes no lock and opens no cancel scope, since a
-    busy gateway writes ten thousand a second."""
-
-    media_type = "text/event-stream"
-
-    def __init__(
-        self,
-        frames: AsyncIterator[bytes],
-        headers: dict[str, str],
-        keep_alive_seconds: float,
-        keep_alive: bytes = b":\n\n",  # some clients stall on a comment that has any text
-    ) -> None:
-        self.status_code = 200
-        self.init_headers(headers | _UNBUFFERED)
-        self._frames = frames
-        self._keep_alive, self._keep_alive_seconds = keep_alive, keep_alive_seconds
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def write(body: bytes) -> Awaitable[None]:
-            return send({"type": "http.response.body", "body": body, "more_body": True})
-
-        async def keep_alive() -> None:
-            while self._keep_alive_seconds:
-                await asyncio.sleep(self._keep_alive_seconds)
-                await write(self._keep_alive)
-
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        keeper = asyncio.create_task(keep_alive())
-        try:
-            async for frame in self._frames:
-                await write(frame)
-        finally:
-            keeper.cancel()
-        await send({"type": "http.response.body"})
+def event_stream(
+    frames: AsyncIterator[bytes],
+    headers: dict[str, str],
+    keep_alive_seconds: float,  # 0 sends none
+    keep_alive: Any = b":\n\n",  # bytes, since some clients stall on a comment that has any text
+) -> Response:
+    response = EventSourceResponse(
+        frames, headers=headers, ping=keep_alive_seconds, ping_message_factory=lambda: keep_alive
+    )
+    del response.headers["Connection"]  # uvicorn decides whether a connection stays open
+    # The library's lock yields before a keep-alive is sent, which could then follow the last event.
+    response._send_lock = anyio.Lock(fast_acquire=True)
+    return response
 
 
 Respond = Callable[[Response], Coroutine[Any, Any, None]]
@@ -71,7 +46,7 @@ class WhileConnected(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def never() -> Message:
-            """The disconnect is heard here alone, not by the inner response as well."""
+            """The inner response's `receive`: only the listener below may take the disconnect."""
             return await asyncio.Future[Message]()
 
         async def cancel_on_disconnect() -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -16,23 +17,14 @@ _SCHEMAS = "#/components/schemas/{name}"
 
 
 class Operation(Route):
-    """Its handler's docstring is its summary."""
+    """A route for the OpenAPI description. Its handler's docstring is its summary there."""
 
-    def __init__(self, method: str, path: str, handler: Handler, body: type | None) -> None:
+    def __init__(self, method: str, path: str, handler: Handler, body: type | None = None) -> None:
         super().__init__(path, handler, methods=[method])
         self.method, self.body = method, body
 
 
-def get(path: str, handler: Handler) -> Operation:
-    return Operation("GET", path, handler, None)
-
-
-def post(path: str, handler: Handler, body: type | None = None) -> Operation:
-    return Operation("POST", path, handler, body)
-
-
-def delete(path: str, handler: Handler) -> Operation:
-    return Operation("DELETE", path, handler, None)
+get, post, delete = (partial(Operation, method) for method in ("GET", "POST", "DELETE"))
 
 
 class ErrorDetails(msgspec.Struct):

@@ -10,7 +10,7 @@ from common.errors import RequestError
 from gateway.dialects.blocks import Block, all_blocks, changes
 from gateway.dialects.fields import Json
 from gateway.generation.reply import Reply
-from gateway.generation.streams import Chunk, Form
+from gateway.generation.streams import Chunk, Formatter
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -41,25 +41,21 @@ async def whole_reply(reply: Reply) -> Json:
 
 
 async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
-    yield {"type": "message_start", "message": _message(reply)}
+    yield 0, {"type": "message_start", "message": _message(reply)}
     async for change, block, _ in changes(reply):
         if change == "open":
-            yield {
-                "type": "content_block_start",
-                "index": block.index,
-                "content_block": _block(block),
-            }
+            event, fields = "start", {"content_block": _block(block)}
         elif change == "add":
             kind, field = _DELTAS[block.kind]
-            delta = {"type": kind, field: block.parts[-1]}
-            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+            event, fields = "delta", {"delta": {"type": kind, field: block.parts[-1]}}
         else:
-            yield {"type": "content_block_stop", "index": block.index}
-    yield {"type": "message_delta", "delta": _ending(reply), "usage": _usage(reply)}
-    yield {"type": "message_stop"}
+            event, fields = "stop", {}
+        yield 0, {"type": f"content_block_{event}", "index": block.index, **fields}
+    yield 0, {"type": "message_delta", "delta": _ending(reply), "usage": _usage(reply)}
+    yield 0, {"type": "message_stop"}
 
 
-FORMS = {"anthropic": Form(whole_reply, chunks, error_body, names_events=True)}
+FORMATTERS = {"anthropic": Formatter(whole_reply, chunks, error_body, names_events=True)}
 
 
 def _message(reply: Reply) -> Json:
@@ -81,7 +77,9 @@ def _block(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     arguments: Any = {}
-    with suppress(msgspec.DecodeError, RecursionError):  # a call that was cut short has none
+    with suppress(
+        msgspec.DecodeError, RecursionError
+    ):  # a call that was cut short has no valid JSON
         arguments = msgspec.json.decode(block.text, type=msgspec.Raw)
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 

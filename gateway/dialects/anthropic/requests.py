@@ -7,14 +7,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from gateway.dialects import chats
-from gateway.dialects.fields import (
-    Content,
-    parse,
-    refuse_unsupported,
-    required,
-    text_of,
-    unsupported_type,
-)
+from gateway.dialects.fields import Content, parse, required, text_of, unsupported_type
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Stops, parsed, stops
 from gateway.generation.reply import View
 from gateway.request import ChatPrompt, Format, TemplateMessage, Tools
@@ -74,8 +67,7 @@ class MessagesBody(Options, kw_only=True):
 
 
 def parse_messages(body: dict[str, Any]) -> ParsedRequest:
-    refuse_unsupported(body, _UNSUPPORTED)
-    given = parse(body, MessagesBody)
+    given = parse(body, MessagesBody, _UNSUPPORTED)
     given = replace(given, stop=[*stops(given.stop_sequences, "stop_sequences")] or given.stop)
     system = text_of(given.system, "system")
     messages: list[TemplateMessage] = [{"role": "system", "content": system}] if system else []
@@ -117,7 +109,7 @@ def _tools(given: MessagesBody) -> Tools | None:
 
 
 def _messages(turn: Turn, path: str) -> list[TemplateMessage]:
-    """Each tool result is a message of its own, before the rest of its turn."""
+    """Converts a turn. Each tool result becomes a message of its own, before the rest."""
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": turn.content}]
     results: list[TemplateMessage] = []
@@ -138,14 +130,13 @@ def _messages(turn: Turn, path: str) -> list[TemplateMessage]:
         else:
             raise unsupported_type(at, block.type, "text, thinking and tools are")
     extras = {"reasoning_content": "\n".join(filter(None, thoughts)), "tool_calls": calls}
-    message = {"role": turn.role, "content": "\n".join(texts)} | {
-        k: v for k, v in extras.items() if v
-    }
+    message: TemplateMessage = {"role": turn.role, "content": "\n".join(texts)}
+    message |= {key: value for key, value in extras.items() if value}
     return results if results and not (texts or calls) else [*results, message]
 
 
 def _append(messages: list[TemplateMessage], message: TemplateMessage) -> None:
-    """As in Anthropic's API, turns of one role in a row are one turn."""
+    """Adds a message. As in Anthropic's API, consecutive turns of one role are merged."""
     last = messages[-1] if messages else {}
     if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
         last |= message | {"content": f"{last['content']}\n{message['content']}"}

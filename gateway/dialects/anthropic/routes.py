@@ -3,8 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.auth.guard import caller_of
-from gateway.dialects.anthropic.replies import FORMS
+from gateway.dialects.anthropic.replies import FORMATTERS
 from gateway.dialects.anthropic.requests import MessagesBody, parse_messages
 from gateway.dialects.serving import serve
 from gateway.generation.service import Service
@@ -26,10 +25,10 @@ class AnthropicRoutes:
     async def _create(self, request: Request) -> Response:
         """Anthropic's message"""
         parsed = parse_messages(await read_json_object(request))
-        return serve(self._service, request, parsed, FORMS["anthropic"])
+        return serve(self._service, request, parsed, FORMATTERS["anthropic"])
 
     async def _count(self, request: Request) -> Response:
         """The tokens of a message request's prompt"""
         generation = parse_messages(await read_json_object(request)).generation
-        count = await self._service.count_tokens(generation, caller_of(request))
+        count = await self._service.preprocessor.count_tokens(generation, request.user)
         return JsonResponse({"input_tokens": count})

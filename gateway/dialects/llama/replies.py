@@ -5,11 +5,10 @@ from contextlib import suppress
 from functools import reduce
 from operator import getitem
 
-from gateway.dialects.errors import error_body
 from gateway.dialects.fields import Json
-from gateway.dialects.figures import logprob_entry, timings
+from gateway.dialects.shared_json import error_body, logprob_entry, timings
 from gateway.generation.reply import Choice, Reply, Step
-from gateway.generation.streams import Chunk, Form
+from gateway.generation.streams import Chunk, Formatter
 
 
 async def whole_reply(reply: Reply) -> Json | list[Json]:
@@ -27,12 +26,12 @@ async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
         if _has_new_line(step):
             with_new_line.add(index)
         if step.is_last:
-            yield _final(reply, step.choice, [], has_new_line=index in with_new_line)
+            yield index, _final(reply, step.choice, [], has_new_line=index in with_new_line)
         elif not reply.view.is_silent:
-            yield _partial(reply, step.choice, [step])
+            yield index, _partial(reply, step.choice, [step])
 
 
-FORMS = {"llama": Form(whole_reply, chunks, error_body)}
+FORMATTERS = {"llama": Formatter(whole_reply, chunks, error_body)}
 
 
 def _has_new_line(step: Step) -> bool:

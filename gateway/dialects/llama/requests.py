@@ -6,16 +6,15 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from gateway.dialects.fields import parse, refuse_unsupported
+from gateway.dialects import options
+from gateway.dialects.fields import parse
 from gateway.dialects.options import (
     UNSUPPORTED,
     Choices,
     Count,
     Options,
     ParsedRequest,
-    Rivals,
-    max_tokens,
-    parsed,
+    TopLogprobs,
 )
 from gateway.dialects.prompts import Prompts, prompts_of
 from gateway.generation.reply import View
@@ -27,7 +26,7 @@ _FieldPath = Annotated[str, Meta(max_length=64)]
 class _LlamaOptions(Options, kw_only=True):
     n_cmpl: Choices | None = None
     n: Choices = 1
-    n_probs: Rivals = 0
+    n_probs: TopLogprobs = 0
     n_indent: Count = 0
     t_max_predict_ms: Annotated[float, Meta(ge=-1, le=2**31)] = 0
     return_tokens: bool = False
@@ -64,22 +63,20 @@ class DetokenizeBody(msgspec.Struct):
 
 
 def parse_completion(body: dict[str, Any]) -> ParsedRequest:
-    refuse_unsupported(body, UNSUPPORTED)
-    given = parse(body, LlamaCompletionBody)
-    return _asked(given, prompts_of(given.prompt))
+    given = parse(body, LlamaCompletionBody, UNSUPPORTED)
+    return _parsed(given, prompts_of(given.prompt))
 
 
 def parse_infill(body: dict[str, Any]) -> ParsedRequest:
-    refuse_unsupported(body, UNSUPPORTED)
-    given = parse(body, InfillBody)
+    given = parse(body, InfillBody, UNSUPPORTED)
     files = [(file.filename, file.text) for file in given.input_extra]
-    reply_tokens = 1 if given.n_predict == 0 else max_tokens(given) or 2**31
+    reply_tokens = 1 if given.n_predict == 0 else options.max_tokens(given) or 2**31
     texts = given.input_prefix, given.input_suffix, given.prompt
-    return _asked(given, [InfillPrompt(*texts, files, reply_tokens, "input_prefix")])
+    return _parsed(given, [InfillPrompt(*texts, files, reply_tokens, "input_prefix")])
 
 
-def _asked(given: _LlamaOptions, prompts: list[Prompt]) -> ParsedRequest:
-    # Editors send 0 to have a prompt cached. Its pass gives a token all the same.
+def _parsed(given: _LlamaOptions, prompts: list[Prompt]) -> ParsedRequest:
+    # Editors send 0 to have a prompt cached. Prefill still yields a token, which is not sent.
     is_silent = given.n_predict == 0
     view = View(
         form="llama",
@@ -87,7 +84,7 @@ def _asked(given: _LlamaOptions, prompts: list[Prompt]) -> ParsedRequest:
         has_token_ids=given.return_tokens or given.stream,
         fields=given.response_fields,
     )
-    return parsed(
+    return options.parsed(
         replace(given, max_completion_tokens=1) if is_silent else given,
         prompts,
         "cmpl-",

@@ -9,16 +9,15 @@ from starlette.responses import Response
 
 from common.protocol.card import ModelCard
 from common.protocol.messages import Sampling
-from gateway.auth.guard import caller_of
 from gateway.dialects.fields import parse
 from gateway.dialects.llama import requests
-from gateway.dialects.llama.replies import FORMS
+from gateway.dialects.llama.replies import FORMATTERS
 from gateway.dialects.openai.requests import ChatBody, chat_prompt
 from gateway.dialects.options import ParsedRequest
 from gateway.dialects.serving import serve
 from gateway.generation.reply import Reply
 from gateway.generation.service import Service
-from gateway.prompt.tasks import Answer, Describe, Detokenize, Render, Task, Tokenize
+from gateway.prompt.tasks import Describe, Detokenize, Render, Result, Task, Tokenize
 from gateway.request import default_sampling
 from gateway.web.body import read_json_object
 from gateway.web.http import JsonResponse
@@ -48,32 +47,31 @@ class LlamaRoutes:
     async def _tokenize(self, request: Request) -> Response:
         """A text's token ids"""
         given = parse(await read_json_object(request), requests.TokenizeBody)
-        parts: list[str | int] = (
-            [given.content] if isinstance(given.content, str) else given.content
-        )
+        content = given.content
+        parts: list[str | int] = [content] if isinstance(content, str) else content
         task = Tokenize(parts, given.add_special, given.parse_special, given.with_pieces)
-        answer = await self._ask(request, given.model, task)
-        pairs = zip(answer.tokens, answer.pieces, strict=False)
+        result = await self._run(request, given.model, task)
+        pairs = zip(result.tokens, result.pieces, strict=False)
         pieces = [{"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs]
-        return JsonResponse({"tokens": pieces or answer.tokens})
+        return JsonResponse({"tokens": pieces or result.tokens})
 
     async def _detokenize(self, request: Request) -> Response:
         """The text of token ids"""
         given = parse(await read_json_object(request), requests.DetokenizeBody)
-        answer = await self._ask(request, given.model, Detokenize(given.tokens))
-        return JsonResponse({"content": answer.text})
+        result = await self._run(request, given.model, Detokenize(given.tokens))
+        return JsonResponse({"content": result.text})
 
     async def _apply_template(self, request: Request) -> Response:
         """The prompt that a chat becomes"""
         given = parse(await read_json_object(request), ChatBody)
-        answer = await self._ask(request, given.model, Render(chat_prompt(given)))
-        return JsonResponse({"prompt": answer.text})
+        result = await self._run(request, given.model, Render(chat_prompt(given)))
+        return JsonResponse({"prompt": result.text})
 
     async def _props(self, request: Request) -> Response:
         """A model's context, template and default sampling"""
-        card = (await self._service.served(request.query_params.get("model"))).card
-        bos, eos = (await self._ask(request, card.name, Describe())).pieces
-        workers = (await self._service.broker.fleet()).workers
+        card = (await self._service.catalog.require(request.query_params.get("model"))).card
+        bos, eos = (await self._run(request, card.name, Describe())).pieces
+        workers = (await self._service.catalog.fleet()).workers
         settings = {"n_ctx": card.context_limit, "params": self._settings(card)}
         return JsonResponse(
             {
@@ -95,10 +93,10 @@ class LlamaRoutes:
             if reply.job:
                 reply.echo = _settings(reply.job.sampling, reply.job.max_tokens, reply.job.stop)
 
-        return serve(self._service, request, parsed, FORMS["llama"], add_settings)
+        return serve(self._service, request, parsed, FORMATTERS["llama"], add_settings)
 
-    async def _ask(self, request: Request, model: str | None, task: Task) -> Answer:
-        return await self._service.ask(model, task, caller_of(request))
+    async def _run(self, request: Request, model: str | None, task: Task) -> Result:
+        return await self._service.preprocessor.run(model, task, request.user)
 
     def _settings(self, card: ModelCard) -> dict[str, Any]:
         config = self._service.config

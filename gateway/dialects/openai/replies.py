@@ -1,14 +1,12 @@
 """Formats replies and errors as OpenAI does, with llama-server's `timings`."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any
 
 from common.protocol.messages import Logprob, Tokens
-from gateway.dialects.errors import error_body
 from gateway.dialects.fields import Json
-from gateway.dialects.figures import logprob_entry, timings, token_text
+from gateway.dialects.shared_json import error_body, logprob_entry, timings, token_text
 from gateway.generation.reply import Choice, Reply
-from gateway.generation.streams import Chunk, Form
+from gateway.generation.streams import Chunk, Formatter
 from gateway.output.parser import Piece
 
 _FIELDS = {"content": "content", "reasoning": "reasoning_content"}
@@ -27,10 +25,12 @@ class _Completion:
         return {"text": "".join(piece.text for piece in pieces)}
 
     def deltas(self, pieces: Sequence[Piece]) -> Iterator[Json]:
-        """At least one."""
+        """Yields at least one delta."""
         yield self.whole(pieces)
 
-    def framed(self, content: Json, steps: Sequence[Tokens], finish_reason: str | None) -> Json:
+    def choice_json(
+        self, content: Json, steps: Sequence[Tokens], finish_reason: str | None
+    ) -> Json:
         view, logprobs = self._reply.view, None
         if view.has_logprobs and steps:
             logprobs = self._logprobs([each for step in steps for each in step.logprobs or ()])
@@ -75,7 +75,7 @@ class _Chat(_Completion):
         return {"message": message}
 
     def deltas(self, pieces: Sequence[Piece]) -> Iterator[Json]:
-        """One for each piece, since many clients look at only one field or call of a delta."""
+        """Yields a delta for each piece, since many clients read only one field or call of each."""
         for delta in map(self._delta, pieces) if pieces else [Json()]:
             if not self._has_begun:
                 self._has_begun, content = True, None if "tool_calls" in delta else ""
@@ -86,9 +86,8 @@ class _Chat(_Completion):
         if piece.kind == "call":
             return {"tool_calls": [{"index": self._calls} | self._call(piece.text)]}
         if piece.kind == "arguments":
-            return {
-                "tool_calls": [{"index": self._calls - 1, "function": {"arguments": piece.text}}]
-            }
+            call = {"index": self._calls - 1, "function": {"arguments": piece.text}}
+            return {"tool_calls": [call]}
         return {_FIELDS[piece.kind]: piece.text}
 
     def _call(self, name: str) -> Json:
@@ -104,14 +103,9 @@ async def whole_reply(reply: Reply) -> Json:
     writers, choices = _writers(reply), []
     for writer, choice, steps in zip(writers, reply.choices, await reply.gather(), strict=True):
         content = writer.whole([piece for step in steps for piece in step.pieces])
-        choices.append(
-            writer.framed(content, [step.tokens for step in steps], choice.finish_reason)
-        )
-    return _envelope(reply, writers[0].whole_object) | {
-        "choices": choices,
-        "usage": _usage(reply),
-        "timings": timings(reply.choices[0]),
-    }
+        tokens = [step.tokens for step in steps]
+        choices.append(writer.choice_json(content, tokens, choice.finish_reason))
+    return _envelope(reply, writers[0].whole_object) | {"choices": choices} | _totals(reply)
 
 
 async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
@@ -121,38 +115,34 @@ async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
         writer, steps = writers[choice.index], [tokens]
         if pieces or tokens.origins or tokens.logprobs:
             for delta in writer.deltas(pieces):
-                yield envelope | {"choices": [writer.framed(delta, steps, None)]}
+                yield choice.index, envelope | {"choices": [writer.choice_json(delta, steps, None)]}
                 steps = []
         if is_last:
             (delta,) = writer.deltas([])
-            last = envelope | {"choices": [writer.framed(delta, [], choice.finish_reason)]}
-            yield last if view.include_usage else last | {"timings": timings(choice)}
+            last = envelope | {"choices": [writer.choice_json(delta, [], choice.finish_reason)]}
+            yield choice.index, last if view.include_usage else last | {"timings": timings(choice)}
     if view.include_usage:
-        yield envelope | {
-            "choices": [],
-            "usage": _usage(reply),
-            "timings": timings(reply.choices[0]),
-        }
-    yield b"[DONE]"
+        yield 0, envelope | {"choices": []} | _totals(reply)
+    yield 0, b"[DONE]"
 
 
-def _also_llamas(body: Json) -> Json:
-    """At /completions, llama-server answers in its own form, and so its fields are added."""
+def _with_llama_fields(body: Json) -> Json:
+    """Adds the fields that llama-server's clients expect at /completions."""
     choice = next(iter(body["choices"]), {"text": "", "finish_reason": "stop"})
     return body | {"content": choice["text"], "stop": choice["finish_reason"] is not None}
 
 
 async def _whole_for_both(reply: Reply) -> Json:
-    return _also_llamas(await whole_reply(reply))
+    return _with_llama_fields(await whole_reply(reply))
 
 
 async def _chunks_for_both(reply: Reply) -> AsyncIterator[Chunk]:
-    async for chunk in chunks(reply):
-        yield _also_llamas(chunk) if isinstance(chunk, dict) else chunk
+    async for index, data in chunks(reply):
+        yield index, _with_llama_fields(data) if isinstance(data, dict) else data
 
 
-FORMS = dict.fromkeys(["chat", "completion"], Form(whole_reply, chunks, error_body)) | {
-    "bare_completion": Form(_whole_for_both, _chunks_for_both, error_body)
+FORMATTERS = dict.fromkeys(["chat", "completion"], Formatter(whole_reply, chunks, error_body)) | {
+    "bare_completion": Formatter(_whole_for_both, _chunks_for_both, error_body)
 }
 
 
@@ -161,14 +151,14 @@ def _writers(reply: Reply) -> list[_Completion]:
     return [kind(reply, choice) for choice in reply.choices]
 
 
-def _envelope(reply: Reply, kind: str) -> dict[str, Any]:
+def _envelope(reply: Reply, kind: str) -> Json:
     return {"id": reply.id, "object": kind, "created": reply.view.created, "model": reply.model}
 
 
-def _usage(reply: Reply) -> Json:
+def _totals(reply: Reply) -> Json:
     accepted = sum(choice.timings.prediction_accepted for choice in reply.choices)
     proposed = sum(choice.timings.prediction_proposed for choice in reply.choices)
-    return {
+    usage = {
         "prompt_tokens": reply.prompt_tokens,
         "completion_tokens": reply.completion_tokens,
         "total_tokens": reply.prompt_tokens + reply.completion_tokens,
@@ -178,3 +168,4 @@ def _usage(reply: Reply) -> Json:
             "rejected_prediction_tokens": proposed - accepted,
         },
     }
+    return {"usage": usage, "timings": timings(reply.choices[0])}

@@ -6,8 +6,15 @@ import msgspec
 from msgspec import Meta
 
 from gateway.dialects import chats
-from gateway.dialects.fields import Content, invalid, parse, refuse_unsupported, required, text_of
-from gateway.dialects.options import UNSUPPORTED, Choices, Options, ParsedRequest, Rivals, parsed
+from gateway.dialects.fields import Content, invalid, parse, required, text_of
+from gateway.dialects.options import (
+    UNSUPPORTED,
+    Choices,
+    Options,
+    ParsedRequest,
+    TopLogprobs,
+    parsed,
+)
 from gateway.dialects.prompts import Prompts, prompts_of
 from gateway.generation.reply import View
 from gateway.request import ChatPrompt, InfillPrompt, Prompt, RawPrompt, TemplateMessage
@@ -41,7 +48,7 @@ class _OpenAiOptions(Options, kw_only=True):
     n: Choices = 1
     stream_options: StreamOptions | None = None
     response_format: chats.ResponseFormat | None = None
-    n_probs: Rivals = 0
+    n_probs: TopLogprobs = 0
     token_origins: bool = False
 
 
@@ -50,8 +57,8 @@ class ChatBody(_OpenAiOptions, kw_only=True):
     tools: list[chats.FunctionTool] = []
     tool_choice: str | chats.ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    logprobs: bool | Rivals = False
-    top_logprobs: Rivals = 0
+    logprobs: bool | TopLogprobs = False
+    top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = None
@@ -62,31 +69,29 @@ class ChatBody(_OpenAiOptions, kw_only=True):
 class CompletionBody(_OpenAiOptions, kw_only=True):
     prompt: Prompts
     suffix: str = ""
-    logprobs: Rivals | bool = False
+    logprobs: TopLogprobs | bool = False
 
 
 def parse_chat(body: dict[str, Any]) -> ParsedRequest:
     if "none" in (body.get("function_call"), body.get("tool_choice")):
         body = body | {"functions": None}
-    refuse_unsupported(body, UNSUPPORTED | {"suffix": ("",)})
-    given = parse(body, ChatBody)
+    given = parse(body, ChatBody, UNSUPPORTED | {"suffix": ("",)})
     prompt = chat_prompt(given)
-    rivals = max(given.top_logprobs, given.n_probs, 0 if given.logprobs is True else given.logprobs)
-    # The texts of origins add up to the content, which tags would be missing from.
+    top = max(given.top_logprobs, given.n_probs, 0 if given.logprobs is True else given.logprobs)
+    # The origins' texts must add up to the content, so reasoning and its tags stay in it.
     is_raw = given.token_origins and not prompt.tools and given.reasoning_format is None
-    return _asked(
+    return _parsed(
         given,
         [prompt],
         "chatcmpl-",
         "chat",
-        logprobs=int(rivals) if rivals or given.logprobs else None,
+        logprobs=int(top) if top or given.logprobs else None,
         keeps_reasoning=is_raw or given.reasoning_format == "none",
     )
 
 
 def parse_completion(body: dict[str, Any], form: str = "completion") -> ParsedRequest:
-    refuse_unsupported(body, UNSUPPORTED | {"tools": ([],)})
-    given = parse(body, CompletionBody)
+    given = parse(body, CompletionBody, UNSUPPORTED | {"tools": ([],)})
     prompts = prompts_of(given.prompt)
     if given.suffix:
         if not all(isinstance(prompt, RawPrompt) for prompt in prompts):
@@ -94,7 +99,7 @@ def parse_completion(body: dict[str, Any], form: str = "completion") -> ParsedRe
         prompts = [InfillPrompt(p.text, given.suffix) for p in prompts if isinstance(p, RawPrompt)]
     # Here `logprobs: 0` asks for the chosen token's, and is not `false`.
     logprobs = (given.n_probs or None) if given.logprobs is False else int(given.logprobs)
-    return _asked(given, prompts, "cmpl-", form, logprobs=logprobs)
+    return _parsed(given, prompts, "cmpl-", form, logprobs=logprobs)
 
 
 def chat_prompt(given: ChatBody) -> ChatPrompt:
@@ -120,12 +125,11 @@ def chat_prompt(given: ChatBody) -> ChatPrompt:
     )
 
 
-def _asked(
+def _parsed(
     given: _OpenAiOptions, prompts: list[Prompt], id_prefix: str, form: str, **fields: Any
 ) -> ParsedRequest:
-    view = View(
-        form=form, include_usage=bool(given.stream_options and given.stream_options.include_usage)
-    )
+    include_usage = bool(given.stream_options and given.stream_options.include_usage)
+    view = View(form=form, include_usage=include_usage)
     format = chats.openai_format(given.response_format, "response_format")
     fields |= {"n": given.n, "token_origins": given.token_origins}
     return parsed(given, prompts, id_prefix, view, format, **fields)

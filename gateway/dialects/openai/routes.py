@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.dialects.fields import Json
-from gateway.dialects.openai.replies import FORMS
+from gateway.dialects.openai.replies import FORMATTERS
 from gateway.dialects.openai.requests import ChatBody, CompletionBody, parse_chat, parse_completion
 from gateway.dialects.serving import serve
 from gateway.generation.service import Service
@@ -30,13 +30,13 @@ class OpenAiRoutes:
     async def _chat(self, request: Request) -> Response:
         """OpenAI's chat completion"""
         parsed = parse_chat(await read_json_object(request))
-        return serve(self._service, request, parsed, FORMS["chat"])
+        return serve(self._service, request, parsed, FORMATTERS["chat"])
 
     async def _complete(self, request: Request) -> Response:
         """OpenAI's plain completion"""
         form = "completion" if request.scope["path"].startswith("/v1/") else "bare_completion"
         parsed = parse_completion(await read_json_object(request), form)
-        return serve(self._service, request, parsed, FORMS[form])
+        return serve(self._service, request, parsed, FORMATTERS[form])
 
     async def _models(self, request: Request) -> Response:
         """The models that live workers serve"""
@@ -46,7 +46,7 @@ class OpenAiRoutes:
 
     async def _model(self, request: Request) -> Response:
         """The model that this name reaches"""
-        card = (await self._service.served(request.path_params["name"])).card
+        card = (await self._service.catalog.require(request.path_params["name"])).card
         return JsonResponse(self._entry(card.name, card.context_limit))
 
     def _entry(self, name: str, context_limit: int) -> Json:

@@ -6,11 +6,10 @@ from collections.abc import AsyncIterator, Iterator
 from common.errors import RequestError
 from common.protocol.messages import Logprob
 from gateway.dialects.blocks import Block, all_blocks, changes
-from gateway.dialects.errors import error_body
 from gateway.dialects.fields import Json
-from gateway.dialects.figures import logprob_entry
+from gateway.dialects.shared_json import error_body, logprob_entry
 from gateway.generation.reply import Reply
-from gateway.generation.streams import Chunk, Form
+from gateway.generation.streams import Chunk, Formatter
 
 _ITEM_PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
 
@@ -23,21 +22,19 @@ _DEFAULTS = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "m
 
 
 def response_so_far(reply: Reply, status: str = "in_progress") -> Json:
-    return (
-        {
-            "id": reply.id,
-            "object": "response",
-            "created_at": reply.view.created,
-            "model": reply.model,
-            "status": status,
-            "error": None,
-            "incomplete_details": None,
-            "output": [],
-            "usage": None,
-        }
-        | _DEFAULTS
-        | reply.echo
-    )
+    return {
+        "id": reply.id,
+        "object": "response",
+        "created_at": reply.view.created,
+        "model": reply.model,
+        "status": status,
+        "error": None,
+        "incomplete_details": None,
+        "output": [],
+        "usage": None,
+        **_DEFAULTS,
+        **reply.echo,
+    }
 
 
 async def whole_reply(reply: Reply) -> Json:
@@ -52,16 +49,16 @@ def failed(reply: Reply, error: RequestError) -> Json:
 async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
     numbers = itertools.count()
     async for kind, fields in _events(reply):
-        yield {"type": f"response.{kind}", "sequence_number": next(numbers), **fields}
+        yield 0, {"type": f"response.{kind}", "sequence_number": next(numbers), **fields}
 
 
 def error_event(error: RequestError) -> Json:
-    """Clients look for its fields both at the top, and under `error`."""
+    """Formats an error. Clients look for its fields both at the top and under `error`."""
     body = error_body(error)
     return body["error"] | {"type": "error", "sequence_number": -1} | body  # type: ignore[no-any-return]
 
 
-FORMS = {"response": Form(whole_reply, chunks, error_event, names_events=True)}
+FORMATTERS = {"response": Formatter(whole_reply, chunks, error_event, names_events=True)}
 
 
 async def _events(reply: Reply) -> AsyncIterator[tuple[str, Json]]:
@@ -80,25 +77,25 @@ def _block_events(
     reply: Reply, change: str, block: Block, logprobs: list[Logprob]
 ) -> Iterator[tuple[str, Json]]:
     is_call, stream = block.kind == "call", _STREAMS[block.kind]
-    place = {"item_id": _item_id(reply, block), "output_index": block.index}
-    place |= {} if is_call else {"content_index": 0}
+    address = {"item_id": _item_id(reply, block), "output_index": block.index}
+    address |= {} if is_call else {"content_index": 0}
 
     def shown(logprobs: list[Logprob]) -> Json:
         return {"logprobs": list(map(logprob_entry, logprobs))} if block.kind == "content" else {}
 
     if change == "add":
-        yield f"{stream}.delta", place | {"delta": block.parts[-1]} | shown(logprobs)
+        yield f"{stream}.delta", address | {"delta": block.parts[-1]} | shown(logprobs)
     elif change == "open":
         item = _item(reply, block) | {"status": "in_progress"}
         item |= {} if is_call else {"content": []}
         yield "output_item.added", {"output_index": block.index, "item": item}
         if not is_call:
-            yield "content_part.added", place | {"part": _part(block)}
+            yield "content_part.added", address | {"part": _part(block)}
     else:
         text = {"arguments": block.text, "name": block.name} if is_call else {"text": block.text}
-        yield f"{stream}.done", place | text | shown(block.logprobs)
+        yield f"{stream}.done", address | text | shown(block.logprobs)
         if not is_call:
-            yield "content_part.done", place | {"part": _part(block)}
+            yield "content_part.done", address | {"part": _part(block)}
         yield "output_item.done", {"output_index": block.index, "item": _item(reply, block)}
 
 
@@ -119,7 +116,7 @@ def _finished(reply: Reply, blocks: list[Block]) -> Json:
 
 
 def _item_id(reply: Reply, block: Block) -> str:
-    """A later request may refer to the item by this alone."""
+    """Returns an item's id. It holds the response's, since an `item_reference` gives no other."""
     return f"{_ITEM_PREFIXES[block.kind]}_{block.index}_{reply.id}"
 
 

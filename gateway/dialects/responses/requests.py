@@ -13,12 +13,11 @@ from gateway.dialects.fields import (
     Part,
     invalid,
     parse,
-    refuse_unsupported,
     required,
     text_of,
     unsupported_type,
 )
-from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Rivals, parsed
+from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, TopLogprobs, parsed
 from gateway.generation.reply import View
 from gateway.request import ChatPrompt, TemplateMessage
 
@@ -65,20 +64,18 @@ class ResponsesBody(Options, kw_only=True):
     text: TextConfig | None = None
     reasoning: Reasoning | None = None
     include: list[str] = []
-    top_logprobs: Rivals = 0
+    top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
 
     @property
     def items(self) -> list[Item]:
-        return (
-            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        )
+        given = self.input
+        return [Item(role="user", content=given)] if isinstance(given, str) else given
 
 
 def parse_body(body: dict[str, Any]) -> ResponsesBody:
-    refuse_unsupported(body, _UNSUPPORTED)
-    given = parse(body, ResponsesBody)
-    # Agents offer OpenAI's hosted tools beside their own functions, and do without them.
+    given = parse(body, ResponsesBody, _UNSUPPORTED)
+    # Agents offer OpenAI's hosted tools beside their own functions, and work without the former.
     functions = [tool for tool in given.tools if tool.type in (None, "function")]
     return replace(given, tools=functions) if functions else given
 
@@ -92,7 +89,7 @@ def echo_of(body: dict[str, Any], given: ResponsesBody) -> dict[str, Any]:
 
 
 def messages_of(items: list[Item]) -> list[TemplateMessage]:
-    """The items of one turn become one message."""
+    """Converts items to messages, one for each turn."""
     messages: list[TemplateMessage] = []
     for index, item in enumerate(items):
         message, last = _message(item, f"input[{index}]"), messages[-1] if messages else {}
@@ -109,7 +106,7 @@ def messages_of(items: list[Item]) -> list[TemplateMessage]:
 def parse_response(
     given: ResponsesBody, messages: list[TemplateMessage], retention: float
 ) -> ParsedRequest:
-    """`messages` are all of the conversation but its instructions."""
+    """Builds the request. `messages` are the whole conversation but its instructions."""
     if given.instructions and messages and messages[0]["role"] == "system":
         text = f"{given.instructions}\n\n{messages[0]['content']}"  # many templates take only one
         messages = [messages[0] | {"content": text}, *messages[1:]]
@@ -152,7 +149,6 @@ def _message(item: Item, path: str) -> TemplateMessage:
         case "reasoning":
             parts = item.content if isinstance(item.content, list) else item.summary or []
             text = "\n".join(part if isinstance(part, str) else part.text or "" for part in parts)
-            return {"role": "assistant", "content": ""} | (
-                {"reasoning_content": text} if text else {}
-            )
+            reasoning = {"reasoning_content": text} if text else {}
+            return {"role": "assistant", "content": ""} | reasoning
     raise unsupported_type(path, item.kind, "messages, reasoning and function calls are")

@@ -1,6 +1,6 @@
-"""Stored responses, which later requests go on from or refer to.
+"""Stored responses, which later requests continue or refer to.
 
-A response's output is its request's own events, kept for longer. Beside them lies its input:
+A response's output is its request's own events, kept for longer. Its input is stored as:
 
     paceline:conversation:ID   {"format": 1, "messages": [...], "echo": {...}}
 """
@@ -31,30 +31,26 @@ class _Conversation(msgspec.Struct, frozen=True):
 class Store:
     def __init__(self, service: Service, caller: Caller) -> None:
         self.seconds = service.config.limits.storing
-        self._service, self._caller = service, caller
+        self._records, self._caller = service.records, caller
 
-    async def keep(self, response_id: str, messages: list[TemplateMessage], echo: Json) -> None:
-        stored_id, data = (
-            self._caller.stored_id(response_id),
-            encode(_Conversation(FORMAT, messages, echo)),
-        )
-        await self._service.retry(lambda: self._service.broker.store(stored_id, data, self.seconds))
+    async def save(self, response_id: str, messages: list[TemplateMessage], echo: Json) -> None:
+        data = encode(_Conversation(FORMAT, messages, echo))
+        await self._records.store_input(response_id, self._caller, data, self.seconds)
 
     async def remove(self, response_id: str) -> None:
         if (await self.response(response_id, {}))["status"] == "in_progress":
             raise invalid("id", "names a response that has not ended: cancel it first")
-        stored_id = self._caller.stored_id(response_id)
-        await self._service.retry(lambda: self._service.broker.remove(stored_id))
+        await self._records.delete(response_id, self._caller)
 
     async def echo(self, response_id: str) -> Json:
         conversation = await self._conversation(response_id)
         return conversation.echo if conversation else {}
 
     async def response(self, response_id: str, echo: Json, *, waits: bool = False) -> Json:
-        """As it stands, unless it `waits` for the end."""
+        """Returns a response as it stands, or once it has ended if the caller `waits`."""
         if not REQUEST_ID.fullmatch(response_id):
             raise request_not_found()
-        async with self._service.follow(response_id, self._caller, is_resume=False) as reply:
+        async with self._records.follow(response_id, self._caller, is_resume=False) as reply:
             if reply.view.form != "response":
                 raise request_not_found()
             reply.echo = echo
@@ -63,7 +59,7 @@ class Store:
             try:
                 return await replies.whole_reply(reply)
             except RequestError as error:
-                if reply.is_final:
+                if reply.failed_choice:
                     return replies.failed(reply, error)
                 raise
 
@@ -99,8 +95,7 @@ class Store:
         return {item.id: item for item in convert(response["output"], list[Item])}
 
     async def _conversation(self, response_id: str) -> _Conversation | None:
-        stored_id = self._caller.stored_id(response_id)
-        data = await self._service.retry(lambda: self._service.broker.stored(stored_id))
+        data = await self._records.stored_input(response_id, self._caller)
         return msgspec.json.decode(data, type=_Conversation) if data else None
 
     def _gone(self, param: str) -> RequestError:

@@ -8,7 +8,7 @@ export class ApiError extends Error {
     Object.assign(this, { status, code });
   }
 
-  // Whether the fault is on the way to the request, which may itself be going on.
+  // Whether only the connection failed, so that the request may still be running.
   get isTransient() {
     if (this.code) return ["gateway_shutdown", "redis_unavailable"].includes(this.code);
     return this.status === 0 || this.status >= 500;
@@ -30,7 +30,7 @@ export class Api {
 
   stop = (id) => this.#fetch(`v1/requests/${id}/stop`, { method: "POST" });
 
-  // These two resolve, once the request is queued, to its chunks.
+  // `chat` and `resume` resolve to the reply's chunks, once the request is queued.
   chat = (body, signal) => this.#stream("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
 
   resume = (id, eventId, signal) => this.#stream(`v1/requests/${id}/events?last_event_id=${eventId}`, { signal });

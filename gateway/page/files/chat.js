@@ -21,27 +21,27 @@ export class Chat {
     return this.messages[0]?.content.trim().slice(0, 80) ?? "";
   }
 
-  // Resolves to the error of a request that left nothing in the chat to show it. A message that
-  // the server refuses is taken out again, or every later turn would be refused for its sake.
+  // Sends a message, and resolves to the server's refusal or null. A refused message is removed
+  // from the chat, since every later turn would be refused too.
   async send(text, api, settings) {
     const message = { role: "user", content: text };
     this.messages.push(message);
-    const error = await this.#ask(api, settings);
+    const error = await this.#requestReply(api, settings);
     if (!(error?.status >= 400 && error.status < 500)) return null;
     this.messages.splice(this.messages.indexOf(message));
     this.save();
     return error;
   }
 
-  // Likewise. The earlier reply stays unless the new one has some text.
+  // Replaces the last reply. If the new one has no text, keeps the old and resolves to the error.
   async regenerate(api, settings) {
     const earlier = this.messages.pop();
     this.#replaced = earlier.content ? earlier : null;
-    const error = await this.#ask(api, settings);
+    const error = await this.#requestReply(api, settings);
     return this.messages.includes(earlier) ? error : null;
   }
 
-  // What this tab needs, beside the saved chat, to go on with the reply after a reload.
+  // What this tab needs, beside the saved chat, to resume the reply after a reload.
   get bookmark() {
     const { id, eventId, message } = this.reply;
     const isSaved = this.#messagesToKeep().includes(message);
@@ -62,7 +62,7 @@ export class Chat {
     this.#endReply();
   }
 
-  // From now on this copy of the chat changes nothing that is stored.
+  // Stops this tab's copy of the chat, and keeps it from writing to storage again.
   retire() {
     this.#isRetired = true;
     this.stop();
@@ -83,7 +83,7 @@ export class Chat {
     this.onChange();
   }
 
-  #ask(api, settings) {
+  #requestReply(api, settings) {
     const messages = promptOf(this.messages, settings.system);
     this.updated = Date.now();
     return this.#receive(api, (reply) => reply.run({ ...settings.requestFields, messages }));
@@ -100,7 +100,7 @@ export class Chat {
     this.save();
     const error = await ending;
     if (this.reply === reply) this.#endReply();
-    else this.save(); // it was stopped, and its figures have come since
+    else this.save(); // it was stopped, and its timings have come since
     return error;
   }
 

@@ -3,7 +3,7 @@
 import { byId, element, patch } from "./dom.js";
 
 const POLL_MS = 500;
-const STATES = { idle: "Free", prompt: "Reading a prompt", decode: "Writing", paused: "Waiting for memory" };
+const STATES = { idle: "Free", prompt: "Processing a prompt", decode: "Writing", paused: "Waiting for memory" };
 
 export async function followFleet(api) {
   for (;;) {

@@ -119,10 +119,10 @@ addEventListener("keydown", (event) => {
 });
 
 byId("chats").addEventListener("click", ({ target }) => {
-  const doomed = chats.get(target.dataset.delete);
-  if (doomed && confirm(`Delete “${doomed.title}”?`)) {
-    doomed.delete();
-    chats.delete(doomed.id);
+  const toDelete = chats.get(target.dataset.delete);
+  if (toDelete && confirm(`Delete “${toDelete.title}”?`)) {
+    toDelete.delete();
+    chats.delete(toDelete.id);
     open(current.id);
     byId("new-chat").focus();
   } else if (target.dataset.open || target.id === "new-chat") {
@@ -144,7 +144,7 @@ addEventListener("pagehide", () => {
 });
 addEventListener("pageshow", ({ persisted }) => persisted && takeBookmarks());
 onChangeInOtherTab({
-  // The tab that last sent or deleted has the say: a reply under way here ends where it saw it end.
+  // The tab that last sent or deleted wins: a reply under way here stops, and its copy is loaded.
   chat(id) {
     chats.get(id)?.retire();
     chats.set(id, new Chat(redraw, loadChat(id) ?? { id }));

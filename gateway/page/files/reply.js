@@ -24,30 +24,30 @@ export class Reply {
   eventId = "";
   #connection = new AbortController();
   #sentAt = performance.now();
-  #isResumed = false; // then the clock here says nothing of its speed
+  #isResumed = false; // after a resume, this tab's clock cannot time the reply
 
   constructor(api, onChange) {
     this.api = api;
     this.onChange = onChange;
   }
 
-  // Returns the error that ended it, if one did.
+  // Sends the request and reads the reply. Resolves to the error that ended it, or null.
   run(fields) {
     const ours = { stream: true, token_origins: true, request_id: this.id, grace_seconds: GRACE_SECONDS };
     return this.#end(async () => this.#read(await this.api.chat({ ...fields, ...ours }, this.#connection.signal)));
   }
 
-  // Likewise, for a reply that this tab was reading before it loaded the page again.
+  // Like `run`, for a reply that this tab was reading before it loaded the page again.
   resume({ id, eventId }, message = this.message) {
     Object.assign(this, { id, eventId, message, progress: "Reconnecting…" });
     return this.#end(async () => this.#read(await this.#reconnect()));
   }
 
-  // The text stops at once. Closing the connection would free the slot only after the grace.
+  // Ends the text at once and calls Stop: a mere disconnect frees the slot only after the grace.
   async stop() {
     this.message.finish ??= "abort";
     setTimeout(() => this.#connection.abort(), STOP_PATIENCE_MS);
-    // A 404 may mean that this has overtaken the request.
+    // A 404 may mean that Stop has arrived before the request.
     for (const deadline = performance.now() + STOP_PATIENCE_MS; performance.now() < deadline; ) {
       if (await this.api.stop(this.id).catch(() => null)) return;
       await pause(RETRY_MS / 5);

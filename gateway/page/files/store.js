@@ -51,8 +51,8 @@ export function deleteChat(id) {
   if (read(CHAT + id)) localStorage.removeItem(CHAT + id);
 }
 
-// The replies that this tab was reading as the page went away. They are kept only until it is back,
-// so that no other tab, and no copy of this one, takes them up.
+// Saves which replies this tab was reading as the page unloaded. Loading it again removes them,
+// so that no other tab, and no duplicate of this one, resumes them.
 export function leaveBookmarks(bookmarks) {
   try {
     sessionStorage.setItem(BOOKMARKS, JSON.stringify({ version: VERSION, bookmarks }));

@@ -77,7 +77,7 @@ function button(action, label) {
   return element("button", { class: "plain", "data-action": action }, label);
 }
 
-// The text as the model wrote it: Markdown would hide some tokens and join others.
+// Draws the raw text, coloured by origin: Markdown would hide some tokens and join others.
 function tokens({ content, origins }) {
   const box = element("div", { class: "tokens" });
   let start = 0;

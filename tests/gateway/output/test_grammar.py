@@ -41,7 +41,7 @@ def grammar_of(tools=None, format=None, style="hermes", syntax=Syntax()):  # noq
 
 
 def wander(grammar, seed):
-    """A random text of the grammar, with a taste for what closes things."""
+    """Returns a random text of the grammar, favouring tokens that close a string or object."""
     constraint, rng, text = (
         BYTES.grammars.compile(grammar, []).result(),
         np.random.default_rng(seed),
@@ -60,7 +60,7 @@ def wander(grammar, seed):
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_whatever_a_required_call_allows_is_read_as_valid_calls(style):
+def test_whatever_a_required_call_allows_is_parsed_as_valid_calls(style):
     grammar, syntax = constrain(Syntax(), style, Tools(BOTH, is_required=True), None)
     names, most = set(), 0
     for seed in range(40):

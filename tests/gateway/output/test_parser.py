@@ -77,7 +77,7 @@ def split(text, cuts):
 
 @pytest.mark.parametrize(("syntax", "text", "expected"), CASES)
 @given(cuts=st.lists(st.integers(0, 200), max_size=30))
-def test_a_reply_is_read_alike_however_it_is_split(syntax, text, expected, cuts):
+def test_a_reply_is_parsed_alike_however_it_is_split(syntax, text, expected, cuts):
     assert parse(syntax, split(text, [cut for cut in cuts if cut < len(text)])) == expected
 
 
@@ -90,13 +90,13 @@ FRAGMENTS = [
 
 @pytest.mark.parametrize("syntax", [HERMES, XML, LLAMA, MISTRAL, ARGS], ids=lambda s: s.style)
 @given(fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=25))
-def test_any_text_is_read_alike_whole_by_fragments_and_by_characters(syntax, fragments):
+def test_any_text_is_parsed_alike_whole_by_fragments_and_by_characters(syntax, fragments):
     for start in ("", syntax.openers[0]):
         text = start + "".join(fragments)
         assert parse(syntax, [text]) == parse(syntax, [start, *fragments]) == parse(syntax, text)
 
 
-def test_text_is_handed_on_as_soon_as_it_is_certain():
+def test_text_is_emitted_as_soon_as_it_cannot_be_a_tag():
     parser = ReplyParser(HERMES)
     assert parser.add("Hi <") == [("content", "Hi")]
     assert parser.add("b>") == [("content", " <b>")]

@@ -10,9 +10,9 @@ from common.model_file.vocabulary import FimTokens
 from gateway.dialects.anthropic.requests import parse_messages
 from gateway.dialects.openai.requests import parse_chat
 from gateway.dialects.responses.requests import messages_of, parse_body, parse_response
-from gateway.prompt.answers import answer_to
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.infill import infill_tokens
+from gateway.prompt.run_task import run_task
 from gateway.prompt.tasks import Prepare
 from gateway.request import InfillPrompt
 from tests.gateway.prompt.test_prompts import IM_END, card_of
@@ -53,7 +53,7 @@ def test_a_template_that_knows_tools_gets_them_and_sets_the_style(encoder_for, s
     assert text.startswith('TOOLS [{"type": "function", "function": {"name": "weather"')
     assert "Paris" in text
     assert "<|im_start|>tool\nNoon" in text
-    assert answer_to(Prepare(prompt), encoder).syntax.style == style
+    assert run_task(Prepare(prompt), encoder).syntax.style == style
 
 
 def test_any_other_template_gets_tools_calls_and_results_as_plain_messages(encoder_for):
@@ -150,7 +150,7 @@ def test_a_prompts_end_tells_how_its_reply_begins(
         prompt_of(messages, **fields),
     )
     assert encoder.render(prompt).endswith(ending)
-    syntax = answer_to(Prepare(prompt), encoder).syntax
+    syntax = run_task(Prepare(prompt), encoder).syntax
     assert (syntax.is_reasoning if syntax.reasoning else None) == is_reasoning
 
 
@@ -210,10 +210,10 @@ def test_all_dialects_make_one_prompt_of_one_conversation(encoder_for):
     ],
 )
 def test_infill_is_laid_out_as_by_llama_server(fim, files, room, expected):
-    marks = FimTokens(*[*fim.encode(), None, None][:5])
+    fim_tokens = FimTokens(*[*fim.encode(), None, None][:5])
     prompt = InfillPrompt("a", "z", "+", files)
     assert (
-        bytes(infill_tokens(prompt, marks, lambda text: list(text.encode()), room)).decode()
+        bytes(infill_tokens(prompt, fim_tokens, lambda text: list(text.encode()), room)).decode()
         == expected
     )
 

@@ -133,7 +133,7 @@ def assembling(small_model):
     return PromptEncoder(card_of(small_model, chat_template=template))
 
 
-def test_turn_markers_that_are_user_defined_tokens_cannot_be_typed(tiny_model, pieces):
+def test_user_defined_tokens_that_delimit_turns_cannot_be_typed(tiny_model, pieces):
     encoder = PromptEncoder(card_of(tiny_model))
     start, end, _, table = map(pieces.piece_to_id, TAGS)
     tokens = encoder.encode(ChatPrompt(user("a<end_of_turn></s><s>b <table>")))
@@ -204,8 +204,8 @@ def test_a_child_that_hangs_or_crashes_costs_one_request(tiny_model, pieces, fat
     async def scenario():
         pool = EncoderPool(time_limit=0.5 if fate == "hangs" else 60)
         await pool.warm("id", card)
-        doomed = asyncio.create_task(pool.ask("id", card, Prepare(ChatPrompt(user("x")))))
-        assert (await pool.ask("id", card, Prepare(RawPrompt("a")))).tokens == [
+        doomed = asyncio.create_task(pool.run("id", card, Prepare(ChatPrompt(user("x")))))
+        assert (await pool.run("id", card, Prepare(RawPrompt("a")))).tokens == [
             1,
             *pieces.encode("a"),
         ]
@@ -217,7 +217,7 @@ def test_a_child_that_hangs_or_crashes_costs_one_request(tiny_model, pieces, fat
         with pytest.raises(RequestError, match=re.escape(message)):
             await doomed
         for _ in range(2):
-            assert (await pool.ask("id", card, Prepare(RawPrompt("b")))).tokens == [
+            assert (await pool.run("id", card, Prepare(RawPrompt("b")))).tokens == [
                 1,
                 *pieces.encode("b"),
             ]
@@ -226,16 +226,16 @@ def test_a_child_that_hangs_or_crashes_costs_one_request(tiny_model, pieces, fat
     asyncio.run(scenario())
 
 
-def test_a_cancelled_caller_leaves_no_answer_for_the_next(tiny_model, pieces):
+def test_a_cancelled_caller_leaves_no_result_for_the_next(tiny_model, pieces):
     card = card_of(tiny_model)
 
     async def scenario():
         pool = EncoderPool()
-        gone = asyncio.create_task(pool.ask("id", card, Prepare(RawPrompt("first"))))
+        gone = asyncio.create_task(pool.run("id", card, Prepare(RawPrompt("first"))))
         await asyncio.sleep(0)
         gone.cancel()
         for text in ("second", "third", "fourth"):
-            assert (await pool.ask("id", card, Prepare(RawPrompt(text)))).tokens == [
+            assert (await pool.run("id", card, Prepare(RawPrompt(text)))).tokens == [
                 1,
                 *pieces.encode(text),
             ]

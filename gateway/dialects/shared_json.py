@@ -1,21 +1,28 @@
-"""What several dialects say alike of a reply: llama-server's `timings`, and logprobs."""
+"""The JSON that several dialects write alike: errors, llama-server's `timings`, and logprobs."""
 
+from common.errors import RequestError
 from common.protocol.messages import Logprob
 from gateway.dialects.fields import Json
 from gateway.generation.reply import Choice
 
 
+def error_body(error: RequestError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    details = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    return {"error": details}
+
+
 def timings(choice: Choice) -> Json:
     spent = choice.timings
-    # The first token comes from the prompt's pass, so it is no part of the decoding speed.
+    # The first token comes from prefill, so it is no part of the decoding speed.
     decoded = max(choice.completion_tokens - spent.inherited - 1, 0)
-    unknown = choice.prompt_tokens - spent.cached
-    read = unknown + spent.inherited if choice.completion_tokens else 0
+    uncached = choice.prompt_tokens - spent.cached
+    prefilled = uncached + spent.inherited if choice.completion_tokens else 0
     return {
         "queue_ms": round(1000 * spent.queue_seconds, 3),
         "cache_n": spent.cached,
-        "prompt_n": unknown,
-        **_speed("prompt", read, spent.prompt_seconds),
+        "prompt_n": uncached,
+        **_speed("prompt", prefilled, spent.prompt_seconds),
         "predicted_n": choice.completion_tokens,
         **_speed("predicted", decoded, spent.decode_seconds),
         "draft_n": spent.proposed,
@@ -32,7 +39,7 @@ def logprob_entry(logprob: Logprob, *, with_id: bool = False) -> Json:
 
 
 def token_text(logprob: Logprob) -> str:
-    """A part of a character is written as escapes, so that no two such tokens look alike."""
+    """Returns a token's text. Partial UTF-8 is escaped, so that no two such tokens look alike."""
     return logprob.piece.decode(errors="backslashreplace")
 
 

@@ -1,0 +1,76 @@
+"""Acts on a request by its id, through any gateway: status, stop, resume and stored input."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import msgspec
+
+from common.broker.gateway_side import Followed, GatewayBroker
+from gateway.auth.keys import Caller
+from gateway.generation.relay import EventBuffer, Relay
+from gateway.generation.reply import Reply, View
+from gateway.generation.request_log import log_reply
+from gateway.generation.retry import Retry
+from gateway.monitoring.metrics import GatewayMetrics
+from gateway.request import request_not_found
+
+
+@dataclass
+class Records:
+    _broker: GatewayBroker
+    _retry: Retry
+    _relay: Relay
+    _metrics: GatewayMetrics
+
+    async def status(self, request_id: str, caller: Caller) -> list[Followed]:
+        """Returns the record of each choice."""
+        first = await self._retry(self._broker.status, caller.stored_id(request_id))
+        if first is None:
+            raise request_not_found()
+        others = [await self._retry(self._broker.status, each) for each in first.others.split()]
+        return [first, *filter(None, others)]
+
+    async def stop(self, request_id: str, caller: Caller) -> None:
+        await self._retry(self._broker.cancel, caller.stored_id(request_id))
+
+    async def delete(self, request_id: str, caller: Caller) -> None:
+        await self._retry(self._broker.remove, caller.stored_id(request_id))
+
+    async def store_input(self, request_id: str, caller: Caller, data: bytes, ttl: float) -> None:
+        await self._retry(self._broker.store, caller.stored_id(request_id), data, ttl)
+
+    async def stored_input(self, request_id: str, caller: Caller) -> bytes | None:
+        return await self._retry(self._broker.stored, caller.stored_id(request_id))
+
+    @asynccontextmanager
+    async def follow(
+        self, request_id: str, caller: Caller, *, is_resume: bool = True
+    ) -> AsyncIterator[Reply]:
+        """Yields a request's reply from its first event, beside any other reader."""
+        arrived_at = time.monotonic()
+        async with self._relay.reader([caller.stored_id(request_id)]) as reader:
+            first = await self._join(reader[0])
+            reader.add(first.others.split())
+            records = [first, *[await self._join(buffer) for buffer in reader[1:]]]
+            await self._retry(self._relay.catch_up, reader)
+            view = msgspec.json.decode(first.view or "{}", type=View)
+            lengths = [record.prompt_tokens for record in records]
+            reply = Reply(request_id, first.model, view, lengths, reader)
+            self._metrics.resumes.labels(first.model).inc(is_resume)
+            try:
+                yield reply
+            finally:
+                if is_resume:
+                    log_reply("resume", reply, caller, time.monotonic() - arrived_at)
+
+    async def _join(self, buffer: EventBuffer) -> Followed:
+        """Registers a reader of one choice, once that choice has been queued."""
+        while record := await self._retry(self._broker.follow, buffer.request_id, buffer.reader_id):
+            if record.state != "preparing":
+                buffer.is_queued = True
+                self._relay.attach(buffer)
+                return record
+            await self._retry.pause()
+        raise request_not_found()
