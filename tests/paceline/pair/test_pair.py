@@ -80,12 +80,12 @@ def test_a_known_draft_that_cannot_be_fetched_is_listed_with_its_problem(medium_
 
 
 def test_a_host_that_slows_down_or_stalls_does_not_distort_the_costs():
-    def watch(seconds_a_row):
+    def watch(seconds_per_token):
         pool = SimpleNamespace(
             open=lambda: None, empty_cells=99, model=SimpleNamespace(max_batch_size=8)
         )
         stopwatch = Stopwatch(pool, [1, 2, 8, 16], [])
-        stopwatch._time = lambda rows: rows * seconds_a_row * slowness
+        stopwatch._time = lambda batch_size: batch_size * seconds_per_token * slowness
         return stopwatch
 
     target, draft = watch(1.0), watch(0.1)
@@ -103,7 +103,7 @@ def test_the_slow_first_pass_of_a_round_does_not_count():
         open=lambda: None, empty_cells=99, model=SimpleNamespace(max_batch_size=8)
     )
     watch, seconds = Stopwatch(pool, [1, 2], []), iter([1.5, 1.0, 1.25])
-    watch._time = lambda rows: next(seconds)
+    watch._time = lambda batch_size: next(seconds)
     assert watch.costs(watch.run_round()) == pytest.approx({1: 1.0, 2: 1.25})
 
 
@@ -122,9 +122,9 @@ def auto(tiny_model, tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO")
 
     def choose(target_costs, draft_costs, workers=1, **how):
-        def seconds(watch, rows):
+        def seconds(watch, batch_size):
             costs = target_costs if "target.gguf" in watch._pool.model.setup else draft_costs
-            return float(np.interp(rows, list(costs), list(costs.values())))
+            return float(np.interp(batch_size, list(costs), list(costs.values())))
 
         monkeypatch.setattr(Stopwatch, "_time", seconds)
         given = settings(f"-m {target} -md auto -t 1")
