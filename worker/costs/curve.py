@@ -1,11 +1,10 @@
-"""What a pass costs on this model and device, kept true by every live pass.
+"""Predicts the time of a forward pass on this model and device, and learns from every live pass.
 
-    seconds = speed * (curve(rows) + a * attended + b * context - saving if the shape repeats)
+    seconds = slowdown * (curve(batch size) + a * attended + b * context - graph reuse saving)
 
-The curve runs through a knot at each measured row count. `context` is the cells of the pass's
-sequences, and `attended` counts them once for each row. A Kalman filter holds all the unknowns, so
-an error is put down to whatever is least certain: a row count seldom seen, a context longer than
-any before, or the host's speed, which is never certain for long.
+The curve is piecewise linear, with a knot at each measured batch size. A Kalman filter estimates
+all the unknowns together, so it attributes an error to whichever is least certain: a batch size
+seldom seen, a context longer than any before, or the host's slowdown, which always drifts.
 """
 
 from bisect import bisect_left
@@ -17,166 +16,168 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker.backend.protocol import Span
+from worker.costs.average import MovingAverage
 
 Clock = Callable[[], float]
 Seconds = NDArray[np.float64]
 
-# Standard deviations, as shares: of one pass, of the host's speed from one pass to the next, and of
-# a knot that start-up measured or only extrapolated.
-_PASS_NOISE, _SPEED_DRIFT = 0.12, 0.03
-_MEASURED_DOUBT, _EXTRAPOLATED_DOUBT = 0.1, 0.25
-# A first idea of how many cells double the cost of a row, and of a pass.
-_CELLS_A_ROW, _CELLS_A_PASS = 1024, 8192
-# With each pass, this share of the first doubt comes back.
+# Relative standard deviations: of one pass's time, of the slowdown from one pass to the next, and
+# of a knot that start-up measured or only extrapolated.
+_PASS_NOISE, _SLOWDOWN_DRIFT = 0.12, 0.03
+_MEASURED_STD, _EXTRAPOLATED_STD = 0.1, 0.25
+# Priors for a and b: how many cells of context double the cost of a token, and of a pass.
+_CELLS_A_TOKEN, _CELLS_A_PASS = 1024, 8192
+# Each pass moves the covariance this far back to its prior, so the filter never stops learning.
 _FORGETTING = 0.001
 # An error counts up to this share of the expected time, so a stall does little.
 _LARGEST_ERROR = 0.3
-_HOPE = 0.3  # in standard deviations
-# A noisy host can leave a row count priced too high, and if the planner then avoids it, nothing
-# corrects it. So each count is offered at a discount of noise * sqrt(age / _STALE_AGE). The noise
-# is the mean relative error of a pass. The age is the number of passes since one of that size last
-# took as long as expected; start-up's measurements begin stale.
+# A noisy host can leave a batch size priced too high, and if the planner then avoids it, nothing
+# corrects it. So the planner sees each knot _OPTIMISM standard deviations low, and discounted by
+# noise * sqrt(age / _STALE_AGE). The noise is the mean relative error of a pass. The age counts the
+# passes since one of that size last took as long as expected; start-up's measurements begin stale.
+_OPTIMISM = 0.3
 _STALE_AGE = 400
 _LARGEST_DISCOUNT = 0.4
-_NOISE_TRACKING = 0.02
 
-# The unknowns after the knots.
-_ATTENDED, _CONTEXT, _SAVING, _SPEED = range(-4, 0)
+# The filter's state is the knots' seconds, followed by these.
+_ATTENDED, _CONTEXT, _SAVING, _SLOWDOWN = range(-4, 0)
 
 
 class Load(NamedTuple):
-    """What a pass held."""
+    """The properties of a batch that decide its cost."""
 
-    rows: int
-    context: int = 0
-    attended: int = 0
-    repeats_shape: bool = False
+    batch_size: int
+    context: int = 0  # the cells that its sequences already have
+    attended: int = 0  # those cells, counted once for each token that attends to them
+    repeats_shape: bool = False  # of the previous batch, so that llama.cpp reuses its graph
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Load":
-        rows = context = attended = 0
+        batch_size = context = attended = 0
         for span in spans:
-            rows += len(span.tokens)
+            batch_size += len(span.tokens)
             context += span.position
             attended += len(span.tokens) * span.position
-        return cls(rows, context, attended)
+        return cls(batch_size, context, attended)
 
 
 class CostCurve:
     def __init__(self, measured: Mapping[int, float], max_batch_size: int) -> None:
-        rows = [0, *sorted(measured)]
-        seconds = [0.0, *(measured[count] for count in rows[1:])]
-        doubts = [_MEASURED_DOUBT * value for value in seconds]
+        sizes = [0, *sorted(measured)]
+        seconds = [0.0, *(measured[size] for size in sizes[1:])]
+        stds = [_MEASURED_STD * value for value in seconds]
         # Past the last measurement, cost grows as it did over the upper half of them.
-        half = rows[-1] // 2
-        slope = max(seconds[-1] - float(np.interp(half, rows, seconds)), 0.0) / (rows[-1] - half)
-        while rows[-1] < max_batch_size:
-            seconds.append(seconds[-1] + slope * rows[-1])
-            doubts.append(_EXTRAPOLATED_DOUBT * seconds[-1])
-            rows.append(2 * rows[-1])
+        half = sizes[-1] // 2
+        slope = max(seconds[-1] - float(np.interp(half, sizes, seconds)), 0.0) / (sizes[-1] - half)
+        while sizes[-1] < max_batch_size:
+            seconds.append(seconds[-1] + slope * sizes[-1])
+            stds.append(_EXTRAPOLATED_STD * seconds[-1])
+            sizes.append(2 * sizes[-1])
         self.max_batch_size = max_batch_size
-        self._knots = rows
-        self._counts = np.arange(max_batch_size + 1.0)
+        self._knots = sizes
+        self._sizes = np.arange(max_batch_size + 1.0)
         self._state = np.array([*seconds, 0.0, 0.0, 0.0, 0.0])
-        self._least = self._state / 4
-        row, one = seconds[-1] / rows[-1], seconds[1]
-        doubts += [row / _CELLS_A_ROW, one / _CELLS_A_PASS, _MEASURED_DOUBT * one, _PASS_NOISE]
-        self._doubt = np.diag(np.square(doubts))
-        self._returning_doubt = _FORGETTING * self._doubt
-        self._returning_doubt[_SPEED, _SPEED] = _SPEED_DRIFT**2
-        self._speed = 1.0
-        self._ages = np.full(len(rows), float(_STALE_AGE))
-        self._noise = 0.0
+        self._floor = self._state / 4
+        token, one = seconds[-1] / sizes[-1], seconds[1]
+        stds += [token / _CELLS_A_TOKEN, one / _CELLS_A_PASS, _MEASURED_STD * one, _PASS_NOISE]
+        self._covariance = np.diag(np.square(stds))
+        self._process_noise = _FORGETTING * self._covariance
+        self._process_noise[_SLOWDOWN, _SLOWDOWN] = _SLOWDOWN_DRIFT**2
+        self._slowdown = 1.0
+        self._ages = np.full(len(sizes), float(_STALE_AGE))
+        self._noise = MovingAverage(weight=0.02)
 
     @cached_property
     def by_size(self) -> Seconds:
-        """With no context, and a shape that is new. It never falls, and so can be searched."""
-        return self._through(np.minimum.accumulate(self._state[:_ATTENDED][::-1])[::-1])
+        """Seconds by batch size, with no context or graph reuse. It is monotonic, for searching."""
+        return self._interpolate(np.minimum.accumulate(self._state[:_ATTENDED][::-1])[::-1])
 
     @cached_property
     def optimistic_by_size(self) -> Seconds:
-        """To plan with. A row count that was measured too high would otherwise never be tried, and
-        so never be corrected. It may fall: a whole tile can be quicker than part of one."""
-        knots = (self._state - _HOPE * np.sqrt(self._doubt.diagonal()))[:_ATTENDED]
-        discounts = np.minimum(self._noise * np.sqrt(self._ages / _STALE_AGE), _LARGEST_DISCOUNT)
-        return self._through(knots * (1 - discounts))
+        """As `by_size`, but discounted so that the planner explores uncertain batch sizes. It is
+        not monotonic: a kernel's whole tile can be quicker than part of one."""
+        knots = (self._state - _OPTIMISM * np.sqrt(self._covariance.diagonal()))[:_ATTENDED]
+        discounts = self._noise.value * np.sqrt(self._ages / _STALE_AGE)
+        return self._interpolate(knots * (1 - np.minimum(discounts, _LARGEST_DISCOUNT)))
 
     @property
     def per_attended_cell(self) -> float:
-        return self._speed * float(self._state[_ATTENDED])
+        return self._slowdown * float(self._state[_ATTENDED])
 
     @property
     def per_context_cell(self) -> float:
-        return self._speed * float(self._state[_CONTEXT])
+        return self._slowdown * float(self._state[_CONTEXT])
 
     @property
     def per_plain_cell(self) -> float:
-        """For each cell of a sequence that has one row in the pass."""
+        """Seconds for each cell of context, for a sequence with one token in the batch."""
         return self.per_attended_cell + self.per_context_cell
 
     @property
     def token_seconds(self) -> float:
-        """For each row of a long text."""
-        return self._speed * float(self._state[_ATTENDED - 1]) / self._knots[-1]
+        """Seconds for each token of a large batch, as in prefill."""
+        return self._slowdown * float(self._state[_ATTENDED - 1]) / self._knots[-1]
 
     @property
     def reshaping(self) -> float:
-        """What a pass saves if it has the shape of the one before, and so reuses its graph."""
-        return self._speed * float(self._state[_SAVING])
+        """Seconds that a pass saves if it has the previous one's shape, and so reuses its graph."""
+        return self._slowdown * float(self._state[_SAVING])
 
-    def seconds(self, rows: int, context: int = 0) -> float:
-        """The time for `rows` rows after `context` cells, in as many passes as they need."""
-        passes, rest = divmod(rows, self.max_batch_size)
+    def seconds(self, tokens: int, context: int = 0) -> float:
+        """The time for `tokens` tokens after `context` cells, in as many passes as they need."""
+        passes, rest = divmod(tokens, self.max_batch_size)
         seconds = float(passes * self.by_size[-1] + self.by_size[rest])
-        if context and rows:
-            seconds += context * (rows * self.per_attended_cell + self.per_context_cell)
+        if context and tokens:
+            seconds += context * (tokens * self.per_attended_cell + self.per_context_cell)
         return seconds
 
     def plain_step_seconds(self, contexts: Sequence[int]) -> float:
-        """One of a run of passes that add one token to each of these sequences."""
+        """The time of a steady decode step without drafts, for sequences of these lengths."""
         return self.seconds(len(contexts)) + sum(contexts) * self.per_plain_cell - self.reshaping
 
     def tokens_within(self, seconds: float, context: int = 0) -> int:
-        """The most rows of a pass after `context` cells that takes no longer than this."""
-        curve = self.by_size + context * self.per_attended_cell * self._counts
+        """The largest batch size whose pass after `context` cells takes at most `seconds`."""
+        curve = self.by_size + context * self.per_attended_cell * self._sizes
         seconds -= context * self.per_context_cell
         return max(int(np.searchsorted(curve, seconds, side="right")) - 1, 0)
 
     def observe(self, load: Load, seconds: float) -> None:
+        """Updates the estimates with the measured time of one pass."""
         if seconds <= 0:
             return
         weights = self._weights(load)
-        expected = weights[_SPEED] = float(weights @ self._state)
+        expected = weights[_SLOWDOWN] = float(weights @ self._state)
         bound = _LARGEST_ERROR * expected
-        error = min(max(seconds / self._speed - expected, -bound), bound)
-        self._noise += _NOISE_TRACKING * (abs(error) / expected - self._noise)
+        error = min(max(seconds / self._slowdown - expected, -bound), bound)
+        self._noise.add(abs(error) / expected)
         self._ages += 1
         if error > -_PASS_NOISE / 2 * expected:
             self._ages *= 1 - weights[:_ATTENDED]
 
-        self._doubt *= 1 - _FORGETTING
-        self._doubt += self._returning_doubt
-        pull = self._doubt @ weights
-        gain = pull / (float(weights @ pull) + (_PASS_NOISE * expected) ** 2)
-        self._doubt -= gain[:, None] * pull
+        # The Kalman filter's predict step, and then its update.
+        self._covariance *= 1 - _FORGETTING
+        self._covariance += self._process_noise
+        cross = self._covariance @ weights
+        gain = cross / (float(weights @ cross) + (_PASS_NOISE * expected) ** 2)
+        self._covariance -= gain[:, None] * cross
         self._state += gain * error
-        # The last unknown is the relative error of the speed, which is taken out at once.
-        self._speed *= 1 + float(self._state[_SPEED])
-        self._state[_SPEED] = 0.0
-        np.maximum(self._state, self._least, out=self._state)
+        # The last unknown is the slowdown's relative error, which is folded into it at once.
+        self._slowdown *= 1 + float(self._state[_SLOWDOWN])
+        self._state[_SLOWDOWN] = 0.0
+        np.maximum(self._state, self._floor, out=self._state)
         self._state[_SAVING] = min(self._state[_SAVING], self._state[1:_ATTENDED].min() / 2)
         self.__dict__.pop("by_size", None)
         self.__dict__.pop("optimistic_by_size", None)
 
     def _weights(self, load: Load) -> Seconds:
         weights = np.zeros(len(self._state))
-        above = bisect_left(self._knots, load.rows)
+        above = bisect_left(self._knots, load.batch_size)
         low, high = self._knots[above - 1 : above + 1]
-        weights[above] = share = (load.rows - low) / (high - low)
+        weights[above] = share = (load.batch_size - low) / (high - low)
         weights[above - 1] = 1 - share
-        weights[_ATTENDED:_SPEED] = load.attended, load.context, -load.repeats_shape
+        weights[_ATTENDED:_SLOWDOWN] = load.attended, load.context, -load.repeats_shape
         return weights
 
-    def _through(self, knots: Seconds) -> Seconds:
-        seconds: Seconds = np.interp(self._counts, self._knots, self._speed * knots)
+    def _interpolate(self, knots: Seconds) -> Seconds:
+        seconds: Seconds = np.interp(self._sizes, self._knots, self._slowdown * knots)
         return seconds

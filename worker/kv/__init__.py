@@ -1,1 +1,1 @@
-"""A model's KV memory: its accounts, the prompt cache on top, and its tier in host memory."""
+"""A model's KV cache: the pool of cells, the prompt cache on top, and its tier in host memory."""

@@ -1,34 +1,33 @@
-"""The prompt cache of one pool: a sequence outlives its request, until its cells are needed.
+"""The prompt cache: a request's sequence stays in the pool afterwards, until its cells are needed.
 
-A new sequence shares the cells of the longest match among running and kept ones, or comes back
-from host memory. Only sequences of one scope ever meet.
+A new request shares the cells of the longest matching prefix among running and cached sequences,
+or restores one from host memory. It matches only within its scope, such as one API key's requests.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from common.protocol.prefixes import length_of, prefix_hashes
-from worker.kv.host import HostTier, Saved
+from worker.kv.host import HostTier, SavedSequence
 from worker.kv.pool import KvPool, KvSequence
 from worker.kv.token_lists import agree_at, common_length
 
-# A kept sequence loses at least this many cells at a time, so that most steps evict nothing.
-_LEAST_CUT = 32
+# Eviction frees at least this many cells at a time, so that most steps evict nothing.
+_MIN_EVICTED_CELLS = 32
 
 
 @dataclass
-class _Kept:
+class _Entry:
     scope: str
     hashes: list[str]
-    was_offered: bool = False  # to the host tier
+    was_offloaded: bool = False  # the host tier has seen it whole, and may have saved it
 
 
 class Match(NamedTuple):
     source: KvSequence | None = None
     length: int = 0
-    pinned: int = 0  # of those cells: requests hold them already, so sharing takes no room
-    # The longest prefix in common with any sequence, even if the model cannot go back to it.
+    pinned: int = 0  # matched cells that requests already hold, so sharing them takes no room
+    # The longest prefix in common with any sequence, even if the model cannot roll back to it.
     common: int = 0
 
 
@@ -37,102 +36,101 @@ class PrefixCache:
         self.pool = pool
         self.host = host or HostTier(0)
         self._running: dict[KvSequence, str] = {}  # with their scopes
-        self._kept: dict[KvSequence, _Kept] = {}  # least recently used first
-        self._shown: dict[KvSequence, list[str]] = {}  # the marks of some running ones
+        self._cached: dict[KvSequence, _Entry] = {}  # least recently used first
+        self._published: dict[KvSequence, list[str]] = {}  # prefix hashes of running ones
         self._changes = 0
-        self._marks, self._marked_at = frozenset[str](), (0, 0)
+        self._hashes, self._hashed_at = frozenset[str](), (0, 0)
 
     def find(self, scope: str, tokens: list[int]) -> Match:
-        """A text's last token is never matched: its pass gives the logits."""
+        """Finds the longest reusable prefix. The last token is left out, as it must give logits."""
         best, longest = Match(), 0
-        for sequence in (*self._running_in(scope), *self.kept_in(scope)):
+        running = [sequence for sequence, its in self._running.items() if its == scope]
+        for sequence in running + self.cached_in(scope):
             length = min(common_length(sequence.tokens, tokens), len(tokens) - 1)
             longest = max(longest, length)
-            if length >= max(best.length, 1) and length >= self.pool.least_length(sequence):
+            if length >= max(best.length, 1) and length >= self.pool.shortest_prefix(sequence):
                 pinned = min(self.pool.pinned_length(sequence), length)
                 if (length, pinned) > (best.length, best.pinned):
                     best = Match(sequence, length, pinned)
         return best._replace(common=longest)
 
     def open(self, scope: str, tokens: list[int], match: Match, room: int) -> KvSequence:
-        """A sequence with as much of the text as is known. It may take `room` free cells."""
-        saved, length = self._best_saved(scope, tokens, match.length, room)
+        """Starts a sequence from `match`, or from a longer one in host memory that fits `room`."""
+        saved, length = self._find_saved(scope, tokens, match.length, room)
         if saved:
             sequence = self._restore(saved, length)
         elif match.source:
             sequence = self._fork(match.source, match.length)
         else:
-            self._free_an_id()
+            self._ensure_free_id()
             sequence = self.pool.open()
         self._running[sequence] = scope
         return sequence
 
     def close(self, sequence: KvSequence, *, keep: bool = True) -> None:
         scope = self._running.pop(sequence)
-        self._changes += self._shown.pop(sequence, None) is not None
+        self._changes += self._published.pop(sequence, None) is not None
         if keep and sequence.length:
             self._keep(scope, sequence)
         else:
             self.pool.release(sequence)
 
     def show(self, sequence: KvSequence) -> None:
-        """Adds a running sequence to the marks, for a regenerate that comes before its Stop has
-        taken effect."""
-        self._shown[sequence] = prefix_hashes(self._running[sequence], sequence.tokens)
+        """Adds a running sequence to `hashes`. A regenerate can be queued before the Stop of its
+        predecessor takes effect, and should still be routed to this worker."""
+        self._published[sequence] = prefix_hashes(self._running[sequence], sequence.tokens)
         self._changes += 1
 
     def snapshot(self, sequence: KvSequence) -> None:
-        """Keeps a running sequence as it is now, for a model that cannot go back to it later."""
-        if self._free_an_id():
+        """Caches a copy of a running sequence, for a model that cannot roll back to this point."""
+        if self._ensure_free_id():
             self._keep(self._running[sequence], self.pool.fork(sequence, sequence.length))
 
     def make_room(self, cells: int) -> None:
-        """Evicts until so many cells are empty. A sequence loses its end first."""
+        """Empties `cells` cells by evicting the least recently used sequences, from their ends."""
         pool = self.pool
         while (lacking := cells - pool.empty_cells) > 0:
-            oldest = next(iter(self._kept))
-            length = oldest.length - max(lacking, _LEAST_CUT)
-            if length > max(pool.shared_length(oldest), pool.least_length(oldest)):
-                self._offer(oldest)
+            oldest = next(iter(self._cached))
+            length = oldest.length - max(lacking, _MIN_EVICTED_CELLS)
+            if length > max(pool.shared_length(oldest), pool.shortest_prefix(oldest)):
+                self._offload(oldest)
                 pool.roll_back(oldest, length)
-                kept = self._kept[oldest]
-                kept.hashes = [mark for mark in kept.hashes if length_of(mark) <= length]
+                entry = self._cached[oldest]
+                entry.hashes = [each for each in entry.hashes if length_of(each) <= length]
                 self._changes += 1
             else:
                 self._evict(oldest)
 
     def take_tail(self, sequence: KvSequence, start: int) -> None:
-        """Takes a kept sequence out of the cache, with only its cells from `start` on, which no
-        request may hold. Kept sequences that share any of those give them up."""
+        """Hands a cached sequence's cells from `start` on to the caller, who will shift them. No
+        request may hold those cells, and cached sequences that share them are evicted."""
         cell = sequence.cells[start]
-        for other in [other for other in self._kept if other is not sequence]:
+        for other in [other for other in self._cached if other is not sequence]:
             if other.length > start and other.cells[start] == cell:
                 self._evict(other)
         self._take(sequence)
-        self.pool.skip(sequence, start)
+        self.pool.drop_front(sequence, start)
 
     def forget(self, scope: str) -> None:
-        for sequence in self.kept_in(scope):
+        for sequence in self.cached_in(scope):
             self._remove(sequence)
         self.host.forget(self.pool, scope)
 
-    def kept_in(self, scope: str) -> list[KvSequence]:
-        return [sequence for sequence, kept in self._kept.items() if kept.scope == scope]
+    def cached_in(self, scope: str) -> list[KvSequence]:
+        return [sequence for sequence, entry in self._cached.items() if entry.scope == scope]
 
     def hashes(self) -> frozenset[str]:
-        """Of all that it keeps, in either tier. The same object, until that changes."""
-        if self._marked_at != (now := (self._changes, self.host.changes)):
-            lists = [*self._shown.values(), *(kept.hashes for kept in self._kept.values())]
+        """The prefix hashes of both tiers, for routing. It is the same object until they change."""
+        if self._hashed_at != (now := (self._changes, self.host.changes)):
+            lists = [*self._published.values(), *(entry.hashes for entry in self._cached.values())]
             lists += [saved.hashes for saved in self.host.entries(self.pool)]
-            self._marks, self._marked_at = frozenset[str]().union(*lists), now
-        return self._marks
+            self._hashes, self._hashed_at = frozenset[str]().union(*lists), now
+        return self._hashes
 
-    def _running_in(self, scope: str) -> Iterator[KvSequence]:
-        return (sequence for sequence, its in self._running.items() if its == scope)
-
-    def _best_saved(
+    def _find_saved(
         self, scope: str, tokens: list[int], to_beat: int, room: int
-    ) -> tuple[Saved | None, int]:
+    ) -> tuple[SavedSequence | None, int]:
+        """Finds the host tier's longest match that is worth restoring, and its length."""
         best, longest = None, to_beat
         for saved in self.host.entries(self.pool, scope):
             if not agree_at(saved.tokens, tokens, to_beat):
@@ -140,75 +138,77 @@ class PrefixCache:
             length = min(common_length(saved.tokens, tokens), len(tokens) - 1)
             if (
                 length > longest
-                and length >= saved.least_length
+                and length >= saved.shortest_prefix
                 and max(len(saved.tokens), len(tokens)) <= room
-                and self.host.is_quicker(self.pool, length - to_beat, saved.state.nbytes)
+                and self.host.beats_prefill(self.pool, length - to_beat, saved.state.nbytes)
             ):
                 best, longest = saved, length
         return best, longest
 
-    def _restore(self, saved: Saved, length: int) -> KvSequence:
+    def _restore(self, saved: SavedSequence, length: int) -> KvSequence:
         pool = self.pool
         self.make_room(len(saved.tokens))
-        self._free_an_id()
+        self._ensure_free_id()
         sequence = self.host.restore(saved)
         pool.roll_back(sequence, length)
-        # Its cells are its own, though the pool may have the first of them already.
-        if not (saved.least_length or pool.limits.undo is not None):
+        # A restore fills new cells. If the pool already has the prefix, that copy is shared.
+        if not (saved.shortest_prefix or pool.limits.undo is not None):
             match = self.find(saved.scope, sequence.tokens)
-            if match.source and not pool.least_length(match.source):
-                pool.rebase(sequence, match.source, match.length)
+            if match.source and not pool.shortest_prefix(match.source):
+                pool.share_prefix(sequence, match.source, match.length)
         return sequence
 
     def _fork(self, source: KvSequence, length: int) -> KvSequence:
-        if source in self._kept and length == source.length:
+        if source in self._cached and length == source.length:
             self._touch(source)
-        if self._free_an_id(sparing=source):
+        if self._ensure_free_id(sparing=source):
             return self.pool.fork(source, length)
-        self._take(source)
+        self._take(source)  # no id is left for a copy, so the request takes over the cached one
         self.pool.roll_back(source, length)
         return source
 
     def _keep(self, scope: str, sequence: KvSequence) -> None:
-        """Of two sequences, one that the other can be cut back to is needless."""
+        """Caches a sequence, without duplicates: of two where one can be rolled back to the other,
+        only the longer is kept."""
         pool = self.pool
-        for other in self.kept_in(scope):
+        for other in self.cached_in(scope):
             common = common_length(other.tokens, sequence.tokens)
-            if common == sequence.length and common >= pool.least_length(other):
+            if common == sequence.length and common >= pool.shortest_prefix(other):
                 pool.release(sequence)
                 return self._touch(other)
-            if common == other.length and common >= pool.least_length(sequence):
+            if common == other.length and common >= pool.shortest_prefix(sequence):
                 self._remove(other)
         pool.pin(sequence, False)
-        self._kept[sequence] = _Kept(scope, prefix_hashes(scope, sequence.tokens))
+        self._cached[sequence] = _Entry(scope, prefix_hashes(scope, sequence.tokens))
         self._changes += 1
         return None
 
-    def _free_an_id(self, sparing: KvSequence | None = None) -> bool:
-        if not self.pool.free_ids and (others := [s for s in self._kept if s is not sparing]):
+    def _ensure_free_id(self, sparing: KvSequence | None = None) -> bool:
+        """Evicts the least recently used sequence if no id is free. Returns whether one is now."""
+        if not self.pool.free_ids and (others := [s for s in self._cached if s is not sparing]):
             self._evict(others[0])
         return self.pool.free_ids > 0
 
     def _touch(self, sequence: KvSequence) -> None:
-        self._kept[sequence] = self._kept.pop(sequence)
+        self._cached[sequence] = self._cached.pop(sequence)
 
-    def _offer(self, sequence: KvSequence) -> None:
-        kept = self._kept[sequence]
-        if not kept.was_offered:
-            kept.was_offered = True
-            self.host.save(self.pool, kept.scope, sequence, kept.hashes)
+    def _offload(self, sequence: KvSequence) -> None:
+        entry = self._cached[sequence]
+        if not entry.was_offloaded:
+            entry.was_offloaded = True
+            self.host.save(self.pool, entry.scope, sequence, entry.hashes)
 
     def _take(self, sequence: KvSequence) -> None:
-        self._offer(sequence)
-        del self._kept[sequence]
+        self._offload(sequence)
+        del self._cached[sequence]
         self._changes += 1
         self.pool.pin(sequence, True)
 
     def _evict(self, sequence: KvSequence) -> None:
-        self._offer(sequence)
+        self._offload(sequence)
         self._remove(sequence)
 
     def _remove(self, sequence: KvSequence) -> None:
-        del self._kept[sequence]
+        del self._cached[sequence]
         self._changes += 1
         self.pool.release(sequence)

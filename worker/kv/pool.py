@@ -1,6 +1,6 @@
-"""Keeps the accounts of one model's KV pool: which sequences exist, and the cells they hold.
+"""Tracks one model's KV pool: which sequences exist, and the reference-counted cells they hold.
 
-Sequences share only whole prefixes. So along a sequence, no cell has more holders than the last.
+Sequences share only prefixes, so reference counts never rise along a sequence, and can be bisected.
 """
 
 import copy
@@ -18,9 +18,9 @@ from worker.kv.token_lists import common_length
 class KvSequence:
     id: int
     tokens: list[int] = field(default_factory=list)
-    cells: list[int] = field(default_factory=list)  # a name for each token's cell
+    cells: list[int] = field(default_factory=list)  # ids of our own, not llama.cpp's indexes
     is_pinned: bool = True  # a request is using it
-    start: int = 0  # the position of its first cell, which is 0 unless it is a parked tail
+    start: int = 0  # the position of its first cell: 0, except in a parked tail (see reuse.py)
 
     @property
     def length(self) -> int:
@@ -35,7 +35,7 @@ class Feed(NamedTuple):
     outputs: int
 
 
-class _Holders(dict[int, int]):
+class _RefCounts(dict[int, int]):
     """How many sequences hold each cell."""
 
     def add(self, cells: Iterable[int]) -> None:
@@ -44,30 +44,29 @@ class _Holders(dict[int, int]):
 
     def drop(self, cells: Iterable[int]) -> None:
         for cell in cells:
-            if (holders := self.pop(cell)) > 1:
-                self[cell] = holders - 1
+            if (count := self.pop(cell)) > 1:
+                self[cell] = count - 1
 
 
 class KvPool:
-    """Every pass and every change to the model's memory goes through here, so neither the
-    accounts nor the cost curves can drift."""
+    """Runs every pass and every change to the KV cache, so cell counts and costs cannot drift."""
 
     def __init__(self, model: Model, costs: CostCurve, clock: Clock) -> None:
         self.model = model
         self.limits = model.memory.limits
         self.costs = costs
-        # Chunks of a prompt have few outputs and other kernels, so they get a curve of their own.
+        # Prefill computes few logits and runs other kernels, so it gets a cost curve of its own.
         self.prefill_costs = copy.deepcopy(costs)
         self.clock = clock
         self._memory = model.memory
         self._free_ids = list(reversed(range(self.limits.sequences)))
-        self._held, self._pinned = _Holders(), _Holders()
-        self._named_cells = 0
+        self._held, self._pinned = _RefCounts(), _RefCounts()
+        self._next_cell = 0
         self._last_shape = 0, 0
 
     @property
     def free_cells(self) -> int:
-        """Cells that no request holds. Cached ones are among them."""
+        """Cells that no request holds: the empty ones, and those that eviction could empty."""
         return self.model.cells - len(self._pinned)
 
     @property
@@ -82,13 +81,13 @@ class KvPool:
         return KvSequence(self._free_ids.pop())
 
     def run(self, feeds: Sequence[Feed]) -> list[Logits]:
-        """One pass over all feeds. Returns each one's logits, valid until the next pass."""
+        """Runs the feeds as one batch. Returns each one's logits, valid until the next pass."""
         spans = [Span(f.sequence.id, f.sequence.length, f.tokens, f.outputs) for f in feeds]
         start = self.clock()
         logits = self.model.decode(spans)
         seconds = self.clock() - start
         load = Load.of(spans)
-        shape = load.rows, len(logits)
+        shape = load.batch_size, len(logits)
         costs = self.costs if all(feed.outputs for feed in feeds) else self.prefill_costs
         costs.observe(load._replace(repeats_shape=shape == self._last_shape), seconds)
         self._last_shape = shape
@@ -114,35 +113,36 @@ class KvPool:
             (self._pinned.add if is_pinned else self._pinned.drop)(sequence.cells)
 
     def fork(self, source: KvSequence, length: int) -> KvSequence:
+        """Opens a sequence that shares the first `length` cells of `source`, with no copy."""
         sequence = self.open()
         self._memory.share(source.id, sequence.id, 0, length)
         self._extend(sequence, source.tokens[:length], source.cells[:length])
         return sequence
 
     def follow(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
-        """Makes a sequence what `fork` would give, at the cost of only the cells that differ."""
+        """Turns `sequence` into a fork of `source`, replacing only the cells that differ."""
         start = min(common_length(sequence.cells, source.cells), length)
         self.roll_back(sequence, start)
         if start < length:
             self._memory.share(source.id, sequence.id, start, length)
             self._extend(sequence, source.tokens[start:length], source.cells[start:length])
 
-    def rebase(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
-        """Swaps a sequence's first cells for those of another that begins with the same tokens."""
+    def share_prefix(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
+        """Replaces a sequence's first cells with those of `source`, which has the same tokens."""
         self._memory.drop_before(sequence.id, length)
         self._memory.share(source.id, sequence.id, 0, length)
-        for holders in self._tallies(sequence):
-            holders.drop(sequence.cells[:length])
-            holders.add(source.cells[:length])
+        for counts in self._ref_counts(sequence):
+            counts.drop(sequence.cells[:length])
+            counts.add(source.cells[:length])
         sequence.cells[:length] = source.cells[:length]
 
-    def skip(self, parked: KvSequence, count: int) -> None:
-        """Drops a sequence's first cells, which makes it a tail that no pass may use."""
+    def drop_front(self, parked: KvSequence, count: int) -> None:
+        """Drops a sequence's first cells. What remains is a parked tail, which no pass may use."""
         parked.start += count
         self._memory.drop_before(parked.id, parked.start)
         self._drop(parked, slice(count))
 
-    def graft(self, sequence: KvSequence, parked: KvSequence, count: int) -> None:
+    def splice(self, sequence: KvSequence, parked: KvSequence, count: int) -> None:
         """Moves the first cells of a parked tail to the end of a sequence."""
         assert not self.shared_length(parked)
         end = sequence.length
@@ -151,7 +151,7 @@ class KvPool:
             parked.start = end
         self._memory.share(parked.id, sequence.id, end, end + count)
         self._extend(sequence, parked.tokens[:count], parked.cells[:count])
-        self.skip(parked, count)
+        self.drop_front(parked, count)
 
     def restore(self, state: State, tokens: list[int]) -> KvSequence:
         sequence = self.open()
@@ -159,8 +159,10 @@ class KvPool:
         self._extend(sequence, tokens, self._new_cells(len(tokens)))
         return sequence
 
-    def least_length(self, sequence: KvSequence, *, once_saved: bool = False) -> int:
-        """The shortest prefix of a sequence, other than none, that the model can go on from."""
+    def shortest_prefix(self, sequence: KvSequence, *, once_saved: bool = False) -> int:
+        """The shortest length that a sequence can be rolled back to and continued from. That is 0
+        with full attention, and the whole length for a recurrent state. With a sliding window,
+        the window before that length must still be in the cache."""
         length, window = sequence.length, self.limits.window
         if self.limits.undo is not None:
             return length
@@ -170,27 +172,27 @@ class KvPool:
         return min(oldest + window - 1, length) if oldest > 0 else length if oldest else 0
 
     def shared_length(self, sequence: KvSequence) -> int:
-        """How many of its cells another sequence holds too."""
+        """The length of the prefix whose cells another sequence holds too."""
         return bisect_left(sequence.cells, True, key=lambda cell: self._held[cell] == 1)
 
     def pinned_length(self, sequence: KvSequence) -> int:
-        """How many of its cells some request holds."""
+        """The length of the prefix whose cells some request holds."""
         return bisect_left(sequence.cells, True, key=lambda cell: cell not in self._pinned)
 
     def _new_cells(self, count: int) -> range:
-        self._named_cells += count
-        return range(self._named_cells - count, self._named_cells)
+        self._next_cell += count
+        return range(self._next_cell - count, self._next_cell)
 
-    def _tallies(self, sequence: KvSequence) -> tuple[_Holders, ...]:
+    def _ref_counts(self, sequence: KvSequence) -> tuple[_RefCounts, ...]:
         return (self._held, self._pinned) if sequence.is_pinned else (self._held,)
 
     def _extend(self, sequence: KvSequence, tokens: Sequence[int], cells: Sequence[int]) -> None:
         sequence.tokens += tokens
         sequence.cells += cells
-        for holders in self._tallies(sequence):
-            holders.add(cells)
+        for counts in self._ref_counts(sequence):
+            counts.add(cells)
 
     def _drop(self, sequence: KvSequence, part: slice) -> None:
-        for holders in self._tallies(sequence):
-            holders.drop(sequence.cells[part])
+        for counts in self._ref_counts(sequence):
+            counts.drop(sequence.cells[part])
         del sequence.tokens[part], sequence.cells[part]

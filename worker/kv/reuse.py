@@ -1,7 +1,7 @@
-"""`--cache-reuse`: finds chunks of an earlier text further on in a prompt, and moves their cells.
+"""`--cache-reuse`: finds chunks of a cached sequence later in a prompt, and shifts their cells.
 
-The earlier sequence's tail is parked under its own id while the prompt is read up to each chunk.
-A moved cell still reflects the text that was before it, so the result is approximate.
+The sequence's tail is *parked*: it waits under its own id while prefill advances to each chunk.
+A shifted cell still reflects the text that used to precede it, so the result is approximate.
 """
 
 from bisect import bisect_left
@@ -12,9 +12,9 @@ from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool, KvSequence
 from worker.kv.token_lists import common_length
 
-# Chunks are found by their first few tokens, at so many places at most for each.
-_ANCHOR_TOKENS, _MOST_PLACES = 8, 8
-_MOST_SOURCES = 16  # the latest kept sequences
+# Chunks are found through an index of the prompt's n-grams. Only a few places of each are tried.
+_NGRAM_TOKENS, _MAX_PLACES = 8, 8
+_MAX_SOURCES = 16  # only the most recently used sequences are searched
 
 
 class Chunk(NamedTuple):
@@ -24,29 +24,30 @@ class Chunk(NamedTuple):
 
 
 class ChunkFinder:
-    """Indexes a prompt from `start` on, but for its last token."""
+    """Indexes a prompt's n-grams from `start` on. The last token is left out, to give logits."""
 
-    def __init__(self, tokens: list[int], start: int, least: int) -> None:
-        self._tokens, self._start, self._least = tokens[:-1], start, least
-        self._anchor = min(least, _ANCHOR_TOKENS)
+    def __init__(self, tokens: list[int], start: int, min_length: int) -> None:
+        self._tokens, self._start, self._min_length = tokens[:-1], start, min_length
+        self._ngram = min(min_length, _NGRAM_TOKENS)
         self._places = defaultdict[tuple[int, ...], list[int]](list)
-        for position in range(start, len(tokens) - least):
-            self._places[tuple(tokens[position : position + self._anchor])].append(position)
+        for position in range(start, len(tokens) - min_length):
+            self._places[tuple(tokens[position : position + self._ngram])].append(position)
 
     def chunks_in(self, earlier: list[int], start: int) -> list[Chunk]:
-        """In the order of both texts. Any chunk that is long enough covers one of the probes."""
+        """Finds common chunks that are in the same order in both texts. `earlier` is probed at a
+        stride short enough that any chunk of the minimum length covers a whole probe."""
         chunks: list[Chunk] = []
-        floor, stride = self._start, max(self._least - self._anchor, 1)
+        floor, stride = self._start, max(self._min_length - self._ngram, 1)
         probe = start
-        while probe + self._anchor <= len(earlier):
-            places = self._places.get(tuple(earlier[probe : probe + self._anchor]), [])
+        while probe + self._ngram <= len(earlier):
+            places = self._places.get(tuple(earlier[probe : probe + self._ngram]), [])
             first = bisect_left(places, floor)
             found = (
-                self._around(earlier, probe, place, min(probe - start, place - floor))
-                for place in places[first : first + _MOST_PLACES]
+                self._extend_match(earlier, probe, place, min(probe - start, place - floor))
+                for place in places[first : first + _MAX_PLACES]
             )
             chunk = max(found, key=lambda chunk: chunk.length, default=None)
-            if chunk and chunk.length >= self._least:
+            if chunk and chunk.length >= self._min_length:
                 chunks.append(chunk)
                 start, floor = chunk.source + chunk.length, chunk.position + chunk.length
                 probe = start
@@ -54,15 +55,17 @@ class ChunkFinder:
                 probe += stride
         return chunks
 
-    def _around(self, earlier: list[int], probe: int, place: int, most_back: int) -> Chunk:
+    def _extend_match(self, earlier: list[int], probe: int, place: int, max_back: int) -> Chunk:
         tokens, back = self._tokens, 0
-        while back < most_back and earlier[probe - back - 1] == tokens[place - back - 1]:
+        while back < max_back and earlier[probe - back - 1] == tokens[place - back - 1]:
             back += 1
         ahead = common_length(earlier[probe:], tokens[place:])
         return Chunk(probe - back, place - back, back + ahead)
 
 
 class ParkedTail:
+    """The end of a cached sequence, whose chunks wait to be spliced into a request's sequence."""
+
     def __init__(self, pool: KvPool, sequence: KvSequence, chunks: list[Chunk]) -> None:
         self._pool, self._sequence = pool, sequence
         self._chunks = deque(chunks)
@@ -76,15 +79,14 @@ class ParkedTail:
         return sum(chunk.length for chunk in self._chunks)
 
     def graft_onto(self, sequence: KvSequence) -> int:
-        """Moves every chunk that the sequence has reached. Returns the tokens gained."""
+        """Appends every chunk that the sequence has reached. Returns the number of tokens added."""
         before = sequence.length
         while self.next_position == sequence.length:
             chunk = self._chunks.popleft()
-            self._pool.graft(sequence, self._sequence, chunk.length)
+            self._pool.splice(sequence, self._sequence, chunk.length)
             if self._chunks:
-                self._pool.skip(
-                    self._sequence, self._chunks[0].source - chunk.source - chunk.length
-                )
+                gap = self._chunks[0].source - chunk.source - chunk.length
+                self._pool.drop_front(self._sequence, gap)
         return sequence.length - before
 
     def release(self) -> None:
@@ -92,16 +94,17 @@ class ParkedTail:
 
 
 def park_tail(
-    cache: PrefixCache, scope: str, tokens: list[int], known: int, least: int, room: int
+    cache: PrefixCache, scope: str, tokens: list[int], cached: int, min_length: int, room: int
 ) -> ParkedTail | None:
-    """For a prompt of which `known` tokens are in the pool. The cells between chunks are held
-    for nothing meanwhile, and may number `room`."""
+    """Parks the tail that has the most chunks of a prompt beyond its first `cached` tokens. The
+    cells between the chunks are held unused meanwhile, and must fit in `room`."""
     pool, best = cache.pool, list[Chunk]()
-    if len(tokens) - known <= least or not (sources := cache.kept_in(scope)[-_MOST_SOURCES:]):
+    sources = cache.cached_in(scope)[-_MAX_SOURCES:]
+    if len(tokens) - cached <= min_length or not sources:
         return None
-    finder, source = ChunkFinder(tokens, known, least), sources[0]
+    finder, source = ChunkFinder(tokens, cached, min_length), sources[0]
     for sequence in sources:
-        if not pool.least_length(sequence):
+        if not pool.shortest_prefix(sequence):
             chunks = finder.chunks_in(sequence.tokens, pool.pinned_length(sequence))
             if chunks and _total(chunks) >= _total(best) and _gaps(chunks) <= room:
                 source, best = sequence, chunks

@@ -1,7 +1,6 @@
-"""Holds a reply to a grammar, with llguidance.
+"""Constrains a reply to a grammar, with llguidance.
 
-A grammar is over the reply's text. Its state is a function of the reply's tokens alone, so another
-worker gets it back by going over them.
+The grammar's state depends only on the reply's tokens, so after a failover it is rebuilt from them.
 """
 
 import re
@@ -19,13 +18,13 @@ from worker.kv.token_lists import common_length
 
 Mask = NDArray[np.bool_]
 
-_SPECIAL = b"\xff"  # llguidance's mark for a token that no text matches
+_SPECIAL = b"\xff"  # llguidance's prefix for a token that no text matches
 _TAG = re.compile(b"(%b)" % b"|".join(re.escape(tag.encode()) for tag in TAGS))
 _LONGEST_RUN = 1024  # bytes; some native tokenizers crash on far longer words
 _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
-# Every stream waits for a grammar's work, and an ambiguous one needs more with each token. It may
-# take this much CPU time for a token, and run up this much beyond that.
-_SECONDS_A_TOKEN, _MOST_OVERTIME = 0.02, 0.5
+# Matching blocks the whole batch, and an ambiguous grammar gets slower with each token. So a
+# grammar has a budget of CPU time for each token, and fails once it is too far over it in total.
+_SECONDS_A_TOKEN, _MAX_OVERTIME = 0.02, 0.5
 _TOO_SLOW = "it takes too long to follow, as one that is ambiguous does"
 
 
@@ -34,25 +33,26 @@ class GrammarError(ValueError):
 
 
 class Constraint:
-    """Every question is about the reply so far and then some `proposed` tokens."""
+    """One reply's grammar state. Queries look past the reply by the `proposed` draft tokens."""
 
     def __init__(self, matcher: LLMatcher, written: Sequence[int], vocabulary_size: int) -> None:
-        """Raises `GrammarError`, as the questions do."""
-        self.bears_drafts = True  # until one costs too much
-        self._blank = matcher
+        """Raises `GrammarError` if the grammar cannot be followed, and so do the queries."""
+        self.bears_drafts = True  # false once matching has failed or become slow
+        self._initial = matcher
         self._size = vocabulary_size
         self._reply = list(written)
-        self._masks: dict[tuple[int, ...], Mask] = {}  # a drafter's are the target's too
-        self._error: str | None = None  # of the reply itself
+        # By draft, so that verification reuses the masks that drafting computed.
+        self._masks: dict[tuple[int, ...], Mask] = {}
+        self._error: str | None = None  # set if the reply itself, not a draft, has failed
         self._overtime = 0.0
         self._ahead: list[int] = []  # what the matcher has consumed beyond the reply
-        self._start_anew()
-        self.mask(())  # the first is the dearest
+        self._rebuild_matcher()
+        self.mask(())  # the first mask is the slowest, so it is made off the decode loop
         self._overtime, self.bears_drafts = 0.0, True
 
     @property
     def is_complete(self) -> bool:
-        """Whether the grammar allows nothing more. An error is for the next mask to raise."""
+        """Whether the grammar allows nothing more. An error is left to the next `mask`."""
         try:
             return self.ends_after(())
         except GrammarError:
@@ -60,34 +60,36 @@ class Constraint:
 
     def append(self, token: int) -> None:
         try:
-            with self._at(self._ahead if self._ahead[:1] == [token] else [token]):
+            with self._matcher_after(self._ahead if self._ahead[:1] == [token] else [token]):
                 self._reply.append(self._ahead.pop(0))
         except GrammarError as error:
             self._error = str(error)
         self._masks = {path[1:]: mask for path, mask in self._masks.items() if path[:1] == (token,)}
         self._overtime = max(self._overtime - _SECONDS_A_TOKEN, 0.0)
-        if self._overtime > _MOST_OVERTIME:
+        if self._overtime > _MAX_OVERTIME:
             self._error = _TOO_SLOW
 
     def mask(self, proposed: Sequence[int]) -> Mask:
         """Which tokens may come next."""
         if (path := tuple(proposed)) not in self._masks or self._error:
-            with self._at(path) as matcher:
+            with self._matcher_after(path) as matcher:
                 bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
             self._masks[path] = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
         return self._masks[path]
 
     def forced(self, proposed: Sequence[int]) -> list[int]:
-        with self._at(proposed) as matcher:
+        """The next tokens, as far as the grammar allows only one continuation."""
+        with self._matcher_after(proposed) as matcher:
             return [] if matcher.is_stopped() else matcher.compute_ff_tokens()
 
     def ends_after(self, proposed: Sequence[int]) -> bool:
-        with self._at(proposed) as matcher:
+        with self._matcher_after(proposed) as matcher:
             return matcher.is_stopped()
 
     @contextmanager
-    def _at(self, proposed: Sequence[int]) -> Iterator[LLMatcher]:
-        """A matcher never recovers from an error, so after one on a draft it is made anew."""
+    def _matcher_after(self, proposed: Sequence[int]) -> Iterator[LLMatcher]:
+        """Yields the matcher, advanced past the reply and `proposed`. A matcher never recovers from
+        an error, so it is rebuilt after one, in case only the draft was at fault."""
         if self._error:
             raise GrammarError(self._error)
         start, path, matcher = time.thread_time(), list(proposed), self._matcher
@@ -98,13 +100,13 @@ class Constraint:
             self._ahead = path
         yield matcher
         self._overtime += time.thread_time() - start
-        self.bears_drafts &= self._overtime < _MOST_OVERTIME / 4 and not matcher.is_error()
+        self.bears_drafts &= self._overtime < _MAX_OVERTIME / 4 and not matcher.is_error()
         if matcher.is_error():
-            self._start_anew()
+            self._rebuild_matcher()
             raise GrammarError(matcher.get_error().partition("\n")[0][:300])
 
-    def _start_anew(self) -> None:
-        self._matcher = self._blank.deep_copy()
+    def _rebuild_matcher(self) -> None:
+        self._matcher = self._initial.deep_copy()
         self._matcher.consume_tokens(self._reply)
         self._ahead = []
 
@@ -119,7 +121,7 @@ class Grammars:
         tokenize: Callable[[str], list[int]],
         executor: Executor,
     ) -> None:
-        """`pieces` show the tags. `tokenize` must add no space, and need match no control token."""
+        """`pieces` include the text of `TAGS`. `tokenize` takes plain text, and adds no space."""
         self._executor = executor
         self._size = len(pieces)
         self._tokenizer = None
@@ -138,7 +140,7 @@ class Grammars:
 
 
 class _Tokenizer:
-    """As llguidance wants one. Forced text thus gets the model's usual tokens."""
+    """Adapts the model's tokenizer to llguidance, so that forced text gets its usual tokens."""
 
     bos_token_id = None
 
@@ -159,11 +161,11 @@ class _Tokenizer:
                 tokens.append(self._by_piece[part])
             else:
                 for start in range(0, len(part), _LONGEST_RUN):
-                    tokens += self._exactly(part[start : start + _LONGEST_RUN])
+                    tokens += self._tokenize_exactly(part[start : start + _LONGEST_RUN])
         return tokens
 
-    def _exactly(self, run: bytes) -> list[int]:
-        """A tokenizer may normalize its text, or reach a control token. Then it is spelt out."""
+    def _tokenize_exactly(self, run: bytes) -> list[int]:
+        """Tokenizes `run`, byte by byte if the tokenizer normalizes it or finds a control token."""
         tokens = self._tokenize(run.decode(errors="replace"))
         if b"".join(self.tokens[token] for token in tokens) == run:
             return tokens

@@ -3,9 +3,9 @@
 No generator holds state, so a token's noise does not depend on what else was sampled, drafted or
 thrown away. That lets a drafter use the very noise that the target will.
 
-The noise is `-log` of independent exponential times, which are made a group of tokens at once:
-the least time in the group, the token that has it, and for each other token an exponential wait
-after it. That is the same distribution, and it bounds a whole group's noise with one number.
+Gumbel noise is `-log` of an exponential time. The times are drawn for a group of tokens at once:
+the group's minimum, its *leader* (the token that has it), and for each other token an exponential
+wait after it. The distribution is the same, and the leader's noise bounds the whole group's.
 """
 
 import numpy as np
@@ -25,24 +25,24 @@ class Gumbel:
     """The noise at one position of one reply."""
 
     def __init__(self, seed: int, position: int) -> None:
-        self._state = _split(_split(seed & _MASK, 0), position)
+        self._state = _splitmix(_splitmix(seed & _MASK, 0), position)
 
     def of(self, tokens: Ids) -> Noise:
-        groups, places = np.divmod(tokens, GROUP_SIZE)
+        groups, offsets = np.divmod(tokens, GROUP_SIZE)
         bits = self._bits(np.concatenate([~groups, tokens]))
         times, count = _exponential(bits), len(tokens)
-        is_later = places != _leading_place(bits[:count])
+        is_later = offsets != _leader_offset(bits[:count])
         noise: Noise = -np.log(times[:count] / GROUP_SIZE + times[count:] * is_later)
         return noise
 
     def peaks(self, group_count: int) -> tuple[Ids, Noise]:
-        """For each of the first groups, the token with the most noise, and that noise."""
+        """Returns the leader of each of the first `group_count` groups, and its noise."""
         groups = np.arange(group_count)
         bits = self._bits(~groups)
-        return groups * GROUP_SIZE + _leading_place(bits), -np.log(_exponential(bits) / GROUP_SIZE)
+        return groups * GROUP_SIZE + _leader_offset(bits), -np.log(_exponential(bits) / GROUP_SIZE)
 
     def _bits(self, indexes: Ids) -> NDArray[np.uint64]:
-        """`_split` for many indexes. Tokens have those from 0 up, and groups the negative ones."""
+        """A vectorized `_splitmix`. A token's index is its id, and a group's is negative."""
         bits = indexes.astype(np.uint64)
         bits *= _STEP
         bits += (self._state + _STEP) & _MASK
@@ -54,7 +54,7 @@ class Gumbel:
         return bits
 
 
-def _split(state: int, index: int) -> int:
+def _splitmix(state: int, index: int) -> int:
     """Output number `index` of the SplitMix64 generator that starts from `state`."""
     bits = ((index + 1) * _STEP + state) & _MASK
     bits = ((bits ^ (bits >> 30)) * _FIRST_FACTOR) & _MASK
@@ -63,11 +63,11 @@ def _split(state: int, index: int) -> int:
 
 
 def _exponential(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
-    """From the top 52 bits, by way of a number strictly between 0 and 1."""
+    """Turns the top 52 bits into an exponential time, by way of a uniform number in (0, 1)."""
     times: NDArray[np.float64] = -np.log(((bits >> 12).view(np.int64) + 0.5) * 2.0**-52)
     return times
 
 
-def _leading_place(bits: NDArray[np.uint64]) -> Ids:
-    """From the lowest bits, which the time does not use."""
+def _leader_offset(bits: NDArray[np.uint64]) -> Ids:
+    """The leader's offset in its group, from the lowest bits, which the time does not use."""
     return (bits & (GROUP_SIZE - 1)).astype(np.intp)

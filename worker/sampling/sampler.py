@@ -16,13 +16,13 @@ from common.protocol.messages import Sampling
 from worker.backend.protocol import Logits
 from worker.sampling.grammar import Constraint, GrammarError
 from worker.sampling.noise import Gumbel, Ids
-from worker.sampling.truncation import best_of, top, truncate, winner_of_row
+from worker.sampling.truncation import argmax, sample_without_top_k, top, truncate
 
-# Without a top-k, a drafter's confidence is its pick's share among this many tokens, or when
-# greedy, among those whose logits are this near.
-_RIVALS = 32
-_FARTHEST_RIVAL = 10
-_NEVER = np.float32(-np.inf)
+# A draft token's confidence is a softmax over the top k. Without a top-k it is over this many
+# tokens, and at temperature 0 over those whose logits are within this margin of the best.
+_CONFIDENCE_TOKENS = 32
+_CONFIDENCE_MARGIN = 10
+_MASKED = np.float32(-np.inf)
 
 
 class Sampler:
@@ -33,13 +33,13 @@ class Sampler:
         bias = sampling.logit_bias | dict.fromkeys(sampling.banned, -math.inf)
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array(list(bias.values()), np.float32)
-        self._counts_reply = bool(sampling.presence_penalty or sampling.frequency_penalty)
-        self._checks_recent = sampling.repeat_penalty != 1 and sampling.repeat_last_n > 0
+        self._penalizes_counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self._penalizes_repeats = sampling.repeat_penalty != 1 and sampling.repeat_last_n > 0
 
     def pick(self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int] = ()) -> int:
-        """The token after `tokens`, which are the prompt and the reply so far, and `proposed`."""
+        """Samples the token after `tokens` (the prompt and the reply) and the draft `proposed`."""
         sampling, logits = self.sampling, self._adjust(logits, tokens, proposed)
-        best = best_of(logits)
+        best = argmax(logits)
         if not math.isfinite(logits[best]):
             if self.constraint:
                 raise GrammarError("every token that it allows here is banned")
@@ -48,71 +48,71 @@ class Sampler:
             return best
         noise = Gumbel(sampling.seed, len(tokens) + len(proposed))
         if not 0 < sampling.top_k < len(logits):
-            return winner_of_row(logits, best, sampling, noise)
-        rivals = truncate(logits, top(logits, sampling.top_k), sampling)
-        if len(rivals) == 1:
-            return int(rivals[0])
-        return int(rivals[(logits[rivals] + sampling.temperature * noise.of(rivals)).argmax()])
+            return sample_without_top_k(logits, best, sampling, noise)
+        ids = truncate(logits, top(logits, sampling.top_k), sampling)
+        if len(ids) == 1:
+            return int(ids[0])
+        return int(ids[(logits[ids] + sampling.temperature * noise.of(ids)).argmax()])
 
     def guess(
         self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int]
     ) -> tuple[int, float]:
-        """A drafter's pick after `tokens` and `proposed`, and its confidence: how clearly that
-        pick leads once the noise is in, which is what decides whether the target agrees."""
-        rivals, scores = self._rivals(logits, tokens, proposed)
+        """Samples a draft token as `pick` would, and returns it with its confidence. That is its
+        softmax share after the noise is added, since the target will add the same noise."""
+        ids, scores = self._candidates(logits, tokens, proposed)
         first = scores.argmax()
         if not math.isfinite(scores[first]):
-            return int(rivals[first]), 0.0
-        return int(rivals[first]), float(1 / np.exp(scores - scores[first]).sum())
+            return int(ids[first]), 0.0
+        return int(ids[first]), float(1 / np.exp(scores - scores[first]).sum())
 
     def rank(
         self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int], count: int
     ) -> list[tuple[int, float]]:
-        """As `guess`, with the runners-up."""
-        rivals, scores = self._rivals(logits, tokens, proposed)
+        """Returns the `count` best draft tokens with their confidences, the best first."""
+        ids, scores = self._candidates(logits, tokens, proposed)
         best = np.argsort(-scores)[:count]
         if not math.isfinite(scores[best[0]]):
-            return [(int(rivals[best[0]]), 0.0)]
+            return [(int(ids[best[0]]), 0.0)]
         weights = np.exp(scores - scores[best[0]])
         shares = weights[best] / weights.sum()
-        return list(zip(rivals[best].tolist(), shares.tolist(), strict=True))
+        return list(zip(ids[best].tolist(), shares.tolist(), strict=True))
 
-    def _rivals(
+    def _candidates(
         self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int]
     ) -> tuple[Ids, NDArray[np.float64]]:
         sampling, logits = self.sampling, self._adjust(logits, tokens, proposed)
-        best = best_of(logits)
+        best = argmax(logits)
         if not math.isfinite(logits[best]):
             return np.array([best]), np.array([-math.inf])
         if sampling.temperature == 0:
-            rivals = np.flatnonzero(logits >= logits[best] - _FARTHEST_RIVAL)
-            scores = logits[rivals].astype(np.float64)
+            ids = np.flatnonzero(logits >= logits[best] - _CONFIDENCE_MARGIN)
+            scores = logits[ids].astype(np.float64)
         else:
             noise = Gumbel(sampling.seed, len(tokens) + len(proposed))
             has_top_k = 0 < sampling.top_k < len(logits)
-            rivals = truncate(
-                logits, top(logits, sampling.top_k if has_top_k else _RIVALS), sampling
-            )
+            count = sampling.top_k if has_top_k else _CONFIDENCE_TOKENS
+            ids = truncate(logits, top(logits, count), sampling)
             if not has_top_k:
-                rivals = np.union1d(rivals, winner_of_row(logits, best, sampling, noise))
-            scores = logits[rivals] + sampling.temperature * noise.of(rivals)
-        return rivals, scores
+                ids = np.union1d(ids, sample_without_top_k(logits, best, sampling, noise))
+            scores = logits[ids] + sampling.temperature * noise.of(ids)
+        return ids, scores
 
     def _adjust(self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int]) -> Logits:
+        """Applies the grammar, bias and penalties. The caller's logits are left unchanged."""
         if self.constraint:
-            logits = np.where(self.constraint.mask(proposed)[: len(logits)], logits, _NEVER)
-        if not (self._biased.size or self._counts_reply or self._checks_recent):
+            logits = np.where(self.constraint.mask(proposed)[: len(logits)], logits, _MASKED)
+        if not (self._biased.size or self._penalizes_counts or self._penalizes_repeats):
             return logits
         sampling, logits = self.sampling, logits.copy()
         # A draft model may lack the last ids of the target's vocabulary.
         known = self._biased < len(logits)
         logits[self._biased[known]] += self._bias[known]
-        if self._checks_recent:
+        if self._penalizes_repeats:
             window = -sampling.repeat_last_n
             recent, _ = _count([*tokens[window:], *proposed][window:], len(logits))
             penalty, values = sampling.repeat_penalty, logits[recent]
             logits[recent] = np.where(values > 0, values / penalty, values * penalty)
-        if self._counts_reply:
+        if self._penalizes_counts:
             seen, counts = _count([*tokens[self._prompt_length :], *proposed], len(logits))
             logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         return logits

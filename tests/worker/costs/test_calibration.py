@@ -16,14 +16,14 @@ def test_measuring_finds_the_steps_despite_a_stall_and_leaves_the_model_empty():
 
     model.during_pass = stall_once
     seconds = measure(model, FINE_SIZES, model.clock)
-    for rows in range(1, 10):
-        assert seconds[rows] == pytest.approx(cpu_cost(rows))
+    for size in range(1, 10):
+        assert seconds[size] == pytest.approx(cpu_cost(size))
     assert model.used_cells == 0
 
 
 def measures(folder, setup="a", slowdown=1):
-    """Starts a model, and tells whether that timed more than passes of one row."""
-    model = ScriptedModel(babble, cost=lambda rows: slowdown * cpu_cost(rows))
+    """Calibrates a model. Returns whether it measured anew, which takes batches of over a token."""
+    model = ScriptedModel(babble, cost=lambda size: slowdown * cpu_cost(size))
     seconds = calibrate(model, FINE_SIZES, model.clock, folder, setup)
     assert seconds[8] == pytest.approx(slowdown * cpu_cost(8))
     return any(len(span.tokens) > 1 for (span,) in model.passes)

@@ -9,12 +9,12 @@ from worker.costs.curve import CostCurve, Load
 
 def test_the_curve_interpolates_extrapolates_and_never_falls():
     curve = CostCurve({1: 1.0, 3: 2.5, 4: 2.0, 8: 4.0}, max_batch_size=16)
-    assert [curve.seconds(rows) for rows in (0, 1, 3, 4, 6, 12)] == [0, 1, 2, 2, 3, 6]
+    assert [curve.seconds(size) for size in (0, 1, 3, 4, 6, 12)] == [0, 1, 2, 2, 3, 6]
     assert curve.seconds(33) == 2 * 8 + 1
     assert [curve.tokens_within(seconds) for seconds in (0.5, 2.0, 99)] == [0, 4, 16]
 
 
-def test_live_passes_correct_a_count_that_start_up_got_wrong():
+def test_live_passes_correct_a_batch_size_that_start_up_got_wrong():
     curve = CostCurve({1: 1.0, 4: 1.2, 8: 3.0}, max_batch_size=8)
     for _ in range(40):
         curve.observe(Load(1), 1.0)
@@ -36,45 +36,45 @@ def test_a_stall_hardly_moves_the_curve_and_a_slower_host_moves_all_of_it():
 def test_the_cost_of_context_and_of_a_new_shape_is_learned_from_noisy_passes():
     def true_seconds(load):
         context = 1e-4 * load.attended + 5e-5 * load.context
-        return 1 + 0.25 * (load.rows - 1) + context - 0.2 * load.repeats_shape
+        return 1 + 0.25 * (load.batch_size - 1) + context - 0.2 * load.repeats_shape
 
-    curve = CostCurve({rows: true_seconds(Load(rows)) for rows in (1, 2, 4, 8)}, max_batch_size=8)
+    curve = CostCurve({size: true_seconds(Load(size)) for size in (1, 2, 4, 8)}, max_batch_size=8)
     rng = random.Random(0)
     for _ in range(20):
         cells = rng.randrange(8000)
         for _ in range(40):
-            rows = rng.randint(1, 8)
-            load = Load(rows, cells, rows * cells, rng.random() < 0.5)
+            size = rng.randint(1, 8)
+            load = Load(size, cells, size * cells, rng.random() < 0.5)
             curve.observe(load, true_seconds(load) * rng.gauss(1, 0.03))
-    for rows, cells in [(1, 0), (8, 0), (1, 8000), (8, 8000)]:
-        expected = true_seconds(Load(rows, cells, rows * cells))
-        assert curve.seconds(rows, cells) == pytest.approx(expected, rel=0.08)
+    for size, cells in [(1, 0), (8, 0), (1, 8000), (8, 8000)]:
+        expected = true_seconds(Load(size, cells, size * cells))
+        assert curve.seconds(size, cells) == pytest.approx(expected, rel=0.08)
     assert curve.reshaping == pytest.approx(0.2, rel=0.2)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_noisy_host_that_made_long_drafts_look_dear_does_not_keep_them_short(seed):
-    def true_seconds(rows):
-        return 1 + 0.05 * rows
+def test_a_noisy_host_that_made_long_drafts_look_slow_does_not_keep_them_short(seed):
+    def true_seconds(size):
+        return 1 + 0.05 * size
 
-    def tokens(rows):
-        return (1 - 0.85**rows) / 0.15
+    def tokens(size):
+        return (1 - 0.85**size) / 0.15
 
-    counts, rng = range(1, 9), random.Random(seed)
+    sizes, rng = range(1, 9), random.Random(seed)
     curve = CostCurve(
-        {n: true_seconds(n) * (1 if n <= 3 else 1.8) for n in counts}, max_batch_size=8
+        {n: true_seconds(n) * (1 if n <= 3 else 1.8) for n in sizes}, max_batch_size=8
     )
     chosen = []
     for _ in range(600):
-        chosen.append(max(counts, key=lambda n: tokens(n) / curve.optimistic_by_size[n]))
+        chosen.append(max(sizes, key=lambda n: tokens(n) / curve.optimistic_by_size[n]))
         curve.observe(Load(chosen[-1]), true_seconds(chosen[-1]) * rng.lognormvariate(0, 0.15))
     assert chosen[0] == 3
-    assert sum(rows >= 6 for rows in chosen[-200:]) > 180
+    assert sum(size >= 6 for size in chosen[-200:]) > 180
 
 
-def test_a_count_that_is_never_seen_gets_the_benefit_of_the_doubt():
+def test_a_batch_size_that_is_never_seen_gets_the_largest_discount():
     curve = CostCurve({1: 1.0, 2: 2.0, 3: 3.0, 4: 4.0}, max_batch_size=4)
-    for rows in [1, 2, 4] * 100:
-        curve.observe(Load(rows), float(rows))
+    for size in [1, 2, 4] * 100:
+        curve.observe(Load(size), float(size))
     discounts = 1 - curve.optimistic_by_size[1:] / curve.by_size[1:]
     assert discounts[2] > 1.3 * max(discounts[[0, 1, 3]]) > 0

@@ -1,4 +1,4 @@
-"""The cache and drafts on llama.cpp's own memory, for each kind of model."""
+"""The cache and drafts on llama.cpp's real KV cache, for each kind of model."""
 
 import logging
 import re
@@ -21,7 +21,7 @@ from worker.startup import load
 # With these, logits do not depend on the shape of a batch beyond rounding.
 EXACT = {"key_type": "f32", "value_type": "f32", "flash_attention": "off", "threads": 1}
 STATES = {"keeps_texts": True, "shifts_cells": True, "undo_states": 3}
-LEXICON = WorkerVocabulary(lambda token: b"x", frozenset())
+VOCABULARY = WorkerVocabulary(lambda token: b"x", frozenset())
 
 
 class Model(LlamaModel):
@@ -52,7 +52,7 @@ def open_model(cleanup):
 
 
 def check_logits(monkeypatch, target, reference):
-    """Compares each row of the target with that of its whole text, read into an empty memory."""
+    """Checks all of the target's logits against a prefill of the whole text into an empty cache."""
     run = KvPool.run
 
     def checked(pool, feeds):
@@ -84,7 +84,7 @@ def run_traffic(path, open_model, monkeypatch, seed, least_reused_chunk=0, slots
         target,
         speculate=3 if limits.undo != 0 else None,
         draft=drafts.get(limits.undo, ScriptedModel(babble)),
-        vocabulary=LEXICON,
+        vocabulary=VOCABULARY,
         caching=Caching(is_on=True, host_bytes=2**22, least_reused_chunk=least_reused_chunk),
     )
     check_logits(monkeypatch, target, reference)
@@ -115,7 +115,7 @@ def test_every_row_of_logits_is_that_of_the_whole_text(kind, seed, write, open_m
 
 
 @pytest.mark.parametrize("seed", range(2, 4))
-def test_a_hybrid_takes_drafts_back_as_requests_come_and_go(seed, write, open_model, monkeypatch):
+def test_a_hybrid_rolls_back_drafts_as_requests_come_and_go(seed, write, open_model, monkeypatch):
     timings = run_traffic(write("hybrid"), open_model, monkeypatch, seed, slots=2)
     assert sum(each.proposed - each.accepted for each in timings) > 100
 
@@ -127,10 +127,10 @@ def test_no_cells_are_shifted_if_that_would_scale_the_others(yarn, key_type, wri
     assert model.memory.limits.can_shift == (yarn is None)
 
 
-def test_a_recurrent_snapshot_comes_back_from_host_memory(write, open_model):
+def test_a_recurrent_snapshot_is_restored_from_host_memory(write, open_model):
     caching = Caching(is_on=True, host_bytes=2**24)
     driver = Driver(
-        build_engine(open_model(write("recurrent")), vocabulary=LEXICON, caching=caching)
+        build_engine(open_model(write("recurrent")), vocabulary=VOCABULARY, caching=caching)
     )
     prompts = [list(range(first, first + 100)) for first in range(100, 112)]
     for number, prompt in enumerate(prompts):
@@ -141,26 +141,26 @@ def test_a_recurrent_snapshot_comes_back_from_host_memory(write, open_model):
 @pytest.mark.parametrize("kind", ["grouped-query", "sliding-window"])
 def test_shifted_cells_are_exact_in_a_model_of_one_layer(kind, write, open_model, monkeypatch):
     """Its cells depend on their own token and position alone."""
-    calls = count_calls(monkeypatch, KvPool, "graft")
+    calls = count_calls(monkeypatch, KvPool, "splice")
     run_traffic(write(kind, layers=1), open_model, monkeypatch, 0, least_reused_chunk=8)
-    assert calls["graft"] > 3
+    assert calls["splice"] > 3
 
 
-@pytest.mark.parametrize("rows", [3, 12, 29, 63, 70])
-def test_flash_attention_agrees_on_chunks_of_any_size_beside_a_stream(rows, write, open_model):
-    """The build changes that kernel."""
+@pytest.mark.parametrize("size", [3, 12, 29, 63, 70])
+def test_flash_attention_agrees_on_chunks_of_any_size_beside_a_stream(size, write, open_model):
+    """The reference is the same model with `-fa off`."""
     path, text = write("grouped-query", head=64), list(range(100, 300))
     logits = []
     for model in open_model(path), open_model(path, flash_attention="on", threads=2):
         model.decode([Span(0, 0, text[:90], 0), Span(1, 0, text[90:120], 0)])
-        logits.append(model.decode([Span(1, 30, [7], 1), Span(0, 90, text[-rows:], 3)]))
+        logits.append(model.decode([Span(1, 30, [7], 1), Span(0, 90, text[-size:], 3)]))
     assert np.abs(logits[0] - logits[1]).max() < 0.05
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_next_turn_and_a_regenerate_read_little(kind, write, open_model):
+def test_a_next_turn_and_a_regenerate_prefill_little(kind, write, open_model):
     caching = Caching(is_on=True)
-    driver = Driver(build_engine(open_model(write(kind)), vocabulary=LEXICON, caching=caching))
+    driver = Driver(build_engine(open_model(write(kind)), vocabulary=VOCABULARY, caching=caching))
     prompt = list(range(100, 200))
     reply = driver.run(job("first", prompt, 30)).ids
     assert driver.run(job("next", [*prompt, *reply, 7, 8], 5)).ending.timings.cached == 129

@@ -1,4 +1,4 @@
-"""Seeded traffic that admits, cancels, pauses, shares, shifts and evicts, and a pool's audit."""
+"""Seeded traffic that admits, cancels, pauses, shares, shifts and evicts, and a check of a pool."""
 
 import random
 from collections import Counter
@@ -11,16 +11,16 @@ _LONGEST_PROMPT = 150
 
 def sequences_of(cache, slots=()):
     parked = [slot.parked._sequence for slot in slots if slot.parked]
-    return [*cache._running, *cache._kept, *parked]
+    return [*cache._running, *cache._cached, *parked]
 
 
 def audit(cache, slots=()):
-    """Checks a pool's sums against its sequences, and returns those."""
+    """Checks a pool's counts of cells and ids against its sequences. Returns the sequences."""
     pool, sequences = cache.pool, sequences_of(cache, slots)
     ids = [sequence.id for sequence in sequences]
     assert sorted(ids + pool._free_ids) == list(range(pool.limits.sequences))
     held = {cell for sequence in sequences for cell in sequence.cells}
-    in_use = {cell for each in sequences if each not in cache._kept for cell in each.cells}
+    in_use = {cell for each in sequences if each not in cache._cached for cell in each.cells}
     assert pool.empty_cells == pool.model.cells - len(held) >= 0
     assert pool.free_cells == pool.model.cells - len(in_use)
     host = cache.host
@@ -66,7 +66,7 @@ class Traffic:
         check()
 
     def assert_texts(self, alone):
-        """`alone` gives the tokens of a request's reply with no cache, draft or batch mate."""
+        """Checks each reply against `alone`, which runs a request with no cache or draft."""
         for request in self.requests:
             result, whole = self._driver.results[request.id], alone(request)
             length = len(result.ids) if result.ending.reason == "abort" else len(whole)

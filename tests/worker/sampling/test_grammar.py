@@ -135,7 +135,7 @@ def test_logprobs_are_the_models_own_with_any_drafter(rig):
         expected = logits - np.log(np.exp(logits).sum())
         assert (found.id, found.piece) == (result.ids[at], bytes([found.id]))
         assert found.logprob == pytest.approx(expected[found.id], abs=1e-5)
-        assert [rival.id for rival in found.top] == list(np.argsort(-logits)[:2])
+        assert [each.id for each in found.top] == list(np.argsort(-logits)[:2])
 
 
 @pytest.mark.parametrize(("reply", "shown"), [([97, 258, 98, 99], [97, 258]), ([97, 98], [97, 98])])
@@ -167,8 +167,8 @@ def test_an_editor_can_end_a_reply_at_an_outdent_or_after_a_line_and_a_time(limi
     assert (result.text, result.ending.reason) == ((text, "length") if text else (reply, "stop"))
 
 
-def test_choices_that_stay_out_of_the_cache_read_their_prompt_once():
+def test_choices_that_stay_out_of_the_cache_prefill_their_prompt_once():
     rig, prompt = Rig(), bytes(range(100))
     rig.run(*[replace(job(name, prompt, 5, scope=None), family="a") for name in "abc"])
-    rows = sum(len(span.tokens) for spans in rig.target.passes for span in spans)
-    assert (rows, rig.target.used_cells) == (len(prompt) + 2 + 3 * 4, 0)
+    evaluated = sum(len(span.tokens) for spans in rig.target.passes for span in spans)
+    assert (evaluated, rig.target.used_cells) == (len(prompt) + 2 + 3 * 4, 0)

@@ -56,7 +56,7 @@ def test_replies_follow_the_targets_distribution_under_a_bad_drafter(speculate):
     def model(table):
         return lambda context: np.r_[np.log(table[context[-1]]), np.full(SIZE - 3, -np.inf)]
 
-    rig = Rig(model(chain), model(1 / chain**2), speculate=speculate, cost=lambda rows: 1.0)
+    rig = Rig(model(chain), model(1 / chain**2), speculate=speculate, cost=lambda size: 1.0)
     results = [
         rig.run(job(str(seed), [0], max_tokens=4, temperature=1.0, seed=seed))
         for seed in range(3000)
@@ -123,7 +123,7 @@ def test_the_shortcuts_pick_what_scoring_every_token_would(truncation):
 
 
 @pytest.mark.parametrize("sampling", [{"top_k": 40}, {}, {"top_p": 0.9}, {"temperature": 0}])
-def test_a_drafter_with_the_targets_logits_guesses_the_targets_pick(sampling):
+def test_a_drafter_with_the_targets_logits_drafts_the_targets_pick(sampling):
     logits = np.random.default_rng(0).normal(0, 3, 10_000).astype(np.float32)
     for seed in range(100):
         sampler = Sampler(Sampling(**{"seed": seed, "temperature": 1.2} | sampling), 1)
@@ -157,5 +157,5 @@ def test_the_repeat_penalty_lowers_recent_tokens_of_either_sign(logits):
     assert pick(logits, [0, 2], prompt_length=2, repeat_penalty=2.0, repeat_last_n=1) == 0
 
 
-def test_a_greedy_guess_is_as_confident_as_its_probability():
+def test_a_greedy_draft_token_is_as_confident_as_its_probability():
     assert Sampler(Sampling(), 1).guess(LOGITS, [0], []) == (1, pytest.approx(0.5))

@@ -1,4 +1,4 @@
-"""Under any traffic the cell accounts balance, and no text changes."""
+"""Under random traffic, the pool's cell counts match the KV cache, and no reply changes."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from worker.kv.pool import KvPool
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_accounts_agree_with_the_memory_after_every_action(seed, monkeypatch):
+def test_the_pools_counts_agree_with_the_kv_cache_after_every_action(seed, monkeypatch):
     rig = Rig(
         draft=right_sometimes(babble, 0.8),
         cells=POOL_CELLS,
@@ -18,7 +18,7 @@ def test_the_accounts_agree_with_the_memory_after_every_action(seed, monkeypatch
         speculate=(3, "auto", "auto")[seed % 3],
         caching=Caching(is_on=True, host_bytes=(3000, 10**6)[seed // 6], least_reused_chunk=8),
     )
-    calls = count_calls(monkeypatch, KvPool, "fork", "graft", "restore")
+    calls = count_calls(monkeypatch, KvPool, "fork", "splice", "restore")
 
     def check():
         caches = rig.engine._cache, rig.engine._speculator._model._cache
