@@ -1,10 +1,9 @@
 """The memory plan: what the models will take on each device, and how to make them fit."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ class Plan:
     free: Mapping[str, int]
     largest_context: int  # 0 if none fits
     context_ceiling: int  # the trained length for each slot: no more is of use to requests
-    remedies: list[str]  # flags, each enough by itself
+    remedies: list[str]  # flags that would make it fit, each enough by itself
     config: WorkerConfig  # to run with
     forgoes_repacking: bool  # because only mapped weights fit
 
@@ -49,54 +48,48 @@ class Plan:
 
     @property
     def repacked_bytes(self) -> int:
-        """Of the target's weights, those that Paceline's kernels hold."""
+        """The bytes of the target's weights that Paceline's kernels repack."""
         return int(self.sizes["target"][HOST][REPACKED])
 
     @property
     def unpageable_bytes(self) -> int:
-        """What the host must hold in any case. Mapped weights can be read from disk as needed."""
+        """The bytes that must stay in RAM. Mapped weights need not, as they can be paged out."""
         on_host = [sizes[HOST] for sizes in self.sizes.values()]
         return self.workers * sum(int(each[_UNPAGEABLE].sum()) for each in on_host)
 
 
+@dataclass(frozen=True)
 class MemoryPlanner:
-    def __init__(
-        self,
-        footprints: Footprints,
-        free: Mapping[str, int],
-        workers: int,
-        by_gpu: Mapping[str, int] | None = None,
-    ) -> None:
-        """`by_gpu` has the workers on each GPU that not all of them use."""
-        self._by_gpu = by_gpu or {}
-        self._footprints, self._free, self._workers = footprints, free, workers
+    footprints: Footprints
+    free: Mapping[str, int]  # bytes, by device
+    workers: int
+    by_gpu: Mapping[str, int] = field(default_factory=dict)  # workers on a GPU, if not all use it
 
     def fitted(self, config: WorkerConfig) -> WorkerConfig:
-        """Repacked weights are each worker's own, and cannot be paged out. Where the host has no
-        room for them, this turns repacking off."""
-        on_host = np.sum([self._footprints.of(m)[HOST] for m in self._models(config).values()], 0)
-        needed = self._workers * (int(on_host[_UNPAGEABLE].sum()) + _RESERVE_BYTES)
-        if on_host[REPACKED] and needed > self._free.get(HOST, needed):
+        """Returns the config, with repacking turned off if the host has no room for it. Unlike
+        mapped weights, repacked ones are private to each worker, and cannot be paged out."""
+        on_host = np.sum([self.footprints.of(m)[HOST] for m in self._models(config).values()], 0)
+        needed = self.workers * (int(on_host[_UNPAGEABLE].sum()) + _RESERVE_BYTES)
+        if on_host[REPACKED] and needed > self.free.get(HOST, needed):
             return _without_repacking(config)
         return config
 
     def plan(self, wanted: WorkerConfig) -> Plan:
         config = self.fitted(wanted)
         models = self._models(config)
-        sizes = {role: self._footprints.of(model) for role, model in models.items()}
-        needed, target = self._needed(sizes), models["target"]
-        ceiling = max(self._footprints.trained_length(target) * target.sequences, target.cells)
-        largest = self._most(
+        needed, target = self._needed(config), models["target"]
+        ceiling = max(self.footprints.trained_length(target) * target.sequences, target.cells)
+        largest = self._largest_fitting(
             range(CELL_STEP, ceiling + CELL_STEP, CELL_STEP),
             lambda cells: _with_target(config, cells=cells),
         )
-        remedies = list(self._remedies(config, largest)) if _overfull(needed, self._free) else []
+        remedies = list(self._remedies(config, largest)) if _overfull(needed, self.free) else []
         return Plan(
             models,
-            sizes,
-            self._workers,
+            {role: self.footprints.of(model) for role, model in models.items()},
+            self.workers,
             needed,
-            self._free,
+            self.free,
             largest,
             ceiling,
             remedies,
@@ -105,38 +98,33 @@ class MemoryPlanner:
         )
 
     def draft_bytes(self, config: WorkerConfig) -> int:
-        by_device = self._footprints.of(self._models(config)["draft"])
+        by_device = self.footprints.of(self._models(config)["draft"])
         return sum(int(parts.sum()) for parts in by_device.values())
 
     def _models(self, config: WorkerConfig) -> dict[str, ModelConfig]:
-        cells = config.target.cells or self._footprints.trained_length(config.target)
+        cells = config.target.cells or self.footprints.trained_length(config.target)
         models = {"target": replace(config.target, cells=cells)}
         if config.draft:
             models["draft"] = replace(config.draft, cells=config.draft.cells or cells)
         return models
 
-    def _needed(self, sizes: Mapping[str, Mapping[str, Bytes]]) -> dict[str, int]:
-        needed = Counter[str]()
-        for by_device in sizes.values():
-            for device, parts in by_device.items():
+    def _needed(self, config: WorkerConfig) -> dict[str, int]:
+        needed: dict[str, int] = {}
+        for model in self._models(config).values():
+            for device, parts in self.footprints.of(model).items():
+                workers = self.by_gpu.get(device, self.workers)
                 shared = int(parts[MAPPED])  # workers map the same file
-                needed[device] += shared + self._workers_on(device) * (int(parts.sum()) - shared)
-        return {
-            device: size + self._workers_on(device) * _RESERVE_BYTES
-            for device, size in needed.items()
-        }
-
-    def _workers_on(self, device: str) -> int:
-        return self._by_gpu.get(device, self._workers)
+                needed.setdefault(device, workers * _RESERVE_BYTES)
+                needed[device] += shared + workers * (int(parts.sum()) - shared)
+        return needed
 
     def fits(self, config: WorkerConfig) -> bool:
         with suppress(SetupError):  # such as a KV type that the model's heads do not allow
-            sizes = {role: self._footprints.of(m) for role, m in self._models(config).items()}
-            return not _overfull(self._needed(sizes), self._free)
+            return not _overfull(self._needed(config), self.free)
         return False
 
-    def _most(self, values: range, change: Callable[[int], WorkerConfig]) -> int:
-        """The largest value that fits, or 0."""
+    def _largest_fitting(self, values: range, change: Callable[[int], WorkerConfig]) -> int:
+        """Bisects for the largest value whose config fits. Returns 0 if none does."""
         if values and self.fits(change(values[-1])):
             return values[-1]
         count = bisect_left(values, True, key=lambda value: not self.fits(change(value)))
@@ -147,21 +135,19 @@ class MemoryPlanner:
             yield f"-c {largest}"
         if config.draft:
             cells = range(CELL_STEP, self._models(config)["draft"].cells, CELL_STEP)
-            if most := self._most(cells, lambda count: _with_draft(config, cells=count)):
+            if most := self._largest_fitting(cells, lambda count: _with_draft(config, cells=count)):
                 yield f"-cd {most}"
         for flags, changed in _cheaper(config):
             if self.fits(changed):
                 yield flags
-        if len(self._free) > 1 and config.target.gpu_layers:
-            layers = range(1, self._footprints.layers(config.target))
-            gpus = MemoryPlanner(
-                self._footprints, {**self._free, HOST: 2**62}, self._workers, self._by_gpu
-            )
-            most = gpus._most(layers, lambda count: _with_target(config, gpu_layers=count))
+        if len(self.free) > 1 and config.target.gpu_layers:
+            layers = range(1, self.footprints.layers(config.target))
+            gpus = replace(self, free={**self.free, HOST: 2**62})  # only the GPUs set a limit
+            most = gpus._largest_fitting(layers, lambda n: _with_target(config, gpu_layers=n))
             if self.fits(_with_target(config, gpu_layers=most)):
                 yield f"-ngl {most}"
-        for workers in reversed(range(1, self._workers)):
-            if MemoryPlanner(self._footprints, self._free, workers).fits(config):
+        for workers in reversed(range(1, self.workers)):
+            if MemoryPlanner(self.footprints, self.free, workers).fits(config):
                 yield f"--workers {workers}"
                 break
 
@@ -170,9 +156,8 @@ def _without_repacking(config: WorkerConfig) -> WorkerConfig:
     def mapped(model: ModelConfig) -> ModelConfig:
         return replace(model, placement=replace(model.placement, repacks=False))
 
-    return replace(
-        config, target=mapped(config.target), draft=config.draft and mapped(config.draft)
-    )
+    draft = config.draft and mapped(config.draft)
+    return replace(config, target=mapped(config.target), draft=draft)
 
 
 def _cheaper(config: WorkerConfig) -> Iterator[tuple[str, WorkerConfig]]:
@@ -183,8 +168,8 @@ def _cheaper(config: WorkerConfig) -> Iterator[tuple[str, WorkerConfig]]:
             yield f"-ctkd {kind} -ctvd {kind}", _with_draft(config, **types)
             flags += f" -ctkd {kind} -ctvd {kind}"
         yield flags, _with_draft(_with_target(config, **types), **types)
-    rows = {"micro_batch_size": _SMALL_MICRO_BATCH}
-    yield f"-ub {_SMALL_MICRO_BATCH}", _with_draft(_with_target(config, **rows), **rows)
+    batch = {"micro_batch_size": _SMALL_MICRO_BATCH}
+    yield f"-ub {_SMALL_MICRO_BATCH}", _with_draft(_with_target(config, **batch), **batch)
     if config.draft:
         yield "-devd none", _with_draft(config, devices=(), tensor_split=None)
         yield "--speculate off", replace(config, draft=None)
@@ -199,5 +184,5 @@ def _with_draft(config: WorkerConfig, **changes: Any) -> WorkerConfig:
 
 
 def _overfull(needed: Mapping[str, int], free: Mapping[str, int]) -> list[str]:
-    """A device that reports no memory is given the benefit of the doubt."""
+    """The devices that lack memory. One that does not report its memory is assumed to fit."""
     return [device for device, size in needed.items() if size > free.get(device, size)]

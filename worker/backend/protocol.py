@@ -1,4 +1,4 @@
-"""What the engine needs from a model. llama.cpp implements it, and so can a test's script."""
+"""What the engine needs from a model. llama.cpp implements it, and so do the tests' fakes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -20,13 +20,13 @@ class Span(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """What a model's memory allows."""
+    """What a model's KV cache allows."""
 
-    sequences: int  # ids
-    # If a sequence is one running state, which cannot be cut: how many tokens of its last pass
-    # can still be taken back. None if it has a cell for each token.
+    sequences: int  # the number of sequence ids
+    # For a recurrent state: how many tokens of the last pass can be rolled back. None for a model
+    # that has a cell for each token, and can roll back any number.
     undo: int | None = None
-    window: int = 0  # if some layers see only so many tokens, and forget the rest
+    window: int = 0  # of sliding-window attention, or 0
     can_shift: bool = True
 
 
@@ -45,8 +45,8 @@ class Memory(Protocol):
         """Gives `target` the cells of `source` at these positions. Nothing is copied."""
 
     def shift(self, sequence: int, distance: int) -> None:
-        """Moves all of a sequence's cells, for every holder. The next pass completes it, and until
-        then they cannot be saved."""
+        """Adds `distance` to the positions of a sequence's cells, also for sequences that share
+        them. The next pass applies the shift to the keys, and until then they cannot be saved."""
 
     def oldest(self, sequence: int) -> int:
         """The first position that every layer still has, or -1."""
@@ -56,7 +56,7 @@ class Memory(Protocol):
     def save(self, sequence: int) -> State: ...
 
     def restore(self, sequence: int, state: State) -> None:
-        """Into an empty sequence, in cells of its own."""
+        """Loads a saved state into an empty sequence, in new cells."""
 
 
 class Model(Protocol):
@@ -72,7 +72,7 @@ class Model(Protocol):
 
     @property
     def max_batch_size(self) -> int:
-        """The most tokens in one pass."""
+        """The most tokens in one forward pass."""
 
     @property
     def max_outputs(self) -> int:

@@ -75,7 +75,7 @@ def test_with_four_busy_slots_a_step_is_one_llama_decode_holding_all_drafts(
 
     def spy(context, batch):
         if context == target._context:
-            batches.append([batch.seq_id[row][0] for row in range(batch.n_tokens)])
+            batches.append([batch.seq_id[at][0] for at in range(batch.n_tokens)])
         return llama_decode(context, batch)
 
     monkeypatch.setattr(llama_cpp, "llama_decode", spy)
@@ -83,7 +83,7 @@ def test_with_four_busy_slots_a_step_is_one_llama_decode_holding_all_drafts(
     assert batches == [[0] * 4 + [1] * 4 + [2] * 4 + [3] * 4] * 3
 
 
-def test_llama_cpps_memory_agrees_with_the_accounts_and_a_cancel_empties_it(
+def test_llama_cpps_kv_cache_agrees_with_the_pool_and_a_cancel_empties_it(
     load, medium_model, small_model
 ):
     target, draft = load(medium_model), load(small_model)
@@ -119,9 +119,9 @@ def test_a_reply_with_a_draft_first_differs_only_at_a_near_tie(
         same = next((n for n, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b), None)
         agreed += len(ids) if same is None else same
         if same is not None:
-            context, rivals = request.prompt + ids[:same], np.array([ids[same], other[same]])
-            logits = target.decode([Span(0, 0, context, 1)])[0, rivals]
-            scores = logits + temperature * Gumbel(11, len(context)).of(rivals)
+            context, both = request.prompt + ids[:same], np.array([ids[same], other[same]])
+            logits = target.decode([Span(0, 0, context, 1)])[0, both]
+            scores = logits + temperature * Gumbel(11, len(context)).of(both)
             target.memory.truncate(0, 0)
             assert abs(scores[0] - scores[1]) < NEAR_TIE
     assert agreed > 16  # an early near-tie in every reply would leave nothing compared

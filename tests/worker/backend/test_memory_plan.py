@@ -63,7 +63,7 @@ def test_weights_and_kv_are_within_5_percent_of_llama_cpps_report(kind, small_mo
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_so_are_those_of_other_architectures(kind, tiny_model, tmp_path, footprints):
+def test_other_architectures_are_within_5_percent_too(kind, tiny_model, tmp_path, footprints):
     path = write_gguf(tmp_path / "model.gguf", kind, tiny_model, layers=8)
     config = model_config(path, cells=4096, keeps_texts=True, undo_states=3)
     assert planned_mib(footprints, config) == pytest.approx(reported_mib(config), rel=0.05)
@@ -72,7 +72,7 @@ def test_so_are_those_of_other_architectures(kind, tiny_model, tmp_path, footpri
 @pytest.mark.parametrize(
     ("flags", "mib"), [((), "896"), (("-ctkd", "q8_0", "-ctvd", "q8_0"), "476")]
 )
-def test_the_command_tells_a_drafts_kv(flags, mib, tiny_model, deep_model):
+def test_the_command_prints_the_draft_models_kv_size(flags, mib, tiny_model, deep_model):
     result = run_paceline("plan", "-m", tiny_model, "-md", deep_model, "-c", 32768, *flags)
     (draft,) = (line.split() for line in result.stdout.splitlines() if " draft " in line)
     assert (result.returncode, draft[-3]) == (0, mib)

@@ -41,9 +41,9 @@ def assert_close(found, expected):
 
 
 def write_adapter(path, architecture="llama"):
-    """Returns what it adds to the first layer's last matrix."""
-    dice = np.random.default_rng(0)
-    a, b = (dice.normal(0, 0.1, shape).astype(np.float32) for shape in ((4, 256), (128, 4)))
+    """Writes a LoRA adapter for the first layer's `ffn_down`, and returns what it adds to that."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.normal(0, 0.1, shape).astype(np.float32) for shape in ((4, 256), (128, 4)))
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
@@ -95,7 +95,7 @@ def test_rope_follows_the_flags_and_placement_changes_nothing(checkpoint, logits
 
 
 def test_placement_flags_reach_llama_cpp(logits, monkeypatch):
-    """On a CPU, no result would show it."""
+    """On a CPU they change no result, so this inspects llama.cpp's parameters."""
     seen = []
     for name in ("llama_model_load_from_file", "llama_init_from_model"):
         real = getattr(llama_cpp, name)

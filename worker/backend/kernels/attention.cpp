@@ -1,8 +1,8 @@
 // Divides attention among the threads, and finds the cells that tokens see.
 //
 // A unit of work is a window of consecutive tokens with a run of KV heads. Within it, tokens that
-// see mostly the same cells, such as one slot's, go together over just those cells. With too few
-// units for the threads, each takes a part of the cells, and the parts are merged afterwards.
+// see mostly the same cells, such as one slot's, are computed together over just those cells. With
+// too few units for the threads, the cells are split into parts, whose results are then merged.
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
@@ -14,9 +14,9 @@
 namespace paceline {
 namespace {
 
-// Bounds on the queries for one KV head, and on those of a unit, whose sums stay in the cache.
+// The most queries for one KV head, and for a unit, so that their sums stay in the CPU's cache.
 constexpr int WINDOW_QUERIES = 96, UNIT_QUERIES = 384;
-// Below so many cells for each part, a merge costs more than it gains.
+// With fewer cells in each part, merging the parts costs more than splitting gains.
 constexpr int LEAST_PART_CELLS = 128;
 
 class Attention {
@@ -124,7 +124,7 @@ private:
         return mask.row<uint16_t>(token, 0, slice % mask.ne[3]);
     }
 
-    // Adds a token's columns to those seen, unless too few are common to both.
+    // Adds a token's columns to those seen so far. Returns false instead if too few are common.
     static bool join(Bits& seen, const Bits& own) {
         int common = 0, apart = 0;
         for (size_t i = 0; i < seen.size(); i++) {
@@ -204,7 +204,7 @@ private:
         });
     }
 
-    // A sink is one more score of each head's, which has no value.
+    // Normalizes and writes a query's result. An attention sink adds a score, but no value.
     void finish(int64_t query, Softmax softmax, const float* sums) const {
         float total = softmax.sum;
         if (sinks) total += std::exp(sinks->row<float>(0)[query % q.ne[2]] - softmax.max);

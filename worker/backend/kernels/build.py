@@ -19,7 +19,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 LIBRARY = FOLDER / "libpaceline_kernels.so"
 
-# Without contraction, every tile rounds alike.
+# -ffp-contract=off stops the compiler from fusing multiplies and adds, so all tiles round alike.
 _FLAGS = "-std=c++17 -O3 -fPIC -fvisibility=hidden -ffp-contract=off -pthread -Wall -Wextra"
 _AVX2 = "-mavx2 -mfma -mf16c"
 # The linker keeps the first copy of an inline function, so the least demanding set comes first.

@@ -1,4 +1,4 @@
-// Joins llama.cpp as an "extra buffer type" of its CPU backend, as its own repacking does.
+// Registers the kernels as an "extra buffer type" of the CPU backend, like llama.cpp's repacking.
 //
 // llama.cpp asks such a type whether it supports each weight's operation, and loads the weight into
 // one of its buffers if so. During a pass it offers the type every operation, inside ggml's
@@ -27,8 +27,8 @@ namespace paceline {
 namespace {
 
 constexpr size_t HUGE_PAGE = 2 << 20;
-// Weights are repacked in pieces of about the first size. A buffer's memory is touched in stretches
-// of the second, by all threads, since clearing new pages takes longer than the repacking does.
+// Weights are repacked in pieces of about PIECE_BYTES. All threads fault in a buffer's pages ahead
+// of that, STRETCH_BYTES at a time, since zeroing new pages takes longer than the repacking does.
 constexpr size_t PIECE_BYTES = 1 << 20, STRETCH_BYTES = 32 << 20;
 
 extern ggml::BufferType buffer_type;
@@ -47,7 +47,7 @@ int64_t row_count(const ggml::Tensor& weights) {
     return weights.ne[1] * weights.ne[2] * weights.ne[3];
 }
 
-// Only a lone matrix can end in padding. In a stack of them, ggml's strides must stay true.
+// Only a single matrix can be padded to whole panels. In a stack, ggml's strides must stay valid.
 bool can_repack(const ggml::Tensor& weights) {
     return layout_of(weights.type) &&
            (weights.ne[1] % PANEL_ROWS == 0 || row_count(weights) == weights.ne[1]);
@@ -83,7 +83,7 @@ void in_parallel(Range indices, Work work) {
     for (std::thread& helper : helpers) helper.join();
 }
 
-// Touches the stretches that begin within a tensor.
+// Faults in the pages of each stretch of STRETCH_BYTES that begins within this tensor.
 void touch_ahead(const ggml::Buffer& buffer, const ggml::Tensor& weights) {
     auto* base = static_cast<volatile uint8_t*>(buffer.context);
     const int64_t offset = weights.data - base;
@@ -191,7 +191,7 @@ struct Choice {
     bool is_supported;
 };
 
-// The quickest comes first.
+// The instruction sets that the kernels are built for, the quickest first.
 std::vector<Choice> choices() {
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool has_avx512 =
@@ -230,8 +230,8 @@ EXPORTED void paceline_prepare_loading(int threads, bool is_mapped, bool is_lock
 
 EXPORTED ggml::BufferType* paceline_buffer_type() { return &buffer_type; }
 
-// Must come before the first model is loaded, when llama.cpp copies the list of buffer types.
-// Returns null, or the name of what `llama`, a handle from dlopen, lacks.
+// Adds the buffer type to llama.cpp's list, which it copies when the first model is loaded.
+// `llama` is libllama's handle from dlopen. Returns null, or the name of a symbol that it lacks.
 EXPORTED const char* paceline_register(void* llama) {
     const char* missing = nullptr;
     const auto find = [&](auto& function, const char* name) {

@@ -51,7 +51,7 @@ struct Tensor {
     }
 };
 
-// One thread's part in an operation. All threads share the scratch memory.
+// ggml's `ggml_compute_params`: one thread's part in an operation. The scratch memory is shared.
 struct Thread {
     int index, count;
     size_t scratch_bytes;

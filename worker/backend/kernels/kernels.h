@@ -1,4 +1,4 @@
-// What the code that divides the work shares with the inner loops of each instruction set.
+// The interface between the code that divides work among threads and the inner loops in tiles/.
 #pragma once
 
 #include "ggml_abi.h"
@@ -14,7 +14,7 @@ struct Range {
     int64_t begin, end;
 
     int64_t size() const { return end - begin; }
-    // One of `parts` runs of nearly equal length.
+    // Splits the range into `parts` of nearly equal length, and returns the one at `index`.
     Range part(int64_t index, int64_t parts) const {
         return {begin + size() * index / parts, begin + size() * (index + 1) / parts};
     }
@@ -39,7 +39,7 @@ struct TokenGroup {
 
 struct PanelTask {
     const uint8_t* weights;
-    const uint8_t* next;  // the panel that this thread takes afterwards
+    const uint8_t* next;  // the panel that this thread takes next, to prefetch
     int64_t blocks;       // in a row
     int64_t first_row;
     int rows;  // fewer than PANEL_ROWS where a matrix ends in padding
@@ -56,12 +56,12 @@ struct ProductKernel {
 
 // Attention
 
-// Cells are taken so many at a time.
+// KV cells are processed in blocks of this size.
 constexpr int BLOCK_CELLS = 64;
 // A head's size is a multiple of this.
 constexpr int HEAD_UNIT = 16;
 
-// The softmax of one query over the cells so far. Its weighted sum of values lies elsewhere.
+// One query's online softmax over the cells so far. Its sum of values is in AttentionTask::sums.
 struct Softmax {
     float max, sum;
 };
@@ -79,7 +79,7 @@ struct AttentionTask {
     Cache keys, values;
     int heads, tokens, group;
     const uint16_t* const* masks;  // F16, for each token
-    const int32_t* columns;        // of the masks, rising
+    const int32_t* columns;        // of the masks, ascending
     const int32_t* cells;          // in the cache, for each of those columns
     int cell_count;
     float softcap;   // 0 for none

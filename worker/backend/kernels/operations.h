@@ -5,7 +5,7 @@
 
 namespace paceline {
 
-// The first address at a cache line's start. Scratch memory is counted with room for that.
+// Rounds an address up to a cache line. The sizes of scratch memory include room for that.
 template <class T>
 T* aligned(T* address) {
     return address + -reinterpret_cast<uintptr_t>(address) % CACHE_LINE / sizeof(T);

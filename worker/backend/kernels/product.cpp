@@ -1,6 +1,6 @@
 // Divides a matrix product among the threads.
 //
-// Tokens are sorted by the matrix that they meet: there is one matrix as a rule, and one for each
+// Tokens are sorted by the matrix that multiplies them: there is usually one, and one for each
 // expert in MUL_MAT_ID. A batch is some of one matrix's tokens, and a thread's unit of work is one
 // batch with one panel. Every thread lists the same batches for itself, which needs no barrier.
 #include <algorithm>
@@ -13,10 +13,10 @@
 namespace paceline {
 namespace {
 
-// The activations of so many tokens stay in the cache while the weights pass by.
+// The activations of this many tokens stay in the CPU's cache while the weights stream through.
 constexpr int BATCH_TOKENS = 128;
-// Up to so many activations and weights for each thread, an operation takes a few microseconds, and
-// a barrier would show. Each thread then quantizes all activations itself, and has a fixed share.
+// Up to this many activations, and weights for each thread, a product takes a few microseconds: too
+// few for a barrier. Each thread then quantizes all activations itself, and has a fixed share.
 constexpr int64_t FEW_ACTIVATIONS = 8192, FEW_WEIGHTS = 1 << 20;
 // Otherwise this share of the work is fixed, and the rest goes to the threads that finish first.
 constexpr double FIXED_SHARE = 0.75;

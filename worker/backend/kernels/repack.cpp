@@ -23,7 +23,7 @@ uint32_t spread_fifth_bits(uint32_t bits) {
     return spread;
 }
 
-// Takes four words from each of four rows. A block has four at least, so the last four may overlap.
+// Transposes four rows' words in 4x4 squares. A block has four or more, so the last may overlap.
 void transpose_words(const uint8_t* from, size_t row_bytes, int count, uint32_t flipped,
                      uint32_t* to) {
     const __m128 flip = _mm_castsi128_ps(_mm_set1_epi32(flipped));

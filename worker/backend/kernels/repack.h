@@ -1,3 +1,4 @@
+// The block layouts of the quantized types, and their repacking into panels: see repack.cpp.
 #pragma once
 
 #include "kernels.h"
@@ -31,7 +32,7 @@ constexpr const BlockLayout* layout_of(ggml::Type type) {
     return nullptr;
 }
 
-// Writes one panel from so many of a file's rows, and fills it up with rows of scale zero.
+// Writes one panel from `rows` rows in the file's layout, and pads it with rows of scale zero.
 void repack_panel(const BlockLayout&, const uint8_t* from, int rows, int64_t blocks, uint8_t* to);
 
 }  // namespace paceline

@@ -13,8 +13,8 @@ _GPU_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
 
 
 def _bind(name: str, result: Any, *parameters: Any) -> Any:
-    """llama-cpp-python binds none of ggml's device functions. Its wheel has several copies of each
-    library, so they are found through libllama, in the copy that it uses."""
+    """Binds a ggml function that llama-cpp-python does not. Its wheel has several copies of each
+    library, so the function is looked up through libllama, in the copy that libllama uses."""
     return ctypes.CFUNCTYPE(result, *parameters)((name, llama_cpp.llama_cpp._lib))
 
 
@@ -38,7 +38,7 @@ def gpus() -> dict[str, int]:
 
 
 def free_bytes() -> dict[str, int]:
-    """Of each GPU that reports its memory."""
+    """The free memory of each GPU that reports it."""
     sizes = {}
     for name, handle in gpus().items():
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
@@ -49,7 +49,7 @@ def free_bytes() -> dict[str, int]:
 
 
 def buffer_type(device: str) -> int:
-    """That of a GPU, or of the CPU."""
+    """The handle of ggml's default buffer type for a GPU, or for the CPU."""
     if device.upper() == HOST:
         return int(_host_buffer_type())
     return int(_buffer_type(*select([device]).values()))
@@ -62,7 +62,7 @@ def describe_gpus() -> list[str]:
 
 
 def place_of(buffer_type: int) -> tuple[str, bool]:
-    """The device whose memory a kind of buffer takes, and whether weights in it stay in their
+    """The device whose memory a buffer type takes, and whether weights in it stay in their
     file's mapping. Those that a CPU kernel repacks do not."""
     if _is_host(buffer_type):
         return HOST, True

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from worker.backend.llama import devices, kernels, loading
 from worker.config import ModelConfig
 
-# Bytes of weights that a file's mapping holds, of those copied as they are, of those that
-# Paceline's kernels have repacked, of KV, and for computing.
+# Bytes by use: weights that are memory-mapped, copied as they are, or repacked by Paceline's
+# kernels; the KV cache; and compute buffers.
 Bytes = NDArray[np.int64]
 MAPPED, COPIED, REPACKED, KV, COMPUTE = range(5)
 
 CELL_STEP = 256  # llama.cpp rounds a pool up to this
-# Even a dry context lists its cells. Past this many, its sizes are extended along a line.
-_MOST_DRY_CELLS = 2**18
+# Even a dry run allocates metadata for each cell, so sizes for more cells are extrapolated.
+_MAX_DRY_CELLS = 2**18
 
 
 class _Map(ctypes.Structure):
@@ -35,21 +35,21 @@ _breakdown = ctypes.CFUNCTYPE(_Map, ctypes.c_void_p)(
 
 
 class Footprints:
-    """Keeps each dry model, since reading a vocabulary takes longer than sizing a context."""
+    """Sizes models by dry runs. It keeps each model open, as loading a vocabulary is slow."""
 
     def __init__(self) -> None:
         self._models: dict[object, llama_cpp.llama_model_p] = {}
         self._measured: dict[ModelConfig, dict[str, Bytes]] = {}
 
     def of(self, config: ModelConfig) -> dict[str, Bytes]:
-        """By device. `config.cells` must be given."""
-        if config.cells <= _MOST_DRY_CELLS:
+        """Returns what the model would allocate, by device. `config.cells` must not be 0."""
+        if config.cells <= _MAX_DRY_CELLS:
             sizes = self._measure(config)
         else:
-            sizes = self._along_a_line(config, _MOST_DRY_CELLS // 2)
-        if not loading.has_running_state(self._model(config)):
-            # What a cache of no cells would take is tables for computing, and no KV.
-            for device, parts in self._along_a_line(replace(config, cells=0), CELL_STEP).items():
+            sizes = self._extrapolate(config, _MAX_DRY_CELLS // 2)
+        if not loading.has_recurrent_state(self._model(config)):
+            # What llama.cpp reports as KV for zero cells is tables, which count as compute.
+            for device, parts in self._extrapolate(replace(config, cells=0), CELL_STEP).items():
                 sizes[device][[KV, COMPUTE]] += -parts[KV], parts[KV]
         return sizes
 
@@ -57,7 +57,7 @@ class Footprints:
         return int(llama_cpp.llama_model_n_ctx_train(self._model(config)))
 
     def layers(self, config: ModelConfig) -> int:
-        """As -ngl counts them, with the output layer."""
+        """The number of layers as -ngl counts them, which includes the output layer."""
         return int(llama_cpp.llama_model_n_layer(self._model(config))) + 1
 
     def close(self) -> None:
@@ -65,18 +65,12 @@ class Footprints:
             llama_cpp.llama_model_free(self._models.popitem()[1])
 
     def _model(self, config: ModelConfig) -> llama_cpp.llama_model_p:
-        placement = (
-            config.path,
-            config.gpu_layers,
-            config.devices,
-            config.tensor_split,
-            config.placement,
-        )
-        if placement not in self._models:
-            self._models[placement] = loading.load_weights(config, is_dry=True)
-        return self._models[placement]
+        key = config.path, config.gpu_layers, config.devices, config.tensor_split, config.placement
+        if key not in self._models:
+            self._models[key] = loading.load_weights(config, is_dry=True)
+        return self._models[key]
 
-    def _along_a_line(self, config: ModelConfig, unit: int) -> dict[str, Bytes]:
+    def _extrapolate(self, config: ModelConfig, unit: int) -> dict[str, Bytes]:
         low, high = (self._measure(replace(config, cells=n * unit)) for n in (1, 2))
         steps = config.cells / unit - 1
         return {d: (low[d] + steps * (high[d] - low[d])).astype(np.int64) for d in high}
@@ -106,14 +100,14 @@ def sizes_of(context: llama_cpp.llama_context_p, config: ModelConfig) -> dict[st
         if is_plain:
             kind = MAPPED if kernels.is_mapped(config.placement) else COPIED
         else:
-            kind = REPACKED if kernels.own(buffer_type) else COPIED
+            kind = REPACKED if kernels.owns(buffer_type) else COPIED
         sizes[device][[kind, KV, COMPUTE]] += weights, kv, compute
     return sizes
 
 
 def _entries(breakdown: _Map) -> Iterator[list[int]]:
-    """Walks the map's tree. In both standard libraries, a node has four words and then its entry.
-    Where libstdc++ has the root's address, libc++ has the number of entries."""
+    """Yields a `std::map`'s entries. In libstdc++ and libc++, a node has four words and then its
+    entry. The map's third word tells them apart: the root's address, or the number of entries."""
     words = breakdown.words
     is_libstdcxx = words[2] > 4096
     nodes, children = ([words[2]], slice(2, 4)) if is_libstdcxx else ([words[1]], slice(2))

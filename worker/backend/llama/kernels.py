@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import count, takewhile
 
 import llama_cpp
@@ -17,10 +17,10 @@ _LLAMA_CPP_VERSION = "0.3.38"
 
 
 class Kernels:
-    """The library, registered with llama.cpp. What is set here holds for the whole process."""
+    """The library, registered with llama.cpp. Its settings apply to the whole process."""
 
     def __init__(self, library: ctypes.CDLL, instruction_sets: list[str]) -> None:
-        self._library = library
+        self.library = library
         self.instruction_sets = instruction_sets  # that this CPU has, the quickest first
         self.instruction_set: str | None = None
         self.use(instruction_sets[0])
@@ -28,20 +28,9 @@ class Kernels:
         self.buffer_type: int = library.paceline_buffer_type()
 
     def use(self, instruction_set: str | None) -> None:
-        """None leaves attention, and the weights of models loaded from now on, to llama.cpp."""
+        """Selects an instruction set. None leaves attention and later models to llama.cpp."""
         self.instruction_set = instruction_set
-        self._library.paceline_use(instruction_set and instruction_set.encode())
-
-    @contextmanager
-    def loading(self, placement: Placement, threads: int) -> Iterator[None]:
-        """Tells the kernels how the model is read that is loaded meanwhile."""
-        name = self.instruction_set if placement.repacks else None
-        self._library.paceline_use(name and name.encode())
-        self._library.paceline_prepare_loading(threads, is_mapped(placement), placement.is_locked)
-        try:
-            yield
-        finally:
-            self._library.paceline_prepare_loading(1, False, False)
+        self.library.paceline_use(instruction_set and instruction_set.encode())
 
 
 @functools.cache
@@ -75,7 +64,7 @@ def in_use(placement: Placement) -> bool:
     return placement.repacks and isinstance(load(), Kernels)
 
 
-def own(buffer_type: int) -> bool:
+def owns(buffer_type: int) -> bool:
     kernels = load()
     return isinstance(kernels, Kernels) and buffer_type == kernels.buffer_type
 
@@ -86,10 +75,19 @@ def is_mapped(placement: Placement) -> bool:
     return placement.is_mapped and not (placement.is_locked and in_use(placement))
 
 
-def loading(placement: Placement, threads: int) -> AbstractContextManager[None]:
-    """Every model is loaded within this."""
-    kernels = load()
-    return nullcontext() if isinstance(kernels, str) else kernels.loading(placement, threads)
+@contextmanager
+def loading(placement: Placement, threads: int) -> Iterator[None]:
+    """Tells the kernels how to repack and read the model that is loaded inside the block."""
+    if isinstance(kernels := load(), str):
+        yield
+        return
+    name = kernels.instruction_set if placement.repacks else None
+    kernels.library.paceline_use(name and name.encode())
+    kernels.library.paceline_prepare_loading(threads, is_mapped(placement), placement.is_locked)
+    try:
+        yield
+    finally:
+        kernels.library.paceline_prepare_loading(1, False, False)
 
 
 def describe(placement: Placement, repacked_bytes: int) -> str:
@@ -108,7 +106,7 @@ def describe(placement: Placement, repacked_bytes: int) -> str:
 
 
 def build_id() -> tuple[str | None, int] | None:
-    """Changes whenever the kernels' speed may have."""
+    """Returns a value that changes whenever the kernels' speed may have changed."""
     kernels = load()
     if isinstance(kernels, str):
         return None

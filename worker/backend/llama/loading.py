@@ -10,13 +10,13 @@ from gguf import GGMLQuantizationType
 from common.errors import SetupError
 from common.model_file.vocabulary import take_llama_error
 from worker.backend.llama import devices, kernels
-from worker.backend.llama.memory import MOST_SEQUENCES
+from worker.backend.llama.memory import MAX_SEQUENCES
 from worker.backend.llama.placement import place
 from worker.config import ModelConfig
 
-# Running and cached texts each have a sequence id. One costs a row of logits, and in a recurrent or
+# Each running or cached sequence takes an id. An id costs a row of logits, and in a recurrent or
 # hybrid model a whole state.
-_USUAL_SEQUENCES, _SPARE_STATES = 64, 2
+_DEFAULT_SEQUENCES, _SPARE_STATES = 64, 2
 _FLASH_ATTENTION = {
     "auto": llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
     "on": llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -32,12 +32,12 @@ class Shape(NamedTuple):
 
     @property
     def logit_rows(self) -> int:
-        """llama.cpp keeps a row for each sequence at least."""
+        """The size of the logits buffer. llama.cpp keeps at least a row for each sequence."""
         return max(self.max_outputs, self.sequences)
 
 
 def load_weights(config: ModelConfig, *, is_dry: bool = False) -> llama_cpp.llama_model_p:
-    """A dry model reads and allocates no tensor, and neither do its contexts."""
+    """Loads a model. With `is_dry`, neither it nor its contexts read or allocate any tensor."""
     gpus = devices.select(config.devices)
     params = llama_cpp.llama_model_default_params()
     params.n_gpu_layers = config.gpu_layers
@@ -63,7 +63,7 @@ def load_weights(config: ModelConfig, *, is_dry: bool = False) -> llama_cpp.llam
     return model
 
 
-def has_running_state(model: llama_cpp.llama_model_p) -> bool:
+def has_recurrent_state(model: llama_cpp.llama_model_p) -> bool:
     return bool(llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model))
 
 
@@ -78,20 +78,18 @@ def open_context(
     shape = Shape(cells, max_batch_size, min(config.max_outputs, max_batch_size), sequences)
     if config.sequences > max_batch_size:
         raise SetupError(
-            f"-np {config.sequences} needs a row and a cell for each slot, but the smallest "
-            f"of -c, -b and -ub is {max_batch_size}"
+            f"-np {config.sequences} needs a token in the batch and a cell for each slot, but the "
+            f"smallest of -c, -b and -ub is {max_batch_size}"
         )
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = cells
     params.n_batch = params.n_ubatch = max_batch_size
     params.n_seq_max = sequences
-    if has_running_state(model):
+    if has_recurrent_state(model):
         params.n_rs_seq = min(config.undo_states, max_batch_size - 1)
     params.n_outputs_max = shape.logit_rows
-    params.n_threads, params.n_threads_batch = (
-        config.threads,
-        config.batch_threads or config.threads,
-    )
+    params.n_threads = config.threads
+    params.n_threads_batch = config.batch_threads or config.threads
     params.offload_kqv = config.offloads_kv
     for name, value in config.rope:
         setattr(params, name, value)
@@ -100,7 +98,7 @@ def open_context(
     params.type_v = GGMLQuantizationType[config.value_type.upper()]
     # Without this, a batch of unequal spans takes several passes over the weights.
     params.kv_unified = True
-    # The accounts know of one pool. A smaller one for windowed layers could fill up unseen.
+    # KvPool tracks one pool. A smaller one for sliding-window layers could fill up unnoticed.
     params.swa_full = True
     context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
     if context is None:
@@ -115,7 +113,7 @@ def open_context(
 def apply_adapters(
     model: llama_cpp.llama_model_p, context: llama_cpp.llama_context_p, config: ModelConfig
 ) -> None:
-    """They are freed with the model."""
+    """Loads and applies the LoRA adapters. llama.cpp frees them with the model."""
     adapters = []
     for path, _ in config.adapters:
         adapters.append(llama_cpp.llama_adapter_lora_init(model, os.fsencode(path)))
@@ -130,9 +128,10 @@ def _wanted_sequences(model: llama_cpp.llama_model_p, config: ModelConfig) -> in
     slots = config.sequences
     if not config.keeps_texts:
         return slots
-    if has_running_state(model):
-        return min(slots + slots + _SPARE_STATES, MOST_SEQUENCES)
+    if has_recurrent_state(model):
+        return min(slots + slots + _SPARE_STATES, MAX_SEQUENCES)
     # Without flash attention, a pass pays in full for every cell of the pool that is in use.
-    usual = 0 if config.flash_attention == "off" else _USUAL_SEQUENCES
-    most = MOST_SEQUENCES // 2 if llama_cpp.llama_model_n_swa(model) else MOST_SEQUENCES
-    return min(max(2 * slots, usual), most)  # the other half are for shadows
+    usual = 0 if config.flash_attention == "off" else _DEFAULT_SEQUENCES
+    # With a sliding window, half of the ids are shadow ids: see LlamaMemory.
+    most = MAX_SEQUENCES // 2 if llama_cpp.llama_model_n_swa(model) else MAX_SEQUENCES
+    return min(max(2 * slots, usual), most)

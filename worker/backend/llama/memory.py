@@ -1,4 +1,4 @@
-"""A llama.cpp context's memory, behind the `Memory` protocol."""
+"""A llama.cpp context's KV cache, behind the `Memory` protocol."""
 
 import ctypes
 from collections.abc import Iterable
@@ -9,16 +9,16 @@ import numpy as np
 from common.model_file.vocabulary import take_llama_error
 from worker.backend.protocol import Limits, Span, State
 
-# A pass takes ids below `n_seq_max`, but the cells of a unified cache take any below this.
-MOST_SEQUENCES = 256
+# A batch may use only ids below `n_seq_max`, but a unified cache's cells take any below this.
+MAX_SEQUENCES = 256
 
 _Bytes = ctypes.POINTER(ctypes.c_uint8)
 
 
 class LlamaMemory:
     """llama.cpp overwrites a cell that has left a sliding window, unless two sequences hold it. So
-    with `has_shadows`, each sequence has a second id that holds its cells too, and can go back to
-    any length."""
+    with `has_shadows`, each sequence has a second, *shadow* id that holds its cells too, which lets
+    it roll back to any length."""
 
     def __init__(
         self, context: llama_cpp.llama_context_p, limits: Limits, *, has_shadows: bool
@@ -28,44 +28,44 @@ class LlamaMemory:
         self.limits = limits
         self._context, self._memory = context, memory
         self._has_shadows = has_shadows
-        # Running states whose last tokens were taken back. llama.cpp notes that by id until the
-        # next pass, so another id that shared the state would get those tokens too.
-        self._undone: set[int] = set()
+        # Recurrent states that were rolled back. Until the next pass, llama.cpp only notes that by
+        # id, so another id that shared the state would still have the dropped tokens.
+        self._rolled_back: set[int] = set()
 
-    def note_pass(self, spans: Iterable[Span]) -> None:
-        if self._undone:
-            self._undone.difference_update(span.sequence for span in spans)
+    def after_pass(self, spans: Iterable[Span]) -> None:
+        if self._rolled_back:
+            self._rolled_back.difference_update(span.sequence for span in spans)
         if self._has_shadows:
-            # No cell after the last multiple of the window is outside it.
+            # Cells since the last multiple of the window are still inside it, and need no shadow.
             window = self.limits.window
             for sequence, position, tokens, _ in spans:
                 if (position + len(tokens)) // window > position // window:
-                    self._shadow(sequence)
+                    self._update_shadow(sequence)
 
     def truncate(self, sequence: int, length: int) -> None:
         self._remove(sequence, length, -1)
         if self.limits.undo is not None:
-            (self._undone.add if length else self._undone.discard)(sequence)
+            (self._rolled_back.add if length else self._rolled_back.discard)(sequence)
 
     def drop_before(self, sequence: int, position: int) -> None:
         self._remove(sequence, 0, position)
 
     def share(self, source: int, target: int, start: int, end: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
-        if source in self._undone:
-            running_state = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-            self.restore(target, self.save(source, running_state), running_state)
-        self._shadow(target)
+        if source in self._rolled_back:
+            recurrent_only = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+            self.restore(target, self.save(source, recurrent_only), recurrent_only)
+        self._update_shadow(target)
 
     def shift(self, sequence: int, distance: int) -> None:
         llama_cpp.llama_memory_seq_add(self._memory, sequence, -1, -1, distance)
-        self._shadow(sequence)
+        self._update_shadow(sequence)
 
     def oldest(self, sequence: int) -> int:
         return int(llama_cpp.llama_memory_seq_pos_min(self._memory, sequence))
 
     def length(self, sequence: int) -> int:
-        """A sequence's length by llama.cpp's own account."""
+        """A sequence's length as llama.cpp reports it."""
         return int(llama_cpp.llama_memory_seq_pos_max(self._memory, sequence)) + 1
 
     def state_size(self, sequence: int, flags: int = 0) -> int:
@@ -73,22 +73,18 @@ class LlamaMemory:
 
     def save(self, sequence: int, flags: int = 0) -> State:
         state = np.empty(self.state_size(sequence, flags), np.uint8)
-        data = state.ctypes.data_as(_Bytes)
-        if not llama_cpp.llama_state_seq_get_data_ext(
-            self._context, data, len(state), sequence, flags
-        ):
+        data, size = state.ctypes.data_as(_Bytes), len(state)
+        if not llama_cpp.llama_state_seq_get_data_ext(self._context, data, size, sequence, flags):
             raise RuntimeError(f"llama.cpp cannot save sequence {sequence}: {take_llama_error()}")
         return state
 
     def restore(self, sequence: int, state: State, flags: int = 0) -> None:
-        data = state.ctypes.data_as(_Bytes)
-        if not llama_cpp.llama_state_seq_set_data_ext(
-            self._context, data, len(state), sequence, flags
-        ):
+        data, size = state.ctypes.data_as(_Bytes), len(state)
+        if not llama_cpp.llama_state_seq_set_data_ext(self._context, data, size, sequence, flags):
             raise RuntimeError(f"llama.cpp cannot restore a sequence: {take_llama_error()}")
-        self._shadow(sequence)
+        self._update_shadow(sequence)
 
-    def _shadow(self, sequence: int) -> None:
+    def _update_shadow(self, sequence: int) -> None:
         if self._has_shadows:
             shadow = sequence + self.limits.sequences
             # A sequence must not be given a cell that it holds already.
@@ -99,6 +95,5 @@ class LlamaMemory:
         if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, end):
             raise RuntimeError(f"llama.cpp cannot drop {start} to {end} of sequence {sequence}")
         if self._has_shadows:
-            llama_cpp.llama_memory_seq_rm(
-                self._memory, sequence + self.limits.sequences, start, end
-            )
+            shadow = sequence + self.limits.sequences
+            llama_cpp.llama_memory_seq_rm(self._memory, shadow, start, end)

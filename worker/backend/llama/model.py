@@ -9,21 +9,18 @@ import numpy as np
 
 from common.model_file.vocabulary import take_llama_error
 from worker.backend.llama import devices, footprint, kernels, loading
-from worker.backend.llama.memory import MOST_SEQUENCES, LlamaMemory
+from worker.backend.llama.memory import MAX_SEQUENCES, LlamaMemory
 from worker.backend.protocol import Limits, Logits, Span
 from worker.config import ModelConfig
 
-_ROUNDED_SHARE = 0.001  # of a quantized cache's bytes may change when it is written again
+_REQUANTIZED_SHARE = 0.001  # of a quantized cache's bytes may change when it is rewritten
 
 
 def setup_of(config: ModelConfig) -> str:
-    """All that the speed of a pass depends on."""
+    """Describes all that the speed of a pass depends on, as the key of stored measurements."""
     file = config.path.stat()
-    builds = (
-        kernels.build_id(),
-        llama_cpp.llama_print_system_info(),
-        Path(llama_cpp.__file__).stat().st_mtime_ns,
-    )
+    installed_at = Path(llama_cpp.__file__).stat().st_mtime_ns
+    builds = kernels.build_id(), llama_cpp.llama_print_system_info(), installed_at
     return ascii((config, file.st_size, file.st_mtime_ns, devices.hardware(), builds))
 
 
@@ -51,15 +48,15 @@ class LlamaModel:
 
     def _open_memory(self, ids: int) -> LlamaMemory:
         context, window = self._context, llama_cpp.llama_model_n_swa(self._model)
-        if loading.has_running_state(self._model) or not self._can_be_cut():
+        if loading.has_recurrent_state(self._model) or not self._can_truncate():
             undo = llama_cpp.llama_n_rs_seq(context)
             return LlamaMemory(context, Limits(ids, undo, can_shift=False), has_shadows=False)
         limits = Limits(ids, None, window, can_shift=False)
-        return LlamaMemory(context, limits, has_shadows=window > 0 and 2 * ids <= MOST_SEQUENCES)
+        return LlamaMemory(context, limits, has_shadows=window > 0 and 2 * ids <= MAX_SEQUENCES)
 
     def _can_shift(self) -> bool:
-        """llama.cpp shifts by rotating every key in the pool, most by nothing. Where a rotation
-        also scales, as with YaRN, that spoils all other sequences."""
+        """Tests whether shifting one sequence leaves another intact. llama.cpp applies RoPE to
+        every key, most by zero. Where RoPE also scales, as with YaRN, that corrupts them all."""
         memory, handle = self.memory, llama_cpp.llama_get_memory(self._context)
         assert handle is not None
         if memory.limits.undo is not None or not llama_cpp.llama_memory_can_shift(handle):
@@ -73,23 +70,24 @@ class LlamaModel:
         changed = float(np.mean(before != memory.save(0)))
         for sequence in (0, 1):
             memory.truncate(sequence, 0)
-        return changed < _ROUNDED_SHARE
+        return changed < _REQUANTIZED_SHARE
 
-    def _can_be_cut(self) -> bool:
-        """Some caches that llama.cpp does not call recurrent keep a running state too."""
+    def _can_truncate(self) -> bool:
+        """Tests whether a sequence can be rolled back. Some models that llama.cpp does not call
+        recurrent have a recurrent state all the same."""
         memory = llama_cpp.llama_get_memory(self._context)
         assert memory is not None
         if self.cells < 3:
             return True
-        for position in range(3):  # a snapshot reaches back one pass at most
+        for position in range(3):  # a recurrent state rolls back within one pass at most
             self._run([Span(0, position, [0], 1)])
-        can_be_cut = llama_cpp.llama_memory_seq_rm(memory, 0, 1, -1)
+        can_truncate = llama_cpp.llama_memory_seq_rm(memory, 0, 1, -1)
         llama_cpp.llama_memory_seq_rm(memory, 0, -1, -1)
-        return bool(can_be_cut)
+        return bool(can_truncate)
 
     def decode(self, spans: Sequence[Span]) -> Logits:
         self._run(spans)
-        self.memory.note_pass(spans)
+        self.memory.after_pass(spans)
         shape = (sum(span.outputs for span in spans), self.vocabulary_size)
         if not shape[0]:
             return np.empty(shape, np.float32)
@@ -111,15 +109,15 @@ class LlamaModel:
 class _Batch:
     """A `llama_batch` over NumPy arrays, so that a span is written by slices."""
 
-    def __init__(self, rows: int) -> None:
-        self._tokens = np.zeros(rows, np.int32)
-        self._positions = np.zeros(rows, np.int32)
-        self._sequences = np.zeros(rows, np.int32)
-        self._wants_logits = np.zeros(rows, np.int8)
-        self._ones = np.ones(rows, np.int32)
-        self._steps = np.arange(rows, dtype=np.int32)
-        # llama.cpp takes a list of sequence ids for each row. Each list here has one entry.
-        self._lists = self._sequences.ctypes.data + 4 * np.arange(rows, dtype=np.uintp)
+    def __init__(self, size: int) -> None:
+        self._tokens = np.zeros(size, np.int32)
+        self._positions = np.zeros(size, np.int32)
+        self._sequences = np.zeros(size, np.int32)
+        self._wants_logits = np.zeros(size, np.int8)
+        self._ones = np.ones(size, np.int32)
+        self._steps = np.arange(size, dtype=np.int32)
+        # llama.cpp takes a list of sequence ids for each token. Each list here has one entry.
+        self._lists = self._sequences.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
         int32_pointer = ctypes.POINTER(ctypes.c_int32)
         self._struct = llama_cpp.llama_batch(
             token=self._tokens.ctypes.data_as(int32_pointer),

@@ -28,7 +28,7 @@ class _Override(ctypes.Structure):
 
 
 def place(params: llama_cpp.llama_model_params, placement: Placement, gpu_count: int) -> Any:
-    """Returns what must be kept alive while the model loads."""
+    """Writes a placement into `params`. Returns objects that must stay alive during the load."""
     if gpu_count and placement.main_gpu >= gpu_count:
         raise SetupError(f"-mg {placement.main_gpu} counts from 0, and there are {gpu_count} GPUs")
     params.split_mode, params.main_gpu = _SPLIT_MODES[placement.split_mode], placement.main_gpu
@@ -37,8 +37,8 @@ def place(params: llama_cpp.llama_model_params, placement: Placement, gpu_count:
     # A GPU's host buffer comes before the kernels' in llama.cpp's list, and would take the tensors
     # that -cmoe or -ot send to the CPU. Without it they decode faster, but the GPU no longer
     # borrows them for a prefill.
-    is_sent = any(name.upper() == devices.HOST for _, name in placement.overrides)
-    params.no_host = is_sent and kernels.in_use(placement)
+    has_cpu_override = any(name.upper() == devices.HOST for _, name in placement.overrides)
+    params.no_host = has_cpu_override and kernels.in_use(placement)
     overrides = [
         _Override(pattern.encode(), devices.buffer_type(name))
         for pattern, name in placement.overrides

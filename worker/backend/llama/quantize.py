@@ -18,9 +18,8 @@ QUANTS = (
 
 def quantize(source: Path, destination: Path, quant: str) -> None:
     params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = getattr(
-        llama_cpp, f"LLAMA_FTYPE_{'ALL' if quant == 'F32' else 'MOSTLY'}_{quant}"
-    )
+    extent = "ALL" if quant == "F32" else "MOSTLY"
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{extent}_{quant}")
     paths = os.fsencode(source), os.fsencode(destination)
     if llama_cpp.llama_model_quantize(*paths, ctypes.pointer(params)) != 0:
         raise SetupError(f"cannot quantize to {quant}: {take_llama_error()}")

@@ -5,7 +5,7 @@ import numpy as np
 
 
 def rounded(activations, block):
-    """To 255 levels between each block's largest magnitude and its negative."""
+    """Rounds activations to 255 levels between each block's largest magnitude and its negative."""
     blocks = activations.reshape(*activations.shape[:-1], -1, block)
     largest = np.abs(blocks).max(axis=-1, keepdims=True)
     inverse = np.divide(np.float32(127), largest, out=np.zeros_like(largest), where=largest > 1e-30)
@@ -14,11 +14,11 @@ def rounded(activations, block):
 
 
 def product(data, kind, activations):
-    """The result, and a bound on what rounding in single precision can do to each number."""
+    """Returns the product, and for each number a bound on its error in single precision."""
     block = gguf.GGML_QUANT_SIZES[kind][0]
     weights = gguf.dequantize(data, kind).astype(np.float64)
     tokens = rounded(activations, block)
-    # An offset cancels a part of a block's sum, so its largest weight stands for all.
+    # An offset cancels part of a block's sum, so the bound takes every weight as its largest.
     largest = np.abs(weights).reshape(*weights.shape[:-1], -1, block).max(axis=-1)
     sizes = np.abs(tokens).reshape(*tokens.shape[:-1], -1, block).sum(axis=-1)
     return tokens @ weights.mT, 1e-6 * sizes @ largest.mT

@@ -1,4 +1,4 @@
-"""Each test runs on every instruction set that this CPU has."""
+"""The attention kernel against the reference, on every instruction set that this CPU has."""
 
 import gguf
 import numpy as np
@@ -26,7 +26,7 @@ def causal(tokens, cells, window=10**9):
 
 
 def slots(rng, lengths, cells, prefix):
-    """Slots with one prefix, their other cells scattered among each other's and unused ones."""
+    """Returns a mask for slots that share a prefix, with their other cells scattered at random."""
     owners = rng.integers(-1, len(lengths), cells)
     rows = []
     for slot, length in enumerate(lengths):
@@ -76,20 +76,22 @@ def test_causal_attention_of_any_shape_on_any_threads_equals_the_reference(graph
         case.check(kernels, causal(tokens, cells), threads=int(rng.integers(1, 9)))
 
 
-def test_more_query_heads_than_a_window_holds(graph, kernels):
+def test_more_query_heads_than_a_window_holds_equal_the_reference(graph, kernels):
     Case(graph, (F16, F16), 3, 300, heads=(128, 1)).check(kernels, causal(3, 300), threads=4)
 
 
 @each_cache
 @pytest.mark.parametrize("window", [1, 5, 100])
-def test_a_sliding_window(graph, kernels, types, window):
+def test_a_sliding_window_equals_the_reference(graph, kernels, types, window):
     Case(graph, types, 40, 700).check(kernels, causal(40, 700, window), threads=3)
 
 
 @each_cache
 @pytest.mark.parametrize("prefix", [0, 200, 980])
 @pytest.mark.parametrize("threads", [1, 2, 7])
-def test_slots_of_unequal_drafts_that_share_a_prefix(graph, kernels, types, prefix, threads):
+def test_unequal_drafts_on_a_shared_prefix_equal_the_reference(
+    graph, kernels, types, prefix, threads
+):
     mask = slots(np.random.default_rng(prefix), [1, 5, 2, 1, 17], 1024, prefix)
     Case(graph, types, len(mask), 1024).check(kernels, mask, threads)
 
@@ -107,7 +109,7 @@ def test_cells_that_no_token_sees_are_not_read(graph, kernels):
 @pytest.mark.parametrize("threads", [1, 5])
 @pytest.mark.parametrize("has_sinks", [False, True])
 @pytest.mark.parametrize("softcap", [0.0, 3.0])
-def test_any_mask_with_softcap_and_sinks(graph, kernels, threads, has_sinks, softcap):
+def test_softcap_and_sinks_work_with_any_mask(graph, kernels, threads, has_sinks, softcap):
     rng = np.random.default_rng(0)
     mask = mask_of(rng.random((9, 777)) < 0.95) + rng.normal(0, 3, (9, 777)).astype(np.float16)
     mask[4] = -np.inf  # a token that sees nothing gets zeros
@@ -123,7 +125,7 @@ def test_scores_in_the_thousands_do_not_overflow(graph, kernels, softcap):
 
 @each_cache
 @pytest.mark.parametrize("threads", [1, 2, 16])
-def test_slices_that_each_list_their_cells(graph, kernels, types, threads):
+def test_slices_that_list_their_cells_equal_the_reference(graph, kernels, types, threads):
     """llama.cpp takes this form for drafts of one length. A list ends in -1s."""
     rng = np.random.default_rng(0)
     case, lengths = Case(graph, types, 4, 900, slices=3), (500, 4, 70)

@@ -1,4 +1,4 @@
-"""Each test runs on every instruction set that this CPU has."""
+"""The matrix product kernels against the reference, on every instruction set that this CPU has."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ def normal(rng, *shape):
 
 
 def multiply(graph, kernels, data, kind, tokens, threads=2, experts=None):
-    """The result, on which all instruction sets must agree to the bit."""
+    """Returns the product, after checking that all instruction sets agree on it to the bit."""
     arguments = [graph.weights(data, kind), graph.tensor(tokens)]
     assert graph.is_repacked(arguments[0])
     arguments += [] if experts is None else [graph.tensor(experts)]
@@ -52,7 +52,7 @@ def test_products_of_any_shape_on_any_threads_equal_the_reference(graph, kernels
 
 
 def with_scales(data, kind, rng):
-    """Any bytes are valid weights, but for scales that are not finite."""
+    """Gives random bytes extreme but finite scales, which makes them valid weights."""
     blocks = data.reshape(-1, GGML_QUANT_SIZES[kind][1])
     if kind.name == "MXFP4":
         blocks[:, 0] = rng.choice([100, 127, 140], len(blocks))
@@ -103,7 +103,7 @@ def test_a_tokens_product_is_the_same_to_the_bit_in_any_pass(graph, kernels, kin
 
 @each_type
 @pytest.mark.parametrize("is_shared", [True, False], ids=["up", "down"])
-def test_each_token_meets_the_experts_that_it_is_routed_to(graph, kernels, kind, is_shared):
+def test_each_token_is_multiplied_by_its_own_experts(graph, kernels, kind, is_shared):
     rng = np.random.default_rng(kind)
     data, used = random_weights(kind, (7, 64, 512)), 3
     for count, threads in ((1, 2), (2, 1), (5, 5), (400, 3)):

@@ -1,7 +1,7 @@
 // The inner loops of attention, in F32, with an online softmax over blocks of cells.
 //
 // A block's keys and values are read from memory once, and serve all tokens and all query heads of
-// their KV head. A few queries use them where they lie. For many it pays to convert them first.
+// their KV head. Up to FEW_QUERIES read them in place. For more, they are converted to F32 first.
 // tests/worker/backend/kernels/reference.py is the plain version.
 #pragma once
 
@@ -28,7 +28,7 @@ void visible(const uint16_t* mask, int64_t columns, uint32_t* bits) {
         *bits |= uint32_t(int16_t(mask[i]) != HALF_MINUS_INFINITY) << i;
 }
 
-// Walks the next block's cells in the order of their addresses, a few cache lines at a time. A
+// Prefetches the next block's cells in the order of their addresses, a few lines at a time. A
 // head's part of a cell is too short for the CPU's own prefetcher.
 class CellPrefetcher {
 public:
@@ -71,7 +71,7 @@ struct CacheBlock {
             cells[i] = cache.data + task.cells[first + std::min(i, count - 1)] * cache.cell_stride;
     }
 
-    // How many cache lines to prefetch in each of so many steps through one head's cell.
+    // The cache lines to prefetch in each step, if one head's part of a cell takes `steps` steps.
     int lines(int steps) const { return divide_up(cache.head_stride, CACHE_LINE * steps); }
 };
 

@@ -35,12 +35,12 @@ struct Block {
         return load<Words>(data + PANEL_ROWS * (SCALE_BYTES + 4 * index) + 4 * row);
     }
 
-    // So many bits of each of a word's bytes.
+    // Extracts `count` bits, from bit `shift` up, from each byte of a word.
     INLINE Words bits(int index, int shift, int count) const {
         return word(index) >> shift & ((1 << count) - 1) * EACH_BYTE;
     }
 
-    // In the types of 32 weights, four words hold the first half low and the second half high.
+    // Of a block of 32 weights, four words hold the first 16 in their low nibbles, the rest high.
     INLINE Words nibbles(int first_word, int i) const {
         return bits(first_word + i % 4, i / 4 * 4, 4);
     }
@@ -73,7 +73,7 @@ struct MXFP4 : Block<ggml::Type::MXFP4, 32, 24, 12> {
         return look_up(biased, nibbles(0, i));
     }
 
-    // Two to the power of the byte less 128. The two subnormal ones, below 1e-38, count as zero.
+    // The scale is 2^(byte - 128). The two subnormal ones, below 1e-38, count as zero.
     INLINE Floats scale(int) const {
         return Floats(max((load_bytes(data + row) & 0xff) - 1, Ints{}) << 23);
     }

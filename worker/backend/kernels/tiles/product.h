@@ -15,7 +15,7 @@
 namespace paceline {
 namespace {
 
-// A tile is so many vectors of rows by up to so many tokens, which fills the registers.
+// A tile is TILE_VECTORS vectors of rows by up to TILE_TOKENS tokens, which fills the registers.
 constexpr int TILE_VECTORS = 2;
 template <class Format>
 constexpr int TILE_TOKENS = LANES == 16 ? (Format::GROUPS == 1 ? 8 : 6)
@@ -160,7 +160,7 @@ struct Tile {
             }
     }
 
-    // The tile's rows of a panel, from `row` on, times a group of tokens.
+    // Multiplies the tile's rows of a panel, from `row` on, by a group of tokens.
     __attribute__((noinline)) static void multiply(const PanelTask& task, const TokenGroup& group,
                                                    int row, Prefetcher& prefetcher) {
         Prefetcher ahead = prefetcher;
@@ -206,7 +206,7 @@ struct Tile {
 template <class Format>
 void multiply(const PanelTask& task) {
     constexpr int TILE_ROWS = TILE_VECTORS * LANES;
-    // A lone tile fetches a little ahead of itself. Several fetch the next panel between them.
+    // A single tile prefetches a little ahead of itself. Several share prefetching the next panel.
     const int tiles = task.group_count * (PANEL_ROWS / TILE_ROWS);
     Prefetcher ahead{tiles == 1 ? uintptr_t(task.weights) + PREFETCH_BYTES : uintptr_t(task.next),
                      int(divide_up(CACHE_LINE, tiles))};

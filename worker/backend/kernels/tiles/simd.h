@@ -99,7 +99,7 @@ INLINE Words look_up(__m128i table, Words indices) {
     return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), Raw(indices)));
 }
 
-// A bit for each of 32 halves.
+// Compares 32 F16 numbers with `value`, and returns a bit for each.
 INLINE uint32_t halves_equal(const uint16_t* from, int16_t value) {
     return _mm512_cmpeq_epi16_mask(load<Raw>(from), _mm512_set1_epi16(value));
 }
@@ -167,7 +167,7 @@ INLINE void exchange_parts(Floats* rows) {
     }
 }
 
-// Four-by-four squares first, and then the 128-bit parts that hold them.
+// Transposes a square matrix: 4x4 squares first, and then the 128-bit parts that hold them.
 INLINE void transpose(Floats (&rows)[LANES]) {
     UNROLLED for (int i = 0; i < LANES; i += 4) {
         const Floats a = SIMD(unpacklo_ps)(rows[i], rows[i + 1]);
@@ -195,7 +195,7 @@ INLINE Floats sum_across_parts(const Floats* partial) {
     return LANES == 8 ? first : pairs(first, pairs(partial[2], partial[3]));
 }
 
-// For x up to 80. Below -60 it gives 0, which keeps slow subnormal numbers out of the sums.
+// e^x for x up to 80. Below -60 it gives 0, which keeps slow subnormal numbers out of the sums.
 INLINE Floats exp(Floats x) {
     const Ints power = nearest(x * 1.44269504f);
     const Floats whole = to_floats(power);
