@@ -2,7 +2,7 @@
 
 python -m benchmarks.caching shared-prefix --peer 'llama-server -m MODEL' -- [FLAGS OF UP]
 
-Prompts are made of words that take a token each, and no round sees an earlier one's.
+Prompts are made of words that take a token each, and each round has new prompts.
 """
 
 import argparse
@@ -52,7 +52,7 @@ class Bench:
                 system = self._message("system", 600)
                 prompts = [[system, self._message("user", 12)] for _ in range(4)]
                 for name in sorted(urls, reverse=bool(number % 2)):
-                    replies = list(clients.map(_ask, [urls[name]] * 4, prompts))
+                    replies = list(clients.map(_chat, [urls[name]] * 4, prompts))
                     print(
                         f"{name}: last first token after {max(r.seconds for r in replies):.1f} s, "
                         f"{sum(r.evaluated for r in replies)} of "
@@ -67,7 +67,7 @@ class Bench:
         print(f"turn five: {last.prompt_tokens} tokens, {new} new, {last.evaluated} evaluated")
 
     def routing(self) -> None:
-        """Three of the conversations are under way at any time, so slots are free."""
+        """Measures reuse across three workers. Three requests run at a time, so slots are free."""
         with self._up("--workers", "3", "-t", "1") as url, ThreadPoolExecutor(3) as clients:
             while len({slot["worker"] for slot in httpx2.get(f"{url}/slots").json()}) < 3:
                 time.sleep(0.2)
@@ -84,13 +84,13 @@ class Bench:
         print(f"{reused} of {reusable} reusable tokens reused: {reused / reusable:.1%}")
 
     def smoothness(self) -> None:
-        """A server that drafts nothing reads each prompt alone, and then shows the plain step."""
+        """Measures a stream's gaps during a prefill, in steps of a server that drafts nothing."""
         with self._up("--speculate", "off") as plain_url, self._up() as url:
             for _ in self._rounds:
                 prompt = [self._message("user", 1970)]
                 alone = Server(plain_url, None).time_reply(_body(prompt, 24, cache_prompt=False))
                 step = statistics.median(alone.gaps)
-                beside, gaps = _read_beside_a_stream(url, prompt)
+                beside, gaps = _prefill_beside_a_stream(url, prompt)
                 print(
                     f"{beside.prompt_tokens} tokens: {alone.first_token_seconds:.1f} s alone, "
                     f"{beside.seconds / alone.first_token_seconds:.2f}x beside a stream; "
@@ -112,30 +112,30 @@ class Bench:
         }
         with self._up("--cache-reuse", "64") as url:
             for name, messages in prompts.items():
-                _, tokens, _, evaluated, seconds = _ask(url, messages)
+                _, tokens, _, evaluated, seconds = _chat(url, messages)
                 print(f"{name}: {evaluated} of {tokens} tokens evaluated, in {seconds:.1f} s")
 
     def full_pool(self) -> None:
-        """A pass looks at every cell up to the last in use, if only to mask it."""
+        """Measures the cost of a full cache: a pass masks every cell up to the last one in use."""
         with self._up("--no-cache-prompt") as empty_url, self._up() as full_url:
             for _ in range(httpx2.get(f"{full_url}/slots").json()[0]["n_ctx"] // 400):
-                _ask(full_url, [self._message("user", 400)])
+                _chat(full_url, [self._message("user", 400)])
             seconds = {empty_url: 0.0, full_url: 0.0}
             for number in range(4 * len(self._rounds)):
                 prompt = [self._message("user", 60)]
                 for url in sorted(seconds, reverse=bool(number % 2)):
-                    seconds[url] += _ask(url, prompt, 64).seconds
+                    seconds[url] += _chat(url, prompt, 64).seconds
         print(f"speed with a full pool: {seconds[empty_url] / seconds[full_url]:.2f}x of empty")
 
     @contextmanager
     def _up(self, *flags: str) -> Iterator[str]:
         with serving([*PACELINE, "up", *self._flags, *flags]) as server:
-            _ask(server.url, _STORY)
+            _chat(server.url, _STORY)
             yield server.url
 
     def _turn(self, url: str, history: Messages) -> Reply:
         history.append(self._message("user", 40))
-        reply = _ask(url, history, 24)
+        reply = _chat(url, history, 24)
         history.append({"role": "assistant", "content": reply.text})
         return reply
 
@@ -150,7 +150,7 @@ def _body(messages: Messages, tokens: int, **fields: Any) -> dict[str, Any]:
     return {"messages": messages, "max_tokens": tokens, **fixed, **fields}
 
 
-def _ask(url: str, messages: Messages, tokens: int = 1, **fields: Any) -> Reply:
+def _chat(url: str, messages: Messages, tokens: int = 1, **fields: Any) -> Reply:
     start, body = time.perf_counter(), _body(messages, tokens, **fields)
     response = httpx2.post(f"{url}/v1/chat/completions", json=body, timeout=1800)
     seconds, reply = time.perf_counter() - start, response.raise_for_status().json()
@@ -159,7 +159,7 @@ def _ask(url: str, messages: Messages, tokens: int = 1, **fields: Any) -> Reply:
     return Reply(text, *counts, reply["timings"]["prompt_n"], seconds)
 
 
-def _read_beside_a_stream(url: str, prompt: Messages) -> tuple[Reply, list[float]]:
+def _prefill_beside_a_stream(url: str, prompt: Messages) -> tuple[Reply, list[float]]:
     request_id = uuid.uuid4().hex
     story = _body(_STORY, 4000, request_id=request_id, cache_prompt=False)
     status = f"{url}/v1/requests/{request_id}"
@@ -168,7 +168,7 @@ def _read_beside_a_stream(url: str, prompt: Messages) -> tuple[Reply, list[float
         while httpx2.get(status).json().get("completion_tokens", 0) < 4 and not stream.done():
             time.sleep(0.2)
         start = time.perf_counter()
-        reply = _ask(url, prompt, cache_prompt=False)
+        reply = _chat(url, prompt, cache_prompt=False)
         httpx2.post(f"{status}/stop")
         sample = stream.result()
     ends = zip(sample.arrivals[1:], sample.gaps, strict=True)
@@ -188,7 +188,7 @@ _CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure the prompt cache.")
     parser.add_argument("case", choices=_CASES)
-    parser.add_argument("--peer", help="a server's command, to race in shared-prefix")
+    parser.add_argument("--peer", help="a server's command, to compare in shared-prefix")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("flags", nargs="*", help="for `paceline up`")
     arguments = parser.parse_intermixed_args()

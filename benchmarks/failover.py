@@ -1,4 +1,4 @@
-"""Ends a real worker in the middle of a reply, and times the handover to another.
+"""Kills a real worker in the middle of a reply, and times the handover to another.
 
 python -m benchmarks.failover -- -m MODEL [WORKER FLAGS]
 

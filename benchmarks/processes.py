@@ -43,7 +43,7 @@ def running(
 
 @contextmanager
 def serving(command: Sequence[str], probe: str = "/health") -> Iterator[Server]:
-    """The command gets `--port`."""
+    """Runs a server on a free port, given as `--port`, and waits until `probe` answers."""
     port = _free_port()
     url = f"http://127.0.0.1:{port}"
 

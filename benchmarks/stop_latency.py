@@ -56,24 +56,24 @@ class Stream:
 
 
 async def trial(http: httpx2.AsyncClient, phase: str) -> tuple[float, float, float]:
-    """The time to a free slot, the length of the step under way, and the time past its end."""
+    """Returns the time to a free slot, the length of the step under way, and the time past it."""
     companion = Stream(http, _COMPANION)
     await companion.wait_for_chunks(1)
-    victim = Stream(http, {"prompt": _PROMPTS[phase], "ignore_eos": True, "cache_prompt": False})
-    await (victim if phase == "decoding" else companion).wait_for_chunks(3)
+    stopped = Stream(http, {"prompt": _PROMPTS[phase], "ignore_eos": True, "cache_prompt": False})
+    await (stopped if phase == "decoding" else companion).wait_for_chunks(3)
     await asyncio.sleep(random.uniform(0, companion.chunks[-1] - companion.chunks[-2]))
 
     stopped_at = time.perf_counter()
-    await victim.stop()
+    await stopped.stop()
     busy = sum(slot["is_processing"] for slot in (await http.get("/slots")).json())
     if busy != 1:
         raise SystemExit(f"{busy} slots are busy after a Stop; only the companion's should be")
     await companion.stop()
 
     # The chunk of the step under way is sent just before the ending, on another connection.
-    step_end = min(companion.chunks, key=lambda moment: abs(moment - victim.ended_at))
+    step_end = min(companion.chunks, key=lambda moment: abs(moment - stopped.ended_at))
     step = step_end - companion.chunks[companion.chunks.index(step_end) - 1]
-    return victim.ended_at - stopped_at, step, victim.ended_at - max(step_end, stopped_at)
+    return stopped.ended_at - stopped_at, step, stopped.ended_at - max(step_end, stopped_at)
 
 
 async def main() -> None:

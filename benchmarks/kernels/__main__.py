@@ -1,3 +1,5 @@
+"""Runs one case of the kernels' benchmark."""
+
 import argparse
 import os
 from pathlib import Path

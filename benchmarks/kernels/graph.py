@@ -37,7 +37,7 @@ def own_kernels() -> kernels.Kernels:
 def random_weights(
     kind: GGMLQuantizationType, shape: Sequence[int], seed: int = 0
 ) -> NDArray[np.uint8]:
-    """Normal weights, as the bytes that a file would hold."""
+    """Returns normally distributed weights, quantized to the bytes that a file would hold."""
     values = np.random.default_rng(seed).standard_normal(shape, np.float32)
     weights, size = GGML_QUANT_SIZES[kind]
     data = np.empty((*shape[:-1], shape[-1] // weights * size), np.uint8)
@@ -47,7 +47,7 @@ def random_weights(
 
 
 class Graph:
-    """Owns its tensors. Shapes are in NumPy's order, which is the reverse of ggml's."""
+    """Builds and runs ggml graphs, and owns their tensors. Shapes are in NumPy's order."""
 
     def __init__(self) -> None:
         own_kernels()
@@ -57,11 +57,11 @@ class Graph:
         self._operations = self._context(_MOST_TENSORS)
 
     def tensor(self, values: NDArray[Any], kind: GGMLQuantizationType | None = None) -> Tensor:
-        """Of plain numbers, or of the bytes of a quantized type."""
+        """Makes a tensor of plain numbers, or of the bytes of a quantized type."""
         return self._filled(values, kind, [ggml("backend_cpu_buffer_type")])
 
     def weights(self, data: NDArray[np.uint8], kind: GGMLQuantizationType) -> Tensor:
-        """In the first buffer type that supports its product, as llama.cpp's loader chooses."""
+        """Loads weights as llama.cpp does: into the first buffer type that can multiply them."""
         bind = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)
         name = b"ggml_backend_dev_get_extra_bufts"
         extra = bind(ggml("backend_reg_get_proc_address", ggml("backend_cpu_reg"), name))(None)
@@ -90,7 +90,7 @@ class Graph:
             raise RuntimeError(f"ggml returned {status}")
 
     def compute(self, result: Tensor, threads: int) -> NDArray[np.float32]:
-        """The result's numbers, in one dimension. Any that the operation leaves out are NaN."""
+        """Computes a tensor, and returns it flat. Numbers that the operation leaves out are NaN."""
         graph = self.build(result)
         values = np.full(ggml("nelements", result, result=c_int64), np.nan, np.float32)
         ggml("backend_tensor_set", result, values.ctypes.data, 0, values.nbytes)
@@ -143,5 +143,5 @@ class Graph:
 
 
 def _buffer_of(tensor: Tensor) -> c_void_p:
-    """A tensor's second field, which ggml has no function for."""
+    """A tensor's `buffer` field, for which ggml has no accessor."""
     return c_void_p.from_address(tensor + ctypes.sizeof(c_void_p))

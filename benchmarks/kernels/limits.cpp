@@ -3,7 +3,7 @@
 
 using namespace paceline;
 
-// Reads so many runs of memory side by side, with a prefetch so far ahead unless that is 0.
+// Reads memory as `runs` interleaved streams, and prefetches `ahead` bytes ahead unless that is 0.
 extern "C" __attribute__((visibility("default"))) int read_memory(const uint8_t* data, size_t size,
                                                                   int runs, int ahead) {
     Words seen{};

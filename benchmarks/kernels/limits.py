@@ -28,7 +28,7 @@ class Limits:
         self._parts = [np.ones(size // threads, np.uint8) for _ in range(threads)]
 
     def bytes_a_second(self) -> float:
-        """By the best of several ways to read."""
+        """Measures the memory bandwidth, as the best of several access patterns."""
         return max(self._read(*way) for way in _WAYS_TO_READ)
 
     def multiply_adds_a_second(self) -> float:

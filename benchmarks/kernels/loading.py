@@ -19,7 +19,7 @@ _SETTLING_SECONDS = 10
 
 
 def run(config: ModelConfig, choices: Sequence[str | None], rounds: int) -> None:
-    """Each round has a new process. Each choice is an instruction set, or None for llama.cpp's."""
+    """Loads in a new process each time. A choice is an instruction set, or None for llama.cpp."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         results = list(pool.map(_load, [(config, choice) for choice in choices] * rounds))

@@ -1,5 +1,5 @@
 """Times matrix products on more weights than any cache holds. Paceline's kernels, llama.cpp's and
-the loops that measure the limits take turns, so a drift of the machine falls on all alike."""
+the loops that measure the limits are interleaved, so drift in the machine affects all alike."""
 
 import statistics
 import time
@@ -17,7 +17,7 @@ TYPES = ("Q8_0", "Q4_0", "Q5_0", "Q5_1", "MXFP4", "Q4_K", "Q5_K", "Q6_K")
 _ROWS, _COLUMNS = 4096, 2048
 _BYTES = 2**29
 _ROUNDS = 5
-# llama.cpp's kernels get a share of the matrices where all would take seconds.
+# llama.cpp's kernels get fewer matrices above this batch size, where all would take seconds.
 _MOST_STOCK_TOKENS = 8
 
 

@@ -1,4 +1,4 @@
-"""Runs one case of the load benchmark."""
+"""Runs the named cases of the load benchmark, or all of them."""
 
 import argparse
 import resource

@@ -1,4 +1,4 @@
-"""The load benchmarks. Each prints its figures, and ends the run if a reply is not whole."""
+"""The load benchmarks. Each prints its figures, and ends the run if a reply is incomplete."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.idle_cpu import cpu_seconds
-from benchmarks.load.client import Stream, in_turns, open_stream, time_get
+from benchmarks.load.client import Stream, closed_loop, open_stream, time_get
 from benchmarks.load.fleet import Fleet, Workers, paced_fleet
 
 _MODEL = "paced"
@@ -26,7 +26,7 @@ async def _finish(streams: Iterable[Stream]) -> list[Stream]:
 
 
 async def first_token(gguf: Path) -> None:
-    """The worker takes no time. Requests for /livez show what any HTTP server would cost."""
+    """Times the first token with an instant worker. /livez shows the cost of HTTP alone."""
     with paced_fleet(gguf, [Workers(_MODEL, 1, 4, 0.001)]) as fleet:
         seconds, bare = [], []
         for _ in range(520):
@@ -63,7 +63,7 @@ async def streams(gguf: Path) -> None:
 
 
 async def scaling(gguf: Path) -> None:
-    """Two models on one gateway take turns. Each has twice as many clients as slots."""
+    """Compares one worker's throughput with eight's, each with twice as many clients as slots."""
     groups, tokens = [Workers("one", 1, 4, 0.025), Workers("eight", 8, 4, 0.025)], 64
     with paced_fleet(gguf, groups) as fleet:
         for _ in range(3):
@@ -71,18 +71,18 @@ async def scaling(gguf: Path) -> None:
             for group in groups:
                 slots, start = group.number * group.slots, time.monotonic()
                 request = partial(open_stream, fleet.url, group.model, tokens)
-                await in_turns(4 * slots, 2 * slots, request)
+                await closed_loop(4 * slots, 2 * slots, request)
                 rates.append(4 * slots * tokens / (time.monotonic() - start))
             one, eight = rates
             print(f"tokens/s: one worker {one:.0f}, eight {eight:.0f}, {eight / one:.2f}x")
 
 
 async def memory(gguf: Path) -> None:
-    """With the retention at a second, so that Redis too should hold no more as time passes."""
+    """Looks for leaks. Retention is one second, so Redis's memory should stay flat too."""
     with paced_fleet(gguf, [Workers(_MODEL, 1, 32, 0.005)], "--retention", "1") as fleet:
         print("requests  MB: gateway  its tokenizers  worker  Redis")
         for done in range(4000, 20_001, 4000):
-            await in_turns(4000, 32, partial(open_stream, fleet.url, _MODEL, 8))
+            await closed_loop(4000, 32, partial(open_stream, fleet.url, _MODEL, 8))
             await asyncio.sleep(3)
             groups = [fleet.gateway], fleet.gateway.children(), fleet.workers
             sizes = [sum(each.memory_info().rss for each in group) for group in groups]
@@ -91,8 +91,8 @@ async def memory(gguf: Path) -> None:
 
 
 async def stalled_readers(gguf: Path) -> None:
-    """100 ordinary streams run beside 4 of 10 MB each, which are read in one round and left unread
-    in the next. That is more than the kernel buffers for a socket."""
+    """Measures whether stalled clients delay others. 100 ordinary streams run beside 4 of 10 MB,
+    more than a socket buffers, which are read in one round and left unread in the next."""
     with paced_fleet(gguf, [Workers(_MODEL, 1, 104, 0.025)]) as fleet:
         delays: dict[bool, list[float]] = {True: [], False: []}
         for is_read in (True, False) * 3:
@@ -108,21 +108,21 @@ async def stalled_readers(gguf: Path) -> None:
 
 
 async def redis_cost(gguf: Path) -> None:
-    """Redis's own CPU time, heartbeats and the gateway's calls included."""
+    """Measures Redis's own CPU time, heartbeats and the gateway's calls included."""
     steps, requests = 400, 2000
     for slots in (1, 4, 32, 128):
         with paced_fleet(gguf, [Workers(_MODEL, 1, slots, 0.02)]) as fleet:
             before = fleet.redis_cpu_seconds()
             await _finish([await open_stream(fleet.url, _MODEL, steps) for _ in range(slots)])
-            cost, size = (fleet.redis_cpu_seconds() - before) / steps, _kept_bytes(fleet)
+            cost, size = (fleet.redis_cpu_seconds() - before) / steps, _event_bytes(fleet)
         print(f"{slots:3} slots: {1e6 * cost:.0f} µs a step, {size / slots / steps:.0f} B an event")
     with paced_fleet(gguf, [Workers(_MODEL, 1, 4, 0)]) as fleet:
         before = fleet.redis_cpu_seconds()
-        await in_turns(requests, 1, partial(open_stream, fleet.url, _MODEL, 1))
+        await closed_loop(requests, 1, partial(open_stream, fleet.url, _MODEL, 1))
         cost = (fleet.redis_cpu_seconds() - before) / requests
     print(f"a request of one token: {1e6 * cost:.0f} µs")
 
 
-def _kept_bytes(fleet: Fleet) -> int:
+def _event_bytes(fleet: Fleet) -> int:
     names = fleet.redis.keys("paceline:events:*")
     return sum(fleet.redis.memory_usage(name, samples=0) or 0 for name in names)

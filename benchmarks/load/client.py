@@ -67,7 +67,7 @@ async def open_stream(
 
 
 async def time_get(url: str, path: str) -> float:
-    """Seconds to the answer's first byte."""
+    """Returns the seconds to the response's first byte."""
     address = urlsplit(url)
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
     start = time.monotonic()
@@ -77,8 +77,8 @@ async def time_get(url: str, path: str) -> float:
     return time.monotonic() - start
 
 
-async def in_turns(count: int, clients: int, request: Callable[[], Awaitable[Stream]]) -> None:
-    """Each client sends its next request when its last has ended."""
+async def closed_loop(count: int, clients: int, request: Callable[[], Awaitable[Stream]]) -> None:
+    """Runs `count` requests. Each client sends its next when its last has ended."""
     remaining = iter(range(count))
 
     async def client() -> None:

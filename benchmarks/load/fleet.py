@@ -37,7 +37,7 @@ class Fleet:
 
 @contextmanager
 def paced_fleet(gguf: Path, groups: Sequence[Workers], *options: str) -> Iterator[Fleet]:
-    """`gguf` gives the vocabulary and template. `options` are the gateway's."""
+    """Starts a fleet. `gguf` gives the vocabulary and template, and `options` go to the gateway."""
     with ExitStack() as stack:
         redis_url, workers = stack.enter_context(tcp_redis()), []
         program = [sys.executable, "-m", "benchmarks.load.worker", redis_url, str(gguf)]
