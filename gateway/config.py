@@ -1,4 +1,4 @@
-"""What a gateway is told to do. The flags and defaults behind this are in `paceline.settings`."""
+"""A gateway's configuration. The flags and defaults behind it are in `paceline.settings`."""
 
 import re
 from dataclasses import dataclass, field
@@ -22,12 +22,12 @@ class Access:
 class Limits:
     queue_length: int
     # The rest are seconds.
-    longest_wait: float | None
+    longest_wait: float | None  # in the queue
     worker_patience: float
     redis_patience: float
     drain: float
-    retention: float
-    storing: float
+    retention: float  # of a reply, after its end
+    storing: float  # --store-seconds
 
 
 @dataclass(frozen=True, kw_only=True)

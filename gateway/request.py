@@ -125,8 +125,8 @@ class GenerationRequest:
     token_origins: bool = False
     priority: Priority = "interactive"
     cache_prompt: bool = True
-    grace_seconds: float = 0.0  # how long it goes on with no reader
-    retention: float = 0.0  # if it is to be longer than the gateway's
+    grace_seconds: float = 0.0  # how long it keeps running with no reader
+    retention: float = 0.0  # seconds, used if it exceeds --retention
 
     def to_job(
         self,

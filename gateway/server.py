@@ -47,7 +47,7 @@ class _Server(uvicorn.Server):
         )
         self._drain, self._drain_seconds = service.drain, service.config.limits.drain
         self._exit_by = math.inf
-        AppStatus.enable_automatic_graceful_drain = False  # it cuts streams with no error event
+        AppStatus.enable_automatic_graceful_drain = False  # or it would cut our streams on exit
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Begins the drain. SIGINT, or a second signal, gives open replies no time to finish."""

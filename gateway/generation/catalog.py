@@ -28,7 +28,7 @@ class Catalog:
     def __init__(
         self, broker: GatewayBroker, retry: Retry, encoders: EncoderPool, patience: float
     ) -> None:
-        """A model is expected back for `patience` seconds after its last worker was seen."""
+        """Requests wait for a model until `patience` seconds after its last worker was seen."""
         self.started_at = int(time.time())
         self._broker = broker
         self._retry = retry

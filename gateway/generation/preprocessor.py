@@ -25,7 +25,7 @@ class Preprocessor:
     _encoders: EncoderPool
 
     async def run(self, model: str | None, task: Task, caller: Caller) -> Result:
-        """Runs a task that generates nothing, such as that of /tokenize."""
+        """Runs a task that generates nothing, as for /tokenize."""
         with self._admission.enter(caller) as permit:
             return await self._run(await self._catalog.require(model), task, permit)
 

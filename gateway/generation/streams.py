@@ -93,7 +93,7 @@ async def with_errors(frames: AsyncIterator[bytes], formatter: Formatter) -> Asy
 async def _positioned(
     reply: Reply, formatter: Formatter
 ) -> AsyncIterator[tuple[Chunk, Position | None]]:
-    """Gives each chunk its position. An error of this reader alone has none: a resume skips it."""
+    """Gives each chunk a position. This reader's own error has none, as it is not stored."""
     counts = [0] * len(reply.choices)
 
     def advance(index: int) -> Position:

@@ -97,7 +97,7 @@ class _Writer:
         return [f"{lead} {rest}", self._terminal(self._free(_ANY))]
 
     def _llama_calls(self, call: str, tools: Tools, *, has_free_text: bool) -> list[str]:
-        """Like `calls`, for Llama 3: one call is the whole reply, and only a tag marks it."""
+        """Like `calls`, for Llama 3. A call is the whole reply; beside a format it needs a tag."""
         starts = " | ".join(map(_text, _LLAMA_STARTS))
         if not (has_free_text or tools.is_required):
             self.syntax = replace(self.syntax, openers=(_PYTHON_TAG,))
@@ -116,7 +116,7 @@ class _Writer:
         if style == "qwen_xml":
             head, tail = _text(f"\n<function={name}>\n"), _text("</function>\n</tool_call>")
             return f"{head} {self._xml_parameters(tool)} {tail}"
-        # Whatever else it says, the arguments are an object.
+        # Whatever the schema says, the arguments are an object.
         schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
         arguments = self._argument(tool, schema, fallback={"type": "object"})
         head = f'{{"name": "{name}", "arguments": '
@@ -144,7 +144,7 @@ class _Writer:
         for key, its in properties.items():
             its = its if isinstance(its, dict) else {}
             if key not in required:
-                its = _without_null(its)  # it can be left out instead
+                its = _without_null(its)  # an optional one is left out, and not null
             if _is_bare(its, tool):
                 bare.append(key)
                 value = f'{self._bare_value(its)} "\\n"'

@@ -25,7 +25,7 @@ PARAMETER_END = "\n</parameter>"
 
 class Piece(NamedTuple):
     kind: Kind
-    text: str  # of a call, its name; the arguments that follow belong to it
+    text: str  # for a call, the tool's name; the `arguments` that follow are its own
 
 
 class ReplyParser:

@@ -1,4 +1,4 @@
-"""Rewrites a caller's JSON schema for llguidance, never allowing more unless told to."""
+"""Rewrites a caller's JSON schema for llguidance, and loosens it only if told to."""
 
 import json
 from collections.abc import Iterator

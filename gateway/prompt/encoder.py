@@ -92,7 +92,7 @@ class PromptEncoder:
             case ChatPrompt():
                 return self.encode_chat(text)[0]
             case Prediction():
-                # It is only a hint, so one that is longer than any reply is cut and not refused.
+                # A prediction is only a hint, so one that is too long is cut, and not refused.
                 return self._tokenize_as_text(text.text[: limit * _CHARACTERS_A_TOKEN])[:limit]
             case InfillPrompt():
                 self._refuse_huge(text, text.prefix + text.typed + text.suffix)
@@ -167,8 +167,8 @@ class PromptEncoder:
         masked: TemplateMessage = {key: _translated(value, masks) for key, value in message.items()}
         masked["role"] = message["role"]
         if message["role"] == "assistant":
-            # Templates look into earlier replies, to cut reasoning for one. So only the control
-            # tokens that a model cannot have written as text are masked there.
+            # Templates look into earlier replies, for example to cut their reasoning. So only the
+            # control tokens that a model cannot have written as text are masked there.
             masked["content"] = self._any_control.sub(
                 lambda m: m[0] if self._any_own_tag.fullmatch(m[0]) else m[0].translate(masks),
                 message["content"],

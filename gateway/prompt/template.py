@@ -30,7 +30,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike Jinja's own filter, this keeps the order of keys and does not escape for HTML."""
+    """Dumps JSON. Unlike Jinja's filter, it keeps the keys' order and does not escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -19,7 +19,7 @@ _STEPS = bytes.maketrans(b"[{]}", b"\2\2\0\0")
 
 
 async def read_json_object(request: Request) -> dict[str, Any]:
-    """Any content type will do: `curl -d` sends JSON as a form."""
+    """Reads and decodes the body, whatever its content type: `curl -d` calls JSON a form."""
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():

@@ -76,10 +76,8 @@ def _block(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    arguments: Any = {}
-    with suppress(
-        msgspec.DecodeError, RecursionError
-    ):  # a call that was cut short has no valid JSON
+    arguments: Any = {}  # stays if the call was cut short
+    with suppress(msgspec.DecodeError, RecursionError):
         arguments = msgspec.json.decode(block.text, type=msgspec.Raw)
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 

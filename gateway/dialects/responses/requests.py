@@ -75,7 +75,7 @@ class ResponsesBody(Options, kw_only=True):
 
 def parse_body(body: dict[str, Any]) -> ResponsesBody:
     given = parse(body, ResponsesBody, _UNSUPPORTED)
-    # Agents offer OpenAI's hosted tools beside their own functions, and work without the former.
+    # Agents list OpenAI's hosted tools beside their functions, and work if those are dropped.
     functions = [tool for tool in given.tools if tool.type in (None, "function")]
     return replace(given, tools=functions) if functions else given
 
