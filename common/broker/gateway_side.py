@@ -15,6 +15,7 @@ import redis.asyncio
 
 from common.broker import rq_records, scripts
 from common.errors import RequestError
+from common.protocol.capabilities import queue_for
 from common.protocol.card import ModelCard
 from common.protocol.defaults import RETENTION_SECONDS
 from common.protocol.drafts import DrafterReport, read_from_drafter
@@ -130,11 +131,12 @@ class GatewayBroker:
         """If the queue is too long, returns the seconds until a place is likely to be free.
         A `view` replaces that of its terms."""
         family = job.family if job.family != job.id else None
+        queue = queue_for(job, card.queue)
         seconds = await self._run(
             "enqueue",
-            *rq_records.job_record(job, card.queue),
+            *rq_records.job_record(job, queue),
             id=job.id,
-            queue=card.queue,
+            queue=queue,
             model=card.name,
             prompt_tokens=len(job.prompt),
             stride=_STRIDES[priority],

@@ -21,6 +21,7 @@ from rq.utils import utcformat
 from rq.version import VERSION
 from rq.worker_registration import REDIS_WORKER_KEYS, WORKERS_BY_QUEUE_KEY
 
+from common.protocol.capabilities import needs_of
 from common.protocol.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, encode
 from common.protocol.prefixes import prefix_hashes
 
@@ -53,7 +54,7 @@ def timestamp() -> str:
 def job_record(job: Job, queue: str) -> list[str | bytes | int]:
     """The fields and values of a queued job's hash, in one flat list."""
     now = timestamp()
-    if job.grammar or job.logprobs is not None or job.least_indent:
+    if needs_of(job):
         job = msgspec.structs.replace(job, version=EXTENDED_JOB_VERSION)
     fields: dict[str, str | bytes | int] = {
         "data": zlib.compress(encode([_FUNCTION, None, [job], {}]), 1),

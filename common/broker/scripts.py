@@ -45,6 +45,7 @@ GATEWAY_LEASE_SECONDS = 5.0
 _SERVED_SECONDS = 20
 _USAGE_SECONDS = 30 * 24 * 3600
 
+_LACKING = "No worker of this model has the capabilities that the request needs: %s."
 # The endings that Redis writes when no worker can.
 _ENDINGS: dict[str, Ending] = {
     "abort": Finished("abort"),
@@ -53,6 +54,8 @@ _ENDINGS: dict[str, Ending] = {
     ),
     "deadly": Failed("worker_lost", "Every worker that took this request died."),
     "no_worker": Failed("no_worker", "No worker is left to serve this model."),
+    "no_worker_with": Failed("no_worker", _LACKING),
+    "worker_lost_with": Failed("worker_lost", _LACKING),
     "queue_timeout": Failed("queue_timeout", "No slot came free within the longest wait."),
     "request_lost": Failed("request_lost", "The request was removed from Redis."),
     "unread": Failed("request_lost", "The request was cancelled, since nobody was reading it."),

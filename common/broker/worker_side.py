@@ -10,6 +10,7 @@ import redis
 from redis.client import PubSub
 
 from common.broker import rq_records, scripts
+from common.protocol.capabilities import CAPABILITIES
 from common.protocol.card import ModelCard
 from common.protocol.defaults import WORKER_LEASE_SECONDS
 from common.protocol.messages import (
@@ -84,6 +85,7 @@ class WorkerBroker:
         self.beat_seconds = lease_seconds / _BEATS_PER_LEASE
         self.is_draining = False
         self.takes_drafts = False
+        self.capabilities = set(CAPABILITIES)  # published with each heartbeat
         self.cache_summary = CacheSummary()  # goes out with the next commit
         self._marks_in_redis: frozenset[str] | None = None  # if they are known
         self._lease_seconds = lease_seconds
@@ -106,6 +108,7 @@ class WorkerBroker:
             **self._report(slots),
             "metrics": metrics,
             "role": "draining" if self.is_draining else "serving",
+            "capabilities": " ".join(self.capabilities),
             "record": self._record | {"last_heartbeat": rq_records.timestamp()},
         }
         answer = self._run("heartbeat", arguments)

@@ -1,7 +1,7 @@
 -- The only place where a worker gets jobs: it picks up to `room` of them, and records their owner
 -- and lease in the same moment. Returns the jobs as {id, data, seconds waited, attempt, events so
 -- far, failovers}, and whether to ask again shortly.
-local worker, queue_key, jobs = args.worker, rq_key('queue', args.queue), {}
+local worker, jobs = args.worker, {}
 
 -- A worker that counts as dead would lose its new jobs at once.
 if not is_alive(worker) then return {jobs, 0} end
@@ -24,11 +24,25 @@ for _, id in ipairs(load_of(worker) == #args.held and {} or ids_leased_to(worker
   end
 end
 
-local rivals, promised = {}, {}
-if call('EXISTS', queue_key) == 1 then
-  for other, role in pairs(workers_of(args.queue)) do
-    if other ~= worker and role ~= 'draining' then rivals[#rivals + 1] = other end
+-- A cursor for each queue that this worker may take from. `passed` counts jobs left to its rivals.
+local cursors = {}
+for _, queue in ipairs(waiting_queues(args.queue)) do
+  local rivals = can_serve(worker, queue) and rivals_of(worker, queue)
+  -- A draining worker is the last resort: it leaves a queue to any other that can serve it.
+  if rivals and not (args.is_draining and #rivals > 0) then
+    cursors[#cursors + 1] = {queue = queue, rivals = rivals, passed = 0}
   end
+end
+
+-- Returns the job that is first in turn among the cursors, and its cursor.
+local function next_job()
+  local first, its_cursor
+  for _, cursor in ipairs(cursors) do
+    local id = call('LINDEX', rq_key('queue', cursor.queue), cursor.passed)
+    local request = id and load(id)
+    if id and (not first or precedes(request, first)) then first, its_cursor = request, cursor end
+  end
+  return first, its_cursor
 end
 
 local function holds(ids, is_such)
@@ -50,11 +64,8 @@ local function must_stay_away(request)
     or (args.is_draining and not request.failovers)
 end
 
-local function take(request, is_first)
+local function take(request)
   local id = request.id
-  if is_first and number(request.turn) > 0 then
-    call('SET', key('turn', args.queue), request.turn, 'EX', OPEN_SECONDS)
-  end
   leave_queue(request)
   save(request, {state = 'running', worker = worker, grace = args.grace,
     attempt = number(request.attempt) + 1, tokens_at_claim = number(request.completion_tokens)})
@@ -68,34 +79,32 @@ end
 
 -- Past this many jobs that are left to others, it takes the next one whatever that has cached.
 local MOST_PASSED = 16
-local passed, ask_again = 0, 0
+local passed, promised, turn, ask_again = 0, {}, 0, false
 while #jobs < args.room do
-  local id = call('LINDEX', queue_key, passed)
-  if not id then break end
-  local request = load(id)
-  if request.state ~= 'queued' or request.queue ~= args.queue then
-    leave_queue({id = id, queue = args.queue})
-  elseif held[id] then
-    return {jobs, 1} -- it was taken from this worker, whose slot must be empty of it first
-  elseif must_stay_away(request) then
+  local request, cursor = next_job()
+  if not request then break end
+  if request.state ~= 'queued' or request.queue ~= cursor.queue then
+    leave_queue({id = request.id, queue = cursor.queue})
+  elseif held[request.id] or must_stay_away(request) then
+    -- A job that was taken from this worker can come back once it has left its old slot.
+    ask_again = ask_again or held[request.id]
     break
   else
-    local seconds, is_for_prefix = 0, false
-    if passed < MOST_PASSED then
-      seconds, is_for_prefix = seconds_to_leave(request, worker, rivals, promised)
-    end
-    if seconds > 0 and not is_for_prefix then
-      return {jobs, 1}
-    elseif seconds > 0 then
-      passed = passed + 1
-      if seconds < args.beat then ask_again = 1 end
+    local rivals = passed < MOST_PASSED and cursor.rivals or {}
+    local seconds, is_for_prefix = seconds_to_leave(request, worker, rivals, promised)
+    if seconds > 0 then
+      ask_again = ask_again or not is_for_prefix or seconds < args.beat
+      if not is_for_prefix then break end
+      passed, cursor.passed = passed + 1, cursor.passed + 1
     else
-      take(request, passed == 0)
+      take(request)
+      if passed == 0 then turn = math.max(turn, number(request.turn)) end
       if is_suspect(request) or is_outcast(request) then
-        call('HSET', key('report', worker), 'suspect', id)
+        call('HSET', key('report', worker), 'suspect', request.id)
         break
       end
     end
   end
 end
-return {jobs, ask_again}
+advance_turn(args.queue, turn)
+return {jobs, ask_again and 1 or 0}

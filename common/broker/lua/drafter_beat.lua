@@ -14,7 +14,7 @@ call('PUBLISH', key('drafter_news', args.database), ARGV[2])
 
 local workers, takes_drafts, cards = {}, {}, {}
 for _, worker_key in ipairs(call('SMEMBERS', RQ_KEY.workers)) do
-  local report = call('HGET', key('report', name_of(worker_key)), 'report')
+  local report = call('HGET', key('report', name_in('worker', worker_key)), 'report')
   report = report and cjson.decode(report)
   if report and report.version == PROTOCOL_VERSION then
     table.insert(workers, report.name)

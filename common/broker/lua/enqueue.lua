@@ -6,9 +6,9 @@ if request.state ~= 'preparing' then return end
 if request.cancelled then return finish(request, ENDING.abort, 'abort') end
 
 local lane = (request.scope or '') .. ' ' .. args.stride
-local turn, ahead, follower = find_place(args.queue, lane, args.stride)
+local turn, ahead, follower, current_turn = find_place(args.queue, lane, args.stride)
 if ahead >= args.most_ahead then
-  local head = load(call('LINDEX', queue_key, 0))
+  local head = load(call('LINDEX', rq_key('queue', waiting_queues(args.queue)[1]), 0))
   return tostring(seconds_since(head.queued_at) / ahead)
 end
 
@@ -21,3 +21,4 @@ else
   call('RPUSH', queue_key, args.id)
 end
 open_queue(request)
+advance_turn(args.queue, current_turn) -- if its queue was empty, that has no copy yet

@@ -3,7 +3,7 @@
 -- are being loaded, and with the metrics, the keys' token counts and the drafters' reports.
 local workers, queues = {}, {}
 for _, worker_key in ipairs(call('SMEMBERS', RQ_KEY.workers)) do
-  local report_key = key('report', name_of(worker_key))
+  local report_key = key('report', name_in('worker', worker_key))
   local report = call('HGET', report_key, 'report')
   if report then
     table.insert(workers, {report, args.metrics and call('HGET', report_key, 'metrics') or ''})

@@ -9,6 +9,6 @@ for _, id in ipairs(ids_leased_to(args.worker)) do
 end
 unregister(rq_key('worker', args.worker), args.queue)
 call('DEL', key('report', args.worker), rq_key('worker', args.worker))
-if call('EXISTS', rq_key('queue_workers', args.queue), rq_key('queue', args.queue)) == 0 then
+if #waiting_queues(args.queue) + call('EXISTS', rq_key('queue_workers', args.queue)) == 0 then
   call('SREM', RQ_KEY.queues, rq_key('queue', args.queue))
 end

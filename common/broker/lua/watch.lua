@@ -25,7 +25,9 @@ local function look_after(request)
   elseif call('HGET', rq_key('job', request.id), 'status') ~= 'queued' then
     give_up(request, 'request_lost') -- deleted or cancelled through RQ
   elseif has_waited_for_a_worker(request) then
-    give_up(request, request.failovers and 'worker_lost' or 'no_worker')
+    local cause = request.failovers and 'worker_lost' or 'no_worker'
+    local needs = string.match(request.queue, '%+(.+)')
+    give_up(request, needs and cause .. '_with' or cause, needs)
   elseif request.longest_wait and now - request.queued_at > tonumber(request.longest_wait) then
     give_up(request, 'queue_timeout')
   else

@@ -5,6 +5,11 @@ local call = redis.call
 
 local function key(kind, name) return string.format(KEY[kind], name) end
 local function rq_key(kind, name) return string.format(RQ_KEY[kind], name) end
+local function name_in(kind, full_key) return string.sub(full_key, #rq_key(kind, '') + 1) end
+
+-- A model has a main queue, and a side queue MAIN+NEED+... for each set of capabilities that
+-- waiting jobs need. Workers and leases are registered under the main queue.
+local function main_queue(queue) return string.match(queue, '^[^+]+') end
 
 -- Redis's clock is the only one that leases use, so hosts need not agree on the time.
 local clock = call('TIME')

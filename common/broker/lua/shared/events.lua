@@ -80,11 +80,11 @@ local function finish(request, event, outcome)
 end
 
 -- Ends a request that no worker will end. One that was being stopped anyway is no error.
-local function give_up(request, cause)
+local function give_up(request, cause, detail)
   if request.cancelled then
     finish(request, ENDING.abort, 'abort')
   else
-    finish(request, ENDING[cause], 'error')
+    finish(request, string.format(ENDING[cause], detail), 'error')
   end
 end
 

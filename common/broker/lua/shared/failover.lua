@@ -12,18 +12,19 @@ end
 local function is_suspect(request) return number(request.strikes) >= SUSPECT_STRIKES end
 local function is_outcast(request) return number(request.deaths) >= OUTCAST_DEATHS end
 
-local function can_be_resumed(request)
-  for _, role in pairs(workers_of(request.queue)) do
+local function can_fail_over(queue)
+  for _, role in pairs(workers_of(queue)) do
     if not role then return false end
   end
-  return call('HEXISTS', rq_key('job', request.id), 'data') == 1
+  return true
 end
 
 local function hand_over(request, worker_died)
   local death = worker_died and 1 or 0
   local strikes = (is_silent(request) and number(request.strikes) or 0) + death
   local deaths = number(request.deaths) + death
-  if request.cancelled or not can_be_resumed(request) then
+  local has_job = call('HEXISTS', rq_key('job', request.id), 'data') == 1
+  if request.cancelled or not (has_job and can_fail_over(request.queue)) then
     return give_up(request, 'worker_lost')
   elseif strikes >= MOST_STRIKES or deaths >= MOST_DEATHS then
     return give_up(request, 'deadly')

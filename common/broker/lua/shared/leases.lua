@@ -2,17 +2,35 @@
 
 local function is_alive(worker) return call('EXISTS', key('report', worker)) == 1 end
 
-local function name_of(worker_key) return string.sub(worker_key, #rq_key('worker', '') + 1) end
+-- Whether a worker has every capability in a queue's name.
+local function can_serve(worker, queue)
+  for need in string.gmatch(queue, '%+([^+]+)') do
+    local capabilities = call('HGET', key('report', worker), 'capabilities') or ''
+    if not string.find(' ' .. capabilities .. ' ', ' ' .. need .. ' ', 1, true) then return false end
+  end
+  return true
+end
 
 -- The live workers of a queue by name. Each has a `role`: 'serving' or 'draining', or false if it
 -- is of a release that cannot go on with a reply.
 local function workers_of(queue)
   local roles = {}
-  for _, worker_key in ipairs(call('SMEMBERS', rq_key('queue_workers', queue))) do
-    local name = name_of(worker_key)
-    if is_alive(name) then roles[name] = call('HGET', key('report', name), 'role') end
+  for _, worker_key in ipairs(call('SMEMBERS', rq_key('queue_workers', main_queue(queue)))) do
+    local name = name_in('worker', worker_key)
+    if is_alive(name) and can_serve(name, queue) then
+      roles[name] = call('HGET', key('report', name), 'role')
+    end
   end
   return roles
+end
+
+-- The other workers that take new jobs from a queue.
+local function rivals_of(worker, queue)
+  local rivals = {}
+  for other, role in pairs(workers_of(queue)) do
+    if other ~= worker and role ~= 'draining' then rivals[#rivals + 1] = other end
+  end
+  return rivals
 end
 
 local function write_report()
@@ -21,7 +39,7 @@ local function write_report()
 end
 
 local function unregister(worker_key, queue)
-  call('DEL', key('marks', name_of(worker_key)))
+  call('DEL', key('marks', name_in('worker', worker_key)))
   call('SREM', RQ_KEY.workers, worker_key)
   call('SREM', rq_key('queue_workers', queue), worker_key)
 end
@@ -58,7 +76,7 @@ end
 
 -- Starts a lease, or renews all of its records.
 local function lease(request, seconds)
-  local id, worker, queue = request.id, request.worker, request.queue
+  local id, worker, queue = request.id, request.worker, main_queue(request.queue)
   local execution = execution_of(id, worker)
   call('ZADD', rq_key('leases', queue), now + seconds, execution)
   call('ZADD', rq_key('job_executions', id), now + OPEN_SECONDS, worker)
@@ -76,7 +94,7 @@ end
 
 local function end_lease(id, worker, queue)
   local execution = execution_of(id, worker)
-  call('ZREM', rq_key('leases', queue), execution)
+  call('ZREM', rq_key('leases', main_queue(queue)), execution)
   call('SREM', rq_key('worker_executions', worker), execution)
   call('ZREM', rq_key('job_executions', id), worker)
   call('DEL', rq_key('execution', execution))

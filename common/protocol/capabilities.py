@@ -1,0 +1,24 @@
+"""What a job needs of a worker besides plain generation. A worker claims only what it can do."""
+
+from collections.abc import Callable
+
+from common.protocol.messages import Job
+
+# Each capability, and whether a job needs it. A name is part of Redis keys: it has only letters,
+# digits and underscores, and never changes.
+CAPABILITIES: dict[str, Callable[[Job], bool]] = {
+    "grammar": lambda job: bool(job.grammar),
+    "logprobs": lambda job: job.logprobs is not None,
+    "least_indent": lambda job: job.least_indent != 0,
+}
+# Never add to these. Workers that publish no capabilities have them, and take any job in MODEL.
+_BASELINE = frozenset({"grammar", "logprobs", "least_indent"})
+
+
+def needs_of(job: Job) -> set[str]:
+    return {name for name, is_needed_by in CAPABILITIES.items() if is_needed_by(job)}
+
+
+def queue_for(job: Job, model_queue: str) -> str:
+    """Names the queue in which a job waits: MODEL, or MODEL+NEED+... for needs beyond baseline."""
+    return "+".join([model_queue, *sorted(needs_of(job) - _BASELINE)])
