@@ -1,27 +1,20 @@
 """The two kinds of error that a person is meant to read."""
 
+from dataclasses import KW_ONLY, dataclass
+
 
 class SetupError(Exception):
     """A command cannot go on. The message is one line that names the cause."""
 
 
+@dataclass(eq=False)
 class RequestError(Exception):
-    """A request cannot be served. `param` names the field at fault, if one is."""
+    """A request cannot be served."""
 
-    def __init__(
-        self,
-        message: str,
-        *,
-        param: str | None = None,
-        status: int = 400,
-        code: str = "invalid_request",
-        request_id: str | None = None,
-        retry_after: int | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.message = message
-        self.param = param
-        self.status = status
-        self.code = code
-        self.request_id = request_id  # if the request had been queued
-        self.retry_after = retry_after  # in seconds
+    message: str
+    _: KW_ONLY
+    param: str | None = None  # the field at fault
+    status: int = 400
+    code: str = "invalid_request"
+    request_id: str | None = None  # if the request had been queued
+    retry_after: int | None = None  # in seconds

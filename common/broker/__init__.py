@@ -1,5 +1,5 @@
-"""Everything that knows how Paceline's data lies in Redis.
+"""Everything that knows how Paceline's data is laid out in Redis.
 
-Each change of state is one Lua script in `lua/`, so no crash leaves one half done. Gateways call
-them through `gateway_side`, workers through `worker_side`, and drafters through `drafter_side`.
+Each change of state is one Lua script in `lua/`, which is atomic and harmless to repeat. Gateways
+call them through `gateway_side`, workers through `worker_side`, drafters through `drafter_side`.
 """

@@ -4,7 +4,8 @@ import logging
 import re
 import threading
 import time
-from typing import Any, NamedTuple, cast
+from types import ModuleType
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import redis
@@ -16,7 +17,7 @@ from common.errors import SetupError
 TIMEOUT_SECONDS = 5.0
 OLDEST_SERVER = "6.2"
 _SENTINEL_PORT = 26379
-_SENTINEL_TIMEOUT_SECONDS = 1.0  # after which the next one is asked
+_SENTINEL_TIMEOUT_SECONDS = 1.0  # then the next Sentinel is tried
 _RETRY_SECONDS = 1.0
 
 # Clients come from a pool, which never retries: only the caller knows what is safe to run twice.
@@ -35,30 +36,26 @@ class Unreachable(SetupError):
 
 
 def connect(url: str) -> redis.Redis:
-    """A client whose server has answered."""
+    """Returns a client once its server has replied. Raises SetupError otherwise."""
     client = _client(url)
     _check(client, url)
     return client
 
 
 def connect_for_serving(url: str) -> redis.Redis:
-    """Parts may start in any order, so a server that is not there yet is only checked once it is.
-    A mistake, such as a wrong password, is raised if it shows at once."""
+    """Returns a client even if Redis is not up yet, since processes may start in any order.
+    Raises SetupError for a mistake that shows at once, such as a wrong password."""
     client = _client(url)
     try:
         _warn_of_eviction(_check(client, url))
     except Unreachable as error:
         log.warning("%s; will keep trying", str(error).rstrip("."))
-        threading.Thread(target=_check_when_there, args=(client, url), daemon=True).start()
+        threading.Thread(target=_check_once_up, args=(client, url), daemon=True).start()
     return client
 
 
 def connect_async(url: str) -> redis.asyncio.Redis:
-    if sentinels := _sentinels(url):
-        watchers = redis.asyncio.Sentinel(sentinels.addresses, sentinel_kwargs=sentinels.options)
-        master = watchers.master_for(sentinels.service, **sentinels.server_options)
-        return cast(redis.asyncio.Redis, master)
-    return redis.asyncio.Redis.from_url(url, **_options(url))
+    return cast(redis.asyncio.Redis, _open(redis.asyncio, url))
 
 
 def is_new_enough(version: str) -> bool:
@@ -66,21 +63,12 @@ def is_new_enough(version: str) -> bool:
     return found >= oldest
 
 
-def _options(url: str) -> dict[str, Any]:
-    return _OPTIONS if url.startswith("unix:") else _TCP_OPTIONS
-
-
-class _Sentinels(NamedTuple):
-    addresses: list[tuple[str, int]]
-    options: dict[str, Any]
-    service: str
-    server_options: dict[str, Any]
-
-
-def _sentinels(url: str) -> _Sentinels | None:
-    """Reads redis[s]+sentinel://[USER:PASSWORD@]HOST[:PORT],.../SERVICE[/DB][?OPTIONS]."""
+def _open(library: ModuleType, url: str) -> object:
+    """Makes a client with `redis` or `redis.asyncio`. Besides redis-py's own URLs, it takes
+    redis[s]+sentinel://[USER:PASSWORD@]HOST[:PORT],.../SERVICE[/DB][?OPTIONS]."""
     if not re.match(r"rediss?\+sentinel:", url, re.IGNORECASE):
-        return None
+        options = _OPTIONS if url.startswith("unix:") else _TCP_OPTIONS
+        return library.Redis.from_url(url, **options)
     match = re.fullmatch(r"(\w+)\+\w+://([^/]*@)?([^/@]+)/([^/?]+)(.*)", url)
     if not match:
         raise ValueError("a Sentinel's has the form redis+sentinel://HOST:PORT,HOST:PORT/SERVICE")
@@ -97,18 +85,14 @@ def _sentinels(url: str) -> _Sentinels | None:
     }
     addresses = [urlsplit(f"//{host.strip()}") for host in hosts.split(",")]
     pairs = [(each.hostname or "localhost", each.port or _SENTINEL_PORT) for each in addresses]
-    return _Sentinels(pairs, options, service, server)
+    return library.Sentinel(pairs, sentinel_kwargs=options).master_for(service, **server)
 
 
 def _client(url: str) -> redis.Redis:
     try:
-        if sentinels := _sentinels(url):
-            watchers = redis.Sentinel(sentinels.addresses, sentinel_kwargs=sentinels.options)
-            master = watchers.master_for(sentinels.service, **sentinels.server_options)
-            return cast(redis.Redis, master)
-        return redis.Redis.from_url(url, **_options(url))
+        return cast(redis.Redis, _open(redis, url))
     except (ValueError, TypeError) as error:
-        # The message may quote a part of a password that lacks its escapes.
+        # The error's text may quote a part of a password that was not percent-encoded.
         cause = "percent-encode its password, or use --redis-password" if "@" in url else error
         raise SetupError(f"--redis-url is not a Redis URL: {cause}") from None
 
@@ -117,14 +101,14 @@ def _check(client: redis.Redis, url: str) -> dict[str, Any]:
     try:
         info: dict[str, Any] = client.info()
     except (redis.RedisError, TypeError) as error:
-        # redis-py calls a refused password or certificate a connection error, too.
+        # redis-py also reports a refused password or certificate as a connection error.
         # A Sentinel's error names its causes in its text, beside a dump of each client.
         cause = re.sub(r"<redis\..*?> - ", "", str(error))
         is_refusal = re.search(
             "AuthenticationError|CERTIFICATE_", f"{type(error).__name__} {cause}"
         )
-        is_away = isinstance(error, redis.ConnectionError | redis.TimeoutError) and not is_refusal
-        kind = Unreachable if is_away else SetupError
+        is_down = isinstance(error, redis.ConnectionError | redis.TimeoutError) and not is_refusal
+        kind = Unreachable if is_down else SetupError
         raise kind(f"cannot reach Redis at {_without_secrets(url)}: {cause}") from None
     if not is_new_enough(version := str(info["redis_version"])):
         raise SetupError(
@@ -133,7 +117,7 @@ def _check(client: redis.Redis, url: str) -> dict[str, Any]:
     return info
 
 
-def _check_when_there(client: redis.Redis, url: str) -> None:
+def _check_once_up(client: redis.Redis, url: str) -> None:
     while True:
         time.sleep(_RETRY_SECONDS)
         try:
@@ -154,6 +138,6 @@ def _warn_of_eviction(info: dict[str, Any]) -> None:
 
 def _without_secrets(url: str) -> str:
     scheme, _, rest = url.partition("://")
-    if "?" in rest.rpartition("@")[0]:  # either may be a part of a secret
+    if "?" in rest.rpartition("@")[0]:  # the ? or the @ may be a part of a secret
         return f"{scheme}://..."
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"

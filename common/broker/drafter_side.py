@@ -1,4 +1,4 @@
-"""What a remote drafter does in Redis: say that it is there, see the workers, and hear letters."""
+"""What a remote drafter does in Redis: report itself, list the workers, and get messages."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from redis.client import PubSub
 from common.broker import scripts
 from common.protocol.card import ModelCard
 from common.protocol.drafts import LEASE_SECONDS, DrafterReport, pack
-from common.protocol.messages import encode
+from common.protocol.messages import encode, read_report
 
 
 class Roster(NamedTuple):
@@ -19,19 +19,18 @@ class Roster(NamedTuple):
 
 class DrafterBroker:
     def __init__(self, client: redis.Redis, name: str) -> None:
-        self._client, self._name = client, name
-        self._database = scripts.database_of(client)
+        self._client, self._channel = client, scripts.key(scripts.TO_DRAFTER, name)
+        self._identity = {"name": name, "database": scripts.database_of(client)}
         self._beat = client.register_script(scripts.source("drafter_beat"))
 
     def beat(self, report: DrafterReport, lease: float = LEASE_SECONDS) -> Roster:
-        """With no lease, it leaves."""
-        arguments = encode({"name": self._name, "lease": lease, "database": self._database})
-        is_subscribed, workers, cards = self._beat(args=[arguments, pack(report)])
-        return Roster(
-            {name.decode() for name in workers},
-            {card.decode(): bool(takes_drafts) for card, takes_drafts in cards},
-            bool(is_subscribed),
-        )
+        """Publishes the drafter's report, and lists the live workers. A lease of 0 unregisters."""
+        arguments = encode({**self._identity, "channel": self._channel, "lease": lease})
+        is_subscribed, entries = self._beat(args=[arguments, pack(report)])
+        workers = [worker for data, _ in entries if (worker := read_report(data))]
+        taking = {worker.card_id for worker in workers if worker.takes_drafts}
+        cards = {worker.card_id: worker.card_id in taking for worker in workers}
+        return Roster({worker.name for worker in workers}, cards, bool(is_subscribed))
 
     def card(self, card_id: str) -> ModelCard | None:
         packed = self._client.get(scripts.key("card", card_id))
@@ -39,5 +38,5 @@ class DrafterBroker:
 
     def subscribe(self) -> PubSub:
         subscription = self._client.pubsub()
-        subscription.subscribe(scripts.key("letters", self._name))
+        subscription.subscribe(self._channel)
         return subscription

@@ -19,39 +19,29 @@ from common.protocol.capabilities import queue_for
 from common.protocol.card import ModelCard
 from common.protocol.defaults import RETENTION_SECONDS
 from common.protocol.drafts import DrafterReport, read_from_drafter
-from common.protocol.messages import (
-    PROTOCOL_VERSION,
-    Event,
-    Job,
-    Message,
-    WorkerReport,
-    decode_event,
-    encode,
-)
+from common.protocol.messages import Event, Job, WorkerReport, decode_event, encode, read_report
 
 State = Literal["preparing", "queued", "running", "finished"]
 Priority = Literal["interactive", "background"]
 
-# A key's background work gets one turn for every eight of an interactive lane.
+# An API key's background jobs get one turn for every eight interactive ones: see queue.lua.
 _STRIDES: dict[Priority, int] = {"interactive": 1, "background": 8}
-# Further calls wait. redis-py's own pool would raise.
+# Calls beyond this many wait on a semaphore, because redis-py's pool would raise when full.
 _CALLS_AT_ONCE = 32
 _MOST_READERS = 16
 
 
 class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How a request is to be treated. It is stored with it, for whichever part acts later."""
+    """A request's options. They are stored in its record, for any gateway or worker to apply."""
 
-    view: str = ""  # how its reply is formatted, which means nothing to Redis
-    others: str = ""  # the ids of its further choices, which are requests of their own
+    view: str = ""  # how its reply is formatted; opaque to Redis
+    others: str = ""  # with n > 1, the ids of the other choices, which are requests of their own
     retention: float = RETENTION_SECONDS
     reader_grace: float = 0.0  # how long it goes on with no reader
     longest_wait: float | None = None  # in the queue
-    # Of its API key, if it has one: which it is, the name to count tokens under, and how many open
-    # requests it may have.
-    scope: str | None = None
-    key_name: str | None = None
-    limit: int | None = None
+    scope: str | None = None  # identifies its API key
+    key_name: str | None = None  # the name under which its tokens are counted
+    limit: int | None = None  # the most open requests that its API key may have
 
 
 class RequestRecord(msgspec.Struct, frozen=True):
@@ -75,7 +65,7 @@ class Followed(RequestRecord, frozen=True):
 class Reading(NamedTuple):
     request_id: str
     reader: str
-    last_number: int
+    last_number: int  # of the last event that this reader has
 
 
 class Delivery(NamedTuple):
@@ -104,7 +94,7 @@ class Fleet:
 
 
 class GatewayBroker:
-    """Every call here is harmless to repeat."""
+    """A gateway's calls to Redis. Every one is harmless to repeat."""
 
     def __init__(self, client: redis.asyncio.Redis) -> None:
         self.away_since: float | None = None  # when calls began to fail, if they still do
@@ -122,14 +112,14 @@ class GatewayBroker:
     async def reserve(
         self, request_id: str, reader: str, model: str, terms: Terms
     ) -> Literal["reserved", "in_use", "over_limit"]:
-        answer = await self._run("reserve", id=request_id, reader=reader, model=model, terms=terms)
-        return answer.decode()  # type: ignore[no-any-return]
+        result = await self._run("reserve", id=request_id, reader=reader, model=model, terms=terms)
+        return result.decode()  # type: ignore[no-any-return]
 
     async def enqueue(
         self, job: Job, card: ModelCard, priority: Priority, most_ahead: int, view: str = ""
     ) -> float | None:
-        """If the queue is too long, returns the seconds until a place is likely to be free.
-        A `view` replaces that of its terms."""
+        """Queues a reserved request's job, or if the queue is too long, returns the seconds until
+        a place is likely to be free. A `view` replaces the one in its `Terms`."""
         family = job.family if job.family != job.id else None
         queue = queue_for(job, card.queue)
         seconds = await self._run(
@@ -146,7 +136,7 @@ class GatewayBroker:
         return None if seconds is None else float(seconds)
 
     async def follow(self, request_id: str, reader: str) -> Followed | None:
-        """Adds a reader, unless the request is still being prepared."""
+        """Returns a request's record, and adds a reader unless it is still being prepared."""
         record = await self._run("follow", id=request_id, reader=reader, most_readers=_MOST_READERS)
         if record == 0:
             message = f"The request has {_MOST_READERS} readers already."
@@ -166,21 +156,21 @@ class GatewayBroker:
     async def watch(
         self, readings: Sequence[Reading], patience: float
     ) -> tuple[bool, list[Sighting]]:
-        """Moves or ends requests that would hang, those that have had no worker for `patience`
-        seconds among them. Also returns whether the subscription is in place."""
-        is_subscribed, answers = await self._run(
+        """Hands over or ends requests that would hang, such as those with no worker for `patience`
+        seconds. Returns whether the subscription is in place, and what each reader has missed."""
+        is_subscribed, results = await self._run(
             "watch", gateway=self._name, readings=readings, patience=patience
         )
         sightings = []
-        for (request_id, _, had), (state, last, events) in zip(readings, answers, strict=True):
+        for (request_id, _, had), (state, last, events) in zip(readings, results, strict=True):
             numbered = enumerate(map(decode_event, events), had + 1)
             missed = [Delivery(request_id, number, event) for number, event in numbered]
             sightings.append(Sighting(state.decode(), last, missed))
         return bool(is_subscribed), sightings
 
     async def deliveries(self) -> AsyncIterator[list[Delivery]]:
-        """The events of this gateway's requests, live. An empty list comes whenever the
-        subscription is newly in place: events before it were missed."""
+        """Yields the events of this gateway's requests as they come. An empty list means that the
+        subscription has just been made, so earlier events were missed."""
         async with self._client.pubsub() as subscription:
             await subscription.subscribe(scripts.key("to_gateway", self._name))
             async for message in subscription.listen():
@@ -192,12 +182,7 @@ class GatewayBroker:
 
     async def fleet(self, *, with_metrics: bool = False) -> Fleet:
         entries, queues, loading, usage, reports = await self._run("fleet", metrics=with_metrics)
-        workers, metrics = [], {}
-        for report, text in entries:
-            if msgspec.json.decode(report, type=Message).version == PROTOCOL_VERSION:
-                worker = msgspec.json.decode(report, type=WorkerReport)
-                workers.append(worker)
-                metrics[worker.name] = text.decode()
+        workers = [(worker, text) for data, text in entries if (worker := read_report(data))]
         waiting, longest_wait = Counter[str](), dict[str, float]()
         for name, count, seconds in queues:
             model = name.decode()
@@ -209,12 +194,12 @@ class GatewayBroker:
             key_tokens[key_name, kind] = int(count)
         drafters = [r for r in map(read_from_drafter, reports) if isinstance(r, DrafterReport)]
         return Fleet(
-            workers=sorted(workers, key=lambda worker: worker.name),
+            workers=sorted((worker for worker, _ in workers), key=lambda worker: worker.name),
             waiting=waiting,
             loading={model.decode() for model in loading},
             other_versions=len(entries) - len(workers),
             longest_wait=longest_wait,
-            metrics=metrics,
+            metrics={worker.name: text.decode() for worker, text in workers},
             key_tokens=key_tokens,
             drafters=sorted(drafters, key=lambda drafter: drafter.name),
         )
@@ -232,7 +217,7 @@ class GatewayBroker:
         return await self._call(lambda: self._client.get(key))  # type: ignore[no-any-return]
 
     async def remove(self, request_id: str) -> None:
-        """All that is left of a request that has ended."""
+        """Deletes what is left of a request that has ended."""
         keys = [scripts.key(kind, request_id) for kind in ("request", "events", "conversation")]
         await self._call(lambda: self._client.delete(*keys))
 
@@ -246,13 +231,13 @@ class GatewayBroker:
         failures = self._failures
         async with self._calls:
             if self.away_since and self._failures != failures:
-                # Else each in the line would wait out a timeout of its own.
+                # Otherwise each waiting call would sit through a timeout of its own.
                 raise redis.ConnectionError("the calls ahead of this one have failed")
             try:
-                answer = await call()
+                result = await call()
             except redis.RedisError:
                 self._failures += 1
                 self.away_since = self.away_since or time.monotonic()
                 raise
         self.away_since = None
-        return answer
+        return result

@@ -11,14 +11,14 @@ from common.broker.connection import TIMEOUT_SECONDS
 
 
 class Publisher:
-    """For one thread, and for messages that may be lost."""
+    """Publishes messages that may be lost. It is not thread-safe."""
 
     def __init__(self, client: redis.Redis) -> None:
         self._pool = client.connection_pool
         self._connection: Any = None
-        self._unanswered = deque[float]()  # when each was sent
+        self._unanswered = deque[float]()  # the send times of those with no reply yet
 
-    def publish(self, channel: str, name: str, message: bytes) -> None:
+    def publish(self, kind: str, name: str, message: bytes) -> None:
         now = time.monotonic()
         try:
             self._read_replies(now)
@@ -26,7 +26,7 @@ class Publisher:
             self.close()
         try:
             self._connection = self._connection or self._pool.get_connection()
-            self._connection.send_command("PUBLISH", scripts.key(channel, name), message)
+            self._connection.send_command("PUBLISH", scripts.key(kind, name), message)
             self._unanswered.append(now)
         except redis.RedisError:
             self.close()

@@ -39,11 +39,13 @@ KEYS = {
     "worker_executions": WORKER_EXECUTIONS_KEY_TEMPLATE.format("%s"),
 }
 
-# RQ wants a function's name. Nothing imports it: a Paceline worker runs every job the same way.
+# Paceline's own field in a job's hash, which RQ leaves alone.
+PREFIX_HASHES_FIELD = "marks"
+# RQ requires a function's name. Nothing imports it: a Paceline worker runs every job the same way.
 _FUNCTION = "paceline.generate"
 _FAILURE_TTL_SECONDS = 300
 
-# A job's `data`: the function, its instance, its arguments and its keywords.
+# A job's `data`: the function, its instance, its arguments and its keyword arguments.
 _CALL = msgspec.json.Decoder(tuple[str, None, tuple[Job], dict[str, None]])
 
 
@@ -66,8 +68,8 @@ def job_record(job: Job, queue: str) -> list[str | bytes | int]:
         "created_at": now,
         "enqueued_at": now,
     }
-    if job.cache_scope is not None:  # a field of Paceline's own, which RQ leaves alone
-        fields["marks"] = " ".join(prefix_hashes(job.cache_scope, job.prompt))
+    if job.cache_scope is not None:
+        fields[PREFIX_HASHES_FIELD] = " ".join(prefix_hashes(job.cache_scope, job.prompt))
     return [item for pair in fields.items() for item in pair]
 
 
@@ -83,7 +85,7 @@ def read_job(data: bytes) -> Job:
 
 
 def worker_record(queue: str) -> dict[str, str]:
-    """The fields of this process's entry in the worker registry that never change."""
+    """The constant fields of this process's entry in RQ's worker registry."""
     return {
         "birth": timestamp(),
         "queues": queue,

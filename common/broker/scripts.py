@@ -10,15 +10,18 @@ from common.protocol.card import QUEUE_PREFIX
 from common.protocol.defaults import RETENTION_SECONDS
 from common.protocol.messages import PROTOCOL_VERSION, Ending, Failed, Finished, encode
 
+# The kinds of channel for remote drafting.
+TO_DRAFTER, TO_WORKER = "letters", "answers"
+
 KEYS = {
     "request": "paceline:request:%s",  # hash: a request's state, owner, readers and counts
     "events": "paceline:events:%s",  # stream: its events, with the ids 1-0, 2-0, ...
-    "conversation": "paceline:conversation:%s",  # what a stored response was asked
+    "conversation": "paceline:conversation:%s",  # the input of a stored response
     "report": "paceline:worker:%s",  # hash: a worker's report and metrics; exists while it lives
-    "marks": "paceline:marks:%s",  # set: the prefixes that a worker has cached
+    "prefix_hashes": "paceline:marks:%s",  # set: hashes of the prefixes that a worker has cached
     "card": "paceline:card:%s",  # a packed model card
     "loading": "paceline:loading",  # sorted set: models that are being loaded, by deadline
-    "turn": "paceline:turn:%s",  # the turn of the job that last left a queue; gone when it is empty
+    "turn": "paceline:turn:%s",  # a queue's current turn (see queue.lua), while it has jobs
     "gateways": "paceline:gateways",  # sorted set: gateways with readers, by the end of their lease
     "reading": "paceline:reading:%s",  # set: "REQUEST READER" for each reader of a gateway
     "unread": "paceline:unread",  # sorted set: requests with no reader, by the end of their grace
@@ -29,30 +32,26 @@ KEYS = {
     "drafters": "paceline:drafters",  # sorted set: remote drafters, by the end of their lease
     "drafter": "paceline:drafter:%s",  # a drafter's report; exists while it lives
     # Channels
-    "drafter_news": "paceline:drafter-news:%s",  # drafters' reports, for a database's workers
-    "letters": "paceline:letters:%s",  # to one drafter
-    "answers": "paceline:answers:%s",  # to one worker
+    "drafter_reports": "paceline:drafter-news:%s",  # to all workers of one database
+    TO_DRAFTER: "paceline:letters:%s",  # a `WorkerMessage`
+    TO_WORKER: "paceline:answers:%s",  # a `DrafterMessage`
     "to_gateway": "paceline:to-gateway:%s",  # lines of "REQUEST NUMBER EVENT"
     "cancels": "paceline:cancels:%s",  # a request id, for one worker
-    "wake": "paceline:wake:%s",  # a queue has a new job
+    "wake": "paceline:wake:%s",  # a model has a new job
 }
 
-# An open request expires this long, plus its grace, after a gateway or worker last looked after it.
+# An open request expires this long, plus its grace, after a gateway or worker last renewed it.
 OPEN_SECONDS = 120
 LONGEST_GRACE_SECONDS = 300
-# A silent gateway loses its readers after this long, and their requests after twice that at least.
-GATEWAY_LEASE_SECONDS = 5.0
-_SERVED_SECONDS = 20
-_USAGE_SECONDS = 30 * 24 * 3600
 
 _LACKING = "No worker of this model has the capabilities that the request needs: %s."
-# The endings that Redis writes when no worker can.
+# The final events that a script writes when no worker can.
 _ENDINGS: dict[str, Ending] = {
     "abort": Finished("abort"),
     "worker_lost": Failed(
         "worker_lost", "The worker that was writing this reply has gone, and no other took over."
     ),
-    "deadly": Failed("worker_lost", "Every worker that took this request died."),
+    "crashes_workers": Failed("worker_lost", "Every worker that took this request died."),
     "no_worker": Failed("no_worker", "No worker is left to serve this model."),
     "no_worker_with": Failed("no_worker", _LACKING),
     "worker_lost_with": Failed("worker_lost", _LACKING),
@@ -61,7 +60,7 @@ _ENDINGS: dict[str, Ending] = {
     "unread": Failed("request_lost", "The request was cancelled, since nobody was reading it."),
 }
 
-# What every script may call. Each part uses only those before it.
+# The files of lua/shared, which every script includes. Each uses only those before it.
 _SHARED = ("base", "leases", "queue", "events", "failover", "readers", "affinity")
 
 
@@ -70,39 +69,30 @@ def key(kind: str, name: str) -> str:
 
 
 def database_of(client: redis.Redis) -> str:
-    """Channels are shared by all databases of a server, which may hold different fleets."""
+    """The database's number, for channel names: a server's databases share its channels."""
     return str(client.get_connection_kwargs().get("db") or 0)
 
 
 def source(script: str) -> str:
-    endings = {name: encode(ending).decode() for name, ending in _ENDINGS.items()}
     constants = {
-        "KEY": _table(KEYS),
-        "RQ_KEY": _table(rq_records.KEYS),
-        "ENDING": _table(endings),
-        "QUEUE_PREFIX": json.dumps(QUEUE_PREFIX),
+        "KEY": KEYS,
+        "RQ_KEY": rq_records.KEYS,
+        "ENDING": {name: encode(ending).decode() for name, ending in _ENDINGS.items()},
+        "QUEUE_PREFIX": QUEUE_PREFIX,
+        "PREFIX_HASHES_FIELD": rq_records.PREFIX_HASHES_FIELD,
         "PROTOCOL_VERSION": PROTOCOL_VERSION,
         "OPEN_SECONDS": OPEN_SECONDS,
         "LONGEST_OPEN_SECONDS": OPEN_SECONDS + LONGEST_GRACE_SECONDS,
         "RETENTION_SECONDS": RETENTION_SECONDS,
-        "GATEWAY_LEASE_SECONDS": GATEWAY_LEASE_SECONDS,
-        "SERVED_SECONDS": _SERVED_SECONDS,
-        "USAGE_SECONDS": _USAGE_SECONDS,
     }
     folder = resources.files(__package__) / "lua"
-    return "\n".join(
-        [
-            *(f"local {name} = {value}" for name, value in constants.items()),
-            *((folder / "shared" / f"{part}.lua").read_text() for part in _SHARED),
-            "local function run()",
-            (folder / f"{script}.lua").read_text(),
-            "end",
-            "local answer = run()",
-            "publish()",
-            "return answer",
-        ]
-    )
+    parts = [f"local {name} = {_as_lua(value)}" for name, value in constants.items()]
+    parts += [(folder / "shared" / f"{part}.lua").read_text() for part in _SHARED]
+    body = (folder / f"{script}.lua").read_text()
+    return "\n".join([*parts, "local result = (function()", body, "end)() publish() return result"])
 
 
-def _table(strings: dict[str, str]) -> str:
-    return "{" + ", ".join(f"{name} = {json.dumps(text)}" for name, text in strings.items()) + "}"
+def _as_lua(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name} = {_as_lua(item)}" for name, item in value.items()) + "}"
+    return json.dumps(value)

@@ -13,40 +13,32 @@ from common.broker import rq_records, scripts
 from common.protocol.capabilities import CAPABILITIES
 from common.protocol.card import ModelCard
 from common.protocol.defaults import WORKER_LEASE_SECONDS
-from common.protocol.messages import (
-    CacheSummary,
-    Event,
-    SlotReport,
-    Tokens,
-    WorkerReport,
-    encode,
-    outcome_of,
-)
+from common.protocol.messages import CacheSummary, Event, SlotReport, Tokens, WorkerReport, encode
 
 _BEATS_PER_LEASE = 4
-# How long a worker whose lease has run out has to come back, in beats.
+# A worker whose lease has expired keeps its requests if it is back within this many heartbeats.
 _COMEBACK_BEATS = 1.5
-# How long a new job is left to a worker that has less to do.
-COURTESY_SECONDS = 0.02
-# A loading worker says so this often, and is believed for this long.
+# How long a new job is left to a less busy worker.
+BALANCING_SECONDS = 0.02
+# How often a worker announces that it is loading a model, and how long each announcement holds.
 _ANNOUNCE_SECONDS, _ANNOUNCEMENT_SECONDS = 1.0, 10.0
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An event at its place in a request's stream, which counts from 1."""
+    """An event and its number in a request's stream, which counts from 1."""
 
     id: str
     number: int
     event: str
     tokens: int | None = None
-    outcome: str | None = None
+    outcome: str | None = None  # of a final event: its finish reason, or "error"
 
     @classmethod
     def of(cls, request_id: str, number: int, event: Event) -> "Entry":
         payload = encode(event).decode()
         if isinstance(event, Tokens):
             return cls(request_id, number, payload, tokens=len(event.ids))
-        return cls(request_id, number, payload, outcome=outcome_of(event))
+        return cls(request_id, number, payload, outcome=getattr(event, "reason", "error"))
 
 
 class ClaimedJob(NamedTuple):
@@ -62,13 +54,13 @@ class Claim(NamedTuple):
     ask_again: bool
 
 
-class Receipt(NamedTuple):
+class CommitResult(NamedTuple):
     unwanted: list[str]  # held requests that are cancelled, ended, or no longer this worker's
     cancel_seconds: list[float]  # from each cancel to this commit, which frees its slot
-    behind: dict[str, int]  # the last event of each request whose later ones Redis has lost
+    behind: dict[str, int]  # for each request that has lost events, the last number that Redis has
 
 
-class Beat(NamedTuple):
+class Heartbeat(NamedTuple):
     has_successor: bool  # for a draining worker: another could take its requests
     is_subscribed: bool
 
@@ -87,7 +79,7 @@ class WorkerBroker:
         self.takes_drafts = False
         self.capabilities = set(CAPABILITIES)  # published with each heartbeat
         self.cache_summary = CacheSummary()  # goes out with the next commit
-        self._marks_in_redis: frozenset[str] | None = None  # if they are known
+        self._hashes_in_redis: frozenset[str] | None = None  # None if unknown
         self._lease_seconds = lease_seconds
         self.client = client
         self._model, self._queue = card.name, card.queue
@@ -100,9 +92,9 @@ class WorkerBroker:
 
     @property
     def is_summary_sent(self) -> bool:
-        return self._marks_in_redis is self.cache_summary.hashes
+        return self._hashes_in_redis is self.cache_summary.hashes
 
-    def heartbeat(self, slots: list[SlotReport], metrics: str) -> Beat:
+    def heartbeat(self, slots: list[SlotReport], metrics: str) -> Heartbeat:
         arguments = {
             "card_id": self.card_id,
             **self._report(slots),
@@ -111,19 +103,19 @@ class WorkerBroker:
             "capabilities": " ".join(self.capabilities),
             "record": self._record | {"last_heartbeat": rq_records.timestamp()},
         }
-        answer = self._run("heartbeat", arguments)
-        *answers, marks = answer or self._run("heartbeat", arguments, self._packed_card)
-        if marks != len(self._marks_in_redis or ()):
-            self._marks_in_redis = None
-        return Beat(*map(bool, answers))
+        result = self._run("heartbeat", arguments)
+        *flags, hash_count = result or self._run("heartbeat", arguments, self._packed_card)
+        if hash_count != len(self._hashes_in_redis or ()):
+            self._hashes_in_redis = None
+        return Heartbeat(*map(bool, flags))
 
     def claim(self, room: int, held: Collection[str]) -> Claim:
         arguments = {
             "room": room,
             "held": list(held),
             "is_draining": self.is_draining,
-            "grace": self.beat_seconds * _COMEBACK_BEATS,  # the worker's, and not a reader's
-            "courtesy": COURTESY_SECONDS,
+            "grace": self.beat_seconds * _COMEBACK_BEATS,
+            "balancing_seconds": BALANCING_SECONDS,
             "beat": self.beat_seconds,
             "token_seconds": self.cache_summary.token_seconds,
             "timestamp": rq_records.timestamp(),
@@ -137,35 +129,35 @@ class WorkerBroker:
 
     def commit(
         self, entries: Sequence[Entry], attempts: Mapping[str, int], slots: list[SlotReport]
-    ) -> Receipt:
-        """`attempts` has every request that the worker holds."""
+    ) -> CommitResult:
+        """Writes events, slots and the cache summary. `attempts` must have every held request."""
         arguments = {"entries": entries, "held": attempts, **self._report(slots)}
-        marks, known = self.cache_summary.hashes, self._marks_in_redis
+        hashes, known = self.cache_summary.hashes, self._hashes_in_redis
         if known is None:
-            arguments |= {"marks": marks, "resets_marks": True}
-        elif marks is not known:
-            arguments |= {"marks": marks - known, "lost_marks": known - marks}
-        self._marks_in_redis = None
+            arguments |= {"new_hashes": hashes, "resets_hashes": True}
+        elif hashes is not known:
+            arguments |= {"new_hashes": hashes - known, "lost_hashes": known - hashes}
+        self._hashes_in_redis = None
         unwanted, cancel_seconds, behind = self._run("commit", arguments)
-        self._marks_in_redis = marks
-        return Receipt(
+        self._hashes_in_redis = hashes
+        return CommitResult(
             [name.decode() for name in unwanted],
             list(map(float, cancel_seconds)),
             {name.decode(): number for name, number in behind},
         )
 
     def retire(self, *, has_failed: bool = False) -> None:
-        """A failure counts against the requests that it held, as a death would."""
+        """Unregisters, and hands all requests over. A failure counts towards their quarantine."""
         self._run("retire", {"has_failed": has_failed})
 
     def subscribe(self, on_draft: Callable[[bytes], None] | None = None) -> PubSub:
-        """A subscription whose messages are the id of a cancelled request, or empty for a new
-        job in the queue. Those from drafters go to `on_draft` instead."""
+        """Subscribes to cancels, whose message is a request id, and to new jobs, whose message is
+        empty. Messages from drafters go to `on_draft` instead."""
         subscription = self.client.pubsub()
         handlers: dict[str, Any] = {}
         if on_draft:
-            news = scripts.key("drafter_news", scripts.database_of(self.client))
-            channels = news, scripts.key("answers", self.name)
+            reports = scripts.key("drafter_reports", scripts.database_of(self.client))
+            channels = reports, scripts.key(scripts.TO_WORKER, self.name)
             handlers = dict.fromkeys(channels, lambda message: on_draft(message["data"]))
         subscription.subscribe(
             scripts.key("cancels", self.name), scripts.key("wake", self._queue), **handlers
@@ -195,7 +187,7 @@ class WorkerBroker:
 
 @contextmanager
 def loading(client: redis.Redis, model: str) -> Iterator[None]:
-    """While this is open, requests for the model wait rather than fail."""
+    """Announces that a model is loading, so that its requests wait rather than fail."""
     announce, done = client.register_script(scripts.source("announce")), threading.Event()
 
     def keep_announcing() -> None:

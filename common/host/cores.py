@@ -11,12 +11,12 @@ import psutil
 from common.host.memory import own_groups
 
 _CPUS = Path("/sys/devices/system/cpu")
-_OLD_GROUP = Path("/sys/fs/cgroup/cpu")
+_CGROUP_V1 = Path("/sys/fs/cgroup/cpu")
 
 
 def usable_cores() -> int:
-    """Physical ones, since llama.cpp gains nothing from a core's second thread. Under a quota, a
-    thread too many would have all the others wait for it."""
+    """Counts physical cores, since llama.cpp gains nothing from hyper-threads. A CPU quota caps
+    the count, because one throttled thread would hold up all the others."""
     return max(min([_allowed_cores(), *map(math.floor, _quotas())]), 1)
 
 
@@ -31,9 +31,9 @@ def _allowed_cores() -> int:
 
 
 def _quotas() -> Iterator[float]:
-    """Those of a container or service, in cores."""
+    """Yields the cgroup CPU quotas of a container or service, in cores."""
     limits = [[group / "cpu.max"] for group in own_groups()]
-    limits.append([_OLD_GROUP / "cpu.cfs_quota_us", _OLD_GROUP / "cpu.cfs_period_us"])
+    limits.append([_CGROUP_V1 / "cpu.cfs_quota_us", _CGROUP_V1 / "cpu.cfs_period_us"])
     for files in limits:
         with suppress(OSError, ValueError):  # a group with no limit says "max", or -1
             quota, period = map(int, " ".join(file.read_text() for file in files).split())

@@ -25,7 +25,7 @@ def own_groups() -> list[Path]:
 
 
 def _spare_in(group: Path) -> int:
-    """The kernel takes cached files back before it kills anything."""
+    """Bytes left under a cgroup's limit. The page cache counts, since the kernel reclaims it."""
     limit = int((group / "memory.max").read_text())
     counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     files = int(counts["active_file"]) + int(counts["inactive_file"])

@@ -13,28 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFReader, GGUFValueType
 
 from common.errors import SetupError
 
-# "first" if a tokenizer puts its leading space only before a whole text, not after each marker.
+# "first" if a tokenizer puts its leading space only before a whole text, not after control tokens.
 PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
-_SCALAR_FORMATS: dict[int, str] = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
+_SCALAR_TYPES: Mapping[Any, type[np.generic]] = GGUFReader.gguf_scalar_to_np
 
 
 class _Cursor:
@@ -63,10 +52,10 @@ class _Cursor:
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
             return [self.string() for _ in range(count)]
-        if kind not in _SCALAR_FORMATS:
+        if kind not in _SCALAR_TYPES:
             raise ValueError(f"it has a value of unknown type {kind}")
-        code = _SCALAR_FORMATS[kind]
-        return list(struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code))))
+        dtype = np.dtype(_SCALAR_TYPES[kind]).newbyteorder("<")
+        return list(np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist())
 
 
 @dataclass(frozen=True)
@@ -134,7 +123,7 @@ class GgufHeader:
         return GgufHeader({**self.entries, key: stored})
 
     def without_leading_space(self) -> "GgufHeader":
-        """Its SentencePiece tokenizer takes a text as it is."""
+        """A copy whose SentencePiece tokenizer adds no space before a text."""
         header = self.with_value("tokenizer.ggml.add_space_prefix", False)
         return header.with_value(PREPEND_SCHEME_KEY, "never")
 
@@ -147,11 +136,9 @@ class GgufHeader:
         return data + bytes(-len(data) % GGUF_DEFAULT_ALIGNMENT)
 
     def vocabulary_hash(self) -> str:
-        """Equal for two models exactly when their token ids mean the same."""
-        digest = hashlib.sha256()
-        for key in ("tokenizer.ggml.model", "tokenizer.ggml.tokens"):
-            digest.update(self.entries.get(key, b""))
-        return digest.hexdigest()[:12]
+        """A hash that two models share exactly when their token ids mean the same."""
+        values = [self.entries.get(f"tokenizer.ggml.{key}", b"") for key in ("model", "tokens")]
+        return hashlib.sha256(b"".join(values)).hexdigest()[:12]
 
 
 def _tensor_end(cursor: _Cursor) -> int:

@@ -7,7 +7,7 @@ _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
 def shard_names(name: str) -> list[str]:
-    """All of a model's files, first to last, given the name of any."""
+    """The names of all of a model's files, in order, given the name of any one."""
     if not (match := _SHARD.fullmatch(name)) or not int(match[2]):
         return [name]
     return [f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, int(match[2]) + 1)]

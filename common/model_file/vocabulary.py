@@ -1,6 +1,6 @@
 """A model's vocabulary and tokenizer, loaded by llama.cpp from a tensor-free GGUF header.
 
-This is the first module of every process that touches llama.cpp, so it also takes over its log.
+Every process that uses llama.cpp imports this module first, so it also captures llama.cpp's log.
 """
 
 import ctypes
@@ -43,7 +43,7 @@ def take_llama_error() -> str:
 
 
 class FimTokens(NamedTuple):
-    """Those for filling in the middle, as far as a model has them."""
+    """The fill-in-the-middle tokens. Each is None if the model lacks it."""
 
     prefix: int | None
     suffix: int | None
@@ -53,7 +53,7 @@ class FimTokens(NamedTuple):
 
 
 class Vocabulary:
-    """Lives as long as its process: the native memory is never freed."""
+    """llama.cpp's tokenizer for one model. Its native memory is never freed."""
 
     def __init__(self, header: GgufHeader) -> None:
         params = llama_cpp.llama_model_default_params()
@@ -89,8 +89,8 @@ class Vocabulary:
         return spelling.decode(errors="replace")
 
     def piece(self, token: int, *, shows_control: bool = False) -> bytes:
-        """What the token adds to a reply: part of a character, maybe, and as a rule nothing if it
-        is a control token."""
+        """The bytes that the token adds to a reply, which may be part of a character. A control
+        token adds none, unless `shows_control`."""
         size = 64
         while True:
             buffer = ctypes.create_string_buffer(size)
@@ -116,8 +116,8 @@ class Vocabulary:
         return bool(llama_cpp.llama_vocab_get_attr(self._vocab, token) & attributes)
 
     def tokenize(self, text: str, *, parse_control: bool) -> list[int]:
-        """Adds no BOS. Some tokenizers crash on a very long word, so a user's text needs a
-        child process."""
+        """Tokenizes without adding BOS. Some tokenizers crash on a very long word, so call this on
+        a user's text only in a child process."""
         data = text.encode()
         size = len(data) + 8
         while True:

@@ -11,7 +11,7 @@ CAPABILITIES: dict[str, Callable[[Job], bool]] = {
     "logprobs": lambda job: job.logprobs is not None,
     "least_indent": lambda job: job.least_indent != 0,
 }
-# Never add to these. Workers that publish no capabilities have them, and take any job in MODEL.
+# What a worker that publishes no capabilities can do. Never add to these.
 _BASELINE = frozenset({"grammar", "logprobs", "least_indent"})
 
 

@@ -28,13 +28,13 @@ class ModelCard(Message, frozen=True, kw_only=True):
     chat_template: str | None
     recommended_sampling: dict[str, int | float]
     header: bytes
-    tool_template: str | None = None  # some models have one apart, for requests with tools
+    tool_template: str | None = None  # some models have a second one, for requests with tools
 
     @classmethod
     def of(
         cls, name: str, header: GgufHeader, context_limit: int, template: str | None = None
     ) -> "ModelCard":
-        """A `template` replaces the model's own."""
+        """Builds a model's card from its header. A `template` replaces the model's own."""
         # The name's hash keeps two names apart that differ only in characters replaced here.
         slug = re.sub(r"[^A-Za-z0-9._]+", "-", name).strip("-")
         name_hash = hashlib.sha256(name.encode()).hexdigest()[:4]

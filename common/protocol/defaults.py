@@ -1,8 +1,8 @@
-"""The defaults that both a setting and the part behind it have."""
+"""Defaults that a setting shares with the code that it configures."""
 
 WORKER_LEASE_SECONDS = 1.6
 STALL_SECONDS = 60
-# An ended request can be looked up for this long, and its id stays taken, unless it says otherwise.
+# An ended request can be looked up for this long, and its id stays taken, by default.
 RETENTION_SECONDS = 300
-# For what neither the request, the gateway's flags nor the model's file sets.
+# Sampling values that neither the request, the gateway's flags nor the model's file sets.
 FALLBACK_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}

@@ -1,7 +1,7 @@
 """The messages that gateways and workers exchange through Redis, as JSON.
 
-A new field with a default is compatible in both directions. Any other change needs a new
-`PROTOCOL_VERSION`.
+A new field with a default is compatible in both directions. If an older worker must not ignore it,
+declare it in `capabilities`. Any other change needs a new `PROTOCOL_VERSION`.
 """
 
 import zlib
@@ -10,11 +10,11 @@ from typing import Literal
 import msgspec
 
 PROTOCOL_VERSION = 1
-# Of a job that a worker of release 0.1 would get wrong by ignoring fields. It refuses the job.
+# The version of a job that needs any capability, so that a worker of release 0.1 refuses it.
 EXTENDED_JOB_VERSION = 2
 
-# The marks of reasoning and tool calls. Where a model has them as control tokens, they add nothing
-# to a reply's text, unless its job shows them.
+# The tags around reasoning and tool calls. Where a model has them as control tokens, they add
+# nothing to a reply's text, unless its job has `shows_tags`.
 TAGS = (
     *("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"),
     *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>"),
@@ -70,12 +70,12 @@ class Job(Message, frozen=True, kw_only=True):
     # Jobs of one scope share cached prompts. With None, it neither uses the cache nor adds to it.
     cache_scope: str | None = ""
     is_background: bool = False
-    family: str | None = None  # the id of its request's first job with this prompt
+    family: str | None = None  # with n > 1, the id of the first choice with this prompt
     grammar: str | None = None  # as llguidance takes it
     shows_tags: bool = False
-    logprobs: int | None = None  # how many of the likeliest tokens to name beside each one
-    least_indent: int = 0  # the reply ends before a later line with less
-    soft_seconds: float | None = None  # so long after its first token, a reply with a line ends
+    logprobs: int | None = None  # how many top logprobs to return for each token
+    least_indent: int = 0  # n_indent: the reply ends before a later line that is indented less
+    soft_seconds: float | None = None  # t_max_predict_ms, in seconds
 
 
 class Timings(msgspec.Struct, frozen=True, kw_only=True):
@@ -89,11 +89,11 @@ class Timings(msgspec.Struct, frozen=True, kw_only=True):
     prediction_accepted: int = 0
     # Tokens that other workers wrote. The times and counts above leave them out.
     inherited: int = 0
-    cached: int = 0  # tokens of the prompt that did not have to be read
+    cached: int = 0  # prompt tokens that came from the cache, and needed no prefill
 
 
 class TokenOrigin(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Who first proposed a token, and the text that the token made certain."""
+    """Which drafter first proposed a token, and the text that the token released."""
 
     origin: str  # "target" or a drafter's name: the nearest of `_BASIC_ORIGINS`
     text: str
@@ -114,7 +114,7 @@ class Logprob(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Tokens(Message, frozen=True, tag="tokens"):
-    """What one step added to a reply. The text lags while a stop string or character is open."""
+    """What one step added to a reply. A partial stop string or character is held back."""
 
     ids: list[int]
     text: str
@@ -140,13 +140,9 @@ Event = Tokens | Ending
 
 
 def extend_digest(digest: int, text: str) -> int:
-    """A checksum of a reply's text, from 0, however that is split. If Redis loses its newest writes
-    and the reply is written again, this shows a reader that the two do not join up."""
+    """Extends the checksum of a reply's text, which starts at 0. If Redis loses its newest events
+    and a worker writes different ones, this shows a reader that the two do not join up."""
     return zlib.crc32(text.encode(), digest)
-
-
-def outcome_of(ending: Ending) -> str:
-    return ending.reason if isinstance(ending, Finished) else "error"
 
 
 class SlotReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -160,10 +156,10 @@ class SlotReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class CacheSummary(msgspec.Struct, frozen=True):
-    """What a worker has cached, and how to weigh that against a wait. It guides the claims."""
+    """A worker's cached prefixes, and the costs by which a claim weighs them against a wait."""
 
     hashes: frozenset[str] = frozenset()
-    token_seconds: float = 0.0  # to read a token of a prompt
+    token_seconds: float = 0.0  # to prefill one token
     turnover_seconds: float = 0.0  # until a slot comes free, when all are busy
 
 
@@ -176,6 +172,12 @@ class WorkerReport(Message, frozen=True, kw_only=True):
     slots: list[SlotReport]
     is_draining: bool = False
     takes_drafts: bool = False  # from remote drafters
+
+
+def read_report(data: bytes) -> WorkerReport | None:
+    """Decodes a worker's report. Returns None if it is of another protocol version."""
+    is_known = msgspec.json.decode(data, type=Message).version == PROTOCOL_VERSION
+    return msgspec.json.decode(data, type=WorkerReport) if is_known else None
 
 
 encode = msgspec.json.Encoder().encode

@@ -2,14 +2,8 @@
 
 from collections.abc import Sequence
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    disable_created_metrics,
-    generate_latest,
-)
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 PREFIX = "paceline_"
 
@@ -18,18 +12,15 @@ _SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25,
 
 
 class Metrics:
-    """One page of metrics.
-
-    Subclasses create each labelled series at zero before it is needed: `rate` misses the first
-    rise of a series that is born with it.
-    """
+    """A registry of metrics. Subclasses create each labelled series at zero before it is needed,
+    because `rate` misses the increase with which a series first appears."""
 
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
 
     def text(self) -> str:
-        return generate_latest(self._registry).decode()
+        return prometheus_client.generate_latest(self._registry).decode()
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(PREFIX + name, description, labels, registry=self._registry)

@@ -14,7 +14,7 @@ from common.protocol.messages import Event, Finished, Job, Tokens, decode_event,
 
 
 @dataclass
-class _Account:
+class _History:
     queue_seconds: float
     inherited: int  # events of earlier attempts
     digest: int = 0
@@ -25,38 +25,38 @@ class Ledger:
     def __init__(self) -> None:
         self.attempts: dict[str, int] = {}  # by request id
         self.unconfirmed: list[Entry] = []
-        self._accounts: dict[str, _Account] = {}
+        self._histories: dict[str, _History] = {}
 
     def open(self, request_id: str, claimed: ClaimedJob) -> Job:
-        """Raises ValueError for a bad job, which is held all the same until its ending is in."""
+        """Holds a claimed request. Raises ValueError for a bad job, which is held until it ends."""
         self.attempts[request_id] = claimed.attempt
-        account = self._accounts[request_id] = _Account(claimed.queue_seconds, len(claimed.events))
+        history = self._histories[request_id] = _History(claimed.queue_seconds, len(claimed.events))
         written = []
         for event in map(decode_event, claimed.events):
             if isinstance(event, Tokens):
                 written += event.ids
-                account.digest = extend_digest(account.digest, event.text)
+                history.digest = extend_digest(history.digest, event.text)
         return replace(read_job(claimed.data), written=written)
 
     def add(self, request_id: str, event: Event) -> None:
-        account = self._accounts[request_id]
+        history = self._histories[request_id]
         if isinstance(event, Tokens):
-            account.digest = extend_digest(account.digest, event.text)
-            event = replace(event, digest=account.digest)
+            history.digest = extend_digest(history.digest, event.text)
+            event = replace(event, digest=history.digest)
         elif isinstance(event, Finished):
-            timings = replace(event.timings, queue_seconds=account.queue_seconds)
-            event = replace(event, timings=timings, digest=account.digest)
-        entry = Entry.of(request_id, account.inherited + len(account.entries) + 1, event)
-        account.entries.append(entry)
+            timings = replace(event.timings, queue_seconds=history.queue_seconds)
+            event = replace(event, timings=timings, digest=history.digest)
+        entry = Entry.of(request_id, history.inherited + len(history.entries) + 1, event)
+        history.entries.append(entry)
         self.unconfirmed.append(entry)
 
     def confirm(self, behind: dict[str, int]) -> None:
-        """Redis has taken the unconfirmed entries, except that some requests end at these."""
+        """Records a commit. The events that Redis lacks, by `behind`, are unconfirmed again."""
         for entry in self.unconfirmed:
             if entry.outcome and entry.id not in behind:
-                del self.attempts[entry.id], self._accounts[entry.id]
+                del self.attempts[entry.id], self._histories[entry.id]
         self.unconfirmed = []
         for request_id, last_number in behind.items():
-            account = self._accounts[request_id]
-            # Redis writes in order, so with the claim it has all events before it.
-            self.unconfirmed += account.entries[last_number - account.inherited :]
+            history = self._histories[request_id]
+            # A Redis that still has the claim also has the inherited events, which came before.
+            self.unconfirmed += history.entries[last_number - history.inherited :]

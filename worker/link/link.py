@@ -1,8 +1,8 @@
 """The worker's link to Redis, on threads of its own so that the decode loop never waits for it.
 
-The listener hears cancels, new jobs and drafters. The sender makes every call about requests: it
-commits events, claims jobs, beats, and in the end hands over what is left. Being alone in that, it
-always knows which requests the worker holds, and it can give them up in the middle of a step.
+The listener thread receives cancels, notices of new jobs and drafters' messages. The sender thread
+makes every call about requests: heartbeats, commits, claims and the final handover. So it always
+knows which requests the worker holds, and can hand them over in the middle of a step.
 """
 
 import logging
@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from common.broker.worker_side import COURTESY_SECONDS, WorkerBroker
+from common.broker.worker_side import BALANCING_SECONDS, WorkerBroker
 from common.protocol.defaults import STALL_SECONDS
 from common.protocol.messages import CacheSummary, Event, Failed, Job, SlotReport
 from worker.link.draft_channel import RedisDraftChannel
@@ -26,7 +26,7 @@ from worker.metrics import WorkerMetrics
 _RETRY_SECONDS = 0.2
 _LISTEN_SECONDS = 1.0
 _METRICS_SECONDS = 1.0
-# A successor counts once it has been seen twice, this far apart: it may have had a signal too.
+# A draining worker must see a successor twice, this far apart, as that may be about to drain too.
 _SUCCESSOR_SECONDS = 0.08
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Link:
         stall_seconds: float = STALL_SECONDS,
         on_stall: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_stall` is called when the requests of a decode loop that hangs have been given up."""
+        """`on_stall` is called once a stalled decode loop's requests have been handed over."""
         self.inbox = Inbox()
         self._post: RedisDraftChannel | None = None
         self._broker = broker
@@ -49,7 +49,7 @@ class Link:
         self._on_stall = on_stall
         self._has_work = threading.Event()
         self._queue_may_have_jobs = threading.Event()
-        self._is_unheard = threading.Event()
+        self._must_resubscribe = threading.Event()
         self._closed = threading.Event()
         self._sender = threading.Thread(target=self._guard, args=[self._send], daemon=True)
         self._listener = threading.Thread(target=self._guard, args=[self._listen], daemon=True)
@@ -65,11 +65,11 @@ class Link:
         self._leave_by = math.inf
         self._has_failed = False
 
-        # The sender's own.
+        # Used only by the sender.
         self._ledger = Ledger()
         self._watchdog = Watchdog(stall_seconds, longest_tick=2 * broker.beat_seconds)
         self._reported = slots
-        self._sightings = 0  # of a successor, in a row
+        self._successor_beats = 0  # heartbeats in a row that found a worker to take over
         self._next_beat = self._next_metrics = 0.0
         self._metrics_text = ""
 
@@ -100,8 +100,8 @@ class Link:
         self._has_work.set()
 
     def drain(self, seconds: float) -> None:
-        """Takes no new jobs, and leaves the fleet as soon as another worker can take its
-        requests, or they have ended, or this time has passed. Then the inbox closes."""
+        """Stops taking new jobs, and leaves the fleet as soon as other workers can take its
+        requests, or those have ended, or `seconds` have passed. Then the inbox closes."""
         with self._lock:
             self._leave_by = min(self._leave_by, time.monotonic() + seconds)
         self._has_work.set()
@@ -112,7 +112,7 @@ class Link:
         self._sender.join()
 
     def _guard(self, run: Callable[[], None]) -> None:
-        """A worker must not live on with half a link."""
+        """Runs a thread's loop. A crash closes the inbox, which stops the whole worker."""
         try:
             run()
         except Exception as error:
@@ -125,20 +125,20 @@ class Link:
                 with self._broker.subscribe(
                     self._post.deliver if self._post else None
                 ) as subscription:
-                    self._is_unheard.clear()
-                    while not (self._closed.is_set() or self._is_unheard.is_set()):
+                    self._must_resubscribe.clear()
+                    while not (self._closed.is_set() or self._must_resubscribe.is_set()):
                         if message := subscription.get_message(timeout=_LISTEN_SECONDS):
-                            self._hear(message["type"], message["data"])
+                            self._on_message(message["type"], message["data"])
             except RedisError:
-                # Nothing is lost meanwhile: each commit reads the cancel flags, and each beat
-                # looks at the queue.
+                # Nothing is lost meanwhile: each commit reads the cancel flags, and each
+                # heartbeat is followed by a claim.
                 self._closed.wait(_RETRY_SECONDS)
 
-    def _hear(self, kind: str, data: bytes) -> None:
+    def _on_message(self, kind: str, data: bytes) -> None:
         if kind == "message" and data:
             self.inbox.cancel([data.decode()])
         else:
-            self._is_unheard.clear()
+            self._must_resubscribe.clear()
             self._queue_may_have_jobs.set()
             self._has_work.set()
 
@@ -178,7 +178,7 @@ class Link:
                 is_down = False
 
     def _is_done(self) -> bool:
-        is_relieved = self._sightings > 1 or not self._ledger.attempts
+        is_relieved = self._successor_beats > 1 or not self._ledger.attempts
         return time.monotonic() >= self._leave_by or (self._broker.is_draining and is_relieved)
 
     def _is_stalled(self) -> bool:
@@ -186,7 +186,7 @@ class Link:
         return self._watchdog.is_stalled(time.monotonic(), self._turn, has_work=has_work)
 
     def _exchange(self) -> float:
-        """Does all that is due. Returns the time until more is."""
+        """Sends the heartbeat, commit and claim that are due. Returns the seconds until more is."""
         if self._leave_by < math.inf and not self._broker.is_draining:
             self._broker.is_draining, self._next_beat = True, 0.0
         if time.monotonic() >= self._next_beat:
@@ -196,7 +196,7 @@ class Link:
             self._queue_may_have_jobs.clear()
             self.inbox.fill(self._claim)
             if self._room() and self._queue_may_have_jobs.is_set():
-                return COURTESY_SECONDS
+                return BALANCING_SECONDS
         if self._ledger.unconfirmed or self._is_done():
             return 0.0
         return self._next_beat - time.monotonic()
@@ -208,15 +208,15 @@ class Link:
             self._next_metrics = now + _METRICS_SECONDS - self._broker.beat_seconds
         beat = self._broker.heartbeat(self._reported, self._metrics_text)
         self._next_beat = now + self._broker.beat_seconds
-        self._sightings = self._sightings + 1 if beat.has_successor else 0
-        if self._sightings == 1:
+        self._successor_beats = self._successor_beats + 1 if beat.has_successor else 0
+        if self._successor_beats == 1:
             self._next_beat = min(self._next_beat, now + _SUCCESSOR_SECONDS)
         if not beat.is_subscribed:
-            self._is_unheard.set()
+            self._must_resubscribe.set()
         self._queue_may_have_jobs.set()
 
     def _room(self) -> int:
-        if self._sightings or not self._wants_jobs:
+        if self._successor_beats or not self._wants_jobs:
             return 0
         return len(self._slots) - len(self._ledger.attempts)
 
@@ -230,12 +230,12 @@ class Link:
         if not ledger.unconfirmed and slots == self._reported and self._broker.is_summary_sent:
             return
         # If this fails, the same entries go again under the same numbers.
-        receipt = self._broker.commit(ledger.unconfirmed, ledger.attempts, slots)
-        for seconds in receipt.cancel_seconds:
+        result = self._broker.commit(ledger.unconfirmed, ledger.attempts, slots)
+        for seconds in result.cancel_seconds:
             self._metrics.cancel_latency.observe(seconds)
-        ledger.confirm(receipt.behind)
+        ledger.confirm(result.behind)
         self._reported = slots
-        self.inbox.cancel(each for each in receipt.unwanted if each in ledger.attempts)
+        self.inbox.cancel(ledger.attempts.keys() & result.unwanted)
 
     def _claim(self) -> list[Job]:
         room = self._room()

@@ -1,27 +1,27 @@
 """Tells a long step from a decode loop that has stopped advancing."""
 
 # A step may also take this many times as long as the longest so far.
-_PATIENCE = 10
+_STALL_FACTOR = 10
 
 
 class Watchdog:
-    """It counts only the time that it has watched. If the whole process was suspended, the loop
-    had no chance to advance either."""
+    """Detects a stalled decode loop. A gap between two checks counts as `longest_tick` at most:
+    if the whole process was suspended, the loop had no chance to advance."""
 
     def __init__(self, stall_seconds: float, longest_tick: float) -> None:
         self._stall_seconds = stall_seconds
         self._longest_tick = longest_tick
-        self._looked_at = 0.0
+        self._checked_at = 0.0
         self._turn = -1
         self._longest_step = 0.0
         self.waited = 0.0
 
     def is_stalled(self, now: float, turn: int, *, has_work: bool) -> bool:
-        """`turn` counts the rounds of the decode loop."""
-        tick, self._looked_at = min(now - self._looked_at, self._longest_tick), now
+        """Whether `turn`, the decode loop's iteration count, has stood still for too long."""
+        tick, self._checked_at = min(now - self._checked_at, self._longest_tick), now
         if has_work and turn == self._turn:
             self.waited += tick
         else:
             self._longest_step = max(self._longest_step, self.waited)
             self._turn, self.waited = turn, 0.0
-        return self.waited > max(self._stall_seconds, _PATIENCE * self._longest_step)
+        return self.waited > max(self._stall_seconds, _STALL_FACTOR * self._longest_step)

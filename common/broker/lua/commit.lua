@@ -1,9 +1,5 @@
--- Writes what a worker's step produced, for all slots. Running it twice is harmless.
--- `held` has the attempt under which the worker got each request. Any other is fenced off.
---
--- Returns the ids of the requests that the worker must drop: cancelled, or no longer its own. For
--- each cancelled request that has now left its slot, how long that took. And for each request of
--- which Redis has lost the newest events, its id and the last one that is left.
+-- Writes the events of a worker's step, for all slots, and returns a worker_side.CommitResult.
+-- `held` has the attempt under which the worker claimed each request. Only the latest may write.
 local requests, cancel_seconds, behind = {}, {}, {}
 for id in pairs(args.held) do requests[id] = load(id) end
 
@@ -11,17 +7,18 @@ local function is_ours(request)
   return is_owner(args.worker, request) and number(request.attempt) == args.held[request.id]
 end
 
--- These come first, so whoever hears that a reply has ended finds its slot free and its text cached.
+-- The report goes first, so whoever sees a reply end finds its slot free and its tokens cached.
 if is_alive(args.worker) then
   write_report()
-  local marks = key('marks', args.worker)
-  if args.resets_marks then call('DEL', marks) end
-  for _, mark in ipairs(args.lost_marks or {}) do call('SREM', marks, mark) end
-  for _, mark in ipairs(args.marks or {}) do call('SADD', marks, mark) end
-  if args.marks then call('EXPIRE', marks, OPEN_SECONDS) end
+  local hashes_key = key('prefix_hashes', args.worker)
+  if args.resets_hashes then call('DEL', hashes_key) end
+  for _, hash in ipairs(args.lost_hashes or {}) do call('SREM', hashes_key, hash) end
+  for _, hash in ipairs(args.new_hashes or {}) do call('SADD', hashes_key, hash) end
+  if args.new_hashes then call('EXPIRE', hashes_key, OPEN_SECONDS) end
 end
 
--- A worker may drop a request on the word of a Redis that has been replaced since.
+-- A request that was aborted with no cancel here is queued again: a since replaced Redis may have
+-- told the worker to drop it.
 for _, entry in ipairs(args.entries) do
   local request = requests[entry.id]
   if entry.outcome == 'abort' and is_ours(request) and not request.cancelled then

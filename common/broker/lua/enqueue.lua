@@ -1,6 +1,5 @@
 -- Puts a reserved request into its RQ queue. ARGV[2...] are the fields of RQ's job record.
--- Running it twice is harmless. If too many jobs would be ahead, it does nothing, and returns the
--- seconds in which one place is likely to come free.
+-- If too many jobs would be ahead, it does nothing, and returns the seconds until a place is free.
 local request, queue_key = load(args.id), rq_key('queue', args.queue)
 if request.state ~= 'preparing' then return end
 if request.cancelled then return finish(request, ENDING.abort, 'abort') end
@@ -20,5 +19,5 @@ if follower then
 else
   call('RPUSH', queue_key, args.id)
 end
-open_queue(request)
-advance_turn(args.queue, current_turn) -- if its queue was empty, that has no copy yet
+mark_queued(request)
+advance_turn(args.queue, current_turn) -- a queue that was empty has no copy of it yet

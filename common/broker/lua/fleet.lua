@@ -1,16 +1,6 @@
--- Returns the report of each live worker (with its metrics if asked), and for each queue that has
--- jobs, their model, their number, and how long the oldest has waited. Then the models that
--- are being loaded, and with the metrics, the keys' token counts and the drafters' reports.
-local workers, queues = {}, {}
-for _, worker_key in ipairs(call('SMEMBERS', RQ_KEY.workers)) do
-  local report_key = key('report', name_in('worker', worker_key))
-  local report = call('HGET', report_key, 'report')
-  if report then
-    table.insert(workers, {report, args.metrics and call('HGET', report_key, 'metrics') or ''})
-  end
-end
-
-local ours = rq_key('queue', QUEUE_PREFIX)
+-- Returns the workers' reports; {model, length, longest wait} for each queue that has jobs; the
+-- models being loaded; and with `metrics`, the API keys' token counts and the drafters' reports.
+local queues, ours = {}, rq_key('queue', QUEUE_PREFIX)
 for _, queue_key in ipairs(call('SMEMBERS', RQ_KEY.queues)) do
   local newest = string.sub(queue_key, 1, #ours) == ours and call('LINDEX', queue_key, -1)
   local model = newest and load(newest).model
@@ -28,4 +18,5 @@ local drafters = {}
 for _, name in ipairs(args.metrics and call('ZRANGEBYSCORE', KEY.drafters, now, '+inf') or {}) do
   drafters[#drafters + 1] = call('GET', key('drafter', name)) or nil
 end
-return {workers, queues, loading, args.metrics and call('HGETALL', KEY.usage) or {}, drafters}
+local usage = args.metrics and call('HGETALL', KEY.usage) or {}
+return {worker_reports(args.metrics), queues, loading, usage, drafters}

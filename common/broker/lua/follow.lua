@@ -1,5 +1,5 @@
 -- Adds a reader to a request that has been queued. Returns its record as JSON, or nil, or 0 if it
--- has readers enough: each look at a request goes through all of them.
+-- has the most readers allowed. They are limited because each event loops over them.
 local request = load(args.id)
 if request.state == nil then return nil end
 if is_open(request) and request.state ~= 'preparing' then

@@ -1,4 +1,4 @@
--- A reader goes. Running it twice is harmless.
+-- Removes a reader. Without its last one, a request is cancelled or starts its grace.
 local request = load(args.id)
 if not remove_reader(request, args.reader) then return end
 if request.state == 'preparing' then

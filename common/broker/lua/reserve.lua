@@ -1,5 +1,5 @@
--- Takes a request's id for its first reader, so that it can be stopped while its prompt is still
--- being prepared. Running it twice is harmless. Returns 'reserved', 'in_use' or 'over_limit'.
+-- Reserves a request's id for its first reader, so that it can be stopped while its prompt is still
+-- being prepared. Returns 'reserved', 'in_use' or 'over_limit'.
 local request, terms = load(args.id), args.terms
 if request.state then
   local _, is_listed = other_readers(request, args.reader)
@@ -24,5 +24,5 @@ save(request, {version = PROTOCOL_VERSION, state = 'preparing', model = args.mod
   gateway = gateway_of(args.reader), readers = ''})
 add_reader(request, args.reader)
 call('DEL', key('events', args.id))
-keep_open(request)
+renew_expiry(request)
 return 'reserved'

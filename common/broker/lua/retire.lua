@@ -1,11 +1,6 @@
--- A worker leaves. Whatever it still owns is handed over now, rather than when its lease would end.
-for _, id in ipairs(ids_leased_to(args.worker)) do
-  local request = load(id)
-  if is_owner(args.worker, request) then
-    hand_over(request, args.has_failed)
-  else
-    end_lease(id, args.worker, args.queue)
-  end
+-- Unregisters a worker, and hands its requests over now rather than when its lease would end.
+for _, request in ipairs(requests_of(args.worker, args.queue)) do
+  hand_over(request, args.has_failed)
 end
 unregister(rq_key('worker', args.worker), args.queue)
 call('DEL', key('report', args.worker), rq_key('worker', args.worker))

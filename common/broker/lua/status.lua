@@ -1,4 +1,4 @@
--- Returns a request's record as JSON, with its place in the queue, or nil.
+-- Returns a request's record as JSON, with its place among its model's waiting jobs, or nil.
 local request = load(args.id)
 if request.state == nil then return nil end
 if request.state == 'queued' then
@@ -10,6 +10,6 @@ if request.state == 'queued' then
     end
   end
   request.queue_position = index and index + 1 or nil
-  request.worker = nil -- of an earlier attempt
+  request.worker = nil -- it is that of an earlier attempt
 end
 return cjson.encode(request)

@@ -1,10 +1,10 @@
--- A gateway renews its lease, and looks after the requests of which it has heard nothing lately:
--- keeps them from expiring, and moves or ends those that would otherwise hang.
+-- Renews a gateway's lease, and checks those of its requests that have had no event lately: it
+-- keeps them from expiring, and hands over or ends those that would otherwise hang.
 -- Each of `readings` is {id, reader, the last event that it has}. Returns whether the gateway's
 -- subscription is in place, and for each request {state or '', its last event, the events missed}.
-local is_served = {}
+local is_served = {} -- by queue
 
-local function has_waited_for_a_worker(request)
+local function has_been_unserved_too_long(request)
   if is_served[request.queue] == nil then
     is_served[request.queue] = next(workers_of(request.queue)) ~= nil
       or number(call('ZSCORE', KEY.loading, request.model)) > now
@@ -17,34 +17,31 @@ local function has_waited_for_a_worker(request)
   return now - request.unserved_at > args.patience
 end
 
-local function look_after(request)
-  if request.state == 'running' then
-    if is_orphaned(request) then hand_over(request, true) end
-  elseif request.state == 'preparing' then
-    keep_open(request)
-  elseif call('HGET', rq_key('job', request.id), 'status') ~= 'queued' then
+local function check(request)
+  if request.state == 'running' then return is_orphaned(request) and hand_over(request, true) end
+  renew_expiry(request)
+  if request.state == 'preparing' then return end
+  if call('HGET', rq_key('job', request.id), 'status') ~= 'queued' then
     give_up(request, 'request_lost') -- deleted or cancelled through RQ
-  elseif has_waited_for_a_worker(request) then
+  elseif has_been_unserved_too_long(request) then
     local cause = request.failovers and 'worker_lost' or 'no_worker'
     local needs = string.match(request.queue, '%+(.+)')
     give_up(request, needs and cause .. '_with' or cause, needs)
   elseif request.longest_wait and now - request.queued_at > tonumber(request.longest_wait) then
     give_up(request, 'queue_timeout')
-  else
-    keep_open(request)
   end
 end
 
-keep_gateway(args.gateway)
-local sightings = {}
+renew_gateway(args.gateway)
+local results = {}
 for i, reading in ipairs(args.readings) do
   local request, reader, count = load(reading[1]), reading[2], reading[3]
   if is_open(request) then
     add_reader(request, reader)
-    look_after(request)
+    check(request)
   end
   local last = number(request.last_event)
-  sightings[i] = {request.state or '', last, last > count and events_after(request.id, count) or {}}
+  results[i] = {request.state or '', last, last > count and events_after(request.id, count) or {}}
 end
 end_unread_requests()
-return {is_heard(key('to_gateway', args.gateway)) and 1 or 0, sightings}
+return {has_subscriber(key('to_gateway', args.gateway)), results}

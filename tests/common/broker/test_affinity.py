@@ -12,8 +12,8 @@ from worker.kv.token_lists import common_length
 TEXT = list(range(1000))
 
 
-def advertise(worker, *texts, scope="", held=(), token_seconds=0.03, turnover=1.0):
-    hashes = frozenset(mark for text in texts for mark in prefix_hashes(scope, text))
+def publish_cache(worker, *texts, scope="", held=(), token_seconds=0.03, turnover=1.0):
+    hashes = frozenset(each for text in texts for each in prefix_hashes(scope, text))
     worker.cache_summary = CacheSummary(hashes, token_seconds, turnover)
     worker.commit([], dict.fromkeys(held, 1), SLOTS)
 
@@ -26,8 +26,8 @@ def submit(fleet, request_id, prompt, **options):
 @pytest.fixture
 def pair(fleet):
     holder, other = fleet.worker("holder"), fleet.worker("other")
-    advertise(holder, TEXT)
-    advertise(other, TEXT[:100])
+    publish_cache(holder, TEXT)
+    publish_cache(other, TEXT[:100])
     return holder, other
 
 
@@ -44,7 +44,7 @@ def fill(fleet, worker):
     return held
 
 
-def test_marks_tell_a_common_prefix_to_within_a_few_percent():
+def test_prefix_hashes_tell_a_common_prefix_to_within_a_few_percent():
     for length in (16, 100, 777, 30_000):
         text = list(range(length))
         shared = set(prefix_hashes("", [*text, -1] * 2)) & set(prefix_hashes("", [*text, -2] * 2))
@@ -72,10 +72,10 @@ def test_a_frozen_holder_strands_nothing(fleet, pair):
     assert wait_for(lambda: takes(pair[1])) == ["a"]
 
 
-def test_a_dead_holder_attracts_nothing_and_leaves_no_marks(fleet):
-    advertise(fleet.worker("dead", lease=0.3), TEXT)
+def test_a_dead_holder_attracts_nothing_and_leaves_no_prefix_hashes(fleet):
+    publish_cache(fleet.worker("dead", lease=0.3), TEXT)
     other = fleet.worker("other")
-    advertise(other)
+    publish_cache(other)
     wait_for(lambda: not fleet.redis.exists("paceline:worker:dead"))
     submit(fleet, "a", TEXT)
     assert takes(other) == ["a"]
@@ -83,17 +83,17 @@ def test_a_dead_holder_attracts_nothing_and_leaves_no_marks(fleet):
 
 
 @pytest.mark.parametrize(("turnover", "taken"), [(1.0, []), (60.0, ["a"])])
-def test_a_full_holder_is_waited_for_only_if_that_beats_reading(fleet, pair, turnover, taken):
+def test_a_full_holder_is_waited_for_only_if_that_beats_a_prefill(fleet, pair, turnover, taken):
     holder, other = pair
-    advertise(holder, TEXT, held=fill(fleet, holder), turnover=turnover)
+    publish_cache(holder, TEXT, held=fill(fleet, holder), turnover=turnover)
     submit(fleet, "a", TEXT)
     assert takes(other) == taken
 
 
 def test_a_full_holder_that_never_frees_a_slot_is_given_up_on(fleet, pair):
     holder, other = pair
-    advertise(holder, TEXT, held=fill(fleet, holder), turnover=0.01)
-    advertise(other, token_seconds=0.001)
+    publish_cache(holder, TEXT, held=fill(fleet, holder), turnover=0.01)
+    publish_cache(other, token_seconds=0.001)
     submit(fleet, "a", TEXT)
     assert takes(other) == []
     assert wait_for(lambda: takes(other)) == ["a"]
@@ -116,13 +116,13 @@ def test_a_regenerate_waits_for_the_worker_whose_stop_is_yet_to_take_effect(flee
     assert (takes(other), takes(holder, ["a"])) == ([], ["again"])
 
 
-def test_marks_follow_the_cache_and_return_to_an_emptied_redis(fleet, pair):
+def test_prefix_hashes_follow_the_cache_and_return_to_an_emptied_redis(fleet, pair):
     holder, _ = pair
 
     def hashes():
-        return {mark.decode() for mark in fleet.redis.smembers("paceline:marks:holder")}
+        return {each.decode() for each in fleet.redis.smembers("paceline:marks:holder")}
 
-    advertise(holder, TEXT[:500])
+    publish_cache(holder, TEXT[:500])
     assert hashes() == set(prefix_hashes("", TEXT[:500]))
     fleet.redis.flushall()
     holder.heartbeat(SLOTS, "")

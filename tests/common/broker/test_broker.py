@@ -56,7 +56,7 @@ def test_rq_info_shows_waiting_jobs_and_workers(fleet, redis_server):
     assert f"busy {CARD.queue}" in output
 
 
-def test_a_claim_whose_answer_was_lost_is_handed_over_again(fleet):
+def test_a_claim_whose_result_was_lost_returns_its_job_again(fleet):
     worker = fleet.worker("w")
     fleet.enqueue("a", "b")
     worker.claim(1, [])
@@ -71,7 +71,7 @@ def test_a_new_job_is_left_to_a_less_busy_worker_but_not_for_long(fleet, monkeyp
     fleet.worker("frozen")
     fleet.enqueue("b")
     with monkeypatch.context() as patch:
-        patch.setattr("common.broker.worker_side.COURTESY_SECONDS", 60)
+        patch.setattr("common.broker.worker_side.BALANCING_SECONDS", 60)
         assert busy.claim(1, ["a"]) == ({}, True)
     assert list(wait_for(lambda: busy.claim(1, ["a"]).jobs)) == ["b"]
 
@@ -87,13 +87,13 @@ def test_replaying_a_commit_is_harmless(fleet):
     assert fleet.status("a").completion_tokens == 3
 
 
-def test_a_commit_after_a_hole_writes_nothing_and_says_where_redis_is(fleet):
+def test_a_commit_after_a_gap_writes_nothing_and_says_where_redis_is(fleet):
     worker = fleet.worker("w")
     fleet.enqueue("a")
     worker.claim(1, [])
     commit(worker, "a", Tokens([1], "x"))
-    receipt = worker.commit([Entry.of("a", 5, Finished("stop"))], {"a": 1}, SLOTS)
-    assert (receipt.behind, receipt.unwanted, len(fleet.events("a"))) == ({"a": 1}, [], 1)
+    result = worker.commit([Entry.of("a", 5, Finished("stop"))], {"a": 1}, SLOTS)
+    assert (result.behind, result.unwanted, len(fleet.events("a"))) == ({"a": 1}, [], 1)
 
 
 def test_a_job_that_release_0_1_queued_is_served_and_published_as_that_expects(fleet):

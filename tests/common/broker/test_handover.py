@@ -53,36 +53,36 @@ def test_a_request_that_a_worker_drops_unasked_is_queued_again(fleet):
 
 
 def test_a_request_that_kills_workers_fails_and_its_batch_mates_do_not(fleet):
-    fleet.enqueue("mate1", "deadly", "mate2")
+    fleet.enqueue("mate1", "crasher", "mate2")
     batches, survivor, held = [], fleet.worker("survivor"), []
-    survivor.is_draining = True  # so that no job is left to it out of courtesy
+    survivor.is_draining = True  # so that no job is left to it as the less busy one
     survivor.heartbeat(SLOTS, "")
     for number in range(20):
         worker = fleet.worker(f"w{number}")
         batch = list(worker.claim(4, []).jobs)
-        if "deadly" in batch:
+        if "crasher" in batch:
             batches.append(len(batch))
             worker.retire(has_failed=True)
-        held += [] if "deadly" in batch else batch
+        held += [] if "crasher" in batch else batch
     assert batches == [3, 3, 1, 1]
-    assert [(each.code, each.message[:12]) for each in fleet.events("deadly")] == [
+    assert [(each.code, each.message[:12]) for each in fleet.events("crasher")] == [
         ("worker_lost", "Every worker")
     ]
     assert sorted(held) == ["mate1", "mate2"]
 
 
-def test_a_suspect_and_a_silent_request_never_share_a_worker(fleet):
-    fleet.enqueue("suspect")
+def test_a_quarantined_request_runs_alone_until_it_produces_a_token(fleet):
+    fleet.enqueue("quarantined")
     for name in "ab":
         worker = fleet.worker(name)
         worker.claim(1, [])
         worker.retire(has_failed=True)
     fleet.enqueue("new")
     worker = fleet.worker("w")
-    assert list(worker.claim(2, []).jobs) == ["suspect"]
-    assert worker.claim(1, ["suspect"]).jobs == {}
-    commit(worker, "suspect", X, attempt=3)
-    assert list(worker.claim(1, ["suspect"]).jobs) == ["new"]
+    assert list(worker.claim(2, []).jobs) == ["quarantined"]
+    assert worker.claim(1, ["quarantined"]).jobs == {}
+    commit(worker, "quarantined", X, attempt=3)
+    assert list(worker.claim(1, ["quarantined"]).jobs) == ["new"]
 
 
 @pytest.mark.parametrize(("has_failed", "attempts"), [(True, 10), (False, 15)])
@@ -111,7 +111,7 @@ def test_nothing_is_handed_over_while_a_worker_of_release_0_1_could_claim_it(fle
 
 
 def test_a_request_that_gains_a_token_before_each_crash_fails_alone(fleet):
-    fleet.enqueue("mate", "deadly")
+    fleet.enqueue("mate", "crasher")
     survivor = None
     for number in range(12):
         worker = fleet.worker(f"w{number}")
@@ -123,7 +123,7 @@ def test_a_request_that_gains_a_token_before_each_crash_fails_alone(fleet):
             survivor = worker
         else:
             worker.retire(has_failed=True)
-    assert fleet.events("deadly")[-1].code == "worker_lost"
+    assert fleet.events("crasher")[-1].code == "worker_lost"
     assert (fleet.status("mate").state, fleet.status("mate").worker) == ("running", survivor.name)
 
 
@@ -136,7 +136,7 @@ def test_a_draining_worker_takes_what_another_hands_over_and_nothing_new(fleet):
     assert list(second.claim(2, []).jobs) == ["begun"]
 
 
-def test_a_grace_that_ran_out_while_redis_was_away_is_renewed_once(fleet):
+def test_a_grace_that_ran_out_while_redis_was_down_is_renewed_once(fleet):
     fleet.enqueue("a", reader_grace=30)
     fleet.run(fleet.gateway.leave("a", fleet.reader))
     for state in ("queued", "finished"):

@@ -1,4 +1,4 @@
--- Arguments, keys and time. The upper-case constants come from scripts.py.
+-- Arguments, keys, time and request records. Constants that no Lua file defines are scripts.py's.
 -- ARGV[1] is a JSON object of arguments; binary arguments follow it.
 local args = cjson.decode(ARGV[1])
 local call = redis.call
@@ -15,12 +15,12 @@ local function main_queue(queue) return string.match(queue, '^[^+]+') end
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
--- As text, since Redis cuts the fraction off a number that a script returns.
+-- Returns text, since Redis cuts the fraction off a number that a script returns.
 local function seconds_since(time) return tostring(time and math.max(now - time, 0) or 0) end
 
 local function number(text) return tonumber(text) or 0 end
 
--- A request's record as a table, whose `state` is nil if there is none.
+-- Returns a request's record as a table, whose `state` is nil if there is none.
 local function load(id)
   local request, flat = {id = id}, call('HGETALL', key('request', id))
   for i = 1, #flat, 2 do request[flat[i]] = flat[i + 1] end
@@ -28,7 +28,7 @@ local function load(id)
   return request
 end
 
--- Sets fields, in Redis and in the table.
+-- Sets fields of a request, in Redis and in its table.
 local function save(request, fields)
   local flat = {}
   for field, value in pairs(fields) do
@@ -41,7 +41,7 @@ end
 
 local function is_open(request) return request.state ~= nil and request.state ~= 'finished' end
 
-local function keep_open(request)
+local function renew_expiry(request)
   local id, seconds = request.id, OPEN_SECONDS + math.ceil(number(request.reader_grace))
   for _, name in ipairs({key('request', id), key('events', id), rq_key('job', id)}) do
     call('EXPIRE', name, seconds)
@@ -49,5 +49,5 @@ local function keep_open(request)
   if request.scope then call('EXPIRE', key('open', request.scope), LONGEST_OPEN_SECONDS) end
 end
 
--- Whether anyone listens. A client may wait for ever on a connection to a server that has gone.
-local function is_heard(channel) return call('PUBSUB', 'NUMSUB', channel)[2] > 0 end
+-- Returns 1 or 0. A subscriber cannot tell by itself that it listens to a server that has gone.
+local function has_subscriber(channel) return math.min(call('PUBSUB', 'NUMSUB', channel)[2], 1) end

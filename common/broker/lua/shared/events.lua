@@ -1,10 +1,12 @@
 -- A request's events, and how it ends.
 -- A reader is one HTTP response that follows a request. Its name is GATEWAY/NUMBER.
 
+local USAGE_SECONDS = 30 * 24 * 3600
+
 local function gateway_of(reader) return string.match(reader, '^[^/]+') end
 local function readers_of(request) return string.gmatch(request.readers or '', '%S+') end
 
--- By gateway. Each gets one message from a script, however many events that writes.
+-- Lines to publish, by gateway. Each gets one message from a script, however many events it writes.
 local unpublished = {}
 
 local function publish()
@@ -17,10 +19,10 @@ local function append(request, event, tokens)
   local id, count = request.id, request.last_event + 1
   call('XADD', key('events', id), count .. '-0', 'event', event)
   save(request, {last_event = count, completion_tokens = number(request.completion_tokens) + tokens})
-  if count == 1 then keep_open(request) end
+  if count == 1 then renew_expiry(request) end
 
   local line = id .. ' ' .. count .. ' ' .. event
-  -- A gateway that names no readers is of a release that takes one event in a message.
+  -- A gateway of release 0.1 lists no readers, and takes only one event in a message.
   if not request.readers then call('PUBLISH', key('to_gateway', request.gateway), line) end
   for reader in readers_of(request) do
     local gateway = gateway_of(reader)
@@ -39,7 +41,7 @@ local function events_after(id, count)
   return events
 end
 
-local function unlist(request)
+local function remove_from_indexes(request)
   for reader in readers_of(request) do
     call('SREM', key('reading', gateway_of(reader)), request.id .. ' ' .. reader)
   end
@@ -49,11 +51,11 @@ end
 
 -- Frees the id of a request that never reached the queue.
 local function forget(request)
-  unlist(request)
+  remove_from_indexes(request)
   call('DEL', key('request', request.id))
 end
 
--- The one way in which a request ends. Its job, and so its prompt, leaves Redis here.
+-- Ends a request; nothing else does. Its job, and so its prompt, leaves Redis here.
 local function finish(request, event, outcome)
   local id = request.id
   append(request, event, 0)
@@ -71,7 +73,7 @@ local function finish(request, event, outcome)
     call('HINCRBY', KEY.usage, 'completion ' .. request.key_name, request.completion_tokens)
     call('EXPIRE', KEY.usage, USAGE_SECONDS)
   end
-  unlist(request)
+  remove_from_indexes(request)
   save(request, {state = 'finished', outcome = outcome})
   call('DEL', rq_key('job', id))
   local seconds = math.max(request.retention or RETENTION_SECONDS, number(request.reader_grace))
@@ -79,21 +81,15 @@ local function finish(request, event, outcome)
   call('EXPIRE', key('events', id), math.ceil(seconds))
 end
 
--- Ends a request that no worker will end. One that was being stopped anyway is no error.
+-- Ends a request that no worker will end: with an error, unless it was cancelled anyway.
 local function give_up(request, cause, detail)
-  if request.cancelled then
-    finish(request, ENDING.abort, 'abort')
-  else
-    finish(request, string.format(ENDING[cause], detail), 'error')
-  end
+  if request.cancelled then return finish(request, ENDING.abort, 'abort') end
+  finish(request, string.format(ENDING[cause], detail), 'error')
 end
 
--- The message makes a cancel fast. The flag makes it sure: every commit reads it.
+-- Cancels a request. The message to its worker may be lost, so every commit also reads the flag.
 local function cancel(request)
   save(request, {cancelled = 1, cancelled_at = request.cancelled_at or now})
-  if request.state == 'running' then
-    call('PUBLISH', key('cancels', request.worker), request.id)
-  else
-    finish(request, ENDING.abort, 'abort')
-  end
+  if request.state ~= 'running' then return finish(request, ENDING.abort, 'abort') end
+  call('PUBLISH', key('cancels', request.worker), request.id)
 end

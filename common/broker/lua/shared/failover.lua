@@ -1,17 +1,18 @@
--- Takes a request from its worker, and puts it at the front of the queue for another.
+-- Failover, and the quarantine of requests that may be what crashes their workers.
 --
--- `deaths` counts the workers that died under a request, and `strikes` those since it last gained
--- a token. A suspect is kept apart from other silent requests (see claim.lua), so that further
--- strikes fall on the one that earns them. An outcast has its last tries on a worker of its own.
-local SUSPECT_STRIKES, MOST_STRIKES, OUTCAST_DEATHS, MOST_DEATHS = 2, 4, 7, 10
+-- `deaths` counts the workers that died while running a request, and `strikes` those since its last
+-- token. A quarantined request shares no worker with another that has yet to produce a token there,
+-- so that the next crash is blamed on the right one. An isolated request always runs alone.
+local QUARANTINE_STRIKES, MOST_STRIKES, ISOLATION_DEATHS, MOST_DEATHS = 2, 4, 7, 10
 
-local function is_silent(request)
+local function has_no_new_token(request)
   return number(request.completion_tokens) == number(request.tokens_at_claim)
 end
 
-local function is_suspect(request) return number(request.strikes) >= SUSPECT_STRIKES end
-local function is_outcast(request) return number(request.deaths) >= OUTCAST_DEATHS end
+local function is_quarantined(request) return number(request.strikes) >= QUARANTINE_STRIKES end
+local function is_isolated(request) return number(request.deaths) >= ISOLATION_DEATHS end
 
+-- False while a worker of release 0.1 serves the queue: it would start a reply again.
 local function can_fail_over(queue)
   for _, role in pairs(workers_of(queue)) do
     if not role then return false end
@@ -19,20 +20,21 @@ local function can_fail_over(queue)
   return true
 end
 
+-- Takes a request from its worker, and puts it at the front of its queue for another.
 local function hand_over(request, worker_died)
   local death = worker_died and 1 or 0
-  local strikes = (is_silent(request) and number(request.strikes) or 0) + death
+  local strikes = (has_no_new_token(request) and number(request.strikes) or 0) + death
   local deaths = number(request.deaths) + death
   local has_job = call('HEXISTS', rq_key('job', request.id), 'data') == 1
   if request.cancelled or not (has_job and can_fail_over(request.queue)) then
     return give_up(request, 'worker_lost')
   elseif strikes >= MOST_STRIKES or deaths >= MOST_DEATHS then
-    return give_up(request, 'deadly')
+    return give_up(request, 'crashes_workers')
   end
   end_lease(request.id, request.worker, request.queue)
   save(request,
     {strikes = strikes, deaths = deaths, failovers = number(request.failovers) + 1, turn = 0})
   call('HSET', rq_key('job', request.id), 'status', 'queued')
   call('LPUSH', rq_key('queue', request.queue), request.id)
-  open_queue(request)
+  mark_queued(request)
 end

@@ -1,18 +1,18 @@
--- Which workers live, and what they hold, in the records that RQ keeps for executions.
+-- Which workers are alive, and their leases on requests, which are stored as RQ's executions.
 
 local function is_alive(worker) return call('EXISTS', key('report', worker)) == 1 end
 
 -- Whether a worker has every capability in a queue's name.
 local function can_serve(worker, queue)
   for need in string.gmatch(queue, '%+([^+]+)') do
-    local capabilities = call('HGET', key('report', worker), 'capabilities') or ''
-    if not string.find(' ' .. capabilities .. ' ', ' ' .. need .. ' ', 1, true) then return false end
+    local names = call('HGET', key('report', worker), 'capabilities') or ''
+    if not string.find(' ' .. names .. ' ', ' ' .. need .. ' ', 1, true) then return false end
   end
   return true
 end
 
--- The live workers of a queue by name. Each has a `role`: 'serving' or 'draining', or false if it
--- is of a release that cannot go on with a reply.
+-- Returns the role of each live worker that can serve a queue, by name: 'serving', 'draining', or
+-- false for a worker of release 0.1.
 local function workers_of(queue)
   local roles = {}
   for _, worker_key in ipairs(call('SMEMBERS', rq_key('queue_workers', main_queue(queue)))) do
@@ -24,13 +24,25 @@ local function workers_of(queue)
   return roles
 end
 
--- The other workers that take new jobs from a queue.
-local function rivals_of(worker, queue)
-  local rivals = {}
-  for other, role in pairs(workers_of(queue)) do
-    if other ~= worker and role ~= 'draining' then rivals[#rivals + 1] = other end
+-- Returns {report, metrics or ''} for every live worker, whatever its model.
+local function worker_reports(with_metrics)
+  local reports = {}
+  for _, worker_key in ipairs(call('SMEMBERS', RQ_KEY.workers)) do
+    local report_key = key('report', name_in('worker', worker_key))
+    local report = call('HGET', report_key, 'report')
+    local metrics = with_metrics and call('HGET', report_key, 'metrics') or ''
+    if report then reports[#reports + 1] = {report, metrics} end
   end
-  return rivals
+  return reports
+end
+
+-- Returns the other workers that take new jobs from a queue.
+local function peers_of(worker, queue)
+  local peers = {}
+  for other, role in pairs(workers_of(queue)) do
+    if other ~= worker and role ~= 'draining' then peers[#peers + 1] = other end
+  end
+  return peers
 end
 
 local function write_report()
@@ -39,7 +51,7 @@ local function write_report()
 end
 
 local function unregister(worker_key, queue)
-  call('DEL', key('marks', name_in('worker', worker_key)))
+  call('DEL', key('prefix_hashes', name_in('worker', worker_key)))
   call('SREM', RQ_KEY.workers, worker_key)
   call('SREM', rq_key('queue_workers', queue), worker_key)
 end
@@ -48,8 +60,8 @@ local function is_owner(worker, request)
   return request.state == 'running' and request.worker == worker
 end
 
--- A stall of Redis itself lets every lease run out. So a running request counts as orphaned only
--- when its worker has also let the chance to beat again pass.
+-- Whether a running request's worker is dead. A stall of Redis itself lets every lease expire, so
+-- a worker has a `grace` for its next heartbeat, from when it is first found missing.
 local function is_orphaned(request)
   if is_alive(request.worker) then return false end
   if not request.missed_at then save(request, {missed_at = now}) end
@@ -67,7 +79,7 @@ local function ids_leased_to(worker)
   return ids
 end
 
-local function show_state(worker)
+local function update_rq_state(worker)
   if call('EXISTS', rq_key('worker', worker)) == 1 then
     local busy = call('SCARD', rq_key('worker_executions', worker)) > 0
     call('HSET', rq_key('worker', worker), 'state', busy and 'busy' or 'idle')
@@ -89,7 +101,7 @@ local function lease(request, seconds)
     call('EXPIRE', name, OPEN_SECONDS)
   end
   call('HDEL', key('request', id), 'missed_at')
-  keep_open(request)
+  renew_expiry(request)
 end
 
 local function end_lease(id, worker, queue)
@@ -100,5 +112,19 @@ local function end_lease(id, worker, queue)
   call('DEL', rq_key('execution', execution))
   -- `rq info` files a job under "failed" when it sees its lease expired.
   call('ZREM', rq_key('failed', queue), id)
-  show_state(worker)
+  update_rq_state(worker)
+end
+
+-- Returns the requests that a worker owns, and ends its leases on any others.
+local function requests_of(worker, queue)
+  local owned = {}
+  for _, id in ipairs(ids_leased_to(worker)) do
+    local request = load(id)
+    if is_owner(worker, request) then
+      owned[#owned + 1] = request
+    else
+      end_lease(id, worker, queue)
+    end
+  end
+  return owned
 end

@@ -4,7 +4,7 @@
 
 local CHUNK = 64
 
--- Returns the main and side queues of `queue`'s model that have jobs. Unregisters empty side queues.
+-- Returns the queues of `queue`'s model that have jobs, and unregisters its empty side queues.
 local function waiting_queues(queue)
   local main = main_queue(queue)
   local queues, side_prefix = {}, rq_key('queue', main .. '+')
@@ -74,10 +74,10 @@ local function find_place(queue, lane, stride)
   return turn, ahead, follower, current
 end
 
-local function open_queue(request)
+local function mark_queued(request)
   save(request, {state = 'queued', queued_at = now})
   call('SADD', RQ_KEY.queues, rq_key('queue', request.queue))
-  keep_open(request)
+  renew_expiry(request)
   call('PUBLISH', key('wake', main_queue(request.queue)), '')
 end
 

@@ -1,6 +1,9 @@
--- Who reads a request. One that nobody reads is cancelled: at once, or after the grace it asked for.
+-- A request's readers. A request with none is cancelled: at once, or after the grace it asked for.
 
-local function keep_gateway(gateway)
+-- A silent gateway loses its readers after this long, and their requests after twice that at least.
+local GATEWAY_LEASE_SECONDS = 5
+
+local function renew_gateway(gateway)
   call('ZADD', KEY.gateways, now + GATEWAY_LEASE_SECONDS, gateway)
   call('EXPIRE', KEY.gateways, OPEN_SECONDS)
   call('EXPIRE', key('reading', gateway), OPEN_SECONDS)
@@ -20,7 +23,7 @@ local function add_reader(request, reader)
   save(request, {readers = others == '' and reader or others .. ' ' .. reader})
   call('ZREM', KEY.unread, request.id)
   call('SADD', key('reading', gateway_of(reader)), request.id .. ' ' .. reader)
-  keep_gateway(gateway_of(reader))
+  renew_gateway(gateway_of(reader))
 end
 
 -- Returns whether it was the last reader of an open request.
@@ -32,20 +35,21 @@ local function remove_reader(request, reader)
   return others == ''
 end
 
-local function await_reader(request, seconds, is_reprieve)
-  save(request, {is_reprieved = is_reprieve and 1 or 0})
+local function await_reader(request, seconds, is_extension)
+  save(request, {is_reprieved = is_extension and 1 or 0})
   call('ZADD', KEY.unread, now + seconds, request.id)
   call('EXPIRE', KEY.unread, LONGEST_OPEN_SECONDS)
-  keep_open(request)
+  renew_expiry(request)
 end
 
--- Every busy gateway and every worker runs this, so it happens while anything is left to.
+-- Drops the readers of dead gateways, and cancels requests whose grace is over. Every worker and
+-- every busy gateway runs it, so that it depends on no one process.
 local function end_unread_requests()
   for _, gateway in ipairs(call('ZRANGEBYSCORE', KEY.gateways, 0, now)) do
     for _, reading in ipairs(call('SMEMBERS', key('reading', gateway))) do
       local id, reader = string.match(reading, '^(%S+) (%S+)$')
       local request = load(id)
-      -- It may be Redis that was away. Then the gateway lists its readers again within a lease.
+      -- If it was Redis that was down, the gateway adds its readers again within one lease.
       if remove_reader(request, reader) then
         local grace = request.state == 'preparing' and 0 or number(request.reader_grace)
         await_reader(request, math.max(grace, GATEWAY_LEASE_SECONDS))
@@ -57,11 +61,11 @@ local function end_unread_requests()
     local request, lateness = load(id), now - call('ZSCORE', KEY.unread, id)
     call('ZREM', KEY.unread, id)
     if is_open(request) and lateness > 1 and number(request.is_reprieved) == 0 then
-      await_reader(request, GATEWAY_LEASE_SECONDS, true) -- Redis was away, so none could come back
+      await_reader(request, GATEWAY_LEASE_SECONDS, true) -- Redis was down: nobody could resume
     elseif request.state == 'preparing' then
       forget(request)
     elseif is_open(request) and not request.cancelled then
-      -- Whoever comes back later did not ask for this, and so is told with an error.
+      -- A client that resumes later did not ask for this cancel, so it gets an error.
       if request.state == 'running' then cancel(request) else save(request, {cancelled = 1}) end
       finish(request, ENDING.unread, 'abort')
     end
