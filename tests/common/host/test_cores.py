@@ -34,6 +34,6 @@ def test_threads_stay_within_a_containers_quota(tmp_path, monkeypatch, files, co
     for name, text in files.items():
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(cores, "own_groups", lambda: [tmp_path / "own", tmp_path])
-    monkeypatch.setattr(cores, "_OLD_GROUP", tmp_path)
+    monkeypatch.setattr(cores, "_CGROUP_V1", tmp_path)
     monkeypatch.setattr(cores, "_allowed_cores", lambda: 16)
     assert cores.usable_cores() == count
