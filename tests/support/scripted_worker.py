@@ -138,7 +138,7 @@ class ScriptedWorker:
             permits.release()
 
     def wait_for_cancel(self, request_id):
-        wait_for(lambda: request_id in self.link.inbox._mail.cancels)
+        wait_for(lambda: request_id in self.link.inbox._messages.cancels)
 
     def _wait_for_permit(self):
         if permits := self._permits:
