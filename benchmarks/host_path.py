@@ -28,16 +28,13 @@ from common.protocol.messages import Job, Sampling
 from worker.backend.protocol import Logits, Span
 from worker.config import Caching, Drafting
 from worker.costs.curve import CostCurve
-from worker.engine.engine import Engine
+from worker.engine.assembly import EngineParts
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
-from worker.link.link import Link
-from worker.loop import serve
-from worker.main import tune_interpreter
+from worker.main import Worker, tune_interpreter
 from worker.simulation.no_memory import NoMemory
 from worker.simulation.playback import MAX_BATCH_SIZE, SimulatedClock
 from worker.slots.slot import WorkerVocabulary
-from worker.speculation.speculator import Speculator
 
 _VOCABULARY, _SLOTS = 152_064, 32
 _PROMPT_TOKENS, _REPLY_TOKENS = 128, 256
@@ -95,19 +92,18 @@ def milliseconds_a_token(url: str, sampling: Sampling, mode: str) -> tuple[float
     target, *draft = (
         PrefixCache(KvPool(m, CostCurve(m.costs, MAX_BATCH_SIZE), clock)) for m in models
     )
-    speculator = Speculator(Drafting(longest=16), target.pool, draft[0] if draft else None)
-    engine = Engine(
+    parts = EngineParts(
         target=target,
-        speculator=None if mode == "off" else speculator,
+        draft=draft[0] if draft else None,
+        drafting=None if mode == "off" else Drafting(longest=16),
         vocabulary=WorkerVocabulary(lambda _: b" word", frozenset()),
         slot_count=_SLOTS,
-        clock=clock,
         caching=Caching(is_on=True),
     )
     name = new_name()
     card = ModelCard.of(name, GgufHeader({}), InstantModel.cells)
-    link = Link(WorkerBroker(connect(url), name, card), engine.report(), engine.metrics)
-    loop = threading.Thread(target=serve, args=(engine, link))
+    worker = Worker(parts, WorkerBroker(connect(url), name, card))
+    loop = threading.Thread(target=worker.serve)
     jobs = [
         Job(
             id=f"{name}-{number}",
@@ -121,7 +117,7 @@ def milliseconds_a_token(url: str, sampling: Sampling, mode: str) -> tuple[float
     try:
         wall, cpu = asyncio.run(_time_jobs(url, card, jobs, loop))
     finally:
-        link.inbox.close()
+        worker.link.inbox.close()
         loop.join()
     models_own, tokens = sum(model.own_seconds for model in models), len(jobs) * _REPLY_TOKENS
     return 1000 * (wall - models_own) / tokens, 1000 * (cpu - models_own) / tokens

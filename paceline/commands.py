@@ -57,7 +57,7 @@ def worker(arguments: Namespace) -> None:
     from paceline.memory_report import planned
     from paceline.pair.auto_draft import with_best_draft
     from paceline.settings.build_worker_config import model_name, worker_config
-    from worker.config import Patience
+    from worker.config import Timeouts
     from worker.main import run_worker
     from worker.startup import load
 
@@ -66,16 +66,16 @@ def worker(arguments: Namespace) -> None:
     client = connect_for_serving(_read(RedisSettings, arguments).url)
     with loading(client, model_name(settings)):
         config = with_best_draft(worker_config(settings, cache), [settings], cache)
-        engine, card = load(planned(config, settings))
-    patience = Patience(lease=settings.lease, stall=settings.stall_timeout, drain=drain)
-    run_worker(engine, card, client, patience)
+        parts, card = load(planned(config, settings))
+    timeouts = Timeouts(lease=settings.lease, stall=settings.stall_timeout, drain=drain)
+    run_worker(parts, card, client, timeouts)
 
 
 def drafter(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.model_file.gguf_header import GgufHeader
     from paceline.settings.build_worker_config import drafter_config, name_of
-    from worker.draft_server.process import Drafter, run_drafter
+    from worker.draft_server.process import DraftServer, run_draft_server
     from worker.draft_server.startup import load
 
     settings, cache = _read(DrafterSettings, arguments), _read(CacheSettings, arguments).cache
@@ -85,7 +85,7 @@ def drafter(arguments: Namespace) -> None:
     engine = load(
         config, name_of(settings.reference or DEFAULT_DRAFT), settings.slots, cache / "costs"
     )
-    run_drafter(Drafter(engine, header, client))
+    run_draft_server(DraftServer(engine, header, client))
 
 
 def status(arguments: Namespace) -> None:

@@ -35,16 +35,15 @@ class ModelConfig:
     gpu_layers: int  # negative for all
     devices: tuple[str, ...] | None  # None for all, empty for the CPU alone
     tensor_split: tuple[float, ...] | None
-    keeps_texts: bool = False  # for the prompt cache
-    shifts_cells: bool = False  # if the model allows it
+    keeps_texts: bool = False  # it needs spare sequence ids, for the prompt cache
+    shifts_cells: bool = False  # for --cache-reuse, if the model allows it
     # Copies of a recurrent state, by which each sequence can take back so many drafted tokens.
     undo_states: int = 0
-    batch_threads: int | None = None  # for a pass of several rows, if not `threads`
+    batch_threads: int | None = None  # for a pass of several tokens, if not `threads`
     offloads_kv: bool = True
     placement: Placement = Placement()
-    rope: tuple[
-        tuple[str, float], ...
-    ] = ()  # fields of llama.cpp's context, if not the model's own
+    # RoPE fields of llama.cpp's context parameters, where they are not the model's own.
+    rope: tuple[tuple[str, float], ...] = ()
     adapters: tuple[tuple[Path, float], ...] = ()  # LoRA files, with their scales
 
 
@@ -52,26 +51,26 @@ class ModelConfig:
 class Caching:
     is_on: bool = False
     host_bytes: float | None = 0  # None for a share of the free memory
-    least_reused_chunk: int = 0  # 0 moves no cells
+    least_reused_chunk: int = 0  # --cache-reuse, in tokens; 0 turns it off
 
 
 @dataclass(frozen=True, kw_only=True)
 class Drafting:
     """The bounds on a slot's draft in one step. Drafting nothing is always within them."""
 
-    longest: int
-    shortest: int = 0
-    least_confidence: float = 0.0
+    longest: int  # --draft-max
+    shortest: int = 0  # --draft-min
+    least_confidence: float = 0.0  # --draft-p-min
     is_fixed: bool = False  # draft all that they allow, whether or not it pays
 
 
 @dataclass(frozen=True, kw_only=True)
-class Patience:
+class Timeouts:
     """All in seconds."""
 
-    lease: float  # of the fleet with a worker that does not beat
-    stall: float  # of a worker with its own decode loop
-    drain: float  # of a worker with its requests after SIGTERM
+    lease: float  # with no heartbeat, until the fleet takes over a worker's requests
+    stall: float  # with no step finished, until a worker gives up its requests and exits
+    drain: float  # after SIGTERM, until it hands over the requests that are still running
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""A worker as a process: it serves until a signal drains it, or until its decode loop hangs."""
+"""A worker as a process: its decode loop, and how signals end it."""
 
 import gc
 import logging
@@ -6,16 +6,18 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 
 import redis
 
 from common.broker.worker_side import WorkerBroker
 from common.host.naming import new_name
 from common.protocol.card import ModelCard
-from worker.config import Patience
-from worker.engine.engine import Engine
+from common.protocol.defaults import STALL_SECONDS
+from worker.config import Timeouts
+from worker.engine.assembly import EngineParts, build_engine
+from worker.link.draft_channel import RedisDraftChannel
 from worker.link.link import Link
-from worker.loop import serve
 
 # The longest that the link's threads can keep the decode loop waiting for the GIL. Python's own
 # 5 ms is a whole pass on a GPU.
@@ -24,15 +26,61 @@ _SWITCH_SECONDS = 0.0002
 log = logging.getLogger(__name__)
 
 
-def run_worker(engine: Engine, card: ModelCard, client: redis.Redis, patience: Patience) -> None:
-    broker = WorkerBroker(client, new_name(), card, patience.lease)
-    slots = engine.report()
-    # A thread that hangs in native code lets nothing but the end of the process stop it.
-    link = Link(broker, slots, engine.metrics, patience.stall, on_stall=lambda: os._exit(1))
-    _drain_on_signals(link, patience.drain)
-    log.info("%s serves %s in %d slots", broker.name, card.name, len(slots))
+class Worker:
+    """An engine, its link to Redis, and the decode loop that joins them."""
+
+    def __init__(
+        self,
+        parts: EngineParts,
+        broker: WorkerBroker,
+        stall_seconds: float = STALL_SECONDS,
+        on_stall: Callable[[], None] = lambda: None,
+    ) -> None:
+        metrics = parts.metrics
+        channel = RedisDraftChannel(broker, metrics.remote_garbled.inc) if parts.drafting else None
+        self.engine = build_engine(parts, channel)
+        self.link = Link(broker, self.engine.report(), metrics, stall_seconds, on_stall, channel)
+
+    def serve(self) -> None:
+        """Runs the decode loop until the link's inbox is closed."""
+        engine, link = self.engine, self.link
+        self._publish()
+        link.start()
+        try:
+            while not link.inbox.is_closed:
+                jobs, cancels = link.inbox.take(wait=engine.is_idle)
+                for job in jobs:
+                    engine.admit(job)
+                for request_id in cancels:
+                    engine.cancel(request_id)
+                # After a job or a cancel, it publishes first, so a freed slot shows at once.
+                if not (jobs or cancels or engine.is_idle):
+                    engine.step()
+                self._publish()
+        except BaseException:
+            link.close(has_failed=True)
+            raise
+        link.close()
+        if link.crash:
+            raise link.crash
+
+    def _publish(self) -> None:
+        engine = self.engine
+        events, wants_jobs = engine.take_events(), not engine.is_short_of_cells
+        self.link.send(events, engine.report(), engine.cache_summary(), wants_jobs=wants_jobs)
+
+
+def run_worker(
+    parts: EngineParts, card: ModelCard, client: redis.Redis, timeouts: Timeouts
+) -> None:
+    """Serves until a signal drains the worker, or until its decode loop hangs."""
+    broker = WorkerBroker(client, new_name(), card, timeouts.lease)
+    # A thread that hangs in native code can be stopped only by ending the process.
+    worker = Worker(parts, broker, timeouts.stall, on_stall=lambda: os._exit(1))
+    _drain_on_signals(worker.link, timeouts.drain)
+    log.info("%s serves %s in %d slots", broker.name, card.name, parts.slot_count)
     tune_interpreter()
-    serve(engine, link)
+    worker.serve()
 
 
 def tune_interpreter() -> None:
@@ -42,8 +90,9 @@ def tune_interpreter() -> None:
 
 
 def _drain_on_signals(link: Link, seconds: float) -> None:
-    """Python runs a handler only when the pass under way has ended, but writes to this pipe at
-    once. SIGINT, or a second signal, leaves no time to finish."""
+    """Gives running requests so many seconds after SIGTERM, and none after SIGINT or a second
+    signal."""
+    # Python runs a handler only after the pass under way, but writes to this pipe at once.
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from common.protocol.messages import Timings
 from common.protocol.metrics import Metrics
 
-_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 
 class WorkerMetrics(Metrics):
@@ -14,16 +14,16 @@ class WorkerMetrics(Metrics):
         counter, histogram = self._counter, self._histogram
         self.generated = counter("generation_tokens", "Tokens added to replies")
         self.pauses = counter("num_preemptions", "Requests paused for a full KV pool")
-        self.cached = counter("prompt_tokens_cached", "Prompt tokens that did not have to be read")
+        self.cached = counter("prompt_tokens_cached", "Prompt tokens that needed no prefill")
         self.host_bytes = self._gauge("cache_ram_bytes", "Sequences kept in host memory")
         self.failovers = counter("failovers", "Requests taken over from another worker")
         self.queue_wait = histogram("request_queue_time_seconds", "From the queue to a slot")
         self.cancel_latency = histogram("cancel_latency_seconds", "From a cancel to a free slot")
         self._prompt_time = histogram("request_prefill_time_seconds", "From a slot to a token")
         self._decode_time = histogram("request_decode_time_seconds", "From first token to last")
-        self._prompt_tokens = counter("prompt_tokens", "Tokens read before a reply or resume")
+        self._prompt_tokens = counter("prompt_tokens", "Tokens prefilled, for a prompt or a resume")
         self._step_seconds = histogram("step_seconds", "Time of a step, drafting included")
-        self._pass_rows = histogram("pass_rows", "Rows in a target pass", buckets=_ROWS)
+        self._batch_size = histogram("pass_rows", "Tokens in a target pass", buckets=_BATCH_SIZES)
         self._proposed = counter(
             "spec_decode_num_draft_tokens", "Drafted tokens that the target verified", "drafter"
         )
@@ -31,23 +31,26 @@ class WorkerMetrics(Metrics):
             "spec_decode_num_accepted_tokens", "Drafted tokens that the target accepted", "drafter"
         )
         self._decode_seconds = counter(
-            "decode_seconds", "Time spent drafting and verifying, in steps that read no prompt"
+            "decode_seconds", "Time spent drafting and verifying, in steps with no prefill"
         )
         self._plain_seconds = counter(
             "plain_decode_seconds", "Estimated time for those steps' tokens with no drafts"
         )
         self.remote_wait = counter("remote_draft_wait_seconds", "Time spent waiting for drafters")
         self.remote_delay = histogram(
-            "remote_draft_round_trip_seconds", "To a drafter and back, as the planner reckons it"
+            "remote_draft_round_trip_seconds", "To a drafter and back, as a moving average"
         )
-        self.remote_garbled = counter("remote_draft_garbled", "Drafters' messages that were unfit")
+        self.remote_garbled = counter(
+            "remote_draft_garbled", "Drafters' messages that were invalid"
+        )
+        # These series exist from the start. Another drafter's appear with its first token.
         for drafter in ("draft_model", "lookup", "prediction", "remote_drafter", "grammar"):
             self._proposed.labels(drafter)
             self._accepted.labels(drafter)
 
-    def count_step(self, seconds: float, rows: int, prefill_tokens: int) -> None:
+    def count_step(self, seconds: float, batch_size: int, prefill_tokens: int) -> None:
         self._step_seconds.observe(seconds)
-        self._pass_rows.observe(rows)
+        self._batch_size.observe(batch_size)
         self._prompt_tokens.inc(prefill_tokens)
 
     def count_decoding(self, seconds: float, plain_seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""Builds a worker's engine: loads its models, measures them, and says what will draft."""
+"""Loads and measures a worker's models, and logs how it will draft and cache."""
 
 import functools
 import logging
@@ -15,27 +15,27 @@ from common.protocol.card import ModelCard
 from common.protocol.messages import TAGS
 from worker.backend.llama.model import LlamaModel
 from worker.backend.protocol import Limits
-from worker.config import Caching, Drafting, ModelConfig, WorkerConfig
+from worker.config import Drafting, ModelConfig, WorkerConfig
 from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, calibrate
 from worker.costs.curve import CostCurve
-from worker.engine.engine import Engine
+from worker.engine.assembly import EngineParts
+from worker.engine.kv_admission import can_reuse_chunks
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool
 from worker.sampling.grammar import Grammars
 from worker.slots.slot import WorkerVocabulary
-from worker.speculation.speculator import Speculator
 
 RECURRENT = "is recurrent, and cannot take back a rejected token"
-# Unless its size is given, the host tier may have this share of the free memory, up to a most.
+# Unless its size is given, the host tier may have this share of the free memory, up to a limit.
 _HOST_SHARE, _MOST_HOST_BYTES = 0.25, 8 * 2**30
-_HOST_RESERVE_BYTES = 2**30  # it never takes the last of it
+_HOST_RESERVE_BYTES = 2**30  # of free memory, which the host tier always leaves
 _COMPILING_THREADS = 2  # so that one slow grammar holds up no other
 
 log = logging.getLogger(__name__)
 
 
-def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
+def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     header = GgufHeader.read(config.target.path)
     target = LlamaModel(config.target)
     drafting = _possible_drafting(config.drafting, target.memory.limits)
@@ -45,30 +45,27 @@ def load(config: WorkerConfig) -> tuple[Engine, ModelCard]:
     host = _host_tier(config, target, draft)
     is_planned = drafting and not drafting.is_fixed
     pool = measured_pool(target, config.costs_folder, FINE_SIZES if is_planned else COARSE_SIZES)
+    draft_pool = measured_pool(draft, config.costs_folder, COARSE_SIZES) if draft else None
     if drafting is None:
         reason = f"the target {RECURRENT}" if config.drafting else "speculation is off"
         log.info("nothing will draft: %s", reason)
-        speculator = None
     else:
-        draft_pool = measured_pool(draft, config.costs_folder, COARSE_SIZES) if draft else None
-        draft_cache = PrefixCache(draft_pool, host) if draft_pool else None
-        speculator = Speculator(drafting, pool, draft_cache)
         log.info("%s", _describe_drafting(drafting, pool, draft_pool))
+    _explain_caching(config, host, target.memory.limits)
 
-    engine = Engine(
+    parts = EngineParts(
         target=PrefixCache(pool, host),
-        speculator=speculator,
+        draft=PrefixCache(draft_pool, host) if draft_pool else None,
+        drafting=drafting,
         vocabulary=load_worker_vocabulary(header),
         slot_count=config.target.sequences,
-        clock=time.perf_counter,
         caching=config.caching,
     )
-    _explain_caching(config.caching, host, target.memory.limits, engine)
-    # Whoever changes RoPE means to go beyond the trained length.
+    # RoPE settings are given in order to go beyond the trained length.
     is_stretched = any(value > 0 for _, value in config.target.rope)
     longest = target.cells if is_stretched else target.trained_length or target.cells
     limit = min(target.cells, longest)
-    return engine, ModelCard.of(config.model_name, header, limit, config.chat_template)
+    return parts, ModelCard.of(config.model_name, header, limit, config.chat_template)
 
 
 def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:
@@ -87,6 +84,7 @@ def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:
 
 
 def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | None:
+    """Shortens drafts to what a recurrent target can roll back."""
     if drafting is None or limits.undo is None or limits.undo >= drafting.longest:
         return drafting
     if limits.undo < max(drafting.shortest, 1):
@@ -96,7 +94,7 @@ def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | 
 
 
 def _host_tier(config: WorkerConfig, *models: LlamaModel | None) -> HostTier:
-    """Mapped weights count as available memory, but every pass needs them."""
+    # The system counts mapped weights as available memory, but every pass needs them.
     mapped = sum(model.mapped_bytes for model in models if model)
     capacity = config.caching.host_bytes
     if capacity is None:
@@ -104,12 +102,12 @@ def _host_tier(config: WorkerConfig, *models: LlamaModel | None) -> HostTier:
     return HostTier(capacity, lambda: available_bytes() - mapped - _HOST_RESERVE_BYTES)
 
 
-def _explain_caching(caching: Caching, host: HostTier, limits: Limits, engine: Engine) -> None:
-    if not caching.is_on:
+def _explain_caching(config: WorkerConfig, host: HostTier, limits: Limits) -> None:
+    if not (caching := config.caching).is_on:
         return log.info("the prompt cache is off")
     how = "in the pool" if limits.undo is None else "as snapshots of the recurrent state"
     log.info("prompts are cached %s, and in up to %.0f MiB of RAM", how, host.capacity / 2**20)
-    if caching.least_reused_chunk and not engine.can_reuse_chunks:
+    if caching.least_reused_chunk and not can_reuse_chunks(limits, config.target.sequences):
         cause = "-np leaves no spare sequence ids" if limits.can_shift else "the model cannot shift"
         log.warning("--cache-reuse is off: %s", cause)
     elif caching.least_reused_chunk:
@@ -145,10 +143,10 @@ def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None)
     sure = drafting.least_confidence
     bounds = f"{least} {drafting.longest} tokens a step"
     bounds += f", each with a confidence of {sure:g} or more" if sure else ""
-    times = ", ".join(f"{1000 * target.costs.seconds(rows):.1f}" for rows in (1, 2, 4, 8))
+    times = ", ".join(f"{1000 * target.costs.seconds(size):.1f}" for size in (1, 2, 4, 8))
     return (
         f"{'lookup and the draft model' if draft else 'lookup'} will propose {bounds}, "
-        f"when that pays: a pass takes {times} ms for 1, 2, 4 and 8 rows"
+        f"when that pays: a pass takes {times} ms for 1, 2, 4 and 8 tokens"
         + (f", and the draft's {1000 * draft.costs.seconds(1):.1f} ms" if draft else "")
     )
 
@@ -157,6 +155,6 @@ def describe_model(config: ModelConfig, model: LlamaModel) -> str:
     return (
         f"{config.path} on {', '.join(model.device_names)}, {config.threads} threads, "
         f"{model.cells} KV cells (K {config.key_type}, V {config.value_type}), "
-        f"flash attention {config.flash_attention}, {model.max_batch_size} rows a pass"
+        f"flash attention {config.flash_attention}, {model.max_batch_size} tokens a batch"
         + "".join(f", adapter {path.name} at {scale:g}" for path, scale in config.adapters)
     )

@@ -1,4 +1,4 @@
-"""Records a pair's replies to a workload, the draft's guesses at them, and both cost curves."""
+"""Records a pair's replies to a workload, the draft model's tokens, and both cost curves."""
 
 import argparse
 import math

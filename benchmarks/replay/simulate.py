@@ -15,7 +15,7 @@ from worker.simulation.traces import Recording, Trace
 from worker.speculation.drafters.ngram import Source
 
 _DRAFT_MAX = 16
-# An invented GPU: a pass is nearly flat up to 32 rows, and then rises. No GPU was measured.
+# An invented GPU: a pass is nearly flat up to 32 tokens, and then rises. No GPU was measured.
 GPU_TARGET = {1: 0.0060, 32: 0.0070, 64: 0.0100, 512: 0.0600}
 GPU_DRAFT = {1: 0.0012, 64: 0.0016, 512: 0.0080}
 _FIXED_LENGTHS = (1, 2, 3, 4, 5, 7, 11, 15)
@@ -25,23 +25,23 @@ _FIXED_LENGTHS = (1, 2, 3, 4, 5, 7, 11, 15)
 class UnsteadyReplay(Replay):
     """Its passes also pay for a change of shape."""
 
-    reshaping: float = 0.0  # as a share of a pass of one row
+    reshaping: float = 0.0  # as a share of a pass of one token
 
     def timing(self, costs: CostCurve) -> Callable[[int], float]:
-        noisy, last_rows = super().timing(costs), 0
+        noisy, last_size = super().timing(costs), 0
 
-        def seconds(rows: int) -> float:
-            nonlocal last_rows
-            extra = self.reshaping * costs.seconds(1) if rows != last_rows else 0.0
-            last_rows = rows
-            return noisy(rows) * (1 + extra / costs.seconds(rows))
+        def seconds(size: int) -> float:
+            nonlocal last_size
+            extra = self.reshaping * costs.seconds(1) if size != last_size else 0.0
+            last_size = size
+            return noisy(size) * (1 + extra / costs.seconds(size))
 
         return seconds
 
 
 def ceiling(recording: Recording) -> float:
-    """The decoding speed-up, for one client, of a planner that knows which guesses will be
-    right, and whose draft model reads for free."""
+    """Returns the decoding speed-up, for one client, of a planner that knows which draft tokens
+    will be right, and whose draft model prefills for free."""
     target = CostCurve(recording.target_costs, MAX_BATCH_SIZE)
     draft_step = recording.draft_costs[1]
     traces = recording.traces
@@ -58,17 +58,17 @@ def drafting_for(speculate: Speculate) -> Drafting | None:
 def _least_seconds(trace: Trace, target: CostCurve, draft_step: float) -> float:
     text = list(trace.prompt)
     source, prices = Source(text, text, "lookup"), []
-    for token, (guess, _) in zip(trace.reply, trace.guesses, strict=True):
+    for token, (drafted, _) in zip(trace.reply, trace.drafted, strict=True):
         match = source.find([])
         is_free = match.strength and text[match.position] == token
-        prices.append(0.0 if is_free else draft_step if guess == token else float("inf"))
+        prices.append(0.0 if is_free else draft_step if drafted == token else float("inf"))
         text.append(token)
     count = len(trace.reply)
     to_go = [0.0] * (count + 1)  # from having this many tokens
     for known in reversed(range(1, count)):
         to_go[known] = min(
-            sum(prices[known : known + rows - 1]) + target.seconds(rows) + to_go[known + rows]
-            for rows in range(1, min(_DRAFT_MAX + 1, count - known) + 1)
+            sum(prices[known : known + size - 1]) + target.seconds(size) + to_go[known + size]
+            for size in range(1, min(_DRAFT_MAX + 1, count - known) + 1)
         )
     return to_go[1]
 
@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, nargs="+", default=[1])
     parser.add_argument("--noise", type=float, default=0.0, help="of a pass's time, such as 0.15")
     parser.add_argument(
-        "--reshaping", type=float, default=0.0, help="a new shape's cost, in passes of one row"
+        "--reshaping", type=float, default=0.0, help="a new shape's cost, in passes of one token"
     )
     parser.add_argument("--gpu", action="store_true", help="use invented, GPU-shaped cost curves")
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Runs real models, for a target's replies, a draft's guesses at them, and what passes cost."""
+"""Runs real models to record a target's replies, a draft model's tokens, and what passes cost."""
 
 import logging
 import time
@@ -20,20 +20,20 @@ from worker.backend.llama.model import LlamaModel
 from worker.config import ModelConfig, WorkerConfig
 from worker.costs.calibration import FINE_SIZES, measure
 from worker.costs.curve import CostCurve
+from worker.engine.assembly import EngineParts, build_engine
 from worker.engine.engine import Engine
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed, KvPool
 from worker.sampling.sampler import Sampler
 from worker.simulation.traces import Recording, Trace
 from worker.speculation.pairing import within_vocabulary
-from worker.speculation.speculator import Speculator
 from worker.startup import RECURRENT, load_worker_vocabulary
 
-_DRAFT_ROWS, _DRAFT_OUTPUTS = (1, 2, 4, 8, 16, 64), 64
+_DRAFT_SIZES, _DRAFT_OUTPUTS = (1, 2, 4, 8, 16, 64), 64
 _DRAFT_ROUNDS = 9
 _TIMING_SHARE = 0.25  # of the time in which the target answers
-_LONGEST_CONTEXT = 256  # at which costs are measured; reading more would take too long
-_LEAST_TOKENS = 64  # of replies, to go by
+_LONGEST_CONTEXT = 256  # at which costs are measured; a longer prefill would take too long
+_LEAST_TOKENS = 64  # of replies, for an estimate
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 def jobs_for(
     config: WorkerConfig, prompts: Sequence[Fields], max_tokens: int, temperature: float
 ) -> list[Job]:
-    """Sampled as `paceline bench` does."""
+    """Returns a job for each prompt, with the sampling that `paceline bench` uses."""
     header = GgufHeader.read(config.target.path)
     card = ModelCard.of(
         config.model_name, header, config.target.cells or 2**20, config.chat_template
@@ -64,7 +64,7 @@ class Recorder:
     """Holds the target, whose passes are timed beside each draft model's."""
 
     def __init__(self, config: WorkerConfig, jobs: Sequence[Job], seconds: float) -> None:
-        """Has the target answer, as far as it gets in so many seconds."""
+        """Has the target generate its replies, as far as it gets in so many seconds."""
         self._jobs, target, deadline = jobs, config.target, time.monotonic() + seconds
         slots = min(target.sequences, len(jobs))
         self._model = LlamaModel(replace(target, sequences=slots + 1, keeps_texts=False))
@@ -73,14 +73,13 @@ class Recorder:
         pool, self._watch = self._timed(
             self._model, FINE_SIZES, self._model.max_outputs // target.sequences
         )
-        engine = Engine(
+        parts = EngineParts(
             target=PrefixCache(pool),
-            speculator=Speculator(config.drafting, pool, None) if config.drafting else None,
+            drafting=config.drafting,
             vocabulary=load_worker_vocabulary(GgufHeader.read(target.path)),
             slot_count=slots,
-            clock=pool.clock,
         )
-        replies = self._answer(engine, deadline)
+        replies = self._generate(build_engine(parts), deadline)
         self._replies = [(job, replies[job.id]) for job in jobs if len(replies[job.id]) > 1]
         if not self._replies:
             raise SetupError("the target wrote no reply of over one token; do the prompts fit -c?")
@@ -95,20 +94,20 @@ class Recorder:
 
     def add_draft(self, name: str, config: ModelConfig) -> None:
         longest = max(len(job.prompt) + len(reply) for job, reply in self._replies)
-        cells = longest + _LONGEST_CONTEXT + 4 * _DRAFT_ROWS[-1]
+        cells = longest + _LONGEST_CONTEXT + 4 * _DRAFT_SIZES[-1]
         config = replace(
             config, cells=cells, sequences=2, max_outputs=_DRAFT_OUTPUTS, keeps_texts=False
         )
         with closing(LlamaModel(config)) as model:
             if model.memory.limits.undo is not None:
                 raise SetupError(f"it {RECURRENT}")
-            pool, watch = self._timed(model, _DRAFT_ROWS, 1)
+            pool, watch = self._timed(model, _DRAFT_SIZES, 1)
             for _ in range(_DRAFT_ROUNDS):
                 watch.run_round(self._watch.run_round())
             self._drafts[name] = [_trace(pool, *each) for each in self._replies], watch
 
     def recording(self, draft: str | None) -> Recording:
-        """All have the same costs for the target, once every draft has been added."""
+        """Call it after the last `add_draft`, so that all recordings share the target's costs."""
         pace = self._watch.pace
         if draft is None:
             traces = [Trace(job.prompt, reply, []) for job, reply in self._replies]
@@ -119,7 +118,7 @@ class Recorder:
     def _timed(
         self, model: LlamaModel, batch_sizes: Sequence[int], widest: int
     ) -> tuple[KvPool, Stopwatch]:
-        """`widest` is the rows of a whole draft, which the rough curve may stop short of."""
+        """`widest` is the batch size of a whole draft, which the first rough curve may omit."""
         rough = measure(model, [r for r in batch_sizes if r <= model.cells // 4], time.perf_counter)
         pool = KvPool(model, CostCurve(rough, model.max_batch_size), time.perf_counter)
         usual = sum(len(job.prompt) + job.max_tokens // 2 for job in self._jobs) // len(self._jobs)
@@ -128,13 +127,13 @@ class Recorder:
             pool, sorted({*rough, max(widest, 1)}), within_vocabulary(text, model.vocabulary_size)
         )
 
-    def _answer(self, engine: Engine, deadline: float) -> dict[str, list[int]]:
+    def _generate(self, engine: Engine, deadline: float) -> dict[str, list[int]]:
         replies: dict[str, list[int]] = {job.id: [] for job in self._jobs}
         waiting, next_round = list(reversed(self._jobs)), 0.0
         while waiting or not engine.is_idle:
             now = time.monotonic()
             if now > deadline and sum(map(len, replies.values())) >= _LEAST_TOKENS:
-                log.info("going by the replies so far, since more would take too long")
+                log.info("using the replies so far, since more would take too long")
                 break
             if now >= next_round:
                 self._watch.run_round()
@@ -151,14 +150,14 @@ class Recorder:
 
 
 def _trace(draft: KvPool, job: Job, reply: list[int]) -> Trace:
-    sampler, text, guesses = Sampler(job.sampling, len(job.prompt)), job.prompt + reply, []
+    sampler, text, drafted = Sampler(job.sampling, len(job.prompt)), job.prompt + reply, []
     fed, sequence = within_vocabulary(text[:-1], draft.model.vocabulary_size), draft.open()
     for start in range(0, len(fed), draft.model.max_outputs):
         end = min(start + draft.model.max_outputs, len(fed))
         outputs = min(max(end - len(job.prompt) + 1, 0), end - start)
         (rows,) = draft.run([Feed(sequence, fed[start:end], outputs)])
-        guesses += [
+        drafted += [
             sampler.guess(row, text[:at], []) for at, row in enumerate(rows, end + 1 - outputs)
         ]
     draft.release(sequence)
-    return Trace(job.prompt, reply, guesses)
+    return Trace(job.prompt, reply, drafted)

@@ -1,6 +1,6 @@
 """Times a model's passes a few at a time, between other work.
 
-A shared host's speed drifts, and not for all row counts alike: passes that were timed within ten
+A shared host's speed drifts, and not for all batch sizes alike: passes that were timed within ten
 seconds gave speed-ups a quarter too high. So the rounds are spread over the whole recording.
 """
 
@@ -14,16 +14,16 @@ from worker.kv.pool import Feed, KvPool
 
 Costs = dict[int, float]
 
-_USUAL_ROWS = 5  # counts up to this are in every round, and larger ones take turns
-_LONGEST_STALL = 2.0  # times the median; a longer pass counts as this long
+_USUAL_SIZE = 5  # sizes up to this are in every round, and larger ones take turns
+_LONGEST_STALL = 2.0  # times the median; a longer pass sizes as this long
 
 
 class Stopwatch:
     def __init__(self, pool: KvPool, batch_sizes: Sequence[int], text: list[int]) -> None:
         """Passes follow `text`, which takes a sequence of the pool."""
         self._pool, self._text, self._sequence = pool, text, pool.open()
-        self._usual = [rows for rows in batch_sizes if rows <= _USUAL_ROWS]
-        self._larger = cycle(rows for rows in batch_sizes if rows > _USUAL_ROWS)
+        self._usual = [size for size in batch_sizes if size <= _USUAL_SIZE]
+        self._larger = cycle(size for size in batch_sizes if size > _USUAL_SIZE)
         self._samples = defaultdict[int, list[tuple[float, float]]](list)
         self._paces: list[float] = []
         for start in range(0, len(text), pool.model.max_batch_size):
@@ -37,32 +37,33 @@ class Stopwatch:
     @property
     def noise(self) -> float:
         """The spread of a pass's time, as a share of it."""
-        logs = ([math.log(seconds) for seconds, _ in self._samples[rows]] for rows in self._usual)
+        logs = ([math.log(seconds) for seconds, _ in self._samples[size]] for size in self._usual)
         return statistics.fmean(map(statistics.pstdev, logs))
 
     def run_round(self, pace: float | None = None) -> float:
-        """Takes another model's pace at this moment, to go by. Returns its own."""
-        counts = (*self._usual, *islice(self._larger, 1))
-        if max(counts) > self._pool.empty_cells:  # replies have filled the pool
+        """Times each usual size once, and returns its pace. `pace` is another model's at this
+        moment, to scale the times by."""
+        sizes = (*self._usual, *islice(self._larger, 1))
+        if max(sizes) > self._pool.empty_cells:  # replies have filled the pool
             return self.pace
-        self._time(1)  # slow after other work, which would make plain decoding look dear
-        times = {rows: self._time(rows) for rows in counts}
-        self._paces.append(own := sum(times[rows] for rows in self._usual))
-        for rows, seconds in times.items():
-            self._samples[rows].append((seconds, pace or own))
+        self._time(1)  # slow after other work, which would make plain decoding look costly
+        times = {size: self._time(size) for size in sizes}
+        self._paces.append(own := sum(times[size] for size in self._usual))
+        for size, seconds in times.items():
+            self._samples[size].append((seconds, pace or own))
         return own
 
     def costs(self, pace: float) -> Costs:
-        """Seconds by rows, at that pace."""
+        """Returns the seconds of a pass by batch size, at that pace."""
         return {
-            rows: pace * _mean([seconds / then for seconds, then in samples])
-            for rows, samples in sorted(self._samples.items())
+            size: pace * _mean([seconds / then for seconds, then in samples])
+            for size, samples in sorted(self._samples.items())
         }
 
-    def _time(self, rows: int) -> float:
-        pool, tokens = self._pool, list(islice(cycle(self._text), rows))
+    def _time(self, size: int) -> float:
+        pool, tokens = self._pool, list(islice(cycle(self._text), size))
         start = pool.clock()
-        pool.run([Feed(self._sequence, tokens, min(rows, pool.model.max_outputs))])
+        pool.run([Feed(self._sequence, tokens, min(size, pool.model.max_outputs))])
         seconds = pool.clock() - start
         pool.roll_back(self._sequence, len(self._text))
         return seconds

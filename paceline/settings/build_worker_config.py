@@ -15,7 +15,7 @@ from paceline.settings.model import DeviceSettings, TuningSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSettings, WorkerSettings
 from worker.backend.llama import devices
 from worker.config import Caching, Drafting, ModelConfig, Placement, WorkerConfig
-from worker.draft_server.lanes import MOST_LANES
+from worker.draft_server.sequences import MOST_TREE_SEQUENCES
 from worker.speculation.pairing import check_pair
 
 _UNQUANTIZED = ("f32", "f16", "bf16")
@@ -83,7 +83,7 @@ def drafter_config(settings: DrafterSettings, cache: Path) -> ModelConfig:
     _check_devices(settings.devices, settings.overrides)
     batch = min(settings.batch_size, settings.micro_batch_size, settings.cells or 2**31)
     sequences = max(
-        min(settings.slots * MOST_LANES, _MOST_DRAFTER_SEQUENCES, batch), settings.slots
+        min(settings.slots * MOST_TREE_SEQUENCES, _MOST_DRAFTER_SEQUENCES, batch), settings.slots
     )
     config = _model_config(settings, pull(reference, cache, settings), settings.cells, sequences)
     return replace(config, max_outputs=_DRAFTER_OUTPUTS, keeps_texts=True)

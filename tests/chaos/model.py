@@ -11,9 +11,9 @@ import numpy as np
 from common.broker.connection import connect_for_serving
 from common.protocol.card import ModelCard
 from common.protocol.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
-from tests.support.scripted import ScriptedModel, build_engine, sure_of
+from tests.support.scripted import ScriptedModel, engine_parts, sure_of
 from tests.support.scripted_worker import CACHING, CELLS, MODEL_NAME, load_vocabulary
-from worker.config import Patience
+from worker.config import Timeouts
 from worker.main import run_worker
 from worker.slots.slot import WorkerVocabulary
 
@@ -28,10 +28,10 @@ class Chatter:
     """Each token depends on all before it, so one that is lost or repeated changes the rest."""
 
     def __init__(self, model_path):
-        self.header, self.vocabulary = load_vocabulary(model_path)
-        self.size = self.vocabulary.size
-        self.vocabulary = WorkerVocabulary(self.vocabulary.piece, self.vocabulary.end_tokens)
-        self._words = sorted(set(self.vocabulary.tokenize(_WORDS, parse_control=False)))
+        self.header, vocabulary = load_vocabulary(model_path)
+        self.size = vocabulary.size
+        self.vocabulary = WorkerVocabulary(vocabulary.piece, vocabulary.end_tokens)
+        self._words = sorted(set(vocabulary.tokenize(_WORDS, parse_control=False)))
 
     def logits(self, context):
         rng = np.random.default_rng(zlib.crc32(np.array(context, np.int32).tobytes()))
@@ -54,12 +54,12 @@ def main(redis_url, model_path):
     target = chatter.target()
     target.during_pass = lambda: time.sleep(STEP_SECONDS)
     draft = ScriptedModel(chatter.guess, size=chatter.size, cells=CELLS)
-    engine = build_engine(
+    parts = engine_parts(
         target, draft, speculate=2, slots=SLOTS, vocabulary=chatter.vocabulary, caching=CACHING
     )
     card = ModelCard.of(MODEL_NAME, chatter.header, CELLS)
-    patience = Patience(lease=WORKER_LEASE_SECONDS, stall=STALL_SECONDS, drain=30)
-    run_worker(engine, card, connect_for_serving(redis_url), patience)
+    timeouts = Timeouts(lease=WORKER_LEASE_SECONDS, stall=STALL_SECONDS, drain=30)
+    run_worker(parts, card, connect_for_serving(redis_url), timeouts)
 
 
 if __name__ == "__main__":

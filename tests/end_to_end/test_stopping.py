@@ -35,7 +35,7 @@ def test_no_pass_begins_after_a_cancel_and_all_is_free(gateway, worker, phase, h
 
     assert gateway.get(f"/v1/requests/{request_id}")["outcome"] == "abort"
     assert len(worker.target.passes) == passes + 1  # the one that was under way
-    for cache in (worker.engine._cache, worker.engine._speculator._model._cache):
+    for cache in (worker.parts.target, worker.parts.draft):
         assert cache.pool.free_cells == cache.pool.model.cells
     assert gateway.busy_slots() == []
 

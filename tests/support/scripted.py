@@ -15,13 +15,12 @@ from common.protocol.messages import Job, Sampling, Tokens
 from tests.support.scripted_memory import ScriptedMemory
 from worker.config import Caching, Drafting
 from worker.costs.curve import CostCurve
-from worker.engine.engine import Engine
+from worker.engine import assembly
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool
 from worker.sampling.grammar import Grammars
 from worker.slots.slot import WorkerVocabulary
-from worker.speculation.speculator import Speculator
 
 # A token is a byte. Then come the end of a reply, and tokens of several bytes.
 EOS = 256
@@ -88,16 +87,16 @@ def right_sometimes(script, share):
     return draft
 
 
-def cpu_cost(rows):
-    return 0.06 + 0.1 * -(-rows // 4) if rows > 1 else 0.1
+def cpu_cost(size):
+    return 0.06 + 0.1 * -(-size // 4) if size > 1 else 0.1
 
 
-def flat_cost(rows):
-    return 0.1 + 0.0005 * rows
+def flat_cost(size):
+    return 0.1 + 0.0005 * size
 
 
-def draft_cost(rows):
-    return 0.006 + 0.003 * rows
+def draft_cost(size):
+    return 0.006 + 0.003 * size
 
 
 class FakeClock:
@@ -108,7 +107,7 @@ class FakeClock:
 
 
 class RealClock:
-    """A pass takes its cost in earnest."""
+    """A pass really takes the time that it costs."""
 
     @property
     def now(self):
@@ -150,7 +149,7 @@ class ScriptedModel:
 
     @property
     def curve(self):
-        measured = {rows: self.cost(rows) for rows in range(1, self.max_batch_size + 1)}
+        measured = {size: self.cost(size) for size in range(1, self.max_batch_size + 1)}
         return CostCurve(measured, self.max_batch_size)
 
     def decode(self, spans):
@@ -170,8 +169,16 @@ class ScriptedModel:
         return np.array(rows, np.float32).reshape(-1, self.vocabulary_size)
 
 
-def build_engine(
-    target, draft=None, *, speculate=None, slots=4, vocabulary=BYTES, caching=NO_CACHING, **bounds
+def engine_parts(
+    target,
+    draft=None,
+    *,
+    speculate=None,
+    slots=4,
+    vocabulary=BYTES,
+    caching=NO_CACHING,
+    more_drafters=(),
+    **bounds,
 ):
     """Unless `speculate` is given, a draft proposes four tokens, and without one nothing does."""
 
@@ -180,18 +187,21 @@ def build_engine(
     def cache(model):
         return PrefixCache(KvPool(model, model.curve, model.clock), host)
 
-    target_cache, speculate = cache(target), speculate or (4 if draft else None)
+    speculate = speculate or (4 if draft else None)
     length = {"longest": 16} if speculate == "auto" else {"longest": speculate, "is_fixed": True}
-    drafting = Drafting(**length | bounds)
-    speculator = speculate and Speculator(drafting, target_cache.pool, draft and cache(draft))
-    return Engine(
-        target=target_cache,
-        speculator=speculator,
+    return assembly.EngineParts(
+        target=cache(target),
+        draft=draft and cache(draft),
+        drafting=speculate and Drafting(**length | bounds),
+        more_drafters=more_drafters,
         vocabulary=vocabulary,
         slot_count=slots,
-        clock=target.clock,
         caching=caching,
     )
+
+
+def build_engine(target, draft=None, **options):
+    return assembly.build_engine(engine_parts(target, draft, **options))
 
 
 def job(
@@ -268,6 +278,8 @@ class Driver:
 class Rig(Driver):
     """A scripted target, perhaps a scripted draft, and one fake clock."""
 
+    channel = None
+
     def __init__(
         self,
         script=babble,
@@ -281,10 +293,11 @@ class Rig(Driver):
         sizes=(SIZE, SIZE),
         **options,
     ):
-        self.clock = FakeClock()
+        self.clock = self.channel.clock if self.channel else FakeClock()
         shared = {"ids": ids, "clock": self.clock}
         self.target = ScriptedModel(script, size=sizes[0], cost=cost, cells=cells, **shared)
         self.draft = draft and ScriptedModel(
             draft, size=sizes[1], cost=draft_cost, cells=draft_cells or cells, **shared
         )
-        super().__init__(build_engine(self.target, self.draft, **options))
+        self.parts = engine_parts(self.target, self.draft, **options)
+        super().__init__(assembly.build_engine(self.parts, self.channel))

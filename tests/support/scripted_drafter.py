@@ -11,7 +11,7 @@ from common.model_file.gguf_header import GgufHeader
 from tests.support.scripted import RealClock, ScriptedModel
 from tests.support.scripted_worker import echo
 from tests.support.simulated_drafter import draft_engine
-from worker.draft_server.process import Drafter, run_drafter
+from worker.draft_server.process import DraftServer, run_draft_server
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)
@@ -21,7 +21,9 @@ if __name__ == "__main__":
         partial(echo, size=size),
         size=size,
         cells=2**15,
-        cost=lambda rows: 0.002 + rows / 1e4,
+        cost=lambda tokens: 0.002 + tokens / 1e4,
         clock=RealClock(),
     )
-    run_drafter(Drafter(draft_engine(model, new_name()), header, connect_for_serving(sys.argv[1])))
+    run_draft_server(
+        DraftServer(draft_engine(model, new_name()), header, connect_for_serving(sys.argv[1]))
+    )

@@ -20,12 +20,10 @@ from common.model_file.gguf_header import GgufHeader
 from common.model_file.vocabulary import Vocabulary
 from common.protocol.card import ModelCard
 from tests.support.processes import ROOT, Process
-from tests.support.scripted import RealClock, ScriptedModel, build_engine, sure_of
+from tests.support.scripted import RealClock, ScriptedModel, engine_parts, sure_of
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
-from worker.config import Caching, Patience
-from worker.link.link import Link
-from worker.loop import serve
-from worker.main import run_worker
+from worker.config import Caching, Timeouts
+from worker.main import Worker, run_worker
 from worker.startup import load_worker_vocabulary
 
 MODEL_NAME = "scripted"
@@ -75,13 +73,13 @@ class ScriptedWorker:
         self._reply = None
         self._permits = None
         self._waiting = threading.Event()
-        pace = {"clock": RealClock(), "cost": lambda rows: 0.03 + rows / 2e3} if is_live else {}
+        pace = {"clock": RealClock(), "cost": lambda tokens: 0.03 + tokens / 2e3} if is_live else {}
         self.target = ScriptedModel(self._script, size=size, cells=cells, **pace)
         self.target.during_pass = self._wait_for_permit
         self.draft = ScriptedModel(
-            self._script, size=size, cells=cells, cost=lambda rows: rows / 1e3
+            self._script, size=size, cells=cells, cost=lambda tokens: tokens / 1e3
         )
-        self.engine = build_engine(
+        self.parts = engine_parts(
             self.target,
             None if is_live else self.draft,
             speculate="auto" if is_live else 3,
@@ -95,8 +93,9 @@ class ScriptedWorker:
         if template:
             self.card = replace(self.card, chat_template=template)
         self.broker = WorkerBroker(connect(redis_url), self.name, self.card, lease)
-        self.link = Link(self.broker, self.engine.report(), self.engine.metrics)
-        self._thread = threading.Thread(target=serve, args=(self.engine, self.link), daemon=True)
+        worker = Worker(self.parts, self.broker)
+        self.engine, self.link = worker.engine, worker.link
+        self._thread = threading.Thread(target=worker.serve, daemon=True)
 
     def _script(self, context):
         size = self.vocabulary.size
@@ -112,7 +111,7 @@ class ScriptedWorker:
         return self._reply
 
     def expected_text(self, count):
-        """Of the reply to the first prompt that it read."""
+        """Returns the start of the reply to the first prompt that it prefilled."""
         context = list(self.target.passes[0][0].tokens)
         for _ in range(count):
             context.append(int(self._script(context).argmax()))
@@ -170,5 +169,5 @@ if __name__ == "__main__":
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     worker.target.during_pass = pace
-    patience = Patience(lease=1.0, stall=2.0, drain=float(sys.argv[3]))
-    run_worker(worker.engine, worker.card, connect(sys.argv[1]), patience)
+    timeouts = Timeouts(lease=1.0, stall=2.0, drain=float(sys.argv[3]))
+    run_worker(worker.parts, worker.card, connect(sys.argv[1]), timeouts)

@@ -28,52 +28,54 @@ class SimulatedDrafter:
         self.delay = delay  # each way
         self.is_frozen = False
         self.tamper = lambda message: message
-        self.letters, self.messages = deque(), deque()  # with the times at which they arrive
+        self.incoming, self.outgoing = deque(), deque()  # with the times at which they arrive
         self._next_beat = now
 
     def run_until(self, time):
         clock, engine = self.clock, self.engine
         while clock.now < time and not self.is_frozen:
-            while self.letters and self.letters[0][0] <= clock.now:
-                engine.read(read_from_worker(self.letters.popleft()[1]))
+            while self.incoming and self.incoming[0][0] <= clock.now:
+                engine.receive(read_from_worker(self.incoming.popleft()[1]))
             if clock.now >= self._next_beat:
                 self._next_beat = clock.now + BEAT_SECONDS
                 self._send(engine.report([CARD], {}, 2 * self.delay))
             is_busy = engine.step()
-            for _, answer in engine.take_answers():
-                self._send(answer)
+            for _, message in engine.take_messages():
+                self._send(message)
             if not is_busy:
-                clock.now = min(time, self.letters[0][0] if self.letters else time, self._next_beat)
+                clock.now = min(
+                    time, self.incoming[0][0] if self.incoming else time, self._next_beat
+                )
         clock.now = max(clock.now, time)
 
     def _send(self, message):
-        self.messages.append((self.clock.now + self.delay, pack(self.tamper(message))))
+        self.outgoing.append((self.clock.now + self.delay, pack(self.tamper(message))))
 
 
 class SimulatedChannel:
-    worker = "worker"
+    worker, card_id = "worker", CARD
 
     def __init__(self, clock):
         self.clock = clock
         self.drafters = {}
         self.sent = []
         self.carried_bytes = self.carried_messages = 0
-        self.is_lost = lambda letter: False
+        self.is_lost = lambda message: False
 
-    def send(self, name, letter):
-        self.sent.append(letter)
-        self.carried_bytes += len(pack(letter))
+    def send(self, name, message):
+        self.sent.append(message)
+        self.carried_bytes += len(pack(message))
         self.carried_messages += 1
-        if (drafter := self.drafters.get(name)) and not self.is_lost(letter):
-            drafter.letters.append((self.clock.now + drafter.delay, pack(letter)))
+        if (drafter := self.drafters.get(name)) and not self.is_lost(message):
+            drafter.incoming.append((self.clock.now + drafter.delay, pack(message)))
 
     def receive(self, seconds):
         deadline, arrivals = self.clock.now + seconds, []
         while True:
             for drafter in self.drafters.values():
                 drafter.run_until(self.clock.now)
-                while drafter.messages and drafter.messages[0][0] <= self.clock.now:
-                    time, data = drafter.messages.popleft()
+                while drafter.outgoing and drafter.outgoing[0][0] <= self.clock.now:
+                    time, data = drafter.outgoing.popleft()
                     self.carried_bytes += len(data)
                     self.carried_messages += 1
                     if message := read_from_drafter(data):
@@ -87,17 +89,16 @@ class RemoteRig(Rig):
     """A worker under `auto`, to which drafters can be added."""
 
     def __init__(self, *arguments, **options):
+        self.channel = SimulatedChannel(FakeClock())
         super().__init__(*arguments, **{"speculate": "auto"} | options)
-        self.post = SimulatedChannel(self.clock)
-        self.engine.use_remote_drafters(self.post, CARD)
 
     def add(self, script, name="drafter", size=SIZE, **options):
         drafter = SimulatedDrafter(script, name, self.clock.now, size=size, **options)
-        self.post.drafters[name] = drafter
+        self.channel.drafters[name] = drafter
         self.idle(0.5 + drafter.delay)
         return drafter
 
     def idle(self, seconds):
         self.clock.now += seconds
-        for drafter in self.post.drafters.values():
+        for drafter in self.channel.drafters.values():
             drafter.run_until(self.clock.now)

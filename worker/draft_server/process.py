@@ -1,4 +1,4 @@
-"""A drafter as a process. One thread hears, drafts and answers; another beats."""
+"""A draft server as a process. One thread receives, drafts and sends; another sends heartbeats."""
 
 import logging
 import signal
@@ -19,8 +19,8 @@ from common.protocol.drafts import (
     pack,
     read_from_worker,
 )
+from worker.draft_server.compatibility import Compatibility
 from worker.draft_server.engine import DraftEngine
-from worker.draft_server.fit import Fit
 
 _LISTEN_SECONDS = 0.25
 _RETRY_SECONDS = 0.2
@@ -28,18 +28,18 @@ _RETRY_SECONDS = 0.2
 log = logging.getLogger(__name__)
 
 
-class Drafter:
+class DraftServer:
     def __init__(self, engine: DraftEngine, header: GgufHeader, client: redis.Redis) -> None:
         self._engine = engine
         self._broker = DrafterBroker(client, engine.name)
         self._publisher = Publisher(client)
-        self._fit = Fit(header, self._broker.card)
+        self._models = Compatibility(header, self._broker.card)
         self._stopped = threading.Event()
         self._crash: Exception | None = None
         self._redis_seconds = 0.0
-        # Each is replaced whole by one thread, and read by the other.
-        self._standing: tuple[float, DrafterReport] | None = None  # when the loop last went round
-        self._roster: tuple[float, Roster] | None = None  # when it was asked for
+        # Each is replaced whole by one thread, and read by the other, so they need no lock.
+        self._status: tuple[float, DrafterReport] | None = None  # as of the loop's last turn
+        self._roster: tuple[float, Roster] | None = None  # with the time it was asked for
 
     def stop(self) -> None:
         self._stopped.set()
@@ -59,7 +59,7 @@ class Drafter:
                 except redis.RedisError as error:
                     if not is_down:
                         log.warning("lost Redis, and will keep trying: %s", error)
-                    is_down, self._standing = True, None
+                    is_down, self._status = True, None
                     self._stopped.wait(_RETRY_SECONDS)
                 self._engine.keep_only((), float("inf"))
         finally:
@@ -70,47 +70,50 @@ class Drafter:
             raise self._crash
 
     def _serve(self, subscription: PubSub, subscribed_at: float) -> None:
-        """Until it is stopped, or Redis no longer has its subscription."""
+        """Runs until it is stopped, or Redis no longer has its subscription."""
         engine, is_busy, seen = self._engine, False, None
         while not self._stopped.is_set():
-            patience = 0.0 if is_busy else _LISTEN_SECONDS
-            while message := subscription.get_message(timeout=patience):
-                patience = 0.0
-                if message["type"] == "message" and (letter := read_from_worker(message["data"])):
-                    engine.read(letter)
-                    self._answer()  # what a worker waits for may be at hand
-            if (sighting := self._roster) and sighting is not seen:
-                seen = asked_at, roster = sighting
+            timeout = 0.0 if is_busy else _LISTEN_SECONDS
+            while message := subscription.get_message(timeout=timeout):
+                timeout = 0.0
+                if message["type"] == "message" and (parsed := read_from_worker(message["data"])):
+                    engine.receive(parsed)
+                    self._send()  # what a worker waits for may be at hand
+            if (latest := self._roster) and latest is not seen:
+                seen = asked_at, roster = latest
                 engine.keep_only(roster.workers, asked_at)
                 if not roster.is_subscribed and asked_at > subscribed_at + BEAT_SECONDS:
                     return
-            self._standing = engine.pool.clock(), engine.report([], {}, self._redis_seconds)
+            self._status = engine.pool.clock(), engine.report([], {}, self._redis_seconds)
             is_busy = engine.step()
-            self._answer()
+            self._send()
 
-    def _answer(self) -> None:
-        for worker, answer in self._engine.take_answers():
-            self._publisher.publish("answers", worker, pack(answer))
+    def _send(self) -> None:
+        for worker, message in self._engine.take_messages():
+            self._publisher.publish("answers", worker, pack(message))
 
     def _keep_beating(self) -> None:
         try:
             self._beat()
-        except Exception as error:  # it must not live on unheard
+        except Exception as error:  # with no heartbeat, no worker would use this process
             self._crash = error
             self.stop()
 
     def _beat(self) -> None:
-        """Only while the loop goes round, so that a drafter that hangs is seen to be gone."""
+        """Sends heartbeats only while the loop turns, so that a hung server counts as gone."""
         report, delay, has_failed = None, 0.0, False
         while not self._stopped.wait(delay):
-            standing, now, delay = self._standing, self._engine.pool.clock(), _RETRY_SECONDS
-            if not standing or now - standing[0] > LEASE_SECONDS:
+            status, now, delay = self._status, self._engine.pool.clock(), _RETRY_SECONDS
+            if not status or now - status[0] > LEASE_SECONDS:
                 continue
-            report = replace(standing[1], serves=self._fit.serves, unused=self._fit.unused)
+            report = replace(status[1], serves=self._models.serves, unused=self._models.unused)
             try:
                 self._roster = now, (roster := self._broker.beat(report))
                 self._redis_seconds = min(self._engine.pool.clock() - now, LEASE_SECONDS)
-                delay, has_failed = 0.0 if self._fit.update(roster.cards) else BEAT_SECONDS, False
+                delay, has_failed = (
+                    0.0 if self._models.update(roster.cards) else BEAT_SECONDS,
+                    False,
+                )
             except redis.RedisError as error:
                 if not has_failed:
                     log.warning("cannot tell the workers that it is here: %s", error)
@@ -120,7 +123,7 @@ class Drafter:
                 self._broker.beat(replace(report, serves=[]), lease=0)
 
 
-def run_drafter(drafter: Drafter) -> None:
+def run_draft_server(server: DraftServer) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: drafter.stop())
-    drafter.run()
+        signal.signal(number, lambda *_: server.stop())
+    server.run()

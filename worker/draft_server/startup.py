@@ -1,4 +1,4 @@
-"""Builds a drafter's engine: loads its model and measures it."""
+"""Builds a draft server's engine: loads its model and measures it."""
 
 import logging
 from pathlib import Path
@@ -25,5 +25,7 @@ def load(config: ModelConfig, model_name: str, slots: int, costs_folder: Path) -
     pool = measured_pool(model, costs_folder, FINE_SIZES)
     engine = DraftEngine(new_name(), model_name, PrefixCache(pool), slots)
     milliseconds = 1000 * engine.step_seconds
-    log.info("%s takes %d requests, and %.1f ms for a guess", engine.name, slots, milliseconds)
+    log.info(
+        "%s takes %d requests, and %.1f ms for a draft token", engine.name, slots, milliseconds
+    )
     return engine

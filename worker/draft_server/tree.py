@@ -1,8 +1,8 @@
-"""One request's guesses, as a tree over the ways that its text may go on.
+"""One request's draft tokens, as a tree over the ways that its text may go on.
 
-While the target verifies a line, the next step may begin after any rejected token's replacement, or
-after the whole line. The guesses most worth making are those after the likeliest such texts. A
-path is the tokens after the request's text.
+While the target verifies a draft, the server cannot know where the next step will begin: after the
+whole draft, or after the token that replaces a rejected one. So it drafts after the likeliest of
+those texts. A path is the tokens after the request's text, and names a node.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,19 +11,20 @@ from typing import NamedTuple
 from common.protocol.drafts import Run, digest_of, pack_chances
 
 Path = tuple[int, ...]
-Ranking = list[tuple[int, float]]  # the likeliest next tokens with their shares, best first
+Ranking = list[tuple[int, float]]  # the likeliest next tokens and their probabilities, best first
 
-BRANCHES = 4
-# A guess is worth the chance that a step will use it, and more if a worker stands still for it.
+BRANCHES = 4  # of each node
+# A token is worth the chance that a step will use it, and more if a worker is waiting for it.
 _LEAST_WORTH, _AWAITED_WORTH = 0.02, 4.0
-# Each further guess is less likely to be verified, and there may be time for it later.
+# Each further token is less likely to be verified, and there may be time for it later.
 _DEPTH_DISCOUNT = 0.8
-# An outcome of the pass after this one is of use only if that begins before its news is here.
+# A second rejection on a path belongs to the pass after this one. There is usually time to draft
+# for that once the worker's next update has come.
 _LATER_BRANCH_DISCOUNT = 0.15
 
 
-class Want(NamedTuple):
-    """A pass over a path's last `outputs` tokens would add guesses of this worth."""
+class Expansion(NamedTuple):
+    """A pass over a path's last `outputs` tokens would add draft tokens of this worth."""
 
     worth: float
     path: Path
@@ -35,7 +36,7 @@ class Tree:
         self.text = text
         self._wanted = 0
         self._digest = digest_of(text)
-        self._line: Path = ()
+        self._draft: Path = ()
         self._chances: Sequence[float] = ()
         self._rankings: dict[Path, Ranking] = {}
         self._unsent: set[Path] = set()
@@ -45,10 +46,11 @@ class Tree:
         return self._wanted > 0
 
     @property
-    def has_news(self) -> bool:
+    def has_unsent(self) -> bool:
         return bool(self._unsent)
 
     def extend(self, tokens: Sequence[int]) -> None:
+        """Adds to the text, and drops the branches that it has not taken."""
         if count := len(gained := tuple(tokens)):
             self.text += gained
             self._digest = digest_of(gained, self._digest)
@@ -56,40 +58,42 @@ class Tree:
             self._rankings = {path[count:]: its for path, its in rankings if path[:count] == gained}
             self._unsent = {path[count:] for path in self._unsent if path[:count] == gained}
 
-    def expect(self, line: Sequence[int], chances: Sequence[float], wanted: int) -> None:
-        """If so many guesses after the line are awaited, nothing else is worth a delay."""
-        self._line, self._chances, self._wanted = tuple(line), chances, wanted
+    def expect(self, draft: Sequence[int], chances: Sequence[float], wanted: int) -> None:
+        """Takes the worker's draft, with each token's chance of acceptance. If `wanted` is above 0,
+        the worker is waiting for so many tokens after it, and only those are drafted."""
+        self._draft, self._chances, self._wanted = tuple(draft), chances, wanted
 
     def add(self, path: Path, ranking: Ranking) -> None:
         if path not in self._rankings:
             self._rankings[path] = ranking
             self._unsent.add(path)
 
-    def wants(self) -> list[Want]:
-        line, rankings = self._line, self._rankings
+    def expansions(self) -> list[Expansion]:
+        """Returns the nodes that are worth expanding next."""
+        draft, rankings = self._draft, self._rankings
         if self.is_awaited:
             return self._awaited()
         frontier: list[tuple[Path, float]] = []
-        wants, reach = [], 1.0
-        for depth in range(len(line) + 1):
-            if (path := line[:depth]) not in rankings:
-                wants.append(Want(reach, line, len(line) + 1 - depth))
+        expansions, survival = [], 1.0
+        for depth in range(len(draft) + 1):
+            if (path := draft[:depth]) not in rankings:
+                expansions.append(Expansion(survival, draft, len(draft) + 1 - depth))
                 break
-            if depth == len(line):
-                frontier += [((*path, token), reach * share) for token, share in rankings[path]]
+            if depth == len(draft):
+                frontier += [((*path, token), survival * share) for token, share in rankings[path]]
             else:
-                frontier += self._replacements(depth, reach * (1 - self._chances[depth]))
-                reach *= self._chances[depth]
+                frontier += self._replacements(depth, survival * (1 - self._chances[depth]))
+                survival *= self._chances[depth]
         while frontier:
             path, worth = frontier.pop()
             if worth >= _LEAST_WORTH and path in rankings:
-                frontier += self._beyond(path, worth)
+                frontier += self._children(path, worth)
             elif worth >= _LEAST_WORTH:
-                wants.append(Want(worth, path))
-        return wants
+                expansions.append(Expansion(worth, path))
+        return expansions
 
     def take_runs(self, handle: int) -> list[Run]:
-        """The guesses that the worker does not have yet."""
+        """Returns the best token of each node that has not been sent yet, joined into chains."""
         runs, unsent = [], self._unsent
         for start in sorted(unsent, key=len):
             path, best = start, []
@@ -99,28 +103,29 @@ class Tree:
                 path = (*path, best[-1][0])
             if best:
                 tokens, shares = zip(*best, strict=True)
-                name = len(self.text) + len(start), digest_of(start, self._digest)
-                runs.append(Run(handle, *name, list(tokens), pack_chances(shares)))
+                key = len(self.text) + len(start), digest_of(start, self._digest)
+                runs.append(Run(handle, *key, list(tokens), pack_chances(shares)))
         return runs
 
-    def _awaited(self) -> list[Want]:
-        path = self._line
+    def _awaited(self) -> list[Expansion]:
+        path = self._draft
         for _ in range(self._wanted):
             if path not in self._rankings:
                 known = sum(path[:depth] in self._rankings for depth in range(len(path)))
-                return [Want(_AWAITED_WORTH, path, len(path) + 1 - known)]
+                return [Expansion(_AWAITED_WORTH, path, len(path) + 1 - known)]
             path = (*path, self._rankings[path][0][0])
         return []
 
     def _replacements(self, depth: int, rejection: float) -> Iterator[tuple[Path, float]]:
-        path, drafted = self._line[:depth], self._line[depth]
+        """Yields the likely paths after a rejection at this depth, which has that chance."""
+        path, drafted = self._draft[:depth], self._draft[depth]
         ranking = self._rankings[path]
         rest = 1 - dict(ranking).get(drafted, 0.0)
         for token, share in ranking:
             if token != drafted:
                 yield (*path, token), rejection * share / max(rest, share)
 
-    def _beyond(self, path: Path, worth: float) -> Iterator[tuple[Path, float]]:
+    def _children(self, path: Path, worth: float) -> Iterator[tuple[Path, float]]:
         (best, best_share), *others = self._rankings[path]
         yield (*path, best), worth * best_share * _DEPTH_DISCOUNT
         for token, share in others:

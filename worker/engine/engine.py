@@ -1,4 +1,4 @@
-"""The step: draft for all slots, verify in one target pass, and commit what the target agrees with.
+"""Serves all slots, one step at a time: plan a batch, run the target once, and commit its tokens.
 
 The engine does no I/O and starts no thread. It takes jobs and cancels, and gives events.
 """
@@ -17,29 +17,27 @@ from common.protocol.messages import (
     Job,
     Logprob,
     SlotReport,
-    Timings,
+    SlotState,
     TokenOrigin,
     Tokens,
 )
+from worker.backend.protocol import Logits
 from worker.config import Caching
-from worker.costs.curve import Clock
-from worker.engine import prefill
+from worker.costs.average import MovingAverage
+from worker.engine.job_check import refusal_of
 from worker.engine.kv_admission import KvAdmission
+from worker.engine.step_plan import Drafts, StepPlan, plan_step
 from worker.engine.verify import Verdict, grammar_failure, verify
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed
 from worker.metrics import WorkerMetrics
-from worker.slots.slot import Slot, WorkerVocabulary
-from worker.speculation.drafters.remote import DraftChannel, RemoteDrafters
+from worker.sampling.grammar import Constraint
+from worker.slots.slot import Slot, State, WorkerVocabulary
 from worker.speculation.proposal import DraftToken
 from worker.speculation.speculator import Speculator
 
-_NO_CACHING = Caching()
-# Beside a prompt, drafts get at most this share of a pass's rows.
-_DRAFT_SHARE = 0.125
-_DURATION_TRACKING = 0.1
-# Most grammars compile within this, and so miss no step. Others go on beside the steps.
-_COMPILING_SECONDS = 0.003
+# Most grammars compile within this time, and so miss no step. Slower ones compile beside the steps.
+_COMPILE_WAIT_SECONDS = 0.003
 
 
 class Engine:
@@ -47,22 +45,23 @@ class Engine:
         self,
         *,
         target: PrefixCache,
-        speculator: Speculator | None,
+        speculator: Speculator,
         vocabulary: WorkerVocabulary,
         slot_count: int,
-        clock: Clock,
-        caching: Caching = _NO_CACHING,
+        caching: Caching,
+        metrics: WorkerMetrics,
     ) -> None:
-        self.metrics = WorkerMetrics()
-        self._cache, self._target = target, target.pool
-        self._is_caching = caching.is_on
-        self._allotment = KvAdmission(target, caching.least_reused_chunk, slot_count)
-        self._usual_seconds = 0.0  # that a request holds its slot
+        self.metrics = metrics
+        self._cache, self._target, self._clock = target, target.pool, target.pool.clock
+        self._admission = KvAdmission(target, caching.least_reused_chunk, slot_count)
         self._speculator = speculator
         self._vocabulary = vocabulary
         self._slot_count = slot_count
-        self._clock = clock
+        self._is_caching = caching.is_on
         self._slots: dict[str, Slot] = {}  # by request id, oldest first
+        self._compiling: dict[Slot, futures.Future[Constraint]] = {}
+        self._skips: dict[Slot, int] = {}  # steps in a row that had no room for a prompt
+        self._request_seconds = MovingAverage(0.1)  # how long a request holds its slot
         self._events: list[tuple[str, Event]] = []
 
     @property
@@ -71,24 +70,11 @@ class Engine:
 
     @property
     def is_short_of_cells(self) -> bool:
-        return any(slot.state == "paused" for slot in self._slots.values())
-
-    @property
-    def can_reuse_chunks(self) -> bool:
-        return self._allotment.least_reused_chunk > 0
-
-    @property
-    def speculates(self) -> bool:
-        return self._speculator is not None
-
-    def use_remote_drafters(self, post: DraftChannel, card_id: str) -> None:
-        assert self._speculator is not None
-        size = self._target.model.vocabulary_size
-        self._speculator.remote = RemoteDrafters(post, card_id, size, self._clock, self.metrics)
+        return any(slot.state is State.WAITING for slot in self._slots.values())
 
     def admit(self, job: Job) -> None:
         """Puts a job into a free slot, of which there must be one."""
-        if refusal := self._refusal_of(job):
+        if refusal := refusal_of(job, self._target.model, self._vocabulary):
             self._events.append((job.id, refusal))
             return
         # The job may have been queued for a worker with a larger pool.
@@ -97,73 +83,38 @@ class Engine:
         job = replace(job, max_tokens=min(job.max_tokens, room), cache_scope=scope)
         index = min(set(range(self._slot_count)) - {slot.index for slot in self._slots.values()})
         slot = self._slots[job.id] = Slot(index, job, self._vocabulary, self._clock())
-        if slot.finish_reason:  # a reply that was taken over may fill this pool already
+        if slot.finish_reason:  # after a failover, the reply so far may fill this pool
             self._finish(slot)
         elif job.grammar is not None and self._vocabulary.grammars:
-            slot.compiling = self._vocabulary.grammars.compile(job.grammar, job.written)
-            self._take_grammars([slot], _COMPILING_SECONDS)
-        self._share_cells()
+            self._compiling[slot] = self._vocabulary.grammars.compile(job.grammar, job.written)
+            self._await_grammars([slot], _COMPILE_WAIT_SECONDS)
+        self._rebalance()
 
     def cancel(self, request_id: str) -> None:
+        """Ends a request, and frees its slot and KV cells before the next step."""
         if slot := self._slots.get(request_id):
-            self._end(slot, Finished("abort", self._timings(slot)))
-            self._share_cells()
+            self._end(slot, Finished("abort", slot.timings(self._clock())))
+            self._rebalance()
 
     def step(self) -> None:
-        if compiling := [slot for slot in self._slots.values() if slot.compiling]:
-            is_busy = any(slot.sequence for slot in self._slots.values())
-            self._take_grammars(compiling, 0.0 if is_busy else _COMPILING_SECONDS)
-            self._share_cells()
-        if running := [slot for slot in self._slots.values() if slot.sequence]:
-            self._step(running)
+        if self._compiling:
+            seconds = 0.0 if self._running() else _COMPILE_WAIT_SECONDS
+            self._await_grammars(list(self._compiling), seconds)
+            self._rebalance()
+        if not (running := self._running()):
+            return
+        started_at = self._clock()
 
-    def _step(self, running: list[Slot]) -> None:
-        start = self._clock()
-        self._allotment.prepare(running)
-        if self._speculator:
-            self._speculator.begin_step()
-        decoding = [slot for slot in running if slot.is_decoding]
-        reading = prefill.in_reading_order(self._slots.values())
-
-        rows = prefill.step_rows(reading, decoding, self._target) if reading else 0
-        drafts = self._draft(decoding, reading, rows)
-        decode_tokens = len(decoding) + sum(map(len, drafts.values()))
-        chunks = prefill.prompt_chunks(reading, rows - decode_tokens)
-        feeds = {slot: _feed(slot, 1, drafts.get(slot, [])) for slot in decoding}
-        feeds |= {slot: _feed(slot, count, []) for slot, count in chunks.items()}
-
-        prefill_tokens = sum(chunks.values())
-        self._cache.make_room(decode_tokens + prefill_tokens)
-        if self._speculator:
-            context = sum(slot.cells for slot in feeds) // len(feeds)
-            seconds = self._target.costs.seconds(decode_tokens + prefill_tokens, context)
-            self._speculator.begin_pass(running, seconds)
-        logits = self._target.run(list(feeds.values()))
-        self._allotment.note_reading(chunks)
-        model_seconds = self._clock() - start
-
-        # Reading logits empties the CPU's cache, so all of that comes before the bookkeeping.
-        verdicts = {
-            slot: verify(slot, rows, drafts.get(slot, []))
-            for slot, rows in zip(feeds, logits, strict=True)
-        }
-        gained = 0
-        for slot, verdict in verdicts.items():
-            if isinstance(verdict, Failed):
-                self._end(slot, verdict)
-            elif verdict.picks:
-                gained += self._commit(slot, verdict, drafts.get(slot, []))
-        self._share_cells()
-
-        for slot in reading:
-            slot.steps_passed_over = 0 if slot in chunks else slot.steps_passed_over + 1
-        if not prefill_tokens:
-            plain_step = self._target.costs.plain_step_seconds([len(s.tokens) for s in decoding])
-            self.metrics.count_decoding(model_seconds, plain_step * gained / len(decoding))
-        self.metrics.generated.inc(gained)
-        self.metrics.count_step(
-            self._clock() - start, decode_tokens + prefill_tokens, prefill_tokens
+        plan = self._plan(running)
+        drafts = self._speculator.propose(
+            plan.decoding, plan.draft_room, plan.prefill_tokens, len(running)
         )
+        feeds = plan.feeds(drafts)
+        logits = self._run(running, plan, feeds)
+        model_seconds = self._clock() - started_at
+        gained = self._commit(logits, drafts)
+
+        self._count_step(plan, feeds, gained, model_seconds, self._clock() - started_at)
 
     def take_events(self) -> list[tuple[str, Event]]:
         events, self._events = self._events, []
@@ -178,76 +129,82 @@ class Engine:
         )
         reports = [idle] * self._slot_count
         for slot in self._slots.values():
-            draft_cells = self._speculator.cells(slot) if self._speculator else 0
+            state: SlotState = "decode" if slot.is_decoding else "prompt"
             reports[slot.index] = replace(
-                idle, state=slot.state, kv_cells=slot.cells, draft_kv_cells=draft_cells
+                idle,
+                state="paused" if slot.state is State.WAITING else state,
+                kv_cells=slot.cells,
+                draft_kv_cells=self._speculator.cells(slot),
             )
         return reports
 
     def cache_summary(self) -> CacheSummary:
-        turnover = self._usual_seconds / self._slot_count
-        return CacheSummary(
-            self._cache.hashes(), self._target.prefill_costs.token_seconds, turnover
-        )
+        turnover = self._request_seconds.value / self._slot_count
+        token_seconds = self._target.prefill_costs.token_seconds
+        return CacheSummary(self._cache.hashes(), token_seconds, turnover)
 
-    def _take_grammars(self, slots: list[Slot], seconds: float) -> None:
-        compiling = {slot.compiling: slot for slot in slots if slot.compiling}
-        for done in futures.wait(compiling, seconds, futures.FIRST_COMPLETED).done:
-            slot = compiling[done]
-            slot.compiling = None
-            if error := done.exception():
-                self._end(slot, grammar_failure(error))
-            else:
-                slot.constrain(done.result())
-                if slot.finish_reason:
-                    self._finish(slot)
+    def _running(self) -> list[Slot]:
+        return [slot for slot in self._slots.values() if slot.state is State.RUNNING]
 
-    def _draft(
-        self, decoding: list[Slot], reading: list[Slot], rows: int
-    ) -> dict[Slot, list[DraftToken]]:
-        """`rows` are those of the pass, if it reads prompts."""
-        if self._speculator is None or not decoding:
-            return {}
-        running, streams, model = decoding + reading, len(decoding), self._target.model
-        if self._target.limits.undo is not None and len(running) > 1:
-            # llama.cpp splits such a pass, and a later part may spoil an earlier one's snapshots.
-            return {}
-        prefill_tokens = sum(prefill.prompt_chunks(reading, rows - streams).values())
-        # Drafts get only what is spare: no request is ever paused for their sake.
-        room = min(
-            self._allotment.spare_cells(running),
-            model.max_outputs - len(running),
-            model.max_batch_size - streams - prefill_tokens,
-        )
-        if reading:
-            room = min(
-                room, max(rows - streams - prefill_tokens, int(_DRAFT_SHARE * prefill_tokens))
-            )
-        return self._speculator.propose(decoding, room, prefill_tokens, len(running))
+    def _plan(self, running: list[Slot]) -> StepPlan:
+        prefills = self._admission.begin_prefills(running)
+        self._speculator.begin_step(running)
+        decoding = [slot for slot in running if slot.is_decoding]
+        spare_cells = self._admission.spare_cells(running)
+        return plan_step(decoding, prefills, self._skips, spare_cells, self._target)
 
-    def _commit(self, slot: Slot, verdict: Verdict, draft: list[DraftToken]) -> int:
-        """Returns how many tokens the reply gained."""
+    def _run(
+        self, running: list[Slot], plan: StepPlan, feeds: dict[Slot, Feed]
+    ) -> dict[Slot, Logits]:
+        """Runs the step's one pass of the target."""
+        size = sum(len(feed.tokens) for feed in feeds.values())
+        context = sum(feed.sequence.length for feed in feeds.values()) // len(feeds)
+        self._cache.make_room(size)
+        self._speculator.begin_pass(running, self._target.costs.seconds(size, context))
+        logits = self._target.run(list(feeds.values()))
+        prefilling = [each.slot for each in plan.prefills]
+        self._admission.end_prefills(slot for slot in prefilling if slot in feeds)
+        self._skips = {
+            slot: self._skips.get(slot, 0) + 1 for slot in prefilling if slot not in feeds
+        }
+        return dict(zip(feeds, logits, strict=True))
+
+    def _commit(self, logits: dict[Slot, Logits], drafts: Drafts) -> int:
+        """Verifies each draft and extends its reply. Returns how many tokens the replies gained."""
+        # Scanning logits flushes the CPU's cache, so all of that comes before the bookkeeping.
+        verdicts = {slot: verify(slot, rows, drafts.get(slot, [])) for slot, rows in logits.items()}
+        gained = 0
+        for slot, verdict in verdicts.items():
+            if isinstance(verdict, Failed):
+                self._end(slot, verdict)
+            elif verdict.picks:  # a prompt gives none before its last chunk
+                gained += self._extend_reply(slot, verdict, drafts.get(slot, []))
+        self._rebalance()
+        return gained
+
+    def _extend_reply(self, slot: Slot, verdict: Verdict, draft: list[DraftToken]) -> int:
+        """Appends and emits the picked tokens, up to a stop. Returns how many."""
         known, texts, accepted = len(slot.tokens), [], 0
-        for token, guess in zip(verdict.picks, [*draft, None], strict=False):
+        for token, drafted in zip(verdict.picks, [*draft, None], strict=False):
             texts.append(slot.append(token))
-            accepted += guess is not None and guess.token == token
+            accepted += drafted is not None and drafted.token == token
             if slot.finish_reason:
                 break
+        gained = slot.tokens[known:]
 
+        # Frees the cells of rejected draft tokens. The newest token goes into the next batch.
         assert slot.sequence is not None
         self._target.roll_back(slot.sequence, len(slot.tokens) - 1)
-        if self._speculator:
-            self._speculator.settle(slot, known)
-        if drafters := [guess.drafter for guess in draft]:
+        self._speculator.observe(slot, gained)
+        if drafters := [each.drafter for each in draft]:
             self.metrics.count_draft(drafters, accepted)
-            slot.proposed.update(drafters)
-            slot.accepted.update(drafters[:accepted])
-        slot.note_time(self._clock())
-        logprobs = verdict.logprobs[: len(texts)] or None
-        self._emit(slot, slot.tokens[known:], texts, drafters[:accepted], logprobs)
+            slot.stats.proposed.update(drafters)
+            slot.stats.accepted.update(drafters[:accepted])
+        slot.check_time(self._clock())
+        self._emit(slot, gained, texts, drafters[:accepted], verdict.logprobs[: len(texts)] or None)
         if slot.finish_reason:
             self._finish(slot)
-        return len(texts)
+        return len(gained)
 
     def _emit(
         self,
@@ -265,68 +222,53 @@ class Engine:
 
     def _finish(self, slot: Slot) -> None:
         assert slot.finish_reason is not None
-        self._end(slot, Finished(slot.finish_reason, self._timings(slot), stop=slot.text.stop))
+        timings = slot.timings(self._clock())
+        self._end(slot, Finished(slot.finish_reason, timings, stop=slot.text.stop))
 
     def _end(self, slot: Slot, ending: Ending) -> None:
-        """The one exit from a slot."""
-        if slot.compiling:
-            slot.compiling.cancel()
-        self._allotment.release(slot, is_sound=isinstance(ending, Finished))
-        self._stop_drafting(slot)
-        self.metrics.cached.inc(slot.cached)
-        seconds = self._clock() - slot.admitted_at
-        usual = self._usual_seconds or seconds
-        self._usual_seconds = usual + _DURATION_TRACKING * (seconds - usual)
+        """Frees a slot and its KV cells in all models. Every request leaves through here."""
+        if compiling := self._compiling.pop(slot, None):
+            compiling.cancel()
+        self._admission.release(slot, has_failed=isinstance(ending, Failed))
+        self._speculator.release(slot)
         del self._slots[slot.job.id]
         if held := slot.text.flush():
             self._emit(slot, [], [held])
-        if isinstance(ending, Finished) and slot.first_token_at is not None:
-            self.metrics.count_reply(ending.timings)
         self._events.append((slot.job.id, ending))
 
-    def _share_cells(self) -> None:
-        for slot in self._allotment.rebalance(list(self._slots.values())):
-            self._stop_drafting(slot)
+        seconds, usual = self._clock() - slot.stats.admitted_at, self._request_seconds
+        usual.value = usual.value or seconds
+        usual.add(seconds)
+        self.metrics.cached.inc(slot.stats.cached)
+        if isinstance(ending, Finished) and slot.stats.first_token_at is not None:
+            self.metrics.count_reply(ending.timings)
+
+    def _rebalance(self) -> None:
+        """Pauses and starts requests, after anything that changes the use of the KV pool."""
+        for paused in self._admission.rebalance(list(self._slots.values())):
+            self._speculator.release(paused)
             self.metrics.pauses.inc()
         self.metrics.host_bytes.set(self._cache.host.size)
 
-    def _stop_drafting(self, slot: Slot) -> None:
-        if self._speculator:
-            self._speculator.release(slot)
+    def _await_grammars(self, slots: list[Slot], seconds: float) -> None:
+        """Gives these slots their compiled grammars. It waits up to so long for the first."""
+        compiling = {self._compiling[slot]: slot for slot in slots}
+        for done in futures.wait(compiling, seconds, futures.FIRST_COMPLETED).done:
+            del self._compiling[slot := compiling[done]]
+            if error := done.exception():
+                self._end(slot, grammar_failure(error))
+            else:
+                slot.set_grammar(done.result())
+                if slot.finish_reason:
+                    self._finish(slot)
 
-    def _timings(self, slot: Slot) -> Timings:
-        now = self._clock()
-        first_token_at = now if slot.first_token_at is None else slot.first_token_at
-        return Timings(
-            prompt_seconds=first_token_at - slot.admitted_at,
-            decode_seconds=now - first_token_at,
-            proposed=slot.proposed.total(),
-            accepted=slot.accepted.total(),
-            prediction_proposed=slot.proposed["prediction"],
-            prediction_accepted=slot.accepted["prediction"],
-            inherited=len(slot.job.written),
-            cached=slot.cached,
-        )
-
-    def _refusal_of(self, job: Job) -> Failed | None:
-        """A gateway checks all this. But one bad job must not take its batch mates with it."""
-        model = self._target.model
-        if len(job.prompt) >= model.cells:
-            counts = f"{len(job.prompt)} tokens, but the worker's context holds {model.cells}"
-            return Failed("context_length_exceeded", f"The prompt has {counts}, reply included.")
-        if not job.prompt or job.max_tokens < 1 or "" in job.stop:
-            return Failed("worker_error", "The job has an empty prompt, reply or stop string.")
-        if job.grammar is not None and not (self._vocabulary.grammars and job.shows_tags):
-            return Failed("worker_error", "The job has a grammar that this worker cannot follow.")
-        ids = [*job.prompt, *job.written, *job.prediction]
-        ids += [*job.sampling.logit_bias, *job.sampling.banned]
-        if min(ids) < 0 or max(ids) >= model.vocabulary_size:
-            return Failed("worker_error", "The job has a token id outside the vocabulary.")
-        return None
-
-
-def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:
-    """A slot's next `count` unread tokens and its draft. Logits start at its newest token."""
-    assert slot.sequence is not None
-    tokens = slot.tokens[slot.cells : slot.cells + count] + [guess.token for guess in draft]
-    return Feed(slot.sequence, tokens, outputs=1 + len(draft) if count == slot.unread else 0)
+    def _count_step(
+        self, plan: StepPlan, feeds: dict[Slot, Feed], gained: int, in_models: float, whole: float
+    ) -> None:
+        """Updates the metrics, given the step's seconds in drafting and the pass, and in all."""
+        prefilled = sum(len(feeds[slot].tokens) for slot, *_ in plan.prefills if slot in feeds)
+        if not prefilled:
+            plain = self._target.costs.plain_step_seconds([len(s.tokens) for s in plan.decoding])
+            self.metrics.count_decoding(in_models, plain * gained / len(plan.decoding))
+        self.metrics.generated.inc(gained)
+        self.metrics.count_step(whole, sum(len(feed.tokens) for feed in feeds.values()), prefilled)

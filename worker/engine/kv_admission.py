@@ -1,117 +1,175 @@
-"""Decides which requests hold cells of the target's pool, and gives each what is cached."""
+"""Decides which requests hold cells of the target's KV pool, and gives each its cached prefix."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
+from worker.backend.protocol import Limits
+from worker.engine.step_plan import Prefill
 from worker.kv.cache import PrefixCache
-from worker.kv.reuse import park_tail
+from worker.kv.reuse import ParkedTail, park_tail
 from worker.kv.token_lists import common_length
-from worker.slots.slot import Slot
+from worker.slots.slot import Slot, State
 
 # A request starts only with room to grow by this much, so that it is not paused at once.
 _HEADROOM_CELLS = 32
-# A model that cannot go back gets a snapshot this far before a prompt's end. A regenerate goes on
-# from there, and so does a next turn whose template rewrites the opening of this reply.
+# A recurrent model cannot roll back, so its state is cached this far before a prompt's end. A
+# regenerate resumes there, and so does a next turn whose template rewrites this reply's opening.
 _SNAPSHOT_MARGIN = 8
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(slots=True)
+class _CacheUse:
+    """How one request is using the prompt cache."""
+
+    # While it is following: the request that is prefilling its first `shared_length` tokens.
+    leader: Slot | None = None
+    shared_length: int = 0
+    parked: ParkedTail | None = None  # cells that `--cache-reuse` will move into its sequence
+    snapshots: set[int] = field(default_factory=set)  # lengths at which to cache a recurrent state
+    was_paused: bool = False
+
+
+def can_reuse_chunks(limits: Limits, slot_count: int) -> bool:
+    """A parked tail takes a sequence id beside its request's own."""
+    return limits.can_shift and limits.sequences >= 2 * slot_count
+
+
 class KvAdmission:
     def __init__(self, cache: PrefixCache, least_reused_chunk: int, slot_count: int) -> None:
         self._cache, self._pool = cache, cache.pool
-        # A parked tail takes an id beside its request's own.
-        can_park = self._pool.limits.can_shift and self._pool.limits.sequences >= 2 * slot_count
-        self.least_reused_chunk = least_reused_chunk if can_park else 0
+        can_reuse = can_reuse_chunks(self._pool.limits, slot_count)
+        self._least_reused_chunk = least_reused_chunk if can_reuse else 0
+        self._uses = defaultdict[Slot, _CacheUse](_CacheUse)
 
     def spare_cells(self, slots: Iterable[Slot]) -> int:
-        """The cells left once every running request has all of its present tokens in the pool."""
-        return self._pool.free_cells - sum(slot.lacking for slot in slots if slot.sequence)
+        """Returns the cells left once every running request has all of its tokens in the pool."""
+        return self._pool.free_cells - sum(self._lacking(slot) for slot in slots if slot.sequence)
 
     def rebalance(self, slots: Sequence[Slot]) -> list[Slot]:
-        """Afterwards, every running request has room for its next step. Takes the slots oldest
-        first, and returns those that it paused."""
+        """Pauses requests until the others have room for their next step, and starts those that
+        fit. Takes all slots, oldest first, and returns those that it paused."""
         ranked, paused = sorted(slots, key=lambda slot: slot.job.is_background), []
         while self.spare_cells(slots) < 0:
             paused.append(next(slot for slot in reversed(ranked) if slot.sequence))
             log.info("the KV pool is full: pausing %s", paused[-1].job.id)
             self._close(paused[-1], keep=True)
-            paused[-1].was_paused = True
+            self._uses[paused[-1]] = _CacheUse(was_paused=True)
         for slot in ranked:
-            # None overtakes one that lacks cells, so a long one cannot starve.
-            is_ready = slot.sequence is None and slot.compiling is None and not self._follows(slot)
-            if is_ready and not self._start(slot, slots):
+            if slot.state is State.FOLLOWING:
+                self._check_leader(slot)
+            # No request overtakes one that lacks cells, so a long one cannot starve.
+            if slot.state is State.WAITING and not self._start(slot, slots):
                 break
         return paused
 
-    def prepare(self, reading: Iterable[Slot]) -> None:
-        """Just before a pass, which is what completes a shift."""
-        for slot in reading:
-            if slot.parked and slot.sequence:
-                slot.count_cached(slot.parked.graft_onto(slot.sequence))
-                if slot.parked.next_position is None:
-                    slot.parked.release()
-                    slot.parked = None
+    def begin_prefills(self, slots: Iterable[Slot]) -> list[Prefill]:
+        """Returns the prompts that the next pass may prefill, in the order of the slots.
 
-    def note_reading(self, slots: Iterable[Slot]) -> None:
-        """Just after a pass that read some of their prompts."""
+        Call it just before that pass: it moves the reused chunks that a prompt has reached, and
+        llama.cpp completes such a shift only in a pass."""
+        prefills: dict[Slot, Prefill] = {}
         for slot in slots:
-            if slot.sequence and slot.is_cached and not slot.unread:
+            if slot.sequence and not slot.is_decoding:
+                use = self._uses[slot]
+                self._graft(slot, use)
+                next_chunk = use.parked.next_position if use.parked else None
+                end = min([next_chunk or len(slot.tokens), *use.snapshots])
+                priority = slot.job.is_background, self._lacking(slot)
+                if not slot.is_decoding:
+                    prefills[slot] = Prefill(slot, end - slot.cells, priority)
+        for slot, use in self._uses.items() if prefills else ():
+            # A prompt that another request waits for is as urgent as that request.
+            if use.leader and (led := prefills.get(use.leader)):
+                priority = slot.job.is_background, len(slot.tokens) - use.leader.cells
+                prefills[use.leader] = led._replace(priority=min(led.priority, priority))
+        return list(prefills.values())
+
+    def end_prefills(self, slots: Iterable[Slot]) -> None:
+        """Tells the prompt cache how far a pass has brought these prompts."""
+        for slot in slots:
+            if slot.sequence and slot.is_cached and not slot.uncomputed:
                 self._cache.show(slot.sequence)
-            if slot.sequence and slot.cells in slot.snapshots:
-                slot.snapshots.remove(slot.cells)
+            if slot.sequence and slot.cells in (snapshots := self._uses[slot].snapshots):
+                snapshots.remove(slot.cells)
                 self._cache.snapshot(slot.sequence)
 
-    def release(self, slot: Slot, *, is_sound: bool) -> None:
-        self._close(slot, keep=is_sound and slot.is_cached)
+    def release(self, slot: Slot, *, has_failed: bool) -> None:
+        """Frees the cells of a request that has ended. They stay cached until others need them,
+        unless the request failed or asked not to be cached."""
+        self._close(slot, keep=slot.is_cached and not has_failed)
         if not slot.is_cached:
             self._cache.forget(slot.scope)
 
     def _close(self, slot: Slot, *, keep: bool) -> None:
-        if slot.parked:
-            slot.parked.release()
+        if (use := self._uses.pop(slot, None)) and use.parked:
+            use.parked.release()
         if slot.sequence:
             self._cache.close(slot.sequence, keep=keep)
-        slot.sequence = slot.parked = None
-        slot.snapshots.clear()
+        slot.state, slot.sequence = State.WAITING, None
 
-    def _follows(self, slot: Slot) -> bool:
-        """Whether it waits for another request to read a prefix that they have in common."""
-        if slot.leader and not (slot.leader.sequence and slot.leader.cells < slot.led_length):
-            slot.leader = None
-        return slot.leader is not None
+    def _lacking(self, slot: Slot) -> int:
+        """Returns how many more cells its present tokens need."""
+        parked = self._uses[slot].parked
+        return slot.uncomputed - (parked.tokens_to_come if parked else 0)
 
     def _start(self, slot: Slot, slots: Sequence[Slot]) -> bool:
-        """Starts a request, or has it follow another. Returns False if cells are lacking."""
+        """Starts a request, or has it follow another. Returns False if the pool lacks the cells."""
         match, spare = self._cache.find(slot.scope, slot.tokens), self.spare_cells(slots)
         if self._find_leader(slot, slots, match.length):
             return True
-        headroom = min(slot.remaining, _HEADROOM_CELLS)
+        use, headroom = self._uses[slot], min(slot.remaining, _HEADROOM_CELLS)
         if len(slot.tokens) - match.pinned + headroom > spare:
             return False
         slot.sequence = self._cache.open(slot.scope, slot.tokens, match, spare - headroom)
-        slot.count_cached(slot.cells)
+        slot.state = State.RUNNING
+        self._count_cached(slot, slot.cells)
         if slot.is_cached and self._pool.limits.undo is not None:
-            for length in (match.common, len(slot.job.prompt) - _SNAPSHOT_MARGIN):
-                if self._is_worth_a_pass(length - slot.cells):
-                    slot.snapshots.add(length)
-        if slot.is_cached and (least := self.least_reused_chunk):
+            lengths = match.common, len(slot.job.prompt) - _SNAPSHOT_MARGIN
+            use.snapshots = {each for each in lengths if self._is_worth_a_pass(each - slot.cells)}
+        if slot.is_cached and (least := self._least_reused_chunk):
             room = self.spare_cells(slots) - headroom
-            slot.parked = park_tail(self._cache, slot.scope, slot.tokens, slot.cells, least, room)
+            use.parked = park_tail(self._cache, slot.scope, slot.tokens, slot.cells, least, room)
         return True
 
-    def _find_leader(self, slot: Slot, slots: Sequence[Slot], known: int) -> bool:
+    def _find_leader(self, slot: Slot, slots: Sequence[Slot], cached: int) -> bool:
+        """Has a request follow another that is about to prefill more of its prompt than is cached,
+        so that the two share those cells. Returns whether there is one."""
+        use = self._uses[slot]
         for other in slots:
             if other.sequence and other.scope == slot.scope and not other.is_decoding:
                 # The pass over a prompt's last token may end its request, so that is left out.
                 most = min(len(slot.tokens), len(other.tokens)) - 1
                 length = min(common_length(slot.tokens, other.tokens), most)
-                if length > other.cells and self._is_worth_a_pass(length - known):
-                    slot.leader, slot.led_length, known = other, length, length
-        if slot.leader and self._pool.limits.undo is not None:
-            slot.leader.snapshots.add(slot.led_length)
-        return slot.leader is not None
+                if length > other.cells and self._is_worth_a_pass(length - cached):
+                    use.leader, use.shared_length, cached = other, length, length
+        if use.leader:
+            slot.state = State.FOLLOWING
+            if self._pool.limits.undo is not None:
+                self._uses[use.leader].snapshots.add(use.shared_length)
+        return use.leader is not None
+
+    def _check_leader(self, slot: Slot) -> None:
+        """Ends the following once the leader has prefilled the shared prefix, or has stopped."""
+        use = self._uses[slot]
+        if not (use.leader and use.leader.sequence and use.leader.cells < use.shared_length):
+            slot.state, use.leader = State.WAITING, None
+
+    def _graft(self, slot: Slot, use: _CacheUse) -> None:
+        if use.parked and slot.sequence:
+            self._count_cached(slot, use.parked.graft_onto(slot.sequence))
+            if use.parked.next_position is None:
+                use.parked.release()
+                use.parked = None
+
+    def _count_cached(self, slot: Slot, tokens: int) -> None:
+        if not self._uses[slot].was_paused:  # otherwise it may have prefilled them itself
+            slot.stats.cached = min(slot.stats.cached + tokens, len(slot.job.prompt))
 
     def _is_worth_a_pass(self, tokens: int) -> bool:
+        """Returns whether prefilling so many tokens takes longer than one more pass would."""
         costs = self._pool.prefill_costs
         return tokens * costs.token_seconds > costs.seconds(1)

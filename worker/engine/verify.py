@@ -1,4 +1,4 @@
-"""Accept if equal: what a slot's rows of logits add to its reply."""
+"""The acceptance rule: a draft token is accepted if it equals the target's own pick."""
 
 from typing import NamedTuple
 
@@ -11,15 +11,15 @@ from worker.speculation.proposal import DraftToken
 
 
 class Verdict(NamedTuple):
-    picks: list[int]
+    picks: list[int]  # the accepted draft tokens, and then one of the target's own
     logprobs: list[Logprob]  # if the job asks
 
 
-def verify(slot: Slot, rows: Logits, draft: list[DraftToken]) -> Verdict | Failed:
-    """Each row gives the target's own token; the next row is valid only if the draft held that same
-    token. So the reply never depends on what was drafted."""
+def verify(slot: Slot, logits: Logits, draft: list[DraftToken]) -> Verdict | Failed:
+    """Samples the target's token from each row of logits. The next row is valid only if the draft
+    held that same token, so the reply never depends on what was drafted."""
     picks, logprobs = verdict = Verdict([], [])
-    for row, guess in zip(rows, [*draft, None], strict=False):
+    for row, drafted in zip(logits, [*draft, None], strict=False):
         try:
             picks.append(slot.sampler.pick(row, slot.tokens, picks))
         except GrammarError as error:
@@ -28,7 +28,7 @@ def verify(slot: Slot, rows: Logits, draft: list[DraftToken]) -> Verdict | Faile
             return Failed("worker_error", f"Cannot sample: {error}")
         if slot.job.logprobs is not None and picks[-1] not in slot.vocabulary.end_tokens:
             logprobs.append(logprob_of(picks[-1], row, slot.job.logprobs, slot.piece))
-        if guess is None or guess.token != picks[-1]:
+        if drafted is None or drafted.token != picks[-1]:
             break
     return verdict
 

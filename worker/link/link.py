@@ -40,10 +40,12 @@ class Link:
         metrics: WorkerMetrics,
         stall_seconds: float = STALL_SECONDS,
         on_stall: Callable[[], None] = lambda: None,
+        draft_channel: RedisDraftChannel | None = None,
     ) -> None:
         """`on_stall` is called once a stalled decode loop's requests have been handed over."""
         self.inbox = Inbox()
-        self._post: RedisDraftChannel | None = None
+        self._draft_channel = draft_channel
+        broker.takes_drafts = draft_channel is not None
         self._broker = broker
         self._metrics = metrics
         self._on_stall = on_stall
@@ -72,13 +74,6 @@ class Link:
         self._successor_beats = 0  # heartbeats in a row that found a worker to take over
         self._next_beat = self._next_metrics = 0.0
         self._metrics_text = ""
-
-    def open_post(self) -> tuple[RedisDraftChannel, str]:
-        """Before `start`: the way to remote drafters, and the card id that they offer to serve."""
-        broker = self._broker
-        broker.takes_drafts = True
-        self._post = RedisDraftChannel(broker.client, broker.name, self._metrics.remote_garbled.inc)
-        return self._post, broker.card_id
 
     def start(self) -> None:
         self._listener.start()
@@ -123,7 +118,7 @@ class Link:
         while not self._closed.is_set():
             try:
                 with self._broker.subscribe(
-                    self._post.deliver if self._post else None
+                    self._draft_channel.deliver if self._draft_channel else None
                 ) as subscription:
                     self._must_resubscribe.clear()
                     while not (self._closed.is_set() or self._must_resubscribe.is_set()):
@@ -155,8 +150,8 @@ class Link:
         finally:
             self._closed.set()
             self.inbox.close()
-            if self._post:
-                self._post.close()
+            if self._draft_channel:
+                self._draft_channel.close()
 
     def _exchange_until_done(self) -> None:
         is_down, delay = False, 0.0

@@ -1,4 +1,4 @@
-"""The memory of a stand-in model that answers without looking at its context."""
+"""The memory of a stand-in model whose logits do not depend on its context."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Plays back what a real model answered, and moves a clock on by what its passes took."""
+"""Plays back a real model's recorded tokens, and moves a clock on by what its passes took."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,8 +25,8 @@ class SimulatedClock:
 
 
 def compact(traces: Sequence[Trace]) -> tuple[list[Trace], int]:
-    """The traces over a vocabulary of only their own tokens, and its size. Each prompt's first
-    token is replaced by the trace's number."""
+    """Returns the traces over a vocabulary of only their own tokens, and its size. Each prompt's
+    first token is replaced by the trace's number."""
     ids: dict[int, int] = {}
 
     def new(token: int) -> int:
@@ -36,7 +36,7 @@ def compact(traces: Sequence[Trace]) -> tuple[list[Trace], int]:
         Trace(
             [number, *map(new, trace.prompt[1:])],
             list(map(new, trace.reply)),
-            [(new(token), confidence) for token, confidence in trace.guesses],
+            [(new(token), confidence) for token, confidence in trace.drafted],
         )
         for number, trace in enumerate(traces[:RESERVED_IDS])
     ]
@@ -44,8 +44,8 @@ def compact(traces: Sequence[Trace]) -> tuple[list[Trace], int]:
 
 
 class Playback:
-    """Answers by position alone. After a wrong guess, the true text's next guess stands in for
-    what the draft model would say: it is rejected either way, and only its confidence counts."""
+    """A `Model` whose logits depend only on the position. After a wrong draft token, it gives the
+    one recorded for the true text: that is rejected either way, and only its confidence counts."""
 
     cells, memory = 2**20, NoMemory()
     max_batch_size = max_outputs = MAX_BATCH_SIZE
@@ -54,30 +54,30 @@ class Playback:
         self,
         traces: Sequence[Trace],
         vocabulary_size: int,
-        answer: Callable[[Trace, int], tuple[int, float]],
+        token_at: Callable[[Trace, int], tuple[int, float]],
         seconds: Callable[[int], float],
         clock: SimulatedClock,
     ) -> None:
         self.vocabulary_size = vocabulary_size
         self._traces = traces
-        self._answer = answer
+        self._token_at = token_at
         self._seconds = seconds
         self._clock = clock
         self._trace_of: dict[int, Trace] = {}
 
     def decode(self, spans: Sequence[Span]) -> Logits:
-        answers = []
+        picks = []
         for span in spans:
             if span.position == 0:
                 self._trace_of[span.sequence] = self._traces[span.tokens[0]]
             trace = self._trace_of[span.sequence]
             last = span.position + len(span.tokens) - len(trace.prompt)
             positions = range(last - span.outputs + 1, last + 1)
-            answers += [
-                self._answer(trace, min(max(n, 0), len(trace.reply) - 1)) for n in positions
+            picks += [
+                self._token_at(trace, min(max(n, 0), len(trace.reply) - 1)) for n in positions
             ]
-        logits = np.full((len(answers), self.vocabulary_size), -np.inf, np.float32)
-        for row, (token, confidence) in zip(logits, answers, strict=True):
+        logits = np.full((len(picks), self.vocabulary_size), -np.inf, np.float32)
+        for row, (token, confidence) in zip(logits, picks, strict=True):
             confidence = max(confidence, 1 / _RIVALS)
             row[:_RIVALS] = math.log(max(1 - confidence, 1e-9) / _RIVALS)
             row[token] = math.log(confidence)

@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
-from common.protocol.messages import FinishReason, Job, SlotState
+from common.protocol.messages import FinishReason, Job, Timings
 from worker.kv.pool import KvSequence
-from worker.kv.reuse import ParkedTail
 from worker.sampling.grammar import Constraint, Grammars
 from worker.sampling.sampler import Sampler
 from worker.slots.text import ReplyText
@@ -15,13 +14,33 @@ from worker.slots.text import ReplyText
 
 @dataclass(frozen=True)
 class WorkerVocabulary:
-    """All that a worker knows of its vocabulary."""
+    """All that a worker knows of its vocabulary. Only the gateway tokenizes prompts."""
 
     piece: Callable[[int], bytes]
     end_tokens: frozenset[int]
     suppressed_tokens: frozenset[int] = frozenset()
-    tags: Mapping[int, bytes] = field(default_factory=dict)  # for jobs that show them
+    # The text of control tokens such as `<think>`, for jobs that want it in the reply.
+    tags: Mapping[int, bytes] = field(default_factory=dict)
     grammars: Grammars | None = None
+
+
+class State(Enum):
+    """The engine moves a slot out of the first state, and `KvAdmission` between the others."""
+
+    COMPILING = auto()  # its grammar, on another thread
+    WAITING = auto()  # for room in the KV pool: it is new, or has been paused
+    FOLLOWING = auto()  # another request is prefilling a prefix that the two will share
+    RUNNING = auto()  # it has a KV sequence, and prefills or decodes
+
+
+@dataclass(slots=True)
+class Stats:
+    admitted_at: float
+    first_token_at: float | None = None
+    cached: int = 0  # tokens of the prompt that needed no prefill
+    # Draft tokens that the target verified, and those that it accepted, by drafter.
+    proposed: Counter[str] = field(default_factory=Counter)
+    accepted: Counter[str] = field(default_factory=Counter)
 
 
 class Slot:
@@ -29,35 +48,30 @@ class Slot:
         self.index = index
         self.job = job
         self.vocabulary = vocabulary
-        self.tokens = list(job.prompt)
-        # None until the pool has room for the request, and again while it is paused.
-        self.sequence: KvSequence | None = None
-        # A request that stays out of the cache has a scope of its own, for when it is paused,
-        # and to share its prompt among its choices.
-        self.is_cached = job.cache_scope is not None
-        self.scope = (
-            f"request {job.family or job.id}" if job.cache_scope is None else job.cache_scope
-        )
-        self.cached = 0  # tokens that it did not have to read
-        self.was_paused = False
-        self.leader: Slot | None = None  # is reading its first `led_length` tokens
-        self.led_length = 0
-        self.parked: ParkedTail | None = None
-        self.snapshots: set[int] = set()  # lengths at which the cache wants its state
-        self.steps_passed_over = 0
+        self.state = State.WAITING if job.grammar is None else State.COMPILING
+        self.sequence: KvSequence | None = None  # the target's, while it is running
+        self.tokens = list(job.prompt)  # and then the reply
         banned = vocabulary.suppressed_tokens | (vocabulary.end_tokens if job.ignore_eos else set())
         self.sampler = Sampler(job.sampling, len(job.prompt), banned)
         self.text = ReplyText(job.stop, job.least_indent)
-        self.compiling: Future[Constraint] | None = None  # it takes no cells until that is done
         self.finish_reason: FinishReason | None = None
-        self.admitted_at = now
-        self.first_token_at: float | None = None
-        # Drafted tokens that the target verified, and those that it kept, by drafter.
-        self.proposed = Counter[str]()
-        self.accepted = Counter[str]()
-        # Another worker has sent the text of these. Going over them brings back what it held back.
+        self.stats = Stats(now)
+        # After a failover, the reply so far is replayed. Its text has been sent, but this restores
+        # what was held back, such as the start of a stop string.
         for token in job.written:
             self.append(token)
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether its text may stay in the prompt cache after it ends."""
+        return self.job.cache_scope is not None
+
+    @property
+    def scope(self) -> str:
+        """Its scope in the prompt cache. A request that is not cached has a private one, which
+        holds its cells while it is paused, and lets its `n` choices share their prompt."""
+        job = self.job
+        return f"request {job.family or job.id}" if job.cache_scope is None else job.cache_scope
 
     @property
     def generated(self) -> int:
@@ -72,37 +86,16 @@ class Slot:
         return self.sequence.length if self.sequence else 0
 
     @property
-    def unread(self) -> int:
-        """Tokens that the target has not seen. While decoding, that is the newest one."""
+    def uncomputed(self) -> int:
+        """Its tokens that have no KV cell yet. While it decodes, that is only the newest."""
         return len(self.tokens) - self.cells
 
     @property
-    def lacking(self) -> int:
-        """Unread tokens that have no cell waiting for them."""
-        return self.unread - (self.parked.tokens_to_come if self.parked else 0)
-
-    @property
-    def readable(self) -> int:
-        """Unread tokens that the next pass may take."""
-        graft = self.parked.next_position if self.parked else None
-        return min([graft or len(self.tokens), *self.snapshots]) - self.cells
-
-    @property
     def is_decoding(self) -> bool:
-        return self.sequence is not None and self.generated > 0 and self.unread == 1
-
-    @property
-    def state(self) -> SlotState:
-        if self.sequence is None and self.leader is None and self.compiling is None:
-            return "paused"
-        return "decode" if self.is_decoding else "prompt"
-
-    def count_cached(self, tokens: int) -> None:
-        if not self.was_paused:  # else it may have read them itself
-            self.cached = min(self.cached + tokens, len(self.job.prompt))
+        return self.sequence is not None and self.generated > 0 and self.uncomputed == 1
 
     def append(self, token: int) -> str:
-        """Adds a token to the reply, and returns the text that it makes certain."""
+        """Adds a token to the reply, and returns the text that is now safe to send."""
         self.tokens.append(token)
         if token in self.vocabulary.end_tokens:
             self.finish_reason = "stop"
@@ -120,15 +113,29 @@ class Slot:
         is_shown = self.job.shows_tags and token in self.vocabulary.tags
         return self.vocabulary.tags[token] if is_shown else self.vocabulary.piece(token)
 
-    def constrain(self, constraint: Constraint) -> None:
-        self.sampler.constraint = constraint
+    def set_grammar(self, constraint: Constraint) -> None:
+        self.sampler.constraint, self.state = constraint, State.WAITING
         if constraint.is_complete:
             self.finish_reason = "stop"
 
-    def note_time(self, now: float) -> None:
-        """After a step that added to the reply."""
-        if self.first_token_at is None:
-            self.first_token_at = now
+    def check_time(self, now: float) -> None:
+        """Records the first token's time, and applies the job's time limit to a growing reply."""
+        if self.stats.first_token_at is None:
+            self.stats.first_token_at = now
         limit = self.job.soft_seconds
-        if limit and self.text.has_line_break and now - self.first_token_at > limit:
+        if limit and self.text.has_line_break and now - self.stats.first_token_at > limit:
             self.finish_reason = self.finish_reason or "length"
+
+    def timings(self, now: float) -> Timings:
+        stats = self.stats
+        first_token_at = now if stats.first_token_at is None else stats.first_token_at
+        return Timings(
+            prompt_seconds=first_token_at - stats.admitted_at,
+            decode_seconds=now - first_token_at,
+            proposed=stats.proposed.total(),
+            accepted=stats.accepted.total(),
+            prediction_proposed=stats.proposed["prediction"],
+            prediction_accepted=stats.accepted["prediction"],
+            inherited=len(self.job.written),
+            cached=stats.cached,
+        )

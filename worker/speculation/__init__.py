@@ -1,6 +1,6 @@
-"""Guesses at the next tokens, for the target to verify. Nothing here can change a reply.
+"""Proposes draft tokens for the target to verify. Nothing here can change a reply's text.
 
-`lookup`, `forced` text, the `draft_model` and `remote` drafters fill a `proposal`, and `acceptance`
-learns how far to trust them. The `planner` has `search` find how much drafting, waiting and
-verifying pays, and the `speculator` runs a step.
+Start at `drafters/base.py`, which says what a drafter is. In each step the `speculator` gathers the
+drafters' tokens into one `proposal` for each slot, and asks the planner in `planning/` how much
+drafting and verifying is worth its time.
 """

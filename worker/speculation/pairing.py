@@ -1,4 +1,4 @@
-"""Whether a draft model's token ids mean what the target's do."""
+"""Checks that a draft model's token ids mean what the target's do."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,8 @@ def check_pair(target: GgufHeader, draft: GgufHeader) -> None:
 
 
 def vocabulary_difference(target: GgufHeader, draft: GgufHeader) -> str | None:
-    """BOS and EOS may differ, as between a base and a chat model: the target alone decides them."""
+    """Describes the first difference that matters. BOS and EOS may differ, as between a base and a
+    chat model, since the target alone decides them."""
     kinds = [header.get("tokenizer.ggml.model") for header in (target, draft)]
     if kinds[0] != kinds[1]:
         return f"the target's tokenizer is of type {kinds[0]!r}, and the draft's {kinds[1]!r}"
@@ -33,5 +34,5 @@ def vocabulary_difference(target: GgufHeader, draft: GgufHeader) -> str | None:
 
 
 def within_vocabulary(tokens: Iterable[int], shared_ids: int) -> list[int]:
-    """For an id that only the target has, any stand-in will do: it can cost only a guess."""
+    """Replaces the ids that only the target has with 0. At worst, that makes a draft wrong."""
     return [token if token < shared_ids else 0 for token in tokens]

@@ -1,212 +1,194 @@
-"""Drafting for one step. Copies and the remote guesses at hand go first, since they are free. Then
-more remote guesses are waited for, and the draft model extends the proposals of all slots together,
-each for as long as the planner says."""
+"""Builds each decoding slot's draft for one step, from any list of drafters.
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, takewhile
-from operator import attrgetter
+A proposal starts with the tokens that cost nothing. Then each model drafter in turn extends the
+proposals of all slots together, one token a round, for as long as the planner says that it pays.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial, reduce
+from itertools import chain
 
 from worker.config import Drafting
-from worker.kv.cache import PrefixCache
-from worker.kv.pool import KvPool
+from worker.costs.curve import CostCurve
 from worker.slots.slot import Slot
-from worker.speculation.drafters.grammar import within
-from worker.speculation.drafters.model import DraftModel
-from worker.speculation.drafters.ngram import Lookup
-from worker.speculation.drafters.remote import RemoteDrafters
+from worker.speculation import merging
+from worker.speculation.drafters import grammar
+from worker.speculation.drafters.base import Drafter, Price
 from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.planning.planner import CostPlanner, FixedPlanner, Planner
-from worker.speculation.proposal import Batch, DraftToken, Forecast, Proposal, better_of
+from worker.speculation.proposal import Batch, DraftToken, Proposal
 
-# Below this chance, a copied guess is no reason to spare even a poor draft model a probe.
+# A match's token joins the prefix, where no model is asked about it, if it is as likely to be right
+# as a model's would be. It also needs this chance, so that even a poor model is still probed.
 _LEAST_TRUSTED = 0.5
 
 
 class Speculator:
-    def __init__(self, drafting: Drafting, target: KvPool, draft: PrefixCache | None) -> None:
-        self.remote: RemoteDrafters | None = None
+    def __init__(self, drafters: Sequence[Drafter], drafting: Drafting, costs: CostCurve) -> None:
+        """Where two drafters propose the same token, the earlier in the list gets the credit."""
+        self._drafters = drafters
+        self._matchers = [drafter for drafter in drafters if drafter.kind == "match"]
+        self._models = [drafter for drafter in drafters if drafter.kind != "match"]
+        self._ranks = {drafter.name: rank for rank, drafter in enumerate(drafters)}
         self._drafting = drafting
-        self._clock = target.clock
-        self._acceptance = AcceptanceRates(drafting)
-        self._model = DraftModel(draft, target) if draft else None
-        # A fixed length is for comparing with other servers, so lookup gives no help to a model.
-        self._lookup = Lookup(searches_own_text=not (drafting.is_fixed and draft))
+        self._rates = AcceptanceRates(drafting, self._models)
         self._planner: Planner = (
             FixedPlanner(drafting.shortest)
             if drafting.is_fixed
-            else CostPlanner(target.costs, self._acceptance, self._model, drafting.shortest)
+            else CostPlanner(costs, self._rates, drafting.shortest)
         )
-        # This step's proposals, and how many guesses of each the target verifies.
-        self._unsettled: dict[Slot, tuple[Proposal, int]] = {}
+        self._proposals: dict[Slot, Proposal] = {}  # of this step, until the target has judged them
+
+    def begin_step(self, running: Sequence[Slot]) -> None:
+        self._proposals = {}
+        for drafter in self._drafters:
+            drafter.begin_step(running)
 
     def propose(
         self, slots: Sequence[Slot], room: int, prefill_tokens: int, requests: int
     ) -> dict[Slot, list[DraftToken]]:
-        """The guesses to verify for each slot. The other arguments are as in `Batch`."""
-        if self._model:
-            self._model.seat(slots)
-        proposals = [self._begin(slot, room, prompts_wait=prefill_tokens > 0) for slot in slots]
-        batch = Batch(proposals, [slot.cells for slot in slots], room, prefill_tokens, requests)
-        waited = self._wait(self.remote, batch) if self.remote else 0.0
-        if self._model:
-            for growing in self._planner.draft_steps(batch):
-                for proposal, drafted in self._model.guess(growing, streams=len(slots)).items():
-                    self._extend(proposal, drafted)
-        counts = self._planner.to_verify(batch, waited)
-        self._unsettled = {p.slot: (p, count) for p, count in zip(proposals, counts, strict=True)}
-        return {slot: p.guesses[:count] for slot, (p, count) in self._unsettled.items()}
+        """Returns the tokens to verify for each decoding slot. See `Batch` for the arguments."""
+        if not (slots and room > 0 and self._drafters):
+            return {}
+        self._proposals = {slot: self._start(slot, room) for slot in slots}
+        batch = Batch(list(self._proposals.values()), room, prefill_tokens, requests)
+        self._planner.begin_step(batch)
+        for drafter in self._models:
+            for order in self._planner.orders(drafter, partial(self._prices, drafter)):
+                if not (tokens := drafter.draft(order.wanted, order.patience)):
+                    break
+                for proposal, token in tokens.items():
+                    self._extend(proposal, token)
+        for proposal, count in zip(batch.proposals, self._planner.to_verify(), strict=True):
+            proposal.verified = count
+        return {slot: each.tokens[: each.verified] for slot, each in self._proposals.items()}
 
-    def begin_step(self) -> None:
-        if self.remote:
-            self.remote.catch_up()
+    def begin_pass(self, running: Sequence[Slot], seconds: float) -> None:
+        drafts = {slot: self._proposals.get(slot) for slot in running}
+        for drafter in self._drafters:
+            drafter.begin_pass(drafts, seconds)
 
-    def begin_pass(self, running: Iterable[Slot], seconds: float) -> None:
-        """Takes all requests that hold cells, and how long the target's pass should take."""
-        if self.remote:
-            self.remote.announce(running, self._unsettled, seconds)
-
-    def settle(self, slot: Slot, known: int) -> None:
-        """Compares a proposal with what the slot gained after its first `known` tokens."""
-        if slot in self._unsettled:
-            proposal, verified = self._unsettled.pop(slot)
-            self._acceptance.observe(slot, proposal.guesses, verified, slot.tokens[known:])
-            if self._model:
-                # All but the newest token were proposed, so it has read nothing wrong up to there.
-                self._model.keep(slot, len(slot.tokens) - 1)
+    def observe(self, slot: Slot, gained: Sequence[int]) -> None:
+        """Learns from the tokens that the slot has just gained."""
+        if proposal := self._proposals.pop(slot, None):
+            self._rates.observe(proposal, gained)
+            for drafter in self._drafters:
+                drafter.observe(slot)
 
     def release(self, slot: Slot) -> None:
-        self._acceptance.forget(slot)
-        self._lookup.release(slot)
-        if self.remote:
-            self.remote.release(slot)
-        if self._model:
-            self._model.release(slot)
+        self._rates.forget(slot)
+        for drafter in self._drafters:
+            drafter.release(slot)
 
     def cells(self, slot: Slot) -> int:
-        return self._model.cells(slot) if self._model else 0
+        return sum([drafter.cells(slot) for drafter in self._models])
 
-    def _begin(self, slot: Slot, room: int, *, prompts_wait: bool) -> Proposal:
+    def _start(self, slot: Slot, room: int) -> Proposal:
         # The target adds a token of its own, so a draft stays one short of `max_tokens`.
         limit = min(self._drafting.longest, slot.remaining - 1, room)
         if slot.sampler.constraint and not slot.sampler.constraint.bears_drafts:
             limit = 0
-        chance = self.remote.chance(slot) if self.remote else 0.0
-        proposal = Proposal(slot, limit, draft_chance=chance, may_use_model=False)
-        if self._model and self._model.is_seated(slot):
-            proposal.draft_chance = self._acceptance.of_draft_step(slot)
-            # A long catching up would delay another request's first token.
-            proposal.may_use_model = not (prompts_wait and self._model.is_far_behind(slot))
-        self._go_on(proposal)
+        names = [drafter.name for drafter in self._models if drafter.serves(slot)]
+        proposal = Proposal(slot, limit, {name: self._rates.of_model(slot, name) for name in names})
+        self._add_free_tokens(proposal)
         return proposal
 
-    def _wait(self, remote: RemoteDrafters, batch: Batch) -> float:
-        """Returns the seconds that it took."""
-        start = self._clock()
-        while forecasts := dict(self._forecasts(remote, batch.proposals)):
-            wanted, patience = self._planner.worth_waiting(batch, forecasts)
-            if not (wanted and remote.wait(wanted, patience)):
-                break
-            for proposal in filter(remote.has_guess, forecasts):
-                del proposal.guesses[proposal.head :], proposal.survival[proposal.head :]
-                self._go_on(proposal)
-        return self._clock() - start
-
-    def _forecasts(
-        self, remote: RemoteDrafters, proposals: list[Proposal]
-    ) -> Iterator[tuple[Proposal, Forecast]]:
-        """For the proposals that a remote drafter would extend sooner than the worker's own."""
-        model = self._model
-        for proposal in proposals:
-            # A guess that is here, and not in the head, is one that the grammar has turned down.
-            is_lacking = proposal.can_grow and not remote.has_guess(proposal)
-            if is_lacking and (forecast := remote.forecast(proposal)):
-                own_seconds = math.inf
-                if model and proposal.is_open:
-                    own_seconds = model.step_seconds([proposal])
-                    own_seconds += model.catch_up_seconds(proposal.slot)
-                if forecast.first_seconds < own_seconds:
-                    yield proposal, forecast
+    def _prices(self, drafter: Drafter) -> Mapping[Proposal, Price]:
+        """Returns a drafter's prices for the proposals that no later drafter would serve sooner."""
+        prices = _ask_prices(drafter, self._proposals.values())
+        for later in self._models[self._models.index(drafter) + 1 :] if prices else ():
+            for proposal, price in _ask_prices(later, prices).items():
+                seconds = price.first_seconds + price.token_seconds
+                if (
+                    seconds + later.catch_up_seconds(proposal.slot)
+                    <= prices[proposal].first_seconds
+                ):
+                    del prices[proposal]
+        return prices
 
     def _extend(self, proposal: Proposal, drafted: DraftToken) -> None:
-        head, constraint = proposal.head, proposal.slot.sampler.constraint
-        if constraint and not any(within(constraint, proposal.head_tokens, iter([drafted]))):
-            proposal.may_use_model = False
-            return
-        copied = proposal.guesses[head] if proposal.guesses[head:] else None
-        del proposal.guesses[head:], proposal.survival[head:]
-        self._add_to_head(proposal, drafted, copied)
-        if proposal.can_grow:
-            self._go_on(proposal)
-
-    def _go_on(self, proposal: Proposal) -> None:
-        """From the head, with all that costs nothing."""
+        """Adds a model's token to the prefix, and then the free tokens that follow it."""
         constraint = proposal.slot.sampler.constraint
+        if constraint and not any(grammar.follow(constraint, proposal.prefix, iter([drafted]))):
+            del proposal.chances[drafted.drafter]
+        else:
+            self._add_to_prefix(proposal, drafted, proposal.drop_tail())
+            self._add_free_tokens(proposal)
+
+    def _add_free_tokens(self, proposal: Proposal) -> None:
+        """Extends a proposal that has no tail with the draft tokens that need no model pass."""
+        slot, constraint = proposal.slot, proposal.slot.sampler.constraint
         while proposal.can_grow:
-            head, tokens = proposal.head, proposal.head_tokens
-            copies = self._lookup.copies(proposal.slot, tokens)
-            copy = self._likelier(proposal.slot, *copies) if len(copies) > 1 else chain(*copies)
-            remote = self.remote.guesses(proposal.slot, tokens) if self.remote else iter(())
+            length, prefix = proposal.prefix_length, proposal.prefix
+            matched, drafted = self._best_match(slot, prefix), self._drafted_ahead(proposal, prefix)
             if constraint:
-                copy = within(constraint, tokens, copy)
-                remote = takewhile(attrgetter("is_remote"), within(constraint, tokens, remote))
-            if not self._follow(proposal, remote, copy):
-                self._add(proposal, copy)
-                # Forced text may lead to a new match, or to a text that a remote guess follows.
-                if not (constraint and head < proposal.head == len(proposal.guesses)):
+                matched = grammar.follow(constraint, prefix, matched)
+                drafted = grammar.until_forced(constraint, prefix, drafted)
+            for token in drafted:
+                match = next(matched, None)
+                self._add_to_prefix(proposal, token, match)
+                if not (proposal.can_grow and match and match.token == token.token):
+                    break  # the two have parted, so both start again from the token that won
+            else:
+                self._append(proposal, matched)
+                # Text that a grammar forces may lead to a new match, or to tokens drafted ahead.
+                if not (constraint and length < proposal.prefix_length == len(proposal.tokens)):
                     return
 
-    def _follow(
-        self, proposal: Proposal, remote: Iterator[DraftToken], copy: Iterator[DraftToken]
-    ) -> bool:
-        """Adds remote guesses to the head. Returns whether they have parted from the copy, so that
-        both must start anew from the winner."""
-        for drafted in remote:
-            copied = next(copy, None)
-            self._add_to_head(proposal, drafted, copied)
-            if not (proposal.can_grow and copied and copied.token == drafted.token):
-                return True
-        return False
+    def _best_match(self, slot: Slot, prefix: list[int]) -> Iterator[DraftToken]:
+        found = [
+            iter(each) for drafter in self._matchers if (each := drafter.propose(slot, prefix))
+        ]
+        if len(found) < 2:
+            return chain(*found)
+        return reduce(partial(merging.likelier_match, partial(self._rates.of_token, slot)), found)
 
-    def _add_to_head(
-        self, proposal: Proposal, drafted: DraftToken, copied: DraftToken | None
+    def _drafted_ahead(self, proposal: Proposal, prefix: list[int]) -> Iterator[DraftToken]:
+        """Returns the tokens that a model already has at hand, as a remote one often does."""
+        for drafter in self._models:
+            if drafter.name in proposal.chances and (
+                each := drafter.propose(proposal.slot, prefix)
+            ):
+                return iter(each)
+        return iter(())
+
+    def _add_to_prefix(
+        self, proposal: Proposal, drafted: DraftToken, match: DraftToken | None
     ) -> None:
-        proposal.head += 1
-        self._add(proposal, [better_of(drafted, copied) if copied else drafted])
+        """Adds a model's token, or the match's at that position if that is the better one."""
+        if match is None:
+            best = DraftToken(drafted.token, drafted.confidence, drafted.drafter, drafted.drafter)
+        elif match.confidence == 1:
+            best = match
+        elif match.token == drafted.token:
+            credited = min(drafted.drafter, match.drafter, key=self._ranks.__getitem__)
+            best = merging.agreed(drafted, match, credited)
+        else:
+            best = merging.winner(partial(self._rates.of_token, proposal.slot), drafted, match)
+        proposal.prefix_length += 1
+        self._append(proposal, [best])
 
-    def _likelier(
-        self, slot: Slot, predicted: Iterator[DraftToken], looked_up: Iterator[DraftToken]
-    ) -> Iterator[DraftToken]:
-        """While the two agree, the prediction gets the credit, since its caller is told of it."""
-        for ours in predicted:
-            theirs = next(looked_up)
-            if ours.token != theirs.token:
-                chances = [self._acceptance.of_guess(slot, guess) for guess in (ours, theirs)]
-                if chances[0] >= chances[1]:
-                    yield from chain([ours], predicted)
-                    return
-                yield theirs
-                break
-            yield ours._replace(confidence=max(ours.confidence, theirs.confidence))
-        yield from looked_up
-
-    def _add(self, proposal: Proposal, guesses: Iterable[DraftToken]) -> None:
-        """Adds guesses while they could be verified. The head passes over those that are as likely
-        to be right as the draft model would be."""
+    def _append(self, proposal: Proposal, tokens: Iterable[DraftToken]) -> None:
+        """Appends tokens, up to the first that could not be verified or is not worth it."""
         slot, survival = proposal.slot, proposal.survival
-        trusted = max(proposal.draft_chance, _LEAST_TRUSTED)
-        reach = survival[-1] if survival else 1.0
-        for guess in guesses:
-            proposal.guesses.append(guess)
-            if guess.confidence < self._drafting.least_confidence:
+        trusted = max([_LEAST_TRUSTED, *proposal.chances.values()])
+        alive = survival[-1] if survival else 1.0
+        for each in tokens:
+            proposal.tokens.append(each)
+            if each.confidence < self._drafting.least_confidence:
                 return
-            chance = self._acceptance.of_guess(slot, guess)
-            if chance >= trusted and proposal.head == len(survival):
-                proposal.head += 1
-            reach *= chance
-            # An end token needs no row: the one before it tells whether the reply ends there.
-            if reach < self._planner.least_survival or guess.token in slot.vocabulary.end_tokens:
+            chance = self._rates.of_token(slot, each)
+            if chance >= trusted and proposal.prefix_length == len(survival):
+                proposal.prefix_length += 1
+            alive *= chance
+            # An end token need not be in the batch: the logits before it say if the reply ends.
+            if alive < self._planner.least_survival or each.token in slot.vocabulary.end_tokens:
                 return
-            survival.append(reach)
+            survival.append(alive)
             if len(survival) == proposal.limit:
                 return
+
+
+def _ask_prices(drafter: Drafter, proposals: Iterable[Proposal]) -> dict[Proposal, Price]:
+    asked = [each for each in proposals if drafter.name in each.chances and each.can_grow]
+    return dict(drafter.price(asked)) if asked else {}

@@ -14,12 +14,11 @@ from worker.backend.llama.model import LlamaModel
 from worker.backend.protocol import Span
 from worker.config import Drafting
 from worker.costs.curve import CostCurve
-from worker.engine.engine import Engine
+from worker.engine.assembly import EngineParts, build_engine
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
 from worker.sampling.noise import Gumbel
 from worker.slots.slot import WorkerVocabulary
-from worker.speculation.speculator import Speculator
 
 # Logits of a Q8_0 model move by a few tenths with the shape of the batch.
 NEAR_TIE = 0.5
@@ -43,16 +42,14 @@ def driver(path, target, draft=None):
         costs = CostCurve({1: 1.0, 64: 1.1}, model.max_batch_size)
         return PrefixCache(KvPool(model, costs, time.perf_counter))
 
-    target_cache = cache(target)
-    engine = Engine(
-        target=target_cache,
-        speculator=draft
-        and Speculator(Drafting(longest=3, is_fixed=True), target_cache.pool, cache(draft)),
+    parts = EngineParts(
+        target=cache(target),
+        draft=draft and cache(draft),
+        drafting=draft and Drafting(longest=3, is_fixed=True),
         vocabulary=WorkerVocabulary(vocabulary.piece, vocabulary.end_tokens),
         slot_count=4,
-        clock=time.perf_counter,
     )
-    return Driver(engine)
+    return Driver(build_engine(parts))
 
 
 def jobs(path, **options):

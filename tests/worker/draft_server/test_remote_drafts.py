@@ -34,8 +34,8 @@ def blurred(context):
     return babble(context) + rng.normal(0, 1, SIZE).astype(np.float32)
 
 
-def slow_draft(rows):
-    return 0.016 + 0.001 * rows
+def slow_draft(tokens):
+    return 0.016 + 0.001 * tokens
 
 
 def timed(rig, *jobs):
@@ -62,7 +62,7 @@ def alone():
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_k": 20, "seed": 5}])
-def test_remote_guesses_are_accepted_and_change_no_text(sampling):
+def test_remote_draft_tokens_are_accepted_and_change_no_text(sampling):
     request = job(**LONG, frequency_penalty=0.1, logit_bias={ord("e"): -5}, **sampling)
     rig = RemoteRig()
     rig.add(babble)
@@ -80,7 +80,7 @@ def test_drafting_ahead_beats_the_same_model_in_the_worker(alone):
     assert seconds < 0.9 * timed(local, job(**LONG))[1] < 0.9 * alone[1]
 
 
-def test_guesses_for_other_outcomes_save_time(monkeypatch):
+def test_drafts_for_other_outcomes_save_time(monkeypatch):
     def seconds():
         rig = RemoteRig()
         rig.add(blurred, cost=slow_draft, delay=0.01)
@@ -92,7 +92,7 @@ def test_guesses_for_other_outcomes_save_time(monkeypatch):
 
 
 @pytest.mark.parametrize("delay", [0.001, 0.01, 0.05, 0.2, 1.0])
-@pytest.mark.parametrize("cost", [slow_draft, lambda rows: 0.3 * rows], ids=["quick", "slow"])
+@pytest.mark.parametrize("cost", [slow_draft, lambda tokens: 0.3 * tokens], ids=["quick", "slow"])
 def test_no_delay_or_slowness_makes_a_worker_slower(alone, delay, cost):
     rig = RemoteRig()
     rig.add(blurred, delay=delay, cost=cost)
@@ -108,13 +108,13 @@ def test_only_changes_travel_after_the_prompt(delay):
     rig = RemoteRig()
     rig.add(blurred, cost=slow_draft, delay=delay)
     result = rig.run(job(**LONG))
-    updates = [note for letter in rig.post.sent for note in letter.updates]
-    (opening,) = (note for note in updates if isinstance(note, Open))
-    told = [token for note in updates if isinstance(note, Progress) for token in note.tokens]
+    updates = [update for message in rig.channel.sent for update in message.updates]
+    (opening,) = (update for update in updates if isinstance(update, Open))
+    told = [token for update in updates if isinstance(update, Progress) for token in update.tokens]
     assert opening.tokens == list(PROMPT)
     assert told == result.ids[: len(told)]
-    assert rig.post.carried_bytes < 400 * result.steps
-    assert rig.post.carried_messages < 3.5 * result.steps
+    assert rig.channel.carried_bytes < 400 * result.steps
+    assert rig.channel.carried_messages < 3.5 * result.steps
 
 
 def test_a_frozen_drafter_costs_one_short_wait_and_is_used_again_when_it_thaws():
@@ -137,19 +137,21 @@ def test_a_request_moves_to_another_drafter_when_its_own_dies(alone):
     rig.add(blurred, "first")
     rig.admit(job(**LONG))
     rig.step(10)
-    del rig.post.drafters["first"]
+    del rig.channel.drafters["first"]
     second = rig.add(blurred, "second")
     rig.run()
     assert second.engine.drafted > 100
     assert rig.results["a"].ids == alone[0]
 
 
-def test_a_lost_letter_is_made_good(alone):
+def test_a_lost_message_is_made_good(alone):
     rig = RemoteRig()
     rig.add(blurred)
-    rig.post.is_lost = lambda letter: len(rig.post.sent) in (1, 30)
+    rig.channel.is_lost = lambda message: len(rig.channel.sent) in (1, 30)
     assert rig.run(job(**LONG)).ids == alone[0]
-    assert sum(isinstance(note, Open) for each in rig.post.sent for note in each.updates) == 3
+    assert (
+        sum(isinstance(update, Open) for each in rig.channel.sent for update in each.updates) == 3
+    )
     assert accepted(rig) > 100
 
 
@@ -200,20 +202,20 @@ _RUNS = st.builds(
     tokens=st.lists(st.integers(-1, 300), max_size=4),
     confidences=st.binary(max_size=4),
 )
-_ANSWERS = st.builds(
+_MESSAGES = st.builds(
     DrafterMessage, st.just("drafter"), st.floats(), st.lists(_RUNS), st.lists(st.integers(0, 2))
 )
 
 
 @settings(max_examples=40)
-@given(st.lists(_ANSWERS.map(pack) | st.binary(), max_size=8))
+@given(st.lists(_MESSAGES.map(pack) | st.binary(), max_size=8))
 def test_no_message_changes_the_text(alone, messages):
     rig = RemoteRig()
     drafter = rig.add(blurred)
     rig.admit(job(prompt=PROMPT, max_tokens=60))
     for data in messages:
         rig.step()
-        drafter.messages.append((rig.clock.now, data))
+        drafter.outgoing.append((rig.clock.now, data))
     rig.run()
     assert rig.results["a"].ids == alone[0][:60]
 
@@ -239,7 +241,11 @@ def test_one_pass_drafts_for_all_requests():
 
 @pytest.mark.parametrize(
     ("options", "shares"),
-    [({}, [2, 2]), ({"delay": 0.1}, [4, 0]), ({"cost": lambda rows: 0.015 + 0.008 * rows}, [3, 1])],
+    [
+        ({}, [2, 2]),
+        ({"delay": 0.1}, [4, 0]),
+        ({"cost": lambda tokens: 0.015 + 0.008 * tokens}, [3, 1]),
+    ],
     ids=["alike", "far", "slower"],
 )
 def test_drafters_share_requests_by_speed_and_load(options, shares):
@@ -278,7 +284,7 @@ def test_a_hiccup_is_forgiven():
     near.is_frozen = True
     rig.step(8)
     rig.cancel("a")
-    near.letters.clear()
+    near.incoming.clear()
     near.is_frozen = False
     rig.idle(2)
     drafted = near.engine.drafted
@@ -289,7 +295,7 @@ def test_a_hiccup_is_forgiven():
 def test_no_stamp_can_blow_up_the_round_trip():
     rig = RemoteRig()
     drafter = rig.add(blurred)
-    drafter.messages += [(rig.clock.now, pack(DrafterMessage("drafter", -float("inf"), [])))] * 5000
+    drafter.outgoing += [(rig.clock.now, pack(DrafterMessage("drafter", -float("inf"), [])))] * 5000
     rig.run(job(**LONG))
     assert accepted(rig) > 100
 
@@ -312,7 +318,7 @@ def test_a_request_that_ends_frees_the_drafters_cells(ending):
     rig.step(5)
     drafter.engine.keep_only({"worker"}, drafter.clock.now)
     assert drafter.model.used_cells > len(PROMPT)
-    rig.post.is_lost = lambda letter: ending != "cancel"
+    rig.channel.is_lost = lambda message: ending != "cancel"
     rig.cancel("a")
     rig.idle(IDLE_SECONDS + 1 if ending == "lost close" else 0.1)
     drafter.engine.keep_only(() if ending == "dead worker" else {"worker"}, drafter.clock.now)
@@ -321,7 +327,7 @@ def test_a_request_that_ends_frees_the_drafters_cells(ending):
 
 
 @pytest.mark.parametrize(("scope", "is_reused"), [("one", True), ("another", False)])
-def test_a_drafter_reads_a_prompt_once_within_a_scope(scope, is_reused):
+def test_a_drafter_prefills_a_prompt_once_within_a_scope(scope, is_reused):
     rig = RemoteRig(caching=Caching(is_on=True))
     drafter = rig.add(blurred)
     rig.run(job(prompt=PROMPT, scope="one"))

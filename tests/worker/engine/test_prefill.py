@@ -1,4 +1,4 @@
-"""How much prompt a step reads."""
+"""How much of a prompt a step prefills."""
 
 from itertools import count
 
@@ -9,14 +9,14 @@ def chunks(rig):
     return [sum(len(span.tokens) for span in spans) for spans in rig.target.passes]
 
 
-def test_a_lone_prompt_is_read_in_equal_chunks_of_64_rows_or_more():
+def test_a_lone_prompt_is_prefilled_in_equal_chunks_of_64_tokens_or_more():
     rig = Rig()
     rig.run(job(prompt=b"x" * 150, max_tokens=1))
     assert chunks(rig) == [75, 75]
 
 
 def test_a_slow_model_keeps_its_steps_short_instead():
-    rig = Rig(cost=lambda rows: 0.1 + 0.1 * rows)
+    rig = Rig(cost=lambda size: 0.1 + 0.1 * size)
     rig.run(job(prompt=b"x" * 150, max_tokens=1))
     assert max(chunks(rig)) <= 16
 

@@ -14,6 +14,7 @@ from worker.backend.llama.model import LlamaModel
 from worker.backend.protocol import Span
 from worker.config import Caching, Drafting, WorkerConfig
 from worker.costs.curve import CostCurve
+from worker.engine import assembly
 from worker.kv.pool import KvPool
 from worker.slots.slot import WorkerVocabulary
 from worker.startup import load
@@ -90,7 +91,7 @@ def run_traffic(path, open_model, monkeypatch, seed, least_reused_chunk=0, slots
     check_logits(monkeypatch, target, reference)
 
     def check():
-        for sequence in audit(engine._cache, engine._slots.values()):
+        for sequence in audit(engine._cache, engine):
             end = sequence.start + sequence.length if sequence.length else 0
             assert target.memory.length(sequence.id) == end
 
@@ -189,7 +190,7 @@ def test_start_up_says_once_what_a_model_does_not_allow(kind, lines, write, tmp_
         costs_folder=tmp_path,
     )
     with caplog.at_level(logging.INFO, "worker"):
-        engine, _ = load(config)
+        engine = assembly.build_engine(load(config)[0])
     said = [line for line in caplog.messages if re.search("is recurrent|is off", line)]
     assert len(said) == len(lines)
     assert all(part in line for part, line in zip(lines, said, strict=True))

@@ -21,11 +21,10 @@ def test_the_pools_counts_agree_with_the_kv_cache_after_every_action(seed, monke
     calls = count_calls(monkeypatch, KvPool, "fork", "splice", "restore")
 
     def check():
-        caches = rig.engine._cache, rig.engine._speculator._model._cache
-        for cache, slots in zip(caches, (rig.engine._slots.values(), ()), strict=True):
+        for cache, engine in ((rig.parts.target, rig.engine), (rig.parts.draft, None)):
             pool, memory = cache.pool, cache.pool.model.memory
             assert memory.used == pool.model.cells - pool.empty_cells
-            for sequence in audit(cache, slots):
+            for sequence in audit(cache, engine):
                 assert memory.tokens(sequence.id) == sequence.tokens
                 assert not sequence.tokens or memory.oldest(sequence.id) == sequence.start
 

@@ -9,14 +9,15 @@ POOL_CELLS = 256
 _LONGEST_PROMPT = 150
 
 
-def sequences_of(cache, slots=()):
-    parked = [slot.parked._sequence for slot in slots if slot.parked]
+def sequences_of(cache, engine=None):
+    uses = engine._admission._uses.values() if engine else ()
+    parked = [use.parked._sequence for use in uses if use.parked]
     return [*cache._running, *cache._cached, *parked]
 
 
-def audit(cache, slots=()):
+def audit(cache, engine=None):
     """Checks a pool's counts of cells and ids against its sequences. Returns the sequences."""
-    pool, sequences = cache.pool, sequences_of(cache, slots)
+    pool, sequences = cache.pool, sequences_of(cache, engine)
     ids = [sequence.id for sequence in sequences]
     assert sorted(ids + pool._free_ids) == list(range(pool.limits.sequences))
     held = {cell for sequence in sequences for cell in sequence.cells}

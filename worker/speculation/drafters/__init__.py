@@ -1,1 +1,1 @@
-"""The sources of draft tokens."""
+"""The sources of draft tokens. `engine/assembly.py` lists those that a worker runs."""

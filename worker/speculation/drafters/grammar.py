@@ -1,30 +1,43 @@
-"""The grammar as a drafter, and as a check on the others."""
+"""Drafts the text that a request's grammar forces, and cuts other drafts where it forbids them.
+
+It wraps the other drafters' tokens, so it is no `Drafter` beside them.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 
 from worker.sampling.grammar import Constraint, GrammarError
 from worker.speculation.proposal import DraftToken
 
+_NAME = "grammar"
 
-def within(
-    constraint: Constraint, before: list[int], guesses: Iterator[DraftToken]
+
+def follow(
+    constraint: Constraint, before: list[int], drafted: Iterator[DraftToken]
 ) -> Iterator[DraftToken]:
-    """What may follow `before`: forced tokens, and between them the guesses, until one is wrong.
-    The token that completes the grammar is left to the target, since it needs no row."""
+    """Yields the forced tokens after `before`, and between them the drafted ones, until one is
+    forbidden. The token that completes the grammar is left out: no logits are needed after it."""
     path = list(before)
-    with suppress(GrammarError):  # the target will meet it, if it goes this way
+    with suppress(GrammarError):  # the target meets the same error if the reply goes this way
         while constraint.bears_drafts:
-            forced: list[DraftToken | None]
-            forced = [DraftToken(token, 1.0, "grammar") for token in constraint.forced(path)]
-            for certain in forced or [None]:
-                guess = next(guesses, None)
-                if certain and not (guess and guess.token == certain.token):
-                    guesses = iter(())
-                guess = certain or guess
-                if guess is None or not (certain or constraint.mask(path)[guess.token]):
+            run: list[DraftToken | None]
+            run = [DraftToken(token, 1.0, _NAME) for token in constraint.forced(path)]
+            for forced in run or [None]:
+                offered = next(drafted, None)
+                if forced and not (offered and offered.token == forced.token):
+                    drafted = iter(())
+                chosen = forced or offered
+                if chosen is None or not (forced or constraint.mask(path)[chosen.token]):
                     return
-                path.append(guess.token)
+                path.append(chosen.token)
                 if constraint.ends_after(path):
                     return
-                yield guess
+                yield chosen
+
+
+def until_forced(
+    constraint: Constraint, before: list[int], drafted: Iterator[DraftToken]
+) -> Iterator[DraftToken]:
+    """Yields the drafted tokens up to the first position where one is forbidden or forced."""
+    return takewhile(lambda each: each.drafter != _NAME, follow(constraint, before, drafted))

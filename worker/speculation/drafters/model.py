@@ -1,177 +1,156 @@
-"""A small model as drafter. One pass extends the proposals of all slots.
+"""A small model in the worker as drafter. One of its passes extends the proposals of all slots.
 
-It is lazy: it reads a request's text only when asked to draft for it, so it costs nothing while
-it is not used, and never delays a first token.
+It prefills a request's text only when it is first asked to draft for it. So it costs nothing while
+it is not used, and never delays that request's first token.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from worker.engine import prefill
+from worker.backend.protocol import Logits
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed, KvPool, KvSequence
 from worker.sampling.grammar import GrammarError
 from worker.slots.slot import Slot
+from worker.speculation.draft_runner import HEADROOM_CELLS, DraftRunner
+from worker.speculation.drafters.base import Drafter, Price
 from worker.speculation.pairing import within_vocabulary
-from worker.speculation.planning.search import Table
 from worker.speculation.proposal import DraftToken, Proposal
 
-# After a step that accepts every token, two are unread: the last proposed one and the target's own.
+# Its lag is the tokens of a text that it has not seen. After a draft that was accepted whole, there
+# are two: the last drafted token and the target's own. With more, it must catch up.
 _USUAL_LAG = 2
-# The time to pick a token from its logits follows each measurement by at most this share.
-_PICK_TRACKING = 0.05
-# A request gets a sequence only with room to grow by this much, which repays a little reading.
-_HEADROOM_CELLS = 64
-_LONG_READ = 16  # tokens, and so worth sharing
+# A pass that catches up takes at most as long as this many plain steps, since all streams wait.
+_CATCH_UP_STEPS = 4
+_SHARED_PREFILL = 16  # after a prefill of more tokens, other slots look for a prefix to share
 
 
-class DraftPrices(NamedTuple):
-    """What a draft step costs, as a straight line over the slots in it."""
+class DraftModel(Drafter):
+    name, kind = "draft_model", "local"
 
-    pass_seconds: float
-    token_seconds: Table  # by slot; a column
-    lag_seconds: float  # for a row that only reads
-
-
-class DraftModel:
     def __init__(self, cache: PrefixCache, target: KvPool) -> None:
-        self._cache = cache
-        self._pool = pool = cache.pool
-        self._costs = pool.costs
+        self._runner = DraftRunner(cache)
+        self._cache, self._pool, self._costs = cache, cache.pool, cache.pool.costs
         self._target_costs = target.costs
-        # Vocabularies of a pair may differ by padding. Only the shared ids are proposed.
-        self._shared_ids = min(pool.model.vocabulary_size, target.model.vocabulary_size)
+        # The vocabularies of a pair may differ by padding. Only the ids of both are drafted.
+        self._shared_ids = min(self._pool.model.vocabulary_size, target.model.vocabulary_size)
         self._sequences: dict[Slot, KvSequence] = {}
-        self._pick_seconds = 0.0
-        # A slot looks at the cache again only when that may have more text or room for it.
-        self._changes = 0
-        self._looked_at: dict[Slot, int] = {}
+        # A slot searches the cache again only after a change that may give it more text or room.
+        self._cache_version = 0
+        self._searched_version: dict[Slot, int] = {}
+        self._streams = 0
+        self._skipped: set[Slot] = set()  # for the rest of this step
 
-    def seat(self, slots: Sequence[Slot]) -> None:
-        """Gives each slot a sequence with what the cache has of its text, as far as there is room.
-        The pool may be smaller than the target's: then the longest texts go without."""
+    def begin_step(self, running: Sequence[Slot]) -> None:
+        """Gives each decoding slot a sequence, as far as there is room. The pool may be smaller
+        than the target's, and then the longest texts go without."""
+        decoding = [slot for slot in running if slot.is_decoding]
         while self._spare_cells() < 0:
-            self._unseat(max(self._sequences, key=lambda slot: len(slot.tokens)))
-        for slot in slots:
-            is_served = self.is_seated(slot) and not self.is_behind(slot)
-            if not is_served and self._looked_at.get(slot) != self._changes:
-                self._look(slot)
+            self._close(max(self._sequences, key=lambda slot: len(slot.tokens)))
+        for slot in decoding:
+            is_ready = slot in self._sequences and self._lag(slot) <= _USUAL_LAG
+            if not is_ready and self._searched_version.get(slot) != self._cache_version:
+                self._open(slot)
+        self._streams, self._skipped = len(decoding), set()
+        if len(decoding) < len(running):  # a long catch-up would delay a request's first token
+            step = self._costs.seconds(1)
+            self._skipped = {slot for slot in decoding if self.catch_up_seconds(slot) > step}
 
-    def is_seated(self, slot: Slot) -> bool:
+    def serves(self, slot: Slot) -> bool:
         return slot in self._sequences
 
-    def guess(self, proposals: Sequence[Proposal], streams: int) -> dict[Proposal, DraftToken]:
-        """The token after each proposal's head. A proposal that it cannot catch up with in one
-        pass gets none, and is closed to it. `streams` replies are waiting meanwhile."""
-        # Catching up on a long prompt is spread over steps, like the target's reading of it.
-        rows = self._costs.tokens_within(prefill.pause_seconds(self._target_costs, streams))
-        rows = max(rows, 2 * _USUAL_LAG * len(proposals))
-        rows = min(rows, self._pool.model.max_batch_size, self._pool.free_cells)
-
-        feeds: dict[Proposal, Feed] = {}
-        for proposal in sorted(proposals, key=self._lag):
-            lag = self._lag(proposal)
-            if lag > rows:
-                proposal.may_use_model = False
-            if count := min(lag, rows):
-                feeds[proposal] = self._feed(proposal, count, outputs=int(count == lag))
-                rows -= count
-        guesses = {}
-        self._cache.make_room(sum(len(feed.tokens) for feed in feeds.values()))
-        self._changes += any(len(feed.tokens) > _LONG_READ for feed in feeds.values())
-        outputs = self._pool.run(list(feeds.values())) if feeds else []
-        start = self._pool.clock()
-        for proposal, logits in zip(feeds, outputs, strict=True):
-            if len(logits):
-                slot, head = proposal.slot, proposal.head_tokens
-                try:
-                    pick = slot.sampler.guess(logits[0, : self._shared_ids], slot.tokens, head)
-                except GrammarError:  # the target will meet it, if it goes this way
-                    proposal.may_use_model = False
-                else:
-                    guesses[proposal] = DraftToken(*pick, "draft_model")
-        if guesses:
-            self._track_picking((self._pool.clock() - start) / len(guesses))
-        return guesses
-
-    def prices(self, proposals: Sequence[Proposal]) -> DraftPrices:
+    def price(self, proposals: Sequence[Proposal]) -> dict[Proposal, Price]:
+        """Takes a pass's time as a straight line over the number of slots in it."""
         costs, count = self._costs, len(proposals)
-        one = costs.seconds(1)
-        slope = (costs.seconds(count) - one) / (count - 1) if count > 1 else 0.0
-        contexts = np.array([[len(proposal.slot.tokens)] for proposal in proposals], np.float64)
-        return DraftPrices(
-            pass_seconds=max(one - slope, 0.0),
-            token_seconds=contexts * costs.per_plain_cell + (slope + self._pick_seconds),
-            lag_seconds=(costs.seconds(_USUAL_LAG * count) - costs.seconds(count)) / count,
-        )
+        one, whole = costs.seconds(1), costs.seconds(count)
+        slope = (whole - one) / (count - 1) if count > 1 else 0.0
+        fixed, each = max(one - slope, 0.0), slope + self._runner.host_seconds.value
+        per_cell, lag = costs.per_plain_cell, (costs.seconds(_USUAL_LAG * count) - whole) / count
+        return {
+            proposal: Price(fixed, fixed, each + len(proposal.slot.tokens) * per_cell, lag)
+            for proposal in proposals
+            if proposal.slot not in self._skipped
+        }
 
-    def step_seconds(self, proposals: Sequence[Proposal]) -> float:
-        """Leaves out a long catching up, which is paid for once and not in every step."""
-        rows = sum(min(self._lag(proposal), _USUAL_LAG) for proposal in proposals)
-        context = sum(len(proposal.slot.tokens) for proposal in proposals) // len(proposals)
-        return self._costs.seconds(rows, context) + len(proposals) * self._pick_seconds
+    def draft(self, wanted: Mapping[Proposal, int], patience: float) -> dict[Proposal, DraftToken]:
+        started_at, feeds = self._pool.clock(), self._feeds(list(wanted))
+        drafted: dict[Proposal, DraftToken] = {}
 
-    def reading_seconds(self, slot: Slot, tokens: int) -> float:
-        return self._costs.seconds(tokens, len(slot.tokens))
+        def sample(outputs: list[Logits]) -> None:
+            for proposal, logits in zip(feeds, outputs, strict=True):
+                if len(logits) and (token := self._sample(proposal, logits[0])):
+                    drafted[proposal] = token
 
-    def is_behind(self, slot: Slot) -> bool:
-        return len(slot.tokens) - self.cells(slot) > _USUAL_LAG
+        if feeds:
+            self._runner.run(list(feeds.values()), sample, started_at)
+        self._cache_version += any(len(feed.tokens) > _SHARED_PREFILL for feed in feeds.values())
+        self._skipped.update(proposal.slot for proposal in wanted if proposal not in drafted)
+        return drafted
 
-    def is_far_behind(self, slot: Slot) -> bool:
-        """Whether catching up would take longer than a draft step does."""
-        return self.is_behind(slot) and self.catch_up_seconds(slot) > self._costs.seconds(1)
-
-    def catch_up_seconds(self, slot: Slot) -> float:
-        """What it costs, on top of a step, to read the slot's text that it has not seen."""
-        if not self.is_behind(slot):
-            return 0.0
-        read, length = self.cells(slot), len(slot.tokens)
-        return self._costs.seconds(length - read, (read + length) // 2) - self._costs.seconds(1)
-
-    def keep(self, slot: Slot, length: int) -> None:
-        """Forgets all that it read after the slot's first `length` tokens."""
-        if slot in self._sequences:
-            self._pool.roll_back(self._sequences[slot], length)
-
-    def release(self, slot: Slot) -> None:
-        self._looked_at.pop(slot, None)
-        self._unseat(slot)
+    def catch_up_seconds(self, slot: Slot, more_tokens: int = 0) -> float:
+        lag, length = self._lag(slot), len(slot.tokens)
+        seconds = self._costs.seconds(more_tokens, length) if more_tokens else 0.0
+        if lag > _USUAL_LAG:  # the pass that drafts would run anyway
+            seconds += self._costs.seconds(lag, (2 * length - lag) // 2) - self._costs.seconds(1)
+        return seconds
 
     def cells(self, slot: Slot) -> int:
         return self._sequences[slot].length if slot in self._sequences else 0
 
-    def _spare_cells(self) -> int:
-        unread = sum(len(slot.tokens) - each.length for slot, each in self._sequences.items())
-        return self._pool.free_cells - unread
+    def observe(self, slot: Slot) -> None:
+        """Rolls back the rejected tokens. All but the slot's newest were in the draft."""
+        if slot in self._sequences:
+            self._pool.roll_back(self._sequences[slot], len(slot.tokens) - 1)
 
-    def _look(self, slot: Slot) -> None:
-        self._looked_at[slot] = self._changes
+    def release(self, slot: Slot) -> None:
+        self._searched_version.pop(slot, None)
+        self._close(slot)
+
+    def _feeds(self, proposals: list[Proposal]) -> dict[Proposal, Feed]:
+        """Returns each proposal's unseen tokens, least lag first. A long catch-up is spread over
+        steps, like the target's prefill, and has no logits until its last chunk."""
+        pause = _CATCH_UP_STEPS * self._target_costs.seconds(self._streams)
+        room = max(self._costs.tokens_within(pause), 2 * _USUAL_LAG * len(proposals))
+        room = min(room, self._runner.max_tokens)
+        lags = {each: self._lag(each.slot) + each.prefix_length for each in proposals}
+        feeds = {}
+        for proposal in sorted(lags, key=lags.__getitem__):
+            if count := min(lags[proposal], room):
+                text, sequence = proposal.slot.tokens, self._sequences[proposal.slot]
+                start = sequence.length
+                tokens = text[start : start + count] + proposal.prefix[max(start - len(text), 0) :]
+                tokens = within_vocabulary(tokens[:count], self._shared_ids)
+                feeds[proposal] = Feed(sequence, tokens, outputs=int(count == lags[proposal]))
+                room -= count
+        return feeds
+
+    def _sample(self, proposal: Proposal, logits: Logits) -> DraftToken | None:
+        slot = proposal.slot
+        try:
+            pick = slot.sampler.guess(logits[: self._shared_ids], slot.tokens, proposal.prefix)
+        except GrammarError:  # the target meets the same error if the reply goes this way
+            return None
+        return DraftToken(*pick, self.name)
+
+    def _lag(self, slot: Slot) -> int:
+        return len(slot.tokens) - self.cells(slot)
+
+    def _spare_cells(self) -> int:
+        lags = [len(slot.tokens) - each.length for slot, each in self._sequences.items()]
+        return self._pool.free_cells - sum(lags)
+
+    def _open(self, slot: Slot) -> None:
+        """Gives the slot a sequence with the longest cached prefix, unless it has a better one."""
+        self._searched_version[slot] = self._cache_version
         match = self._cache.find(slot.scope, slot.tokens)
-        if self.is_seated(slot):
+        if slot in self._sequences:
             if match.length <= self.cells(slot):
                 return
             self._cache.close(self._sequences.pop(slot), keep=False)
-        room = self._spare_cells() - min(slot.remaining, _HEADROOM_CELLS)
-        if len(slot.tokens) - match.pinned <= room:
-            self._sequences[slot] = self._cache.open(slot.scope, slot.tokens, match, room)
+        room = self._spare_cells() - min(slot.remaining, HEADROOM_CELLS)
+        if sequence := self._runner.open(slot.scope, slot.tokens, match, room):
+            self._sequences[slot] = sequence
 
-    def _unseat(self, slot: Slot) -> None:
+    def _close(self, slot: Slot) -> None:
         if slot in self._sequences:
             self._cache.close(self._sequences.pop(slot), keep=slot.is_cached)
-            self._changes += 1
-
-    def _track_picking(self, seconds: float) -> None:
-        known = self._pick_seconds or seconds
-        self._pick_seconds = known + _PICK_TRACKING * min(seconds - known, known)
-
-    def _lag(self, proposal: Proposal) -> int:
-        return len(proposal.slot.tokens) + proposal.head - self.cells(proposal.slot)
-
-    def _feed(self, proposal: Proposal, count: int, outputs: int) -> Feed:
-        slot = proposal.slot
-        start = self.cells(slot)
-        head = proposal.head_tokens[max(start - len(slot.tokens), 0) :]
-        tokens = [*slot.tokens[start : start + count], *head][:count]
-        return Feed(self._sequences[slot], within_vocabulary(tokens, self._shared_ids), outputs)
+            self._cache_version += 1

@@ -1,29 +1,29 @@
-"""Drafts by copying: from the request's own text, and from the prediction that its caller sent.
+"""Drafts by n-gram match: in the request's own text, and in the prediction that its caller sent.
 
-A copy starts where its source last ran as the text now ends. An edit breaks a copy off, and a
-token or two after it could match anywhere, so a match near the place of the break counts for more.
+A match is a position in a source at which that ran as the text now ends. What follows it there is
+the draft. An edit breaks a match off, and the token or two after the edit could match anywhere. So
+a source keeps an anchor where its last match broke off, and a match near that counts for more.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
 from worker.slots.slot import Slot
+from worker.speculation.drafters.base import Drafter
 from worker.speculation.proposal import DraftToken
 
-# Runs of these lengths are indexed, so work per token is constant.
-_RUN_LENGTHS = (1, 2, 4, 12)
+# Only n-grams of these lengths are indexed, so the work for a token is constant.
+_NGRAM_LENGTHS = (1, 2, 4, 12)
 _LONGEST_MATCH = 32
 # A long source is indexed from its end over several steps, so that no step waits long for it.
 _TOKENS_A_STEP = 512
-# A match of this strength marks the text's place in the source.
+# A match of this strength sets the anchor.
 _ANCHORING = 6
-# After a break, the place is looked for this far on, and for this many tokens of the text.
+# A match is near if it is at most this far after the anchor, in the source and in the text.
 _NEAR = 32
-# How many tokens of match it is worth to be near the place.
-_NEAR_BONUS: dict[str, int] = {"lookup": 1, "prediction": 3}
 
-# By strength, for calibration to correct: 0.2 for a match of one token, 0.7 for four.
+# By strength: 0.2 for a match of one token, 0.7 for four. `AcceptanceRates` corrects these.
 _CONFIDENCE = [0.0, *(1 / (1 + 3.5 / strength**1.5) for strength in range(1, _LONGEST_MATCH + 1))]
 
 
@@ -36,47 +36,52 @@ _NO_MATCH = Match(0, 0)
 
 
 class Source:
-    """A list of tokens to copy from, for a `text` that grows at its end. They may be one list."""
+    """An index of `tokens`, to match a `text` that grows at its end. They may be the same list."""
 
-    def __init__(self, tokens: list[int], text: list[int], drafter: str) -> None:
+    def __init__(
+        self, tokens: list[int], text: list[int], drafter: str, near_bonus: int = 1
+    ) -> None:
+        """A match near the anchor counts as `near_bonus` tokens longer."""
         self._tokens = tokens
         self._text = text
         self._drafter = drafter
+        self._near_bonus = near_bonus
         self._indexed = range(len(tokens), len(tokens))
-        # A run's hash -> the position after its latest occurrence. A collision costs a guess.
+        # By an n-gram's hash, the position after its latest use. A collision costs only a draft.
         self._after: dict[int, int] = {}
-        # The position here and the length of the text at which the two last ran together.
-        self._place: tuple[int, int] | None = None
+        # The position in the source, and the length of the text, at which the two last agreed.
+        self._anchor: tuple[int, int] | None = None
 
     def start_at(self, length: int) -> None:
         """Expects the text to go on like this source, after its first `length` tokens."""
-        self._place = 0, length
+        self._anchor = 0, length
 
     def find(self, proposed: Sequence[int]) -> Match:
-        """The best match for the text and then `proposed`. Each step first asks with none."""
+        """Returns the best match for the text and then `proposed`. A call with no `proposed`, which
+        comes first in each step, also indexes what is new."""
         if not proposed:
-            self._catch_up()
+            self._update_index()
         suffix = [*self._text[-_LONGEST_MATCH:], *proposed][-_LONGEST_MATCH:]
         near, anywhere = self._find_near(suffix, len(proposed)), self._find_anywhere(suffix)
         match = near if near.strength >= anywhere.strength else anywhere
         if not proposed and match.strength >= _ANCHORING:
-            self._place = match.position, len(self._text)
+            self._anchor = match.position, len(self._text)
         return match
 
-    def copy(self, match: Match, proposed: Sequence[int]) -> Iterator[DraftToken]:
+    def continuation(self, match: Match, proposed: Sequence[int]) -> Iterator[DraftToken]:
         tokens = self._tokens
         for step in count():
             position = match.position + step
             if position >= len(tokens):
                 if tokens is not self._text:
                     return
-                # A copy that runs off the end goes on with what it has copied, and so repeats.
+                # Past the text's end, the match goes on into its own draft, and so repeats.
                 position = match.position + step % (len(tokens) + len(proposed) - match.position)
             token = tokens[position] if position < len(tokens) else proposed[position - len(tokens)]
             strength = min(match.strength + step, _LONGEST_MATCH)
             yield DraftToken(token, _CONFIDENCE[strength], self._drafter)
 
-    def _catch_up(self) -> None:
+    def _update_index(self) -> None:
         tokens, text = self._tokens, self._text
         start = max(self._indexed.start - _TOKENS_A_STEP, 0)
         for position in range(self._indexed.start - 1, start - 1, -1):
@@ -86,42 +91,42 @@ class Source:
             for key in self._keys_before(position):
                 self._after[key] = position
         self._indexed = range(start, len(tokens))
-        if self._place:
-            here, there = self._place
+        if self._anchor:
+            here, there = self._anchor
             while there < len(text) and here < len(tokens) and tokens[here] == text[there]:
                 here, there = here + 1, there + 1
-            self._place = here, there
+            self._anchor = here, there
 
     def _keys_before(self, position: int) -> list[int]:
-        run = tuple(self._tokens[max(position - _RUN_LENGTHS[-1], 0) : position])
-        return [hash(run[-length:]) for length in _RUN_LENGTHS]
+        ngram = tuple(self._tokens[max(position - _NGRAM_LENGTHS[-1], 0) : position])
+        return [hash(ngram[-length:]) for length in _NGRAM_LENGTHS]
 
     def _find_near(self, suffix: list[int], proposed_count: int) -> Match:
         best = _NO_MATCH
-        if self._place is None:
+        if self._anchor is None:
             return best
-        here, there = self._place
+        here, there = self._anchor
         # A reply may open with words of its own before its prediction begins.
         if len(self._text) - there > _NEAR and here:
             return best
         window = self._tokens[max(here - 1, 0) : here + proposed_count + _NEAR]
         for position, token in enumerate(window, max(here, 1)):
             if token == suffix[-1] and position < len(self._tokens):
-                strength = self._length(position, suffix) + _NEAR_BONUS[self._drafter]
+                strength = self._length(position, suffix) + self._near_bonus
                 if strength > best.strength:
                     best = Match(strength, position)
         return best
 
     def _find_anywhere(self, suffix: list[int]) -> Match:
-        run, found = tuple(suffix[-_RUN_LENGTHS[-1] :]), 0
-        for length in _RUN_LENGTHS:
-            if not (position := self._after.get(hash(run[-length:]))):
+        ngram, found = tuple(suffix[-_NGRAM_LENGTHS[-1] :]), 0
+        for length in _NGRAM_LENGTHS:
+            if not (position := self._after.get(hash(ngram[-length:]))):
                 break
             found = position
         return Match(self._length(found, suffix), found) if found else _NO_MATCH
 
     def _length(self, position: int, suffix: list[int]) -> int:
-        """How many tokens before `position` equal the last ones of `suffix`."""
+        """Returns how many tokens before `position` equal the last ones of `suffix`."""
         before = self._tokens[max(position - len(suffix), 0) : position]
         if before == suffix:
             return len(suffix)
@@ -131,30 +136,36 @@ class Source:
         return length
 
 
-class Lookup:
-    def __init__(self, *, searches_own_text: bool) -> None:
-        self._searches_own_text = searches_own_text
-        self._sources: dict[Slot, list[Source]] = {}
+class Lookup(Drafter):
+    """Matches in the request's own prompt and reply."""
 
-    def copies(self, slot: Slot, proposed: Sequence[int]) -> list[Iterator[DraftToken]]:
-        """For each of the slot's sources that has a match, what follows `proposed` there. The
-        prediction comes first. A copy from the slot's own text has no end."""
-        if slot not in self._sources:
-            self._sources[slot] = self._sources_of(slot)
-        return [
-            source.copy(match, proposed)
-            for source in self._sources[slot]
-            if (match := source.find(proposed)).strength
-        ]
+    name = "lookup"
+
+    def __init__(self) -> None:
+        self._sources: dict[Slot, Source] = {}
+
+    def propose(self, slot: Slot, after: Sequence[int]) -> Iterable[DraftToken]:
+        if (source := self._sources.get(slot)) is None:
+            source = self._sources[slot] = self._source_of(slot)
+        match = source.find(after)
+        return source.continuation(match, after) if match.strength else ()
 
     def release(self, slot: Slot) -> None:
         self._sources.pop(slot, None)
 
-    def _sources_of(self, slot: Slot) -> list[Source]:
-        sources = []
-        if slot.job.prediction:
-            sources.append(Source(slot.job.prediction, slot.tokens, "prediction"))
-            sources[0].start_at(len(slot.job.prompt))
-        if self._searches_own_text:
-            sources.append(Source(slot.tokens, slot.tokens, "lookup"))
-        return sources
+    def _source_of(self, slot: Slot) -> Source:
+        return Source(slot.tokens, slot.tokens, self.name)
+
+
+class Prediction(Lookup):
+    """Matches in the text that the caller expects much of the reply to be."""
+
+    name = "prediction"
+
+    def propose(self, slot: Slot, after: Sequence[int]) -> Iterable[DraftToken]:
+        return super().propose(slot, after) if slot.job.prediction else ()
+
+    def _source_of(self, slot: Slot) -> Source:
+        source = Source(slot.job.prediction, slot.tokens, self.name, near_bonus=3)
+        source.start_at(len(slot.job.prompt))
+        return source

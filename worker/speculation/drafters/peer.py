@@ -1,28 +1,23 @@
 """What a worker has learnt of one remote drafter: how quick it is, how busy, and how often right.
 
-Only its speed and load are taken on its word, and the speed is checked against the waits.
+The drafter reports its speed and load. The worker checks the speed against its own waits, and
+measures the rest.
 """
 
-from bisect import bisect
-from collections import defaultdict
-
 from common.protocol.drafts import DrafterReport
-from worker.speculation.planning.acceptance_rates import (
-    CONFIDENCE_EDGES,
-    OVERALL_DECAY,
-    PRIOR_RATE,
-    Tally,
-)
+from worker.costs.average import MovingAverage
+from worker.speculation.planning.acceptance_rates import PRIOR_RATE, Tally
 
-_TRACKING = 0.2
-# A sample of the round trip counts up to twice the estimate and this, so that a stall does little.
+_SAMPLE_WEIGHT = 0.2
+# A sample of the round trip counts as at most twice the average plus this, so a stall does little.
 _JITTER_SECONDS = 0.005
-# What its lateness has added to its delay fades by this much a step, until it is tried again.
+_LONGEST_ROUND_TRIP = 10.0  # a longer one comes from a garbled time stamp
+# The time that late tokens have added to a drafter's step shrinks by this factor in each step, so
+# that a drafter which was once slow is tried again.
 _OVERRUN_DECAY = 0.995
-_ROWS_A_REQUEST = 4  # that drafting ahead takes, for each guess that is waited for
+_TOKENS_A_REQUEST = 4  # in a drafter's batch, which extends several branches of each request
 _USELESS_RATE = 0.15
-_LONGEST_ROUND_TRIP = 10.0
-# With each beat of a drafter that has no request of ours, this much of its record stays.
+# With each report of a drafter that has no request of ours, its record shrinks by this factor.
 _IDLE_DECAY = 0.95
 
 
@@ -30,41 +25,37 @@ class Peer:
     def __init__(self, report: DrafterReport, now: float) -> None:
         self.report = report
         self.heard_at = now
-        self.round_trip = report.redis_seconds
+        self.round_trip = MovingAverage(_SAMPLE_WEIGHT, report.redis_seconds)
         self.requests = 0  # of this worker
-        self.is_late = False  # a wait for it was given up, and it has not answered since
+        self.is_late = False  # a wait for it timed out, and it has sent nothing since
+        self.hits = Tally()  # whether its tokens were right, verified or not
+        self.deliveries = Tally()  # whether it had a token at hand when a step began
         self._others_requests = report.requests
-        self._overrun = 0.0
-        self._hits = Tally()
-        self._presence = Tally()  # of a guess, at the start of a step's tokens
-        self._hits_by_confidence = defaultdict[int, Tally](Tally)
-
-    @property
-    def hit_rate(self) -> float:
-        return self._hits.rate(PRIOR_RATE)
+        self._overrun = MovingAverage(_SAMPLE_WEIGHT)  # of its steps, beyond what it reports
 
     @property
     def is_useless(self) -> bool:
-        return self.hit_rate < _USELESS_RATE
+        return self.hits.rate(PRIOR_RATE) < _USELESS_RATE
 
     @property
     def is_failing(self) -> bool:
-        """Its guesses are wrong, or do not come."""
-        return self.is_useless or self._presence.rate(1.0) < _USELESS_RATE
+        """Whether its tokens are nearly always wrong, or do not arrive."""
+        return self.is_useless or self.deliveries.rate(1.0) < _USELESS_RATE
 
     @property
     def step_seconds(self) -> float:
-        """From one guess to the next."""
-        return self.report.step_seconds + self._overrun
+        """The time from one of its tokens to the next."""
+        return self.report.step_seconds + self._overrun.value
 
     @property
-    def burden(self) -> float:
-        """The time for a right guess, were it given one more request."""
-        rows = _ROWS_A_REQUEST * (self._others_requests + self.requests)
-        return self.seconds_to_guess(rows) / (self.hit_rate * self._presence.rate(1.0))
+    def seconds_a_hit(self) -> float:
+        """The time for a right token, if it were given one more request."""
+        seconds = self.response_seconds(_TOKENS_A_REQUEST * (self._others_requests + self.requests))
+        return seconds / (self.hits.rate(PRIOR_RATE) * self.deliveries.rate(1.0))
 
-    def seconds_to_guess(self, more_rows: int) -> float:
-        return self.round_trip + self.step_seconds + more_rows * self.report.token_seconds
+    def response_seconds(self, more_tokens: int) -> float:
+        """Returns the time to get a token, from a pass that has so many more in its batch."""
+        return self.round_trip.value + self.step_seconds + more_tokens * self.report.token_seconds
 
     def has_room(self, tokens: int) -> bool:
         report = self.report
@@ -73,35 +64,25 @@ class Peer:
     def lacks_cells(self, tokens: int) -> bool:
         return tokens > self.report.cells - self.report.used_cells
 
-    def hear_report(self, report: DrafterReport, now: float) -> None:
+    def on_report(self, report: DrafterReport, now: float) -> None:
         self.report, self.heard_at = report, max(now, self.heard_at)
         self._others_requests = max(report.requests - self.requests, 0)
-        if not self.requests:  # then nothing else could ever clear its name
+        if not self.requests:  # with no request, a bad record could never improve otherwise
             self.is_late = False
-            self.round_trip += (1 - _IDLE_DECAY) * (report.redis_seconds - self.round_trip)
-            for tally in (self._hits, self._presence):
+            usual = self.round_trip.value
+            self.round_trip.value = _IDLE_DECAY * usual + (1 - _IDLE_DECAY) * report.redis_seconds
+            for tally in (self.hits, self.deliveries):
                 tally.scale(_IDLE_DECAY)
 
-    def hear_answer(self, round_trip: float, now: float) -> None:
+    def on_message(self, round_trip: float, now: float) -> None:
         self.heard_at, self.is_late = max(now, self.heard_at), False
         if 0 <= round_trip <= _LONGEST_ROUND_TRIP:
-            sample = min(round_trip, 2 * self.round_trip + _JITTER_SECONDS)
-            self.round_trip += _TRACKING * (sample - self.round_trip)
+            self.round_trip.add(round_trip, most_rise=self.round_trip.value + _JITTER_SECONDS)
 
-    def note_wait(self, lateness: float) -> None:
-        """Takes how much later than expected a guess came."""
-        self._overrun = max(self._overrun + _TRACKING * lateness, 0.0)
+    def on_wait(self, lateness: float) -> None:
+        """Takes how much later than expected a token came."""
+        self._overrun.add(self._overrun.value + lateness)
+        self._overrun.value = max(self._overrun.value, 0.0)
 
-    def note_step(self) -> None:
-        self._overrun *= _OVERRUN_DECAY
-
-    def note_presence(self, has_guess: bool) -> None:
-        self._presence.add(has_guess, OVERALL_DECAY)
-
-    def judge(self, confidence: float, is_hit: bool) -> None:
-        self._hits.add(is_hit, OVERALL_DECAY)
-        self._hits_by_confidence[bisect(CONFIDENCE_EDGES, confidence)].add(is_hit, OVERALL_DECAY)
-
-    def trust(self, confidence: float) -> float:
-        """Its confidence as it has turned out, so that empty claims cannot outvote a lookup."""
-        return self._hits_by_confidence[bisect(CONFIDENCE_EDGES, confidence)].rate(confidence)
+    def on_step(self) -> None:
+        self._overrun.value *= _OVERRUN_DECAY

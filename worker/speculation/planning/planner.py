@@ -1,70 +1,74 @@
-"""Decides how far to draft, and which drafted tokens to verify.
+"""Decides how many tokens to order from each model drafter, and which draft tokens to verify.
 
-`CostPlanner` aims at the most tokens per second over the whole batch. It prices time at the rate
-that it has lately reached. A plan of no drafts is always among those compared.
+`CostPlanner` aims at the most tokens a second over the whole batch. It prices time at the rate that
+the worker has lately reached. A plan with no drafts is always among those that it compares.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from worker.costs.curve import CostCurve
-from worker.speculation.drafters.model import DraftModel
+from worker.speculation.drafters.base import Drafter, Price
 from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.planning.probe import Probe
-from worker.speculation.planning.search import ABSENT, Plans, Prices, Table, table_of
-from worker.speculation.proposal import Batch, Forecast, Proposal
+from worker.speculation.planning.search import ABSENT, PassPrices, Plans, Table, table_of
+from worker.speculation.proposal import Batch, Proposal
 
-# How many draft steps ahead to look. One is too few: a row may pay only with those after it.
+# How many more tokens a proposal is imagined to get. One is too few: where the cost curve has
+# steps, a token may pay only together with those after it.
 _LOOKAHEAD = 8
 _SPEEDUP_DECAY = 0.95
-# A shape that has held for n steps gives way to one that may hold as long, so the cost of changing
-# is spread over n times this share of steps. Otherwise a poor shape could be kept for ever.
-_SHAPE_PATIENCE = 0.25
-_MOST_MOMENTS = 24  # at which a wait might end, of those that are compared
-_NOTHING_COMING = Forecast(0.0, 0.0, 0.0)
+# A new batch size costs a new graph. After n steps at one size, that cost is spread over n times
+# this share of steps, since the new size may hold as long. Otherwise a poor size might stay.
+_RESIZE_SPREAD = 0.25
+_MOST_STOPS = 24  # the times at which drafting might stop, of those that are compared
+_NO_PRICE = Price(0.0, 0.0)
+
+Prices = Mapping[Proposal, Price]
+
+
+class Order(NamedTuple):
+    """The arguments of `Drafter.draft`."""
+
+    wanted: dict[Proposal, int]
+    patience: float = 0.0
 
 
 class Planner(Protocol):
-    least_survival: float  # below this, a guess is not worth making
+    least_survival: float  # a token with less chance to be accepted is not worth proposing
 
-    def worth_waiting(
-        self, batch: Batch, forecasts: Mapping[Proposal, Forecast]
-    ) -> tuple[dict[Proposal, int], float]:
-        """How many remote guesses for each proposal repay a wait, and the longest wait."""
+    def begin_step(self, batch: Batch) -> None: ...
 
-    def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
-        """The open proposals that get a draft step, again after each step until drafting ends."""
+    def orders(self, drafter: Drafter, ask_prices: Callable[[], Prices]) -> Iterator[Order]:
+        """Yields what a drafter should draft next, again after each round, while that pays."""
 
-    def to_verify(self, batch: Batch, waited: float) -> list[int]:
-        """How many guesses of each proposal go into the target pass."""
+    def to_verify(self) -> list[int]:
+        """Returns how many tokens of each proposal go into the target's pass."""
 
 
 class FixedPlanner:
-    """Drafts and verifies all that a proposal's limit and the room allow."""
+    """Drafts and verifies all that the limits allow. It never waits for a remote drafter."""
 
     least_survival = 0.0
 
     def __init__(self, shortest: int) -> None:
         self._shortest = shortest
 
-    def worth_waiting(
-        self, batch: Batch, forecasts: Mapping[Proposal, Forecast]
-    ) -> tuple[dict[Proposal, int], float]:
-        return {}, 0.0
+    def begin_step(self, batch: Batch) -> None:
+        self._batch = batch
 
-    def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
-        while True:
-            left = max(batch.room - sum(proposal.head for proposal in batch.proposals), 0)
-            growing = [proposal for proposal in batch.proposals if proposal.is_open][:left]
-            if not growing:
+    def orders(self, drafter: Drafter, ask_prices: Callable[[], Prices]) -> Iterator[Order]:
+        while drafter.kind == "local":
+            left = self._batch.room - sum(each.prefix_length for each in self._batch.proposals)
+            if not (growing := list(ask_prices())[: max(left, 0)]):
                 return
-            yield growing
+            yield Order({each: each.limit - each.prefix_length for each in growing})
 
-    def to_verify(self, batch: Batch, waited: float) -> list[int]:
-        counts, room = [], batch.room
-        for proposal in batch.proposals:
+    def to_verify(self) -> list[int]:
+        counts, room = [], self._batch.room
+        for proposal in self._batch.proposals:
             count = min(len(proposal.survival), room)
             counts.append(count if count >= self._shortest else 0)
             room -= counts[-1]
@@ -74,168 +78,147 @@ class FixedPlanner:
 class CostPlanner:
     least_survival = 0.03
 
-    def __init__(
-        self, costs: CostCurve, acceptance: AcceptanceRates, model: DraftModel | None, shortest: int
-    ) -> None:
+    def __init__(self, costs: CostCurve, rates: AcceptanceRates, shortest: int) -> None:
         self._costs = costs
-        self._acceptance = acceptance
-        self._model = model
-        self._probe = model and Probe(model, acceptance)
+        self._rates = rates
         self._shortest = shortest
-        self._depths = np.arange(1 + max(_LOOKAHEAD, shortest))
-        # By number of requests: recent tokens, and what plain decoding gives in the same time.
+        self._lookahead = max(_LOOKAHEAD, shortest)
+        self._probes: dict[str, Probe] = {}
+        # By number of requests: recent tokens, and those that plain decoding gives in that time.
         self._recent: dict[int, tuple[float, float]] = {}
+        self._last_size = self._steps_at_size = 0
+
+    def begin_step(self, batch: Batch) -> None:
+        contexts = [proposal.slot.cells for proposal in batch.proposals]
+        size = min(batch.requests, self._costs.max_batch_size)
+        per_request = sum(contexts) / len(contexts) * self._costs.per_plain_cell
+        # The tokens a second of decoding with no drafts, once all prompts are prefilled.
+        self._plain_rate = size / float(self._costs.optimistic_by_size[size] + size * per_request)
+        self._batch, self._pass = batch, self._price_pass(batch, contexts)
         self._drafting_seconds = 0.0
-        self._last_rows = self._steps_in_shape = 0
 
-    def worth_waiting(
-        self, batch: Batch, forecasts: Mapping[Proposal, Forecast]
-    ) -> tuple[dict[Proposal, int], float]:
-        """Compares verifying what there is with waiting until each of the coming guesses is due."""
-        proposals, prices = batch.proposals, self._prices(batch)
-        coming = [forecasts.get(proposal, _NOTHING_COMING) for proposal in proposals]
-        known, steps, hopes = self._outlook(proposals, [each.chance or None for each in coming])
-        _, first, step = np.array(coming).T[:, :, None]
-        is_hoped_for = (hopes > known) & (steps < len(self._depths))
-        due = np.where(is_hoped_for, first + (steps - 1) * step, np.inf)
-        moments = np.unique(due[is_hoped_for])
-        moments = np.concatenate([[-1.0], moments[:: 1 + len(moments) // _MOST_MOMENTS]])
+    def orders(self, drafter: Drafter, ask_prices: Callable[[], Prices]) -> Iterator[Order]:
+        is_first = True
+        while (prices := ask_prices()) and (order := self._best_order(drafter, prices, is_first)):
+            ordered = [prices[proposal] for proposal in order.wanted]
+            self._drafting_seconds += min(price.first_seconds for price in ordered)
+            self._drafting_seconds += sum(price.token_seconds for price in ordered)
+            is_first = False
+            yield order
+        if is_first and drafter.kind == "local":
+            if drafter.name not in self._probes:
+                self._probes[drafter.name] = Probe(drafter, self._rates)
+            if probed := self._probes[drafter.name].choose(prices, float(self._pass.by_size[0])):
+                yield Order({probed: 1})
 
-        plans = Plans(np.where(due <= moments[:, None, None], hopes, known), prices, self._shortest)
-        best = int((plans.gains - prices.rate * np.maximum(moments, 0)).argmax())
-        is_used = (due <= moments[best]) & (np.arange(due.shape[1]) < plans.counts(best)[:, None])
-        patience = float(plans.gains[best] - plans.gains[0]) / prices.rate
-        wanted = np.where(is_used, steps, 0).max(axis=1).tolist()
-        return {
-            p: int(count) for p, count in zip(proposals, wanted, strict=True) if count
-        }, patience
-
-    def draft_steps(self, batch: Batch) -> Iterator[list[Proposal]]:
-        if not (self._model and self._probe):
-            return
-        prices = self._prices(batch)
-        while growing := self._worth_extending(self._model, batch, prices):
-            self._drafting_seconds += self._model.step_seconds(growing)
-            yield growing
-        if not self._drafting_seconds and (
-            probed := self._probe.to_extend(batch.proposals, float(prices.by_size[0]))
-        ):
-            yield probed
-
-    def to_verify(self, batch: Batch, waited: float) -> list[int]:
-        proposals, prices = batch.proposals, self._prices(batch)
-        lines = [proposal.survival for proposal in proposals]
-        table = table_of(lines, max(1, self._shortest, *map(len, lines)))
+    def to_verify(self) -> list[int]:
+        batch, prices = self._batch, self._pass
+        rows = [proposal.survival for proposal in batch.proposals]
+        table = table_of(rows, max(1, self._shortest, *map(len, rows)))
         plan = Plans(table[None], prices, self._shortest).counts(0)
         counts: list[int] = plan.tolist()
 
-        tokens = sum(1 + sum(line[:count]) for line, count in zip(lines, counts, strict=True))
+        tokens = sum(1 + sum(row[:count]) for row, count in zip(rows, counts, strict=True))
         seconds = float(prices.by_size[sum(counts)] + plan @ prices.token_seconds[:, 0])
         tokens_so_far, plain_so_far = self._recent.get(batch.requests, (0.0, 0.0))
         self._recent[batch.requests] = (
             _SPEEDUP_DECAY * tokens_so_far + tokens,
-            _SPEEDUP_DECAY * plain_so_far
-            + (seconds + self._drafting_seconds + waited) * self._plain_rate(batch),
+            _SPEEDUP_DECAY * plain_so_far + (seconds + self._drafting_seconds) * self._plain_rate,
         )
-        self._drafting_seconds = 0.0
-        rows = batch.prefill_tokens + len(proposals) + sum(counts)
-        self._steps_in_shape = self._steps_in_shape + 1 if rows == self._last_rows else 0
-        self._last_rows = rows
+        size = batch.prefill_tokens + len(rows) + sum(counts)
+        self._steps_at_size = self._steps_at_size + 1 if size == self._last_size else 0
+        self._last_size = size
         return counts
 
-    def _plain_rate(self, batch: Batch) -> float:
-        """Of decoding with no drafts, once all prompts are read."""
-        context = sum(batch.contexts) / len(batch.contexts)
-        per_request = context * self._costs.per_plain_cell
-        rows = min(batch.requests, self._costs.max_batch_size)
-        return rows / float(self._costs.optimistic_by_size[rows] + rows * per_request)
-
-    def _prices(self, batch: Batch) -> Prices:
-        """A pass that reads a prompt would run anyway, so replies pay only what they add to it."""
-        costs, streams = self._costs, len(batch.proposals)
-        contexts = np.array(batch.contexts, np.float64)[:, None]
-        first = batch.prefill_tokens + streams
+    def _price_pass(self, batch: Batch, contexts: list[int]) -> PassPrices:
+        """A pass that prefills would run anyway, so the replies pay only what they add to it."""
+        costs, streams = self._costs, len(contexts)
+        plain_size = batch.prefill_tokens + streams
         room = min(batch.room, sum(proposal.limit for proposal in batch.proposals))
         curve = costs.by_size if batch.prefill_tokens else costs.optimistic_by_size
-        by_size = curve[first : first + room + 1] + (
-            sum(batch.contexts) * costs.per_plain_cell - curve[batch.prefill_tokens]
+        by_size = curve[plain_size : plain_size + room + 1] + (
+            sum(contexts) * costs.per_plain_cell - curve[batch.prefill_tokens]
         )
-        if not batch.prefill_tokens and 0 <= self._last_rows - first < len(by_size):
-            spread = max(_SHAPE_PATIENCE * self._steps_in_shape, 1)
-            by_size[self._last_rows - first] -= costs.reshaping / spread
+        if not batch.prefill_tokens and 0 <= self._last_size - plain_size < len(by_size):
+            spread = max(_RESIZE_SPREAD * self._steps_at_size, 1)
+            by_size[self._last_size - plain_size] -= costs.reshaping / spread
 
         tokens, plain_tokens = self._recent.get(batch.requests, (1.0, 1.0))
-        rate = self._plain_rate(batch) * (max(tokens / plain_tokens, 1.0) if plain_tokens else 1.0)
-        # Time is worth no more than these proposals could give, were they all accepted.
+        rate = self._plain_rate * (max(tokens / plain_tokens, 1.0) if plain_tokens else 1.0)
+        # Time is worth no more than these proposals could give if they were all accepted.
         least_a_token = float((by_size / np.arange(streams, streams + len(by_size))).min())
         if not batch.prefill_tokens and rate * least_a_token > 1:
             rate = 1 / least_a_token
-        return Prices(rate, by_size, contexts * costs.per_attended_cell)
+        per_token = np.array(contexts, np.float64)[:, None] * costs.per_attended_cell
+        return PassPrices(rate, by_size, per_token)
 
-    def _worth_extending(self, model: DraftModel, batch: Batch, prices: Prices) -> list[Proposal]:
-        """Imagines more draft steps at each request's usual acceptance. Returns the proposals that
-        gain from them in the best plan found, if that beats verifying what there is."""
-        proposals = batch.proposals
-        if not any(proposal.is_open for proposal in proposals):
-            return []
-        draft = model.prices(proposals)
-        chances = [p.draft_chance if p.is_open else None for p in proposals]
-        known, steps, hopes = self._outlook(proposals, chances)
-        worth = hopes - prices.rate * draft.token_seconds
-        steps[worth <= known] = len(self._depths)
-        tables = np.where(steps <= self._depths[:, None, None], worth, known)
+    def _best_order(self, drafter: Drafter, prices: Prices, is_first: bool) -> Order | None:
+        """Compares verifying what there is with drafting on, until each of the times at which a
+        further token would be there. Returns the tokens that the best of those plans verifies."""
+        proposals, rate = self._batch.proposals, self._pass.rate
+        known, rounds, hoped = self._outlook(drafter, prices)
+        first, step, each, lag = np.array([prices.get(p, _NO_PRICE) for p in proposals]).T[
+            ..., None
+        ]
+        worth = hoped - rate * each
+        is_better = (worth > known) & (rounds <= self._lookahead)
+        due = np.where(is_better, first + (rounds - 1) * step, np.inf)
+        if not (times := sorted(set(due[is_better].tolist()))):
+            return None
+        stops = np.array([-1.0, *times[:: 1 + len(times) // _MOST_STOPS]])  # the first is at once
 
-        plans = Plans(tables, prices, self._shortest)
-        gains = plans.gains - prices.rate * draft.pass_seconds * self._depths
-        depth = int(gains.argmax())
-        if not depth:
-            return []
-        counts = plans.counts(depth)
-        is_drafted = (steps <= depth) & (np.arange(steps.shape[1]) < counts[:, None])
-        growing = np.flatnonzero(is_drafted.any(axis=1))
-        saving = float(gains[depth] - gains[0]) / prices.rate
-        if not self._drafting_seconds:
-            # If its last guess is accepted, the draft model has one more token to read next time.
-            saving -= draft.lag_seconds * float(hopes[growing, counts[growing] - 1].sum())
-        if saving <= 0:
-            return []
-        chosen = []
-        for index, count in zip(growing.tolist(), plans.counts(0)[growing].tolist(), strict=True):
+        plans = Plans(
+            np.where(due <= stops[:, None, None], worth, known), self._pass, self._shortest
+        )
+        best = int((plans.gains - rate * np.maximum(stops, 0)).argmax())
+        if not best:
+            return None
+        counts = plans.counts(best)
+        is_used = (due <= stops[best]) & (np.arange(due.shape[1]) < counts[:, None])
+        wanted = np.where(is_used, rounds, 0).max(axis=1)
+        growing = np.flatnonzero(wanted)
+        patience = float(plans.gains[best] - plans.gains[0]) / rate
+        saving = patience - float(stops[best])
+        if is_first:
+            saving -= float(lag[growing, 0] @ hoped[growing, counts[growing] - 1])
+        if saving <= 0 or not len(growing):
+            return None
+        order, counts_now = Order({}, patience), plans.counts(0).tolist()
+        for index in growing.tolist():
             proposal = proposals[index]
-            # Without the draft model, this saving is lost once in so many tokens.
-            tokens = 1 + sum(proposal.survival[:count])
-            if self._repays_reading(model, proposal, saving / len(growing) / tokens):
-                chosen.append(proposal)
-        return chosen
+            if self._repays_catch_up(drafter, proposal, saving / len(growing), counts_now[index]):
+                order.wanted[proposal] = int(wanted[index])
+        return order if order.wanted else None
 
-    def _repays_reading(
-        self, model: DraftModel, proposal: Proposal, saving_per_token: float
-    ) -> bool:
-        """The draft model saves time only on tokens that copies do not cover, and to get at those
-        it must read all the others too."""
-        slot = proposal.slot
-        catch_up = model.catch_up_seconds(slot)
-        if not catch_up:
-            return True
-        to_come = self._acceptance.tokens_to_come(slot)
-        covered = to_come * self._acceptance.share_covered_by_copies(slot)
-        reading = catch_up + model.reading_seconds(slot, round(covered))
-        return reading < saving_per_token * (to_come - covered)
-
-    def _outlook(
-        self, proposals: list[Proposal], chances: list[float | None]
-    ) -> tuple[Table, Table, Table]:
-        """For each position: its survival now, the further guesses that would reach it, and its
-        survival then. `chances` has that of each further guess, or None if there will be none."""
-        width = max(max(len(p.survival), p.head + len(self._depths)) for p in proposals)
+    def _outlook(self, drafter: Drafter, prices: Prices) -> tuple[Table, Table, Table]:
+        """Returns three tables. For each position they hold: its survival now, the rounds of
+        drafting that would reach it, and its survival then, at the drafter's usual acceptance."""
+        proposals = self._batch.proposals
+        width = max(max(len(p.survival), p.prefix_length + 1 + self._lookahead) for p in proposals)
         known = table_of([proposal.survival for proposal in proposals], width)
-        head, limit, reach, chance = np.array(
+        start, limit, alive, chance = np.array(
             [
-                (0, 0, 0, 0) if chance is None else (p.head, p.limit, p.head_survival, chance)
-                for p, chance in zip(proposals, chances, strict=True)
+                (p.prefix_length, p.limit, p.prefix_survival, p.chances[drafter.name])
+                if p in prices
+                else (0, 0, 0, 0)
+                for p in proposals
             ],
             np.float64,
-        ).T[:, :, None]
-        steps = np.arange(1, width + 1) - head
-        is_reachable = (steps >= 1) & (steps <= limit - head)
-        return known, steps, np.where(is_reachable, reach * chance ** np.maximum(steps, 0), ABSENT)
+        ).T[..., None]
+        rounds = np.arange(1, width + 1) - start
+        is_reached = (rounds >= 1) & (rounds <= limit - start)
+        return known, rounds, np.where(is_reached, alive * chance ** np.maximum(rounds, 0), ABSENT)
+
+    def _repays_catch_up(
+        self, drafter: Drafter, proposal: Proposal, saving: float, verified: int
+    ) -> bool:
+        """Returns whether the rest of a reply repays a drafter's prefill of its text. The drafter
+        would save `saving` seconds in a step that verifies `verified` tokens without it."""
+        slot = proposal.slot
+        if not drafter.catch_up_seconds(slot):
+            return True
+        to_come = self._rates.tokens_to_come(slot)
+        # It saves nothing on the tokens that come free, and must process them all the same.
+        free = to_come * self._rates.free_share(slot)
+        steps = (to_come - free) / (1 + sum(proposal.survival[:verified]))
+        return drafter.catch_up_seconds(slot, round(free)) < saving * steps

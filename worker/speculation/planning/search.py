@@ -1,8 +1,8 @@
-"""Finds the drafted rows that give a pass the most tokens for its time.
+"""Finds the draft tokens that give a pass the most accepted tokens for its time.
 
-Time is priced at a rate, in tokens a second. A plan's gain is its expected tokens less what its
-seconds would have given at that rate. Tables have a line for each slot and a column for each
-position of a draft, and `ABSENT` where there is nothing to verify.
+Time is priced at a rate, in tokens a second. A plan's gain is its expected tokens, less those that
+its time would have given at that rate. A table has a row for each slot and a column for each
+position of a draft. It holds what the token there is worth, or `ABSENT` where there is none.
 """
 
 from collections.abc import Sequence
@@ -16,43 +16,45 @@ Table = NDArray[np.float64]
 ABSENT = -np.inf
 
 
-class Prices(NamedTuple):
-    rate: float
-    by_size: Table  # the seconds of the pass, by its drafted rows
-    token_seconds: Table  # what a slot's context adds to each of its rows; a column
+class PassPrices(NamedTuple):
+    """What the target's next pass costs."""
+
+    rate: float  # tokens a second
+    by_size: Table  # its seconds, by the number of draft tokens in it
+    token_seconds: Table  # what a slot's context adds to each of its tokens; a column
 
 
-def table_of(lines: Sequence[Sequence[float]], width: int) -> Table:
-    table = np.full((len(lines), width), ABSENT)
-    for row, line in zip(table, lines, strict=True):
-        if line:
-            row[: len(line)] = line
+def table_of(rows: Sequence[Sequence[float]], width: int) -> Table:
+    table = np.full((len(rows), width), ABSENT)
+    for padded, row in zip(table, rows, strict=True):
+        if row:
+            padded[: len(row)] = row
     return table
 
 
 class Plans:
-    """The best plan for each of several tables, which say what each row is worth in tokens.
+    """The best plan for each of several tables.
 
-    The rows of all slots are ranked together, and every count is tried, since the cost curve has
-    steps. Worth only falls along a line, so the best rows always form prefixes."""
+    The tokens of all slots are ranked together, and every batch size is tried, since the cost curve
+    has steps. A token is worth less than the one before it, so the best always form prefixes."""
 
-    def __init__(self, tables: Table, prices: Prices, shortest: int) -> None:
+    def __init__(self, tables: Table, prices: PassPrices, shortest: int) -> None:
         count, self._slots, self._width = tables.shape
         worth = tables - prices.rate * prices.token_seconds
         if shortest > 1:
-            # At equal worth, the first rows of a draft rank together, and none is taken alone.
+            # A draft's first `shortest` tokens get equal worth, so that they rank together.
             worth[:, :, :shortest] = worth[:, :, :shortest].mean(axis=2, keepdims=True)
         worth = worth.reshape(count, -1)
         self._ranking = np.argsort(-worth, axis=1, kind="stable")[:, : len(prices.by_size) - 1]
         gains = np.zeros((count, self._ranking.shape[1] + 1))
         np.cumsum(worth[np.arange(count)[:, None], self._ranking], axis=1, out=gains[:, 1:])
         gains -= prices.rate * prices.by_size[: gains.shape[1]]
-        if shortest > 1:
+        if shortest > 1:  # no plan may end within such a group
             gains[:, 1:][self._ranking % self._width < shortest - 1] = ABSENT
-        self._rows = gains.argmax(axis=1)
+        self._sizes = gains.argmax(axis=1)
         self.gains: Table = gains.max(axis=1)
 
     def counts(self, table: int) -> NDArray[np.intp]:
-        """The drafted rows of each slot in the best plan for that table."""
-        chosen = self._ranking[table, : self._rows[table]]
+        """Returns each slot's number of draft tokens in the best plan for that table."""
+        chosen = self._ranking[table, : self._sizes[table]]
         return np.bincount(chosen // self._width, minlength=self._slots)

@@ -1,4 +1,4 @@
-"""Drafts that are copied from a text."""
+"""Drafts by n-gram match."""
 
 from itertools import islice
 
@@ -8,21 +8,22 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import Rig, always_wrong, babble, job, perfect, says
 from worker.speculation.drafters.ngram import Source
-from worker.speculation.proposal import DraftToken, better_of
+from worker.speculation.merging import agreed, winner
+from worker.speculation.proposal import DraftToken
 
 PASSAGE = Rig().run(job(max_tokens=200, temperature=3.0)).text.encode()
 
 
-def guesses(text, proposed=b"", count=4):
+def matched(text, proposed=b"", count=4):
     tokens = list(text)
     source = Source(tokens, tokens, "lookup")
     source.find([])
     match = source.find(proposed)
-    return list(islice(source.copy(match, proposed), count)) if match.strength else []
+    return list(islice(source.continuation(match, proposed), count)) if match.strength else []
 
 
 def continuation(text, proposed=b""):
-    return bytes(guess.token for guess in guesses(text, proposed))
+    return bytes(each.token for each in matched(text, proposed))
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_lookup_goes_on_as_the_best_match_did(text, proposed, expected):
 
 
 def test_confidence_grows_with_the_match():
-    short, long = (guesses(b"abcdefgh.-" + end) for end in (b"h", b"efgh"))
+    short, long = (matched(b"abcdefgh.-" + end) for end in (b"h", b"efgh"))
     assert short[0].confidence < short[1].confidence < long[0].confidence < 1
 
 
@@ -60,10 +61,15 @@ def test_a_growing_text_always_finds_a_true_match_if_there_is_one(tokens):
 
 def test_two_drafters_that_agree_are_surer_and_otherwise_the_surer_one_wins():
     drafted = DraftToken(1, 0.6, "draft_model")
-    assert better_of(drafted, DraftToken(1, 0.5, "lookup")).confidence == pytest.approx(0.8)
-    for theirs, winner in ((0.3, 1), (0.9, 2)):
-        best = better_of(drafted, DraftToken(2, theirs, "lookup"))
-        assert (best.token, best.confidence < max(0.6, theirs)) == (winner, True)
+    assert agreed(drafted, DraftToken(1, 0.5, "lookup"), "lookup").confidence == pytest.approx(0.8)
+    for theirs, token in ((0.3, 1), (0.9, 2)):
+        best = winner(lambda each: each.confidence, drafted, DraftToken(2, theirs, "lookup"))
+        assert (best.token, best.confidence < max(0.6, theirs)) == (token, True)
+
+
+def test_a_sure_model_with_a_poor_record_loses_to_a_match():
+    sure, match = DraftToken(1, 0.99, "draft_model"), DraftToken(2, 0.5, "lookup")
+    assert [winner(lambda _, c=chance: c, sure, match).token for chance in (0.9, 0.1)] == [1, 2]
 
 
 @pytest.mark.parametrize("draft", [None, always_wrong])
@@ -88,8 +94,8 @@ def test_the_draft_model_rests_while_lookup_is_right_and_takes_over_after():
 
     rig = Rig(script, perfect(script), speculate="auto")
     result = rig.run(job(prompt=PASSAGE, max_tokens=500))
-    guessed_at = [span.position for (span,) in rig.draft.passes if span.outputs]
-    assert sum(position < 2 * len(PASSAGE) - 20 for position in guessed_at) < len(PASSAGE) / 3
+    drafted_at = [span.position for (span,) in rig.draft.passes if span.outputs]
+    assert sum(position < 2 * len(PASSAGE) - 20 for position in drafted_at) < len(PASSAGE) / 3
     assert result.steps < 500 / 6
 
 

@@ -53,16 +53,16 @@ def test_a_pass_ends_at_the_top_of_a_step_in_the_cost_curve():
     assert {len(span.tokens) % 4 for (span,) in rig.target.passes[1:-1]} == {0}
 
 
-def test_a_row_count_that_costs_more_than_a_larger_one_is_avoided():
-    def cost(rows):
-        return 0.3 if rows == 3 else 0.06 + 0.04 * rows
+def test_a_batch_size_that_costs_more_than_a_larger_one_is_avoided():
+    def cost(size):
+        return 0.3 if size == 3 else 0.06 + 0.04 * size
 
     rig = Rig(draft=right_sometimes(babble, 0.7), speculate="auto", cost=cost, longest=2)
     rig.run(job(max_tokens=200))
     assert draft_lengths(rig) == {0, 1}
 
 
-def test_the_draft_reads_no_prompt_that_the_reply_cannot_repay():
+def test_the_draft_prefills_no_prompt_that_the_reply_cannot_repay():
     rig = Rig(draft=perfect(babble), speculate="auto")
     rig.run(job(prompt=b"x" * 2000, max_tokens=16))
     assert rig.draft.passes == []
@@ -77,7 +77,7 @@ def test_drafting_comes_back_when_it_pays_again():
     assert last.ending.timings.accepted > 90
 
 
-def test_rows_go_to_the_slot_whose_drafts_are_right():
+def test_verified_tokens_go_to_the_slot_whose_drafts_are_right():
     def draft(context):
         return (perfect(babble) if context[0] == ord("g") else always_wrong)(context)
 
@@ -130,7 +130,7 @@ def test_a_right_draft_that_the_bounds_keep_forbidding_is_given_up(period, short
     assert bounded < 1.04 * seconds()
 
 
-def test_the_draft_stops_reading_prompts_when_replies_keep_ending_early():
+def test_the_draft_stops_prefilling_prompts_when_replies_keep_ending_early():
     rig = Rig(says(b"Yes.", 600), draft=perfect(says(b"Yes.", 600)), speculate="auto")
     for number in range(12):
         rig.draft.passes.clear()
@@ -140,15 +140,15 @@ def test_the_draft_stops_reading_prompts_when_replies_keep_ending_early():
 
 def test_where_a_new_shape_is_costly_the_planner_keeps_its_shape():
     def changes(reshaping):
-        def cost(rows):
+        def cost(size):
             last = [len(span.tokens) for spans in rig.target.passes[-2:-1] for span in spans]
-            return 0.1 + 0.012 * rows - reshaping * (last == [rows])
+            return 0.1 + 0.012 * size - reshaping * (last == [size])
 
-        rig = Rig(draft=unsure, speculate="auto", cost=lambda rows: 0.1 + 0.012 * rows)
+        rig = Rig(draft=unsure, speculate="auto", cost=lambda size: 0.1 + 0.012 * size)
         rig.target.cost = cost
         rig.run(job(max_tokens=1500))
-        rows = [len(span.tokens) for (span,) in rig.target.passes[-200:]]
-        return sum(a != b for a, b in pairwise(rows))
+        size = [len(span.tokens) for (span,) in rig.target.passes[-200:]]
+        return sum(a != b for a, b in pairwise(size))
 
     def unsure(context):
         return babble(context) + 0.4 * np.clip(babble(context, salt=1), -9, 9)
@@ -156,16 +156,16 @@ def test_where_a_new_shape_is_costly_the_planner_keeps_its_shape():
     assert changes(reshaping=0.04) < changes(reshaping=0) / 3
 
 
-def test_drafts_shorten_where_a_long_context_makes_rows_costly():
-    def mean_rows(seconds_a_cell):
-        def cost(rows):
-            return 0.1 + 0.005 * rows + rows * rig.target.used_cells * seconds_a_cell
+def test_drafts_shorten_where_a_long_context_makes_tokens_costly():
+    def mean_size(seconds_a_cell):
+        def cost(size):
+            return 0.1 + 0.005 * size + size * rig.target.used_cells * seconds_a_cell
 
         draft = right_sometimes(babble, 0.8)
-        rig = Rig(draft=draft, speculate="auto", cost=lambda rows: 0.1 + 0.005 * rows)
+        rig = Rig(draft=draft, speculate="auto", cost=lambda size: 0.1 + 0.005 * size)
         rig.target.cost = cost
         for prompt in (20, 1500, 20, 1500):
             rig.run(job(str(rig.clock.now), b"x" * prompt, 300))
         return np.mean([len(span.tokens) for (span,) in rig.target.passes[-40:]])
 
-    assert mean_rows(2e-5) < 0.7 * mean_rows(0)
+    assert mean_size(2e-5) < 0.7 * mean_size(0)

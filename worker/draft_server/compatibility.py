@@ -1,4 +1,4 @@
-"""Which of the fleet's models a drafter can draft for, and why not for the others."""
+"""Finds which of the fleet's models a draft server can draft for, and why not for the others."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -14,18 +14,19 @@ _NO_TAKERS = (
 log = logging.getLogger(__name__)
 
 
-class Fit:
+class Compatibility:
     def __init__(self, header: GgufHeader, fetch: Callable[[str], ModelCard | None]) -> None:
         self.serves: list[str] = []  # card ids
         self.unused: dict[str, str] = {}  # reasons, by model
         self._header = header
         self._fetch = fetch
         self._compared: dict[str, tuple[str, str | None]] = {}  # by card: model and difference
-        self._said: dict[str, str | None] | None = None
+        self._logged: dict[str, str | None] | None = None
 
     def update(self, cards: Mapping[str, bool]) -> bool:
-        """Takes a roster's cards. Returns whether anything has changed."""
-        # A worker that misses a beat is back in a moment, and its card is megabytes.
+        """Takes the live workers' card ids, each with whether its workers take drafts. Returns
+        whether anything has changed."""
+        # Each card is fetched and compared only once, since it is megabytes.
         for card_id in cards.keys() - self._compared.keys():
             if card := self._fetch(card_id):
                 difference = vocabulary_difference(GgufHeader.from_bytes(card.header), self._header)
@@ -39,18 +40,18 @@ class Fit:
             verdicts[model] = verdicts.get(model, reason) and reason
             if reason is None:
                 serves.append(card_id)
-        self._say(verdicts)
+        self._log(verdicts)
         unused = {model: reason for model, reason in verdicts.items() if reason}
         has_changed = (serves, unused) != (self.serves, self.unused)
         self.serves, self.unused = serves, unused
         return has_changed
 
-    def _say(self, verdicts: dict[str, str | None]) -> None:
-        if not verdicts and verdicts != self._said:
+    def _log(self, verdicts: dict[str, str | None]) -> None:
+        if not verdicts and verdicts != self._logged:
             log.info("waiting for workers")
-        for model, reason in verdicts.items() - (self._said or {}).items():
+        for model, reason in verdicts.items() - (self._logged or {}).items():
             if reason:
                 log.warning("unused by %s: %s", model, reason)
             else:
                 log.info("drafting for %s", model)
-        self._said = verdicts
+        self._logged = verdicts

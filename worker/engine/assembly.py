@@ -1,0 +1,57 @@
+"""Puts an engine together. Workers, the simulator, benchmarks and tests all build theirs here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from worker.config import Caching, Drafting
+from worker.engine.engine import Engine
+from worker.kv.cache import PrefixCache
+from worker.metrics import WorkerMetrics
+from worker.slots.slot import WorkerVocabulary
+from worker.speculation.drafters.base import Drafter
+from worker.speculation.drafters.model import DraftModel
+from worker.speculation.drafters.ngram import Lookup, Prediction
+from worker.speculation.drafters.remote import DraftChannel, RemoteDrafters
+from worker.speculation.speculator import Speculator
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineParts:
+    target: PrefixCache
+    vocabulary: WorkerVocabulary
+    slot_count: int
+    drafting: Drafting | None = None  # None for no speculation
+    draft: PrefixCache | None = None
+    more_drafters: Sequence[Drafter] = ()
+    caching: Caching = field(default_factory=Caching)
+    metrics: WorkerMetrics = field(default_factory=WorkerMetrics)
+
+
+def build_engine(parts: EngineParts, channel: DraftChannel | None = None) -> Engine:
+    """With a `channel`, remote drafters draft too."""
+    drafting = parts.drafting or Drafting(longest=0)
+    drafters = _drafters(parts, drafting, channel) if parts.drafting else []
+    return Engine(
+        target=parts.target,
+        speculator=Speculator(drafters, drafting, parts.target.pool.costs),
+        vocabulary=parts.vocabulary,
+        slot_count=parts.slot_count,
+        caching=parts.caching,
+        metrics=parts.metrics,
+    )
+
+
+def _drafters(
+    parts: EngineParts, drafting: Drafting, channel: DraftChannel | None
+) -> list[Drafter]:
+    """Models draft in this order, and the earlier drafter gets the credit for a shared token."""
+    pool = parts.target.pool
+    drafters = [
+        Prediction(),  # first, since a caller is told how much of its prediction was used
+        RemoteDrafters(channel, pool, parts.metrics) if channel else None,
+        DraftModel(parts.draft, pool) if parts.draft else None,
+        # A fixed length is for comparing with other servers, so lookup does not help a model there.
+        None if drafting.is_fixed and parts.draft else Lookup(),
+        *parts.more_drafters,
+    ]
+    return [drafter for drafter in drafters if drafter is not None]

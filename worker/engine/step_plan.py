@@ -1,0 +1,86 @@
+"""Divides one step's batch among decoding slots, their drafts and waiting prompts.
+
+All of a step's budgeting is here, and none of it changes any state.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from worker.engine import prefill
+from worker.kv.pool import Feed, KvPool
+from worker.slots.slot import Slot
+from worker.speculation.proposal import DraftToken
+
+Drafts = Mapping[Slot, list[DraftToken]]
+
+# When prompts could fill the batch, drafts still get this share of what the prompts would take.
+_DRAFT_SHARE = 0.125
+# Short prompts go first, but the oldest gets a step after it has been skipped in so many.
+_MOST_SKIPS = 3
+
+
+class Prefill(NamedTuple):
+    """A request with a prompt to prefill."""
+
+    slot: Slot
+    tokens: int  # the most that the next pass may take
+    priority: tuple[bool, int]  # whether it is background, and its tokens left; least first
+
+
+class StepPlan(NamedTuple):
+    decoding: list[Slot]  # each puts its newest token into the batch, and then its draft
+    prefills: list[Prefill]  # in the order in which they fill the rest of the batch
+    batch_size: int  # to fill, if there are prefills
+    draft_room: int  # the most draft tokens, over all slots
+    prefill_tokens: int  # if there were no drafts
+
+    def feeds(self, drafts: Drafts) -> dict[Slot, Feed]:
+        """Returns each slot's part of the batch, once the drafts are known."""
+        feeds = {slot: _feed(slot, 1, drafts.get(slot, [])) for slot in self.decoding}
+        room = self.batch_size - len(self.decoding) - sum(map(len, drafts.values()))
+        for slot, tokens, _ in self.prefills:
+            if room > 0:
+                feeds[slot] = _feed(slot, min(tokens, room), [])
+                room -= tokens
+        return feeds
+
+
+def plan_step(
+    decoding: list[Slot],
+    prefills: list[Prefill],
+    skips: Mapping[Slot, int],
+    spare_cells: int,
+    pool: KvPool,
+) -> StepPlan:
+    """Takes the prefills oldest first, and how many steps in a row have skipped each."""
+    streams, running, model = len(decoding), len(decoding) + len(prefills), pool.model
+    starved = [each for each in prefills[:1] if skips.get(each.slot, 0) >= _MOST_SKIPS]
+    prefills = starved + sorted(prefills[len(starved) :], key=lambda each: each.priority)
+    batch_size = _batch_size(prefills[0], decoding, pool) if prefills else streams
+    prefill_tokens = max(min(sum(each.tokens for each in prefills), batch_size - streams), 0)
+
+    # Drafts get only spare cells: no request is ever paused for their sake.
+    room = min(
+        spare_cells, model.max_outputs - running, model.max_batch_size - streams - prefill_tokens
+    )
+    if prefills:
+        unfilled = batch_size - streams - prefill_tokens
+        room = min(room, max(unfilled, int(_DRAFT_SHARE * prefill_tokens)))
+    if pool.limits.undo is not None and running > 1:
+        # llama.cpp splits a recurrent model's pass over several sequences, and a later part may
+        # overwrite the states by which an earlier one would roll back its draft.
+        room = 0
+    return StepPlan(decoding, prefills, batch_size, room, prefill_tokens)
+
+
+def _batch_size(first: Prefill, decoding: Sequence[Slot], pool: KvPool) -> int:
+    if decoding:
+        return prefill.size_beside_streams(first.slot.cells, [s.cells for s in decoding], pool)
+    return prefill.size_alone(first.slot.cells, first.tokens, pool)
+
+
+def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:
+    """Returns a slot's next `count` tokens and its draft. Logits start at its newest token."""
+    assert slot.sequence is not None
+    tokens = slot.tokens[slot.cells : slot.cells + count] + [each.token for each in draft]
+    return Feed(slot.sequence, tokens, outputs=1 + len(draft) if count == slot.uncomputed else 0)
