@@ -14,6 +14,8 @@ collect_ignore_glob = (
 @pytest.fixture
 def kernels():
     loaded = own_kernels()
+    # An earlier test may have loaded a model without repacking, which turns the kernels off.
+    loaded.use(loaded.instruction_sets[0])
     yield loaded
     loaded.use(loaded.instruction_sets[0])
 
