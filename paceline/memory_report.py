@@ -67,7 +67,7 @@ def describe(plan: Plan) -> list[str]:
     text = io.StringIO()
     Console(file=text, width=200, color_system=None).print(table)
     lines = [line.rstrip() for line in text.getvalue().splitlines()]
-    if plan.forgoes_repacking:
+    if plan.skips_repacking:
         lines.append("CPU kernels: llama.cpp's, which are slower; repacked weights would not fit")
     else:
         lines.append(kernels.describe(plan.config.target.placement, plan.repacked_bytes))

@@ -35,10 +35,10 @@ class ModelConfig:
     gpu_layers: int  # negative for all
     devices: tuple[str, ...] | None  # None for all, empty for the CPU alone
     tensor_split: tuple[float, ...] | None
-    keeps_texts: bool = False  # it needs spare sequence ids, for the prompt cache
+    caches_prompts: bool = False  # it needs spare sequence ids, for the prompt cache
     shifts_cells: bool = False  # for --cache-reuse, if the model allows it
     # Copies of a recurrent state, by which each sequence can take back so many drafted tokens.
-    undo_states: int = 0
+    rollback_states: int = 0
     batch_threads: int | None = None  # for a pass of several tokens, if not `threads`
     offloads_kv: bool = True
     placement: Placement = Placement()

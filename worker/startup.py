@@ -85,12 +85,15 @@ def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:
 
 def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | None:
     """Shortens drafts to what a recurrent target can roll back."""
-    if drafting is None or limits.undo is None or limits.undo >= drafting.longest:
+    if drafting is None or limits.max_rollback is None or limits.max_rollback >= drafting.longest:
         return drafting
-    if limits.undo < max(drafting.shortest, 1):
+    if limits.max_rollback < max(drafting.shortest, 1):
         return None
-    log.info("the target is recurrent: %d drafted tokens at most, for a lone request", limits.undo)
-    return replace(drafting, longest=limits.undo)
+    log.info(
+        "the target is recurrent: %d drafted tokens at most, for a lone request",
+        limits.max_rollback,
+    )
+    return replace(drafting, longest=limits.max_rollback)
 
 
 def _host_tier(config: WorkerConfig, *models: LlamaModel | None) -> HostTier:
@@ -105,7 +108,7 @@ def _host_tier(config: WorkerConfig, *models: LlamaModel | None) -> HostTier:
 def _explain_caching(config: WorkerConfig, host: HostTier, limits: Limits) -> None:
     if not (caching := config.caching).is_on:
         return log.info("the prompt cache is off")
-    how = "in the pool" if limits.undo is None else "as snapshots of the recurrent state"
+    how = "in the pool" if limits.max_rollback is None else "as snapshots of the recurrent state"
     log.info("prompts are cached %s, and in up to %.0f MiB of RAM", how, host.capacity / 2**20)
     if caching.least_reused_chunk and not can_reuse_chunks(limits, config.target.sequences):
         cause = "-np leaves no spare sequence ids" if limits.can_shift else "the model cannot shift"
@@ -121,7 +124,7 @@ def _load_draft(config: WorkerConfig, target: LlamaModel) -> LlamaModel | None:
     if config.draft is None:
         return None
     draft = LlamaModel(replace(config.draft, cells=config.draft.cells or target.cells))
-    if draft.memory.limits.undo is not None:
+    if draft.memory.limits.is_recurrent:
         log.warning("the draft model is not used: it %s", RECURRENT)
         draft.close()
         return None

@@ -91,7 +91,7 @@ class Ranking:
         """Returns the ranking cached in the folder. On a miss it measures, if given a workload."""
         models = map(setup_of, (self._config.target, *self.drafts.values()))
         setup = ascii((*models, *self.drafts, self._config.drafting))
-        with store.turn_to_measure(folder, setup, _LONGEST_WAIT_SECONDS) as path:
+        with store.measuring_lock(folder, setup, _LONGEST_WAIT_SECONDS) as path:
             stored = store.read(path, _Kept)
             if not (stored and stored.format == FORMAT):
                 if workload is None:

@@ -67,8 +67,8 @@ class Recorder:
         """Has the target generate its replies, as far as it gets in so many seconds."""
         self._jobs, target, deadline = jobs, config.target, time.monotonic() + seconds
         slots = min(target.sequences, len(jobs))
-        self._model = LlamaModel(replace(target, sequences=slots + 1, keeps_texts=False))
-        if self._model.memory.limits.undo is not None:
+        self._model = LlamaModel(replace(target, sequences=slots + 1, caches_prompts=False))
+        if self._model.memory.limits.is_recurrent:
             raise SetupError(f"no speed-up can be foreseen for the target: it {RECURRENT} freely")
         pool, self._watch = self._timed(
             self._model, FINE_SIZES, self._model.max_outputs // target.sequences
@@ -96,10 +96,10 @@ class Recorder:
         longest = max(len(job.prompt) + len(reply) for job, reply in self._replies)
         cells = longest + _LONGEST_CONTEXT + 4 * _DRAFT_SIZES[-1]
         config = replace(
-            config, cells=cells, sequences=2, max_outputs=_DRAFT_OUTPUTS, keeps_texts=False
+            config, cells=cells, sequences=2, max_outputs=_DRAFT_OUTPUTS, caches_prompts=False
         )
         with closing(LlamaModel(config)) as model:
-            if model.memory.limits.undo is not None:
+            if model.memory.limits.is_recurrent:
                 raise SetupError(f"it {RECURRENT}")
             pool, watch = self._timed(model, _DRAFT_SIZES, 1)
             for _ in range(_DRAFT_ROUNDS):
@@ -157,7 +157,7 @@ def _trace(draft: KvPool, job: Job, reply: list[int]) -> Trace:
         outputs = min(max(end - len(job.prompt) + 1, 0), end - start)
         (rows,) = draft.run([Feed(sequence, fed[start:end], outputs)])
         drafted += [
-            sampler.guess(row, text[:at], []) for at, row in enumerate(rows, end + 1 - outputs)
+            sampler.draft(row, text[:at], []) for at, row in enumerate(rows, end + 1 - outputs)
         ]
     draft.release(sequence)
     return Trace(job.prompt, reply, drafted)

@@ -20,7 +20,7 @@ from worker.speculation.pairing import check_pair
 
 _UNQUANTIZED = ("f32", "f16", "bf16")
 _ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}  # llama.cpp's numbers
-_MOST_UNDO_STATES = 3
+_MOST_ROLLBACK_STATES = 3
 # llama.cpp has 256 sequence ids, and a sliding-window model needs two for each sequence.
 _MOST_DRAFTER_SEQUENCES = 128
 _DRAFTER_OUTPUTS = 128
@@ -56,9 +56,9 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     target = replace(
         _model_config(settings, path, settings.cells, settings.slots),
         max_outputs=settings.slots * (1 + (drafting.longest if drafting else 0)),
-        keeps_texts=not settings.no_cache,
+        caches_prompts=not settings.no_cache,
         shifts_cells=settings.cache_reuse > 0,
-        undo_states=min(drafting.longest, _MOST_UNDO_STATES) if drafting else 0,
+        rollback_states=min(drafting.longest, _MOST_ROLLBACK_STATES) if drafting else 0,
         rope=_rope(settings),
         adapters=_adapters(settings),
     )
@@ -86,7 +86,7 @@ def drafter_config(settings: DrafterSettings, cache: Path) -> ModelConfig:
         min(settings.slots * MOST_TREE_SEQUENCES, _MOST_DRAFTER_SEQUENCES, batch), settings.slots
     )
     config = _model_config(settings, pull(reference, cache, settings), settings.cells, sequences)
-    return replace(config, max_outputs=_DRAFTER_OUTPUTS, keeps_texts=True)
+    return replace(config, max_outputs=_DRAFTER_OUTPUTS, caches_prompts=True)
 
 
 def _model_config(settings: DeviceSettings, path: Path, cells: int, sequences: int) -> ModelConfig:
@@ -189,7 +189,7 @@ def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> M
         path=path,
         cells=settings.draft_cells,
         shifts_cells=False,
-        undo_states=0,
+        rollback_states=0,
         max_outputs=settings.slots,
         key_type=settings.draft_key_type or settings.key_type,
         value_type=settings.draft_value_type or settings.value_type,

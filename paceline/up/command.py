@@ -66,7 +66,7 @@ def _joint_choices(workers: list[WorkerSettings], cache: Path) -> dict[str, str]
         variables["PACELINE_MODEL_DRAFT"] = str(config.draft.path) if config.draft else "none"
     # With all weights on GPUs nothing is repacked, and a plan would open those GPUs here.
     has_cpu_weights = config.target.placement.overrides or not select(config.target.devices)
-    if has_cpu_weights and make_plan(config, workers).forgoes_repacking:
+    if has_cpu_weights and make_plan(config, workers).skips_repacking:
         log.warning("repacked weights would not fit %d times, so --no-repack is on", len(workers))
         variables["PACELINE_NO_REPACK"] = "true"
     return variables

@@ -39,7 +39,7 @@ class Chatter:
         logits[self._words] = rng.normal(0, 1.5, len(self._words))
         return logits
 
-    def guess(self, context):
+    def draft(self, context):
         """A draft that is wrong at every third position."""
         is_wrong = len(context) % 3 == 0
         return sure_of(self._words[0] if is_wrong else self.logits(context).argmax(), self.size)
@@ -53,7 +53,7 @@ def main(redis_url, model_path):
     chatter = Chatter(Path(model_path))
     target = chatter.target()
     target.during_pass = lambda: time.sleep(STEP_SECONDS)
-    draft = ScriptedModel(chatter.guess, size=chatter.size, cells=CELLS)
+    draft = ScriptedModel(chatter.draft, size=chatter.size, cells=CELLS)
     parts = engine_parts(
         target, draft, speculate=2, slots=SLOTS, vocabulary=chatter.vocabulary, caching=CACHING
     )

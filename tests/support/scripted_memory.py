@@ -56,7 +56,7 @@ class ScriptedMemory:
             cell.position += distance
             self._moving.add(cell)
 
-    def oldest(self, sequence):
+    def min_position(self, sequence):
         return self.held[sequence][0].position if self.held[sequence] else -1
 
     def state_size(self, sequence):

@@ -40,7 +40,7 @@ class Plan:
     context_ceiling: int  # the trained length for each slot: no more is of use to requests
     remedies: list[str]  # flags that would make it fit, each enough by itself
     config: WorkerConfig  # to run with
-    forgoes_repacking: bool  # because only mapped weights fit
+    skips_repacking: bool  # because only mapped weights fit
 
     @property
     def overfull(self) -> list[str]:

@@ -25,9 +25,13 @@ class Limits(NamedTuple):
     sequences: int  # the number of sequence ids
     # For a recurrent state: how many tokens of the last pass can be rolled back. None for a model
     # that has a cell for each token, and can roll back any number.
-    undo: int | None = None
+    max_rollback: int | None = None
     window: int = 0  # of sliding-window attention, or 0
     can_shift: bool = True
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.max_rollback is not None
 
 
 class Memory(Protocol):
@@ -48,7 +52,7 @@ class Memory(Protocol):
         """Adds `distance` to the positions of a sequence's cells, also for sequences that share
         them. The next pass applies the shift to the keys, and until then they cannot be saved."""
 
-    def oldest(self, sequence: int) -> int:
+    def min_position(self, sequence: int) -> int:
         """The first position that every layer still has, or -1."""
 
     def state_size(self, sequence: int) -> int: ...

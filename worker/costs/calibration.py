@@ -65,7 +65,7 @@ def calibrate(
 ) -> dict[int, float]:
     """Returns what `measure` does, from `folder` if it can. `setup` is the key of the result."""
     setup = f"{setup}; rows {tuple(batch_sizes)}"  # stored, so the wording is fixed
-    with store.turn_to_measure(folder, setup, _LONGEST_WAIT_SECONDS) as path:
+    with store.measuring_lock(folder, setup, _LONGEST_WAIT_SECONDS) as path:
         stored = store.read(path, _Stored)
         if stored and stored.format == FORMAT and (before := stored.seconds.get(1)):
             now = statistics.median(_time_pass(model, 1, clock) for _ in range(_MIN_ROUNDS))

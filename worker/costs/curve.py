@@ -109,7 +109,7 @@ class CostCurve:
         return self._slowdown * float(self._state[_CONTEXT])
 
     @property
-    def per_plain_cell(self) -> float:
+    def per_decode_cell(self) -> float:
         """Seconds for each cell of context, for a sequence with one token in the batch."""
         return self.per_attended_cell + self.per_context_cell
 
@@ -119,7 +119,7 @@ class CostCurve:
         return self._slowdown * float(self._state[_ATTENDED - 1]) / self._knots[-1]
 
     @property
-    def reshaping(self) -> float:
+    def graph_reuse_seconds(self) -> float:
         """Seconds that a pass saves if it has the previous one's shape, and so reuses its graph."""
         return self._slowdown * float(self._state[_SAVING])
 
@@ -133,7 +133,11 @@ class CostCurve:
 
     def plain_step_seconds(self, contexts: Sequence[int]) -> float:
         """The time of a steady decode step without drafts, for sequences of these lengths."""
-        return self.seconds(len(contexts)) + sum(contexts) * self.per_plain_cell - self.reshaping
+        return (
+            self.seconds(len(contexts))
+            + sum(contexts) * self.per_decode_cell
+            - self.graph_reuse_seconds
+        )
 
     def tokens_within(self, seconds: float, context: int = 0) -> int:
         """The largest batch size whose pass after `context` cells takes at most `seconds`."""

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def turn_to_measure(folder: Path, setup: str, longest_wait: float) -> Iterator[Path]:
+def measuring_lock(folder: Path, setup: str, longest_wait: float) -> Iterator[Path]:
     """Yields the file for `setup`, a text of all that the result depends on. It holds a lock
     meanwhile, since workers that measure at the same time slow each other down."""
     with ExitStack() as stack:

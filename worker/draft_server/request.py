@@ -43,5 +43,7 @@ class DraftRequest:
         """Adds to the tree the likeliest tokens after each of a path's last `len(logits)`."""
         for depth, row in enumerate(logits, len(path) + 1 - len(logits)):
             before = path[:depth]
-            ranking = self._sampler.rank(row[: self.shared_ids], self.tree.text, before, BRANCHES)
+            ranking = self._sampler.top_drafts(
+                row[: self.shared_ids], self.tree.text, before, BRANCHES
+            )
             self.tree.add(before, ranking)

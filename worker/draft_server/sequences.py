@@ -45,7 +45,7 @@ class TreeSequences:
         if sequence in sources:
             self._pool.roll_back(sequence, shared)
         else:
-            self._pool.follow(sequence, sources[0], shared)
+            self._pool.sync_to(sequence, sources[0], shared)
         self._worth[sequence] = worth
         return Feed(sequence, self._text[shared:] + path[max(shared - end, 0) :], outputs)
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def load(config: ModelConfig, model_name: str, slots: int, costs_folder: Path) -> DraftEngine:
     model = LlamaModel(config)
-    if model.memory.limits.undo is not None:
+    if model.memory.limits.is_recurrent:
         raise SetupError(f"{config.path} cannot draft: it {RECURRENT}")
     log.info("draft model: %s", describe_model(config, model))
     log.info("%s", kernels.describe(config.placement, model.repacked_bytes))

@@ -75,7 +75,7 @@ class KvAdmission:
         for slot in slots:
             if slot.sequence and not slot.is_decoding:
                 use = self._uses[slot]
-                self._graft(slot, use)
+                self._splice(slot, use)
                 next_chunk = use.parked.next_position if use.parked else None
                 end = min([next_chunk or len(slot.tokens), *use.snapshots])
                 priority = slot.job.is_background, self._lacking(slot)
@@ -92,7 +92,7 @@ class KvAdmission:
         """Tells the prompt cache how far a pass has brought these prompts."""
         for slot in slots:
             if slot.sequence and slot.is_cached and not slot.uncomputed:
-                self._cache.show(slot.sequence)
+                self._cache.publish(slot.sequence)
             if slot.sequence and slot.cells in (snapshots := self._uses[slot].snapshots):
                 snapshots.remove(slot.cells)
                 self._cache.snapshot(slot.sequence)
@@ -114,7 +114,7 @@ class KvAdmission:
     def _lacking(self, slot: Slot) -> int:
         """Returns how many more cells its present tokens need."""
         parked = self._uses[slot].parked
-        return slot.uncomputed - (parked.tokens_to_come if parked else 0)
+        return slot.uncomputed - (parked.pending_tokens if parked else 0)
 
     def _start(self, slot: Slot, slots: Sequence[Slot]) -> bool:
         """Starts a request, or has it follow another. Returns False if the pool lacks the cells."""
@@ -122,13 +122,13 @@ class KvAdmission:
         if self._find_leader(slot, slots, match.length):
             return True
         use, headroom = self._uses[slot], min(slot.remaining, _HEADROOM_CELLS)
-        if len(slot.tokens) - match.pinned + headroom > spare:
+        if len(slot.tokens) - match.pinned_length + headroom > spare:
             return False
         slot.sequence = self._cache.open(slot.scope, slot.tokens, match, spare - headroom)
         slot.state = State.RUNNING
         self._count_cached(slot, slot.cells)
-        if slot.is_cached and self._pool.limits.undo is not None:
-            lengths = match.common, len(slot.job.prompt) - _SNAPSHOT_MARGIN
+        if slot.is_cached and self._pool.limits.is_recurrent:
+            lengths = match.common_length, len(slot.job.prompt) - _SNAPSHOT_MARGIN
             use.snapshots = {each for each in lengths if self._is_worth_a_pass(each - slot.cells)}
         if slot.is_cached and (least := self._least_reused_chunk):
             room = self.spare_cells(slots) - headroom
@@ -148,7 +148,7 @@ class KvAdmission:
                     use.leader, use.shared_length, cached = other, length, length
         if use.leader:
             slot.state = State.FOLLOWING
-            if self._pool.limits.undo is not None:
+            if self._pool.limits.is_recurrent:
                 self._uses[use.leader].snapshots.add(use.shared_length)
         return use.leader is not None
 
@@ -158,9 +158,9 @@ class KvAdmission:
         if not (use.leader and use.leader.sequence and use.leader.cells < use.shared_length):
             slot.state, use.leader = State.WAITING, None
 
-    def _graft(self, slot: Slot, use: _CacheUse) -> None:
+    def _splice(self, slot: Slot, use: _CacheUse) -> None:
         if use.parked and slot.sequence:
-            self._count_cached(slot, use.parked.graft_onto(slot.sequence))
+            self._count_cached(slot, use.parked.splice_onto(slot.sequence))
             if use.parked.next_position is None:
                 use.parked.release()
                 use.parked = None

@@ -25,7 +25,7 @@ def size_beside_streams(context: int, stream_contexts: Sequence[int], pool: KvPo
     streams' tokens and drafts included."""
     costs = pool.prefill_costs
     plain = pool.costs.plain_step_seconds(stream_contexts)
-    plain += context * max(pool.costs.per_plain_cell, _LONE_TOKEN_FACTOR * costs.per_attended_cell)
+    plain += context * max(pool.costs.per_decode_cell, _LONE_TOKEN_FACTOR * costs.per_attended_cell)
     size = costs.tokens_within(_STEPS_BESIDE_STREAMS * plain, context)
     size = max(size + _TILE // 2, len(stream_contexts) + _TILE) // _TILE * _TILE
     return min(size, costs.max_batch_size)

@@ -66,7 +66,7 @@ def plan_step(
     if prefills:
         unfilled = batch_size - streams - prefill_tokens
         room = min(room, max(unfilled, int(_DRAFT_SHARE * prefill_tokens)))
-    if pool.limits.undo is not None and running > 1:
+    if pool.limits.is_recurrent and running > 1:
         # llama.cpp splits a recurrent model's pass over several sequences, and a later part may
         # overwrite the states by which an earlier one would roll back its draft.
         room = 0

@@ -26,9 +26,11 @@ class _Entry:
 class Match(NamedTuple):
     source: KvSequence | None = None
     length: int = 0
-    pinned: int = 0  # matched cells that requests already hold, so sharing them takes no room
+    pinned_length: int = (
+        0  # matched cells that requests already hold, so sharing them takes no room
+    )
     # The longest prefix in common with any sequence, even if the model cannot roll back to it.
-    common: int = 0
+    common_length: int = 0
 
 
 class PrefixCache:
@@ -50,9 +52,9 @@ class PrefixCache:
             longest = max(longest, length)
             if length >= max(best.length, 1) and length >= self.pool.shortest_prefix(sequence):
                 pinned = min(self.pool.pinned_length(sequence), length)
-                if (length, pinned) > (best.length, best.pinned):
+                if (length, pinned) > (best.length, best.pinned_length):
                     best = Match(sequence, length, pinned)
-        return best._replace(common=longest)
+        return best._replace(common_length=longest)
 
     def open(self, scope: str, tokens: list[int], match: Match, room: int) -> KvSequence:
         """Starts a sequence from `match`, or from a longer one in host memory that fits `room`."""
@@ -75,7 +77,7 @@ class PrefixCache:
         else:
             self.pool.release(sequence)
 
-    def show(self, sequence: KvSequence) -> None:
+    def publish(self, sequence: KvSequence) -> None:
         """Adds a running sequence to `hashes`. A regenerate can be queued before the Stop of its
         predecessor takes effect, and should still be routed to this worker."""
         self._published[sequence] = prefix_hashes(self._running[sequence], sequence.tokens)
@@ -152,7 +154,7 @@ class PrefixCache:
         sequence = self.host.restore(saved)
         pool.roll_back(sequence, length)
         # A restore fills new cells. If the pool already has the prefix, that copy is shared.
-        if not (saved.shortest_prefix or pool.limits.undo is not None):
+        if not (saved.shortest_prefix or pool.limits.is_recurrent):
             match = self.find(saved.scope, sequence.tokens)
             if match.source and not pool.shortest_prefix(match.source):
                 pool.share_prefix(sequence, match.source, match.length)

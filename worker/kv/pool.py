@@ -119,7 +119,7 @@ class KvPool:
         self._extend(sequence, source.tokens[:length], source.cells[:length])
         return sequence
 
-    def follow(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
+    def sync_to(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
         """Turns `sequence` into a fork of `source`, replacing only the cells that differ."""
         start = min(common_length(sequence.cells, source.cells), length)
         self.roll_back(sequence, start)
@@ -164,9 +164,9 @@ class KvPool:
         with full attention, and the whole length for a recurrent state. With a sliding window,
         the window before that length must still be in the cache."""
         length, window = sequence.length, self.limits.window
-        if self.limits.undo is not None:
+        if self.limits.is_recurrent:
             return length
-        oldest = self._memory.oldest(sequence.id) if window else 0
+        oldest = self._memory.min_position(sequence.id) if window else 0
         if once_saved and length > window > 0:  # llama.cpp saves no more than the window
             oldest = max(oldest, length - window)
         return min(oldest + window - 1, length) if oldest > 0 else length if oldest else 0

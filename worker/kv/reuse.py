@@ -75,10 +75,10 @@ class ParkedTail:
         return self._chunks[0].position if self._chunks else None
 
     @property
-    def tokens_to_come(self) -> int:
+    def pending_tokens(self) -> int:
         return sum(chunk.length for chunk in self._chunks)
 
-    def graft_onto(self, sequence: KvSequence) -> int:
+    def splice_onto(self, sequence: KvSequence) -> int:
         """Appends every chunk that the sequence has reached. Returns the number of tokens added."""
         before = sequence.length
         while self.next_position == sequence.length:

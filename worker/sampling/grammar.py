@@ -37,7 +37,7 @@ class Constraint:
 
     def __init__(self, matcher: LLMatcher, written: Sequence[int], vocabulary_size: int) -> None:
         """Raises `GrammarError` if the grammar cannot be followed, and so do the queries."""
-        self.bears_drafts = True  # false once matching has failed or become slow
+        self.allows_drafts = True  # false once matching has failed or become slow
         self._initial = matcher
         self._size = vocabulary_size
         self._reply = list(written)
@@ -48,7 +48,7 @@ class Constraint:
         self._ahead: list[int] = []  # what the matcher has consumed beyond the reply
         self._rebuild_matcher()
         self.mask(())  # the first mask is the slowest, so it is made off the decode loop
-        self._overtime, self.bears_drafts = 0.0, True
+        self._overtime, self.allows_drafts = 0.0, True
 
     @property
     def is_complete(self) -> bool:
@@ -77,7 +77,7 @@ class Constraint:
             self._masks[path] = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
         return self._masks[path]
 
-    def forced(self, proposed: Sequence[int]) -> list[int]:
+    def forced_tokens(self, proposed: Sequence[int]) -> list[int]:
         """The next tokens, as far as the grammar allows only one continuation."""
         with self._matcher_after(proposed) as matcher:
             return [] if matcher.is_stopped() else matcher.compute_ff_tokens()
@@ -100,7 +100,7 @@ class Constraint:
             self._ahead = path
         yield matcher
         self._overtime += time.thread_time() - start
-        self.bears_drafts &= self._overtime < _MAX_OVERTIME / 4 and not matcher.is_error()
+        self.allows_drafts &= self._overtime < _MAX_OVERTIME / 4 and not matcher.is_error()
         if matcher.is_error():
             self._rebuild_matcher()
             raise GrammarError(matcher.get_error().partition("\n")[0][:300])

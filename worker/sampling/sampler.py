@@ -54,7 +54,7 @@ class Sampler:
             return int(ids[0])
         return int(ids[(logits[ids] + sampling.temperature * noise.of(ids)).argmax()])
 
-    def guess(
+    def draft(
         self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int]
     ) -> tuple[int, float]:
         """Samples a draft token as `pick` would, and returns it with its confidence. That is its
@@ -65,7 +65,7 @@ class Sampler:
             return int(ids[first]), 0.0
         return int(ids[first]), float(1 / np.exp(scores - scores[first]).sum())
 
-    def rank(
+    def top_drafts(
         self, logits: Logits, tokens: Sequence[int], proposed: Sequence[int], count: int
     ) -> list[tuple[int, float]]:
         """Returns the `count` best draft tokens with their confidences, the best first."""

@@ -20,7 +20,7 @@ class NoMemory:
     def shift(self, sequence: int, distance: int) -> None:
         pass
 
-    def oldest(self, sequence: int) -> int:
+    def min_position(self, sequence: int) -> int:
         return 0
 
     def state_size(self, sequence: int) -> int:

@@ -25,7 +25,7 @@ class DraftRunner:
 
     def open(self, scope: str, text: list[int], match: Match, room: int) -> KvSequence | None:
         """Returns a sequence with the text's cached prefix, if the text fits in `room` cells."""
-        fits = len(text) - match.pinned <= room
+        fits = len(text) - match.pinned_length <= room
         return self.cache.open(scope, text, match, room) if fits else None
 
     def run(

@@ -86,7 +86,7 @@ class Speculator:
     def _start(self, slot: Slot, room: int) -> Proposal:
         # The target adds a token of its own, so a draft stays one short of `max_tokens`.
         limit = min(self._drafting.longest, slot.remaining - 1, room)
-        if slot.sampler.constraint and not slot.sampler.constraint.bears_drafts:
+        if slot.sampler.constraint and not slot.sampler.constraint.allows_drafts:
             limit = 0
         names = [drafter.name for drafter in self._models if drafter.serves(slot)]
         proposal = Proposal(slot, limit, {name: self._rates.of_model(slot, name) for name in names})

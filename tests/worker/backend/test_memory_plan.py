@@ -65,7 +65,7 @@ def test_weights_and_kv_are_within_5_percent_of_llama_cpps_report(kind, small_mo
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_architectures_are_within_5_percent_too(kind, tiny_model, tmp_path, footprints):
     path = write_gguf(tmp_path / "model.gguf", kind, tiny_model, layers=8)
-    config = model_config(path, cells=4096, keeps_texts=True, undo_states=3)
+    config = model_config(path, cells=4096, caches_prompts=True, rollback_states=3)
     assert planned_mib(footprints, config) == pytest.approx(reported_mib(config), rel=0.05)
 
 

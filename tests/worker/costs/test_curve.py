@@ -49,7 +49,7 @@ def test_the_cost_of_context_and_of_a_new_shape_is_learned_from_noisy_passes():
     for size, cells in [(1, 0), (8, 0), (1, 8000), (8, 8000)]:
         expected = true_seconds(Load(size, cells, size * cells))
         assert curve.seconds(size, cells) == pytest.approx(expected, rel=0.08)
-    assert curve.reshaping == pytest.approx(0.2, rel=0.2)
+    assert curve.graph_reuse_seconds == pytest.approx(0.2, rel=0.2)
 
 
 @pytest.mark.parametrize("seed", range(5))

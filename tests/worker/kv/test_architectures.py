@@ -21,7 +21,7 @@ from worker.startup import load
 
 # With these, logits do not depend on the shape of a batch beyond rounding.
 EXACT = {"key_type": "f32", "value_type": "f32", "flash_attention": "off", "threads": 1}
-STATES = {"keeps_texts": True, "shifts_cells": True, "undo_states": 3}
+STATES = {"caches_prompts": True, "shifts_cells": True, "rollback_states": 3}
 VOCABULARY = WorkerVocabulary(lambda token: b"x", frozenset())
 
 
@@ -83,8 +83,8 @@ def run_traffic(path, open_model, monkeypatch, seed, least_reused_chunk=0, slots
     drafts = {None: open_model(path, key_type="bf16"), 0: None}
     engine = build_engine(
         target,
-        speculate=3 if limits.undo != 0 else None,
-        draft=drafts.get(limits.undo, ScriptedModel(babble)),
+        speculate=3 if limits.max_rollback != 0 else None,
+        draft=drafts.get(limits.max_rollback, ScriptedModel(babble)),
         vocabulary=VOCABULARY,
         caching=Caching(is_on=True, host_bytes=2**22, least_reused_chunk=least_reused_chunk),
     )
@@ -99,7 +99,7 @@ def run_traffic(path, open_model, monkeypatch, seed, least_reused_chunk=0, slots
     traffic = Traffic(driver, seed, slots)
     for _ in range(4):
         traffic.run(200, check)
-        if limits.undo is None and not limits.window:
+        if limits.max_rollback is None and not limits.window:
             assert_exactly_so_many_cells_are_empty(engine._cache.pool)
     return [result.ending.timings for result in driver.results.values()]
 

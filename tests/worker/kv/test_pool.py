@@ -26,7 +26,7 @@ def test_the_pools_counts_agree_with_the_kv_cache_after_every_action(seed, monke
             assert memory.used == pool.model.cells - pool.empty_cells
             for sequence in audit(cache, engine):
                 assert memory.tokens(sequence.id) == sequence.tokens
-                assert not sequence.tokens or memory.oldest(sequence.id) == sequence.start
+                assert not sequence.tokens or memory.min_position(sequence.id) == sequence.start
 
     traffic = Traffic(rig, seed, slots=4)
     traffic.run(1200, check)

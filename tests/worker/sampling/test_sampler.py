@@ -127,7 +127,7 @@ def test_a_drafter_with_the_targets_logits_drafts_the_targets_pick(sampling):
     logits = np.random.default_rng(0).normal(0, 3, 10_000).astype(np.float32)
     for seed in range(100):
         sampler = Sampler(Sampling(**{"seed": seed, "temperature": 1.2} | sampling), 1)
-        assert sampler.guess(logits, [0], [7])[0] == sampler.pick(logits, [0, 7])
+        assert sampler.draft(logits, [0], [7])[0] == sampler.pick(logits, [0, 7])
 
 
 @pytest.mark.parametrize("sampling", [{"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}])
@@ -158,4 +158,4 @@ def test_the_repeat_penalty_lowers_recent_tokens_of_either_sign(logits):
 
 
 def test_a_greedy_draft_token_is_as_confident_as_its_probability():
-    assert Sampler(Sampling(), 1).guess(LOGITS, [0], []) == (1, pytest.approx(0.5))
+    assert Sampler(Sampling(), 1).draft(LOGITS, [0], []) == (1, pytest.approx(0.5))

@@ -86,7 +86,7 @@ def open_context(
     params.n_batch = params.n_ubatch = max_batch_size
     params.n_seq_max = sequences
     if has_recurrent_state(model):
-        params.n_rs_seq = min(config.undo_states, max_batch_size - 1)
+        params.n_rs_seq = min(config.rollback_states, max_batch_size - 1)
     params.n_outputs_max = shape.logit_rows
     params.n_threads = config.threads
     params.n_threads_batch = config.batch_threads or config.threads
@@ -126,7 +126,7 @@ def apply_adapters(
 
 def _wanted_sequences(model: llama_cpp.llama_model_p, config: ModelConfig) -> int:
     slots = config.sequences
-    if not config.keeps_texts:
+    if not config.caches_prompts:
         return slots
     if has_recurrent_state(model):
         return min(slots + slots + _SPARE_STATES, MAX_SEQUENCES)

@@ -44,7 +44,7 @@ class LlamaMemory:
 
     def truncate(self, sequence: int, length: int) -> None:
         self._remove(sequence, length, -1)
-        if self.limits.undo is not None:
+        if self.limits.is_recurrent:
             (self._rolled_back.add if length else self._rolled_back.discard)(sequence)
 
     def drop_before(self, sequence: int, position: int) -> None:
@@ -61,7 +61,7 @@ class LlamaMemory:
         llama_cpp.llama_memory_seq_add(self._memory, sequence, -1, -1, distance)
         self._update_shadow(sequence)
 
-    def oldest(self, sequence: int) -> int:
+    def min_position(self, sequence: int) -> int:
         return int(llama_cpp.llama_memory_seq_pos_min(self._memory, sequence))
 
     def length(self, sequence: int) -> int:

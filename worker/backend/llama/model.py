@@ -49,8 +49,10 @@ class LlamaModel:
     def _open_memory(self, ids: int) -> LlamaMemory:
         context, window = self._context, llama_cpp.llama_model_n_swa(self._model)
         if loading.has_recurrent_state(self._model) or not self._can_truncate():
-            undo = llama_cpp.llama_n_rs_seq(context)
-            return LlamaMemory(context, Limits(ids, undo, can_shift=False), has_shadows=False)
+            max_rollback = llama_cpp.llama_n_rs_seq(context)
+            return LlamaMemory(
+                context, Limits(ids, max_rollback, can_shift=False), has_shadows=False
+            )
         limits = Limits(ids, None, window, can_shift=False)
         return LlamaMemory(context, limits, has_shadows=window > 0 and 2 * ids <= MAX_SEQUENCES)
 
@@ -59,7 +61,7 @@ class LlamaModel:
         every key, most by zero. Where RoPE also scales, as with YaRN, that corrupts them all."""
         memory, handle = self.memory, llama_cpp.llama_get_memory(self._context)
         assert handle is not None
-        if memory.limits.undo is not None or not llama_cpp.llama_memory_can_shift(handle):
+        if memory.limits.is_recurrent or not llama_cpp.llama_memory_can_shift(handle):
             return False
         if self.cells < 3 or memory.limits.sequences < 2:
             return False

@@ -20,9 +20,9 @@ def follow(
     forbidden. The token that completes the grammar is left out: no logits are needed after it."""
     path = list(before)
     with suppress(GrammarError):  # the target meets the same error if the reply goes this way
-        while constraint.bears_drafts:
+        while constraint.allows_drafts:
             run: list[DraftToken | None]
-            run = [DraftToken(token, 1.0, _NAME) for token in constraint.forced(path)]
+            run = [DraftToken(token, 1.0, _NAME) for token in constraint.forced_tokens(path)]
             for forced in run or [None]:
                 offered = next(drafted, None)
                 if forced and not (offered and offered.token == forced.token):

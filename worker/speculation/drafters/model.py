@@ -64,7 +64,7 @@ class DraftModel(Drafter):
         one, whole = costs.seconds(1), costs.seconds(count)
         slope = (whole - one) / (count - 1) if count > 1 else 0.0
         fixed, each = max(one - slope, 0.0), slope + self._runner.host_seconds.value
-        per_cell, lag = costs.per_plain_cell, (costs.seconds(_USUAL_LAG * count) - whole) / count
+        per_cell, lag = costs.per_decode_cell, (costs.seconds(_USUAL_LAG * count) - whole) / count
         return {
             proposal: Price(fixed, fixed, each + len(proposal.slot.tokens) * per_cell, lag)
             for proposal in proposals
@@ -126,7 +126,7 @@ class DraftModel(Drafter):
     def _sample(self, proposal: Proposal, logits: Logits) -> DraftToken | None:
         slot = proposal.slot
         try:
-            pick = slot.sampler.guess(logits[: self._shared_ids], slot.tokens, proposal.prefix)
+            pick = slot.sampler.draft(logits[: self._shared_ids], slot.tokens, proposal.prefix)
         except GrammarError:  # the target meets the same error if the reply goes this way
             return None
         return DraftToken(*pick, self.name)

@@ -91,7 +91,7 @@ class CostPlanner:
     def begin_step(self, batch: Batch) -> None:
         contexts = [proposal.slot.cells for proposal in batch.proposals]
         size = min(batch.requests, self._costs.max_batch_size)
-        per_request = sum(contexts) / len(contexts) * self._costs.per_plain_cell
+        per_request = sum(contexts) / len(contexts) * self._costs.per_decode_cell
         # The tokens a second of decoding with no drafts, once all prompts are prefilled.
         self._plain_rate = size / float(self._costs.optimistic_by_size[size] + size * per_request)
         self._batch, self._pass = batch, self._price_pass(batch, contexts)
@@ -137,11 +137,11 @@ class CostPlanner:
         room = min(batch.room, sum(proposal.limit for proposal in batch.proposals))
         curve = costs.by_size if batch.prefill_tokens else costs.optimistic_by_size
         by_size = curve[plain_size : plain_size + room + 1] + (
-            sum(contexts) * costs.per_plain_cell - curve[batch.prefill_tokens]
+            sum(contexts) * costs.per_decode_cell - curve[batch.prefill_tokens]
         )
         if not batch.prefill_tokens and 0 <= self._last_size - plain_size < len(by_size):
             spread = max(_RESIZE_SPREAD * self._steps_at_size, 1)
-            by_size[self._last_size - plain_size] -= costs.reshaping / spread
+            by_size[self._last_size - plain_size] -= costs.graph_reuse_seconds / spread
 
         tokens, plain_tokens = self._recent.get(batch.requests, (1.0, 1.0))
         rate = self._plain_rate * (max(tokens / plain_tokens, 1.0) if plain_tokens else 1.0)

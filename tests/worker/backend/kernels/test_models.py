@@ -96,7 +96,7 @@ def test_workers_share_mapped_weights_where_repacked_ones_would_not_fit(small_mo
     )
     with closing(Footprints()) as footprints:
         plans = [MemoryPlanner(footprints, {"CPU": 2100 * MIB}, n).plan(config) for n in (1, 4)]
-    assert [plan.forgoes_repacking for plan in plans] == [False, True]
+    assert [plan.skips_repacking for plan in plans] == [False, True]
     assert [plan.config.target.placement.repacks for plan in plans] == [True, False]
     assert plans[1].overfull == []
 
