@@ -28,7 +28,7 @@ from common.protocol.messages import Job, Sampling
 from worker.backend.protocol import Logits, Span
 from worker.config import Caching, Drafting
 from worker.costs.curve import CostCurve
-from worker.engine.assembly import EngineParts
+from worker.engine.engine import EngineParts
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
 from worker.main import Worker, tune_interpreter

@@ -15,7 +15,8 @@ from common.host.naming import new_name
 from common.protocol.card import ModelCard
 from common.protocol.defaults import STALL_SECONDS
 from worker.config import Timeouts
-from worker.engine.assembly import EngineParts, build_engine
+from worker.engine.assembly import build_engine
+from worker.engine.engine import EngineParts
 from worker.link.draft_channel import RedisDraftChannel
 from worker.link.link import Link
 

@@ -18,7 +18,7 @@ from worker.backend.protocol import Limits
 from worker.config import Drafting, ModelConfig, WorkerConfig
 from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, calibrate
 from worker.costs.curve import CostCurve
-from worker.engine.assembly import EngineParts
+from worker.engine.engine import EngineParts
 from worker.engine.kv_admission import can_reuse_chunks
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier

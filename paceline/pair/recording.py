@@ -20,8 +20,8 @@ from worker.backend.llama.model import LlamaModel
 from worker.config import ModelConfig, WorkerConfig
 from worker.costs.calibration import FINE_SIZES, measure
 from worker.costs.curve import CostCurve
-from worker.engine.assembly import EngineParts, build_engine
-from worker.engine.engine import Engine
+from worker.engine.assembly import build_engine
+from worker.engine.engine import Engine, EngineParts
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed, KvPool
 from worker.sampling.sampler import Sampler

@@ -16,6 +16,7 @@ from tests.support.scripted_memory import ScriptedMemory
 from worker.config import Caching, Drafting
 from worker.costs.curve import CostCurve
 from worker.engine import assembly
+from worker.engine.engine import EngineParts
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool
@@ -189,7 +190,7 @@ def engine_parts(
 
     speculate = speculate or (4 if draft else None)
     length = {"longest": 16} if speculate == "auto" else {"longest": speculate, "is_fixed": True}
-    return assembly.EngineParts(
+    return EngineParts(
         target=cache(target),
         draft=draft and cache(draft),
         drafting=speculate and Drafting(**length | bounds),

@@ -133,11 +133,8 @@ class CostCurve:
 
     def plain_step_seconds(self, contexts: Sequence[int]) -> float:
         """The time of a steady decode step without drafts, for sequences of these lengths."""
-        return (
-            self.seconds(len(contexts))
-            + sum(contexts) * self.per_decode_cell
-            - self.graph_reuse_seconds
-        )
+        attention = sum(contexts) * self.per_decode_cell
+        return self.seconds(len(contexts)) + attention - self.graph_reuse_seconds
 
     def tokens_within(self, seconds: float, context: int = 0) -> int:
         """The largest batch size whose pass after `context` cells takes at most `seconds`."""

@@ -6,15 +6,7 @@ It does no I/O and starts no thread. It takes workers' messages, and gives its o
 from collections import defaultdict
 from collections.abc import Container
 
-from common.protocol.drafts import (
-    DRAFTING_VERSION,
-    LONGEST_DRAFT,
-    DrafterMessage,
-    DrafterReport,
-    Open,
-    Progress,
-    WorkerMessage,
-)
+from common.protocol import drafts as wire
 from worker.backend.protocol import Logits
 from worker.draft_server import batch
 from worker.draft_server.request import DraftRequest
@@ -41,7 +33,7 @@ class DraftEngine:
         self.pool = cache.pool
         self._runner, self._clock = DraftRunner(cache), cache.pool.clock
         self._sequences_each = min(self.pool.limits.sequences // slots, MOST_TREE_SEQUENCES)
-        self._longest_draft = min(LONGEST_DRAFT, self.pool.model.max_outputs - 1)
+        self._longest_draft = min(wire.LONGEST_DRAFT, self.pool.model.max_outputs - 1)
         self._requests: dict[tuple[str, int], DraftRequest] = {}  # by worker and handle
         self._clock_offsets: dict[str, float] = {}  # from this clock to each worker's stamps
         self._dropped = defaultdict[str, list[int]](list)
@@ -65,10 +57,10 @@ class DraftEngine:
 
     def report(
         self, serves: list[str], unused: dict[str, str], redis_seconds: float
-    ) -> DrafterReport:
+    ) -> wire.DrafterReport:
         cells = self.pool.model.cells
-        return DrafterReport(
-            version=DRAFTING_VERSION,
+        return wire.DrafterReport(
+            version=wire.DRAFTING_VERSION,
             name=self.name,
             model=self._model,
             serves=serves,
@@ -84,18 +76,18 @@ class DraftEngine:
             busy_seconds=self.busy_seconds,
         )
 
-    def receive(self, message: WorkerMessage) -> None:
+    def receive(self, message: wire.WorkerMessage) -> None:
         now, worker, self._is_busy = self._clock(), message.worker, True
         self._clock_offsets[worker] = message.stamp - now
         for update in message.updates:
             request = self._requests.get((worker, update.handle))
-            if isinstance(update, Progress) and request and request.can_take(update):
+            if isinstance(update, wire.Progress) and request and request.can_take(update):
                 request.take(update, message.due_ms, self._longest_draft, now)
                 continue
             if request:
                 self._close(request)
-            is_refused = isinstance(update, Open) and not self._open(worker, update)
-            if is_refused or isinstance(update, Progress):
+            is_refused = isinstance(update, wire.Open) and not self._open(worker, update)
+            if is_refused or isinstance(update, wire.Progress):
                 self._dropped[worker].append(update.handle)
 
     def keep_only(self, workers: Container[str], seen_at: float) -> None:
@@ -131,7 +123,7 @@ class DraftEngine:
             self.drafted += sum(feed.outputs for feed in feeds)
         return self._is_busy
 
-    def take_messages(self) -> list[tuple[str, DrafterMessage]]:
+    def take_messages(self) -> list[tuple[str, wire.DrafterMessage]]:
         """Returns the messages to send now, by worker. Tokens go at once to a worker that waits.
         Otherwise they go together: just before they are due, and again when there is no work."""
         now, due = self._clock(), set(self._dropped)
@@ -150,12 +142,14 @@ class DraftEngine:
             messages.append(
                 (
                     worker,
-                    DrafterMessage(self.name, now + self._clock_offsets[worker], runs, dropped),
+                    wire.DrafterMessage(
+                        self.name, now + self._clock_offsets[worker], runs, dropped
+                    ),
                 )
             )
         return messages
 
-    def _open(self, worker: str, update: Open) -> bool:
+    def _open(self, worker: str, update: wire.Open) -> bool:
         scope = f"{worker} {update.handle}" if update.scope is None else update.scope
         shared_ids = min(self.pool.model.vocabulary_size, update.vocabulary_size)
         text = within_vocabulary(update.tokens, shared_ids)

@@ -12,13 +12,7 @@ from redis.client import PubSub
 from common.broker.drafter_side import DrafterBroker, Roster
 from common.broker.publisher import Publisher
 from common.model_file.gguf_header import GgufHeader
-from common.protocol.drafts import (
-    BEAT_SECONDS,
-    LEASE_SECONDS,
-    DrafterReport,
-    pack,
-    read_from_worker,
-)
+from common.protocol import drafts as wire
 from worker.draft_server.compatibility import Compatibility
 from worker.draft_server.engine import DraftEngine
 
@@ -38,7 +32,7 @@ class DraftServer:
         self._crash: Exception | None = None
         self._redis_seconds = 0.0
         # Each is replaced whole by one thread, and read by the other, so they need no lock.
-        self._status: tuple[float, DrafterReport] | None = None  # as of the loop's last turn
+        self._status: tuple[float, wire.DrafterReport] | None = None  # as of the loop's last turn
         self._roster: tuple[float, Roster] | None = None  # with the time it was asked for
 
     def stop(self) -> None:
@@ -64,7 +58,7 @@ class DraftServer:
                 self._engine.keep_only((), float("inf"))
         finally:
             self.stop()
-            beats.join(BEAT_SECONDS)
+            beats.join(wire.BEAT_SECONDS)
             self._publisher.close()
         if self._crash:
             raise self._crash
@@ -76,13 +70,15 @@ class DraftServer:
             timeout = 0.0 if is_busy else _LISTEN_SECONDS
             while message := subscription.get_message(timeout=timeout):
                 timeout = 0.0
-                if message["type"] == "message" and (parsed := read_from_worker(message["data"])):
+                if message["type"] == "message" and (
+                    parsed := wire.read_from_worker(message["data"])
+                ):
                     engine.receive(parsed)
                     self._send()  # what a worker waits for may be at hand
             if (latest := self._roster) and latest is not seen:
                 seen = asked_at, roster = latest
                 engine.keep_only(roster.workers, asked_at)
-                if not roster.is_subscribed and asked_at > subscribed_at + BEAT_SECONDS:
+                if not roster.is_subscribed and asked_at > subscribed_at + wire.BEAT_SECONDS:
                     return
             self._status = engine.pool.clock(), engine.report([], {}, self._redis_seconds)
             is_busy = engine.step()
@@ -90,7 +86,7 @@ class DraftServer:
 
     def _send(self) -> None:
         for worker, message in self._engine.take_messages():
-            self._publisher.publish("answers", worker, pack(message))
+            self._publisher.publish("answers", worker, wire.pack(message))
 
     def _keep_beating(self) -> None:
         try:
@@ -104,14 +100,14 @@ class DraftServer:
         report, delay, has_failed = None, 0.0, False
         while not self._stopped.wait(delay):
             status, now, delay = self._status, self._engine.pool.clock(), _RETRY_SECONDS
-            if not status or now - status[0] > LEASE_SECONDS:
+            if not status or now - status[0] > wire.LEASE_SECONDS:
                 continue
             report = replace(status[1], serves=self._models.serves, unused=self._models.unused)
             try:
                 self._roster = now, (roster := self._broker.beat(report))
-                self._redis_seconds = min(self._engine.pool.clock() - now, LEASE_SECONDS)
+                self._redis_seconds = min(self._engine.pool.clock() - now, wire.LEASE_SECONDS)
                 delay, has_failed = (
-                    0.0 if self._models.update(roster.cards) else BEAT_SECONDS,
+                    0.0 if self._models.update(roster.cards) else wire.BEAT_SECONDS,
                     False,
                 )
             except redis.RedisError as error:

@@ -1,13 +1,7 @@
 """Puts an engine together. Workers, the simulator, benchmarks and tests all build theirs here."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-
-from worker.config import Caching, Drafting
-from worker.engine.engine import Engine
-from worker.kv.cache import PrefixCache
-from worker.metrics import WorkerMetrics
-from worker.slots.slot import WorkerVocabulary
+from worker.config import Drafting
+from worker.engine.engine import Engine, EngineParts
 from worker.speculation.drafters.base import Drafter
 from worker.speculation.drafters.model import DraftModel
 from worker.speculation.drafters.ngram import Lookup, Prediction
@@ -15,30 +9,11 @@ from worker.speculation.drafters.remote import DraftChannel, RemoteDrafters
 from worker.speculation.speculator import Speculator
 
 
-@dataclass(frozen=True, kw_only=True)
-class EngineParts:
-    target: PrefixCache
-    vocabulary: WorkerVocabulary
-    slot_count: int
-    drafting: Drafting | None = None  # None for no speculation
-    draft: PrefixCache | None = None
-    more_drafters: Sequence[Drafter] = ()
-    caching: Caching = field(default_factory=Caching)
-    metrics: WorkerMetrics = field(default_factory=WorkerMetrics)
-
-
 def build_engine(parts: EngineParts, channel: DraftChannel | None = None) -> Engine:
     """With a `channel`, remote drafters draft too."""
     drafting = parts.drafting or Drafting(longest=0)
     drafters = _drafters(parts, drafting, channel) if parts.drafting else []
-    return Engine(
-        target=parts.target,
-        speculator=Speculator(drafters, drafting, parts.target.pool.costs),
-        vocabulary=parts.vocabulary,
-        slot_count=parts.slot_count,
-        caching=parts.caching,
-        metrics=parts.metrics,
-    )
+    return Engine(parts, Speculator(drafters, drafting, parts.target.pool.costs))
 
 
 def _drafters(

@@ -5,6 +5,7 @@ The engine does no I/O and starts no thread. It takes jobs and cancels, and give
 
 from collections.abc import Sequence
 from concurrent import futures
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -22,7 +23,7 @@ from common.protocol.messages import (
     Tokens,
 )
 from worker.backend.protocol import Logits
-from worker.config import Caching
+from worker.config import Caching, Drafting
 from worker.costs.average import MovingAverage
 from worker.engine.job_check import refusal_of
 from worker.engine.kv_admission import KvAdmission
@@ -33,6 +34,7 @@ from worker.kv.pool import Feed
 from worker.metrics import WorkerMetrics
 from worker.sampling.grammar import Constraint
 from worker.slots.slot import Slot, State, WorkerVocabulary
+from worker.speculation.drafters.base import Drafter
 from worker.speculation.proposal import DraftToken
 from worker.speculation.speculator import Speculator
 
@@ -40,24 +42,30 @@ from worker.speculation.speculator import Speculator
 _COMPILE_WAIT_SECONDS = 0.003
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineParts:
+    """What `assembly.build_engine` makes an engine from."""
+
+    target: PrefixCache
+    vocabulary: WorkerVocabulary
+    slot_count: int
+    drafting: Drafting | None = None  # None for no speculation
+    draft: PrefixCache | None = None
+    more_drafters: Sequence[Drafter] = ()
+    caching: Caching = field(default_factory=Caching)
+    metrics: WorkerMetrics = field(default_factory=WorkerMetrics)
+
+
 class Engine:
-    def __init__(
-        self,
-        *,
-        target: PrefixCache,
-        speculator: Speculator,
-        vocabulary: WorkerVocabulary,
-        slot_count: int,
-        caching: Caching,
-        metrics: WorkerMetrics,
-    ) -> None:
-        self.metrics = metrics
-        self._cache, self._target, self._clock = target, target.pool, target.pool.clock
-        self._admission = KvAdmission(target, caching.least_reused_chunk, slot_count)
+    def __init__(self, parts: EngineParts, speculator: Speculator) -> None:
+        self.metrics = parts.metrics
+        self._cache, self._target = parts.target, parts.target.pool
+        self._clock = self._target.clock
+        self._admission = KvAdmission(self._cache, parts.caching, parts.slot_count)
         self._speculator = speculator
-        self._vocabulary = vocabulary
-        self._slot_count = slot_count
-        self._is_caching = caching.is_on
+        self._vocabulary = parts.vocabulary
+        self._slot_count = parts.slot_count
+        self._is_caching = parts.caching.is_on
         self._slots: dict[str, Slot] = {}  # by request id, oldest first
         self._compiling: dict[Slot, futures.Future[Constraint]] = {}
         self._skips: dict[Slot, int] = {}  # steps in a row that had no room for a prompt

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from worker.backend.protocol import Limits
+from worker.config import Caching
 from worker.engine.step_plan import Prefill
 from worker.kv.cache import PrefixCache
 from worker.kv.reuse import ParkedTail, park_tail
@@ -39,10 +40,10 @@ def can_reuse_chunks(limits: Limits, slot_count: int) -> bool:
 
 
 class KvAdmission:
-    def __init__(self, cache: PrefixCache, least_reused_chunk: int, slot_count: int) -> None:
+    def __init__(self, cache: PrefixCache, caching: Caching, slot_count: int) -> None:
         self._cache, self._pool = cache, cache.pool
         can_reuse = can_reuse_chunks(self._pool.limits, slot_count)
-        self._least_reused_chunk = least_reused_chunk if can_reuse else 0
+        self._least_reused_chunk = caching.least_reused_chunk if can_reuse else 0
         self._uses = defaultdict[Slot, _CacheUse](_CacheUse)
 
     def spare_cells(self, slots: Iterable[Slot]) -> int:

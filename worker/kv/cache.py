@@ -26,9 +26,7 @@ class _Entry:
 class Match(NamedTuple):
     source: KvSequence | None = None
     length: int = 0
-    pinned_length: int = (
-        0  # matched cells that requests already hold, so sharing them takes no room
-    )
+    pinned_length: int = 0  # of that, the cells that requests hold: sharing them takes no room
     # The longest prefix in common with any sequence, even if the model cannot roll back to it.
     common_length: int = 0
 

@@ -40,9 +40,7 @@ class HostTier:
         """Saves a sequence, unless prefilling its unshared tokens beats a copy out and back."""
         size = pool.model.memory.state_size(sequence.id) if self.capacity else 0
         # A recurrent state is never shared, whatever tokens it has in common with others.
-        own = sequence.length - (
-            pool.shared_length(sequence) if pool.limits.max_rollback is None else 0
-        )
+        own = sequence.length - (0 if pool.limits.is_recurrent else pool.shared_length(sequence))
         if not (0 < size <= self.capacity and self.beats_prefill(pool, own, 2 * size)):
             return
         shortest = pool.shortest_prefix(sequence, once_saved=True)

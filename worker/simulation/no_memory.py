@@ -8,17 +8,10 @@ from worker.backend.protocol import Limits, State
 class NoMemory:
     limits = Limits(sequences=256)
 
-    def truncate(self, sequence: int, length: int) -> None:
+    def _ignore(self, *arguments: object, **keywords: object) -> None:
         pass
 
-    def drop_before(self, sequence: int, position: int) -> None:
-        pass
-
-    def share(self, source: int, target: int, start: int, end: int) -> None:
-        pass
-
-    def shift(self, sequence: int, distance: int) -> None:
-        pass
+    truncate = drop_before = share = shift = restore = _ignore
 
     def min_position(self, sequence: int) -> int:
         return 0
@@ -28,6 +21,3 @@ class NoMemory:
 
     def save(self, sequence: int) -> State:
         return np.empty(0, np.uint8)
-
-    def restore(self, sequence: int, state: State) -> None:
-        pass

@@ -10,7 +10,8 @@ from common.protocol.messages import Finished, Job
 from worker.config import Drafting
 from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, measure
 from worker.costs.curve import CostCurve
-from worker.engine.assembly import EngineParts, build_engine
+from worker.engine.assembly import build_engine
+from worker.engine.engine import EngineParts
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
 from worker.simulation.playback import MAX_BATCH_SIZE, Playback, SimulatedClock, compact

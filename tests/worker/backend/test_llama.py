@@ -14,7 +14,8 @@ from worker.backend.llama.model import LlamaModel
 from worker.backend.protocol import Span
 from worker.config import Drafting
 from worker.costs.curve import CostCurve
-from worker.engine.assembly import EngineParts, build_engine
+from worker.engine.assembly import build_engine
+from worker.engine.engine import EngineParts
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
 from worker.sampling.noise import Gumbel

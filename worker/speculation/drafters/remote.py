@@ -14,21 +14,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from common.protocol.drafts import (
-    LEASE_SECONDS,
-    LONGEST_DRAFT,
-    Close,
-    DrafterMessage,
-    DrafterReport,
-    Open,
-    Progress,
-    Run,
-    Update,
-    WorkerMessage,
-    digest_of,
-    pack_chances,
-    unpack_chances,
-)
+from common.protocol import drafts as wire
 from worker.kv.pool import KvPool
 from worker.metrics import WorkerMetrics
 from worker.slots.slot import Slot
@@ -50,14 +36,14 @@ log = logging.getLogger(__name__)
 
 class Arrival(NamedTuple):
     time: float
-    message: DrafterMessage | DrafterReport
+    message: wire.DrafterMessage | wire.DrafterReport
 
 
 class DraftChannel(Protocol):
     worker: str  # this worker's name
     card_id: str  # of its model, as drafters list it in their reports
 
-    def send(self, drafter: str, message: WorkerMessage) -> None: ...
+    def send(self, drafter: str, message: wire.WorkerMessage) -> None: ...
 
     def receive(self, seconds: float) -> list[Arrival]:
         """Returns all that has arrived. It waits up to so long for the first `DrafterMessage`."""
@@ -68,7 +54,7 @@ class _TextKey(NamedTuple):
     digest: int
 
     def then(self, tokens: Sequence[int]) -> "_TextKey":
-        return _TextKey(self.length + len(tokens), digest_of(tokens, self.digest))
+        return _TextKey(self.length + len(tokens), wire.digest_of(tokens, self.digest))
 
 
 @dataclass(eq=False)
@@ -116,7 +102,7 @@ class RemoteDrafters(Drafter):
         now = self._clock()
         for name, peer in list(self._peers.items()):
             peer.on_step()
-            if now - peer.heard_at > LEASE_SECONDS:
+            if now - peer.heard_at > wire.LEASE_SECONDS:
                 self._remove_peer(name, "has gone silent")
         for slot, assignment in self._assignments.items():
             self._advance(slot, assignment)
@@ -136,7 +122,7 @@ class RemoteDrafters(Drafter):
         for proposal in proposals:
             each = self._assignments.get(proposal.slot)
             keeps_up = each and not each.peer.is_late and each.longest_drafted >= each.last_length
-            is_too_long = proposal.prefix_length > LONGEST_DRAFT
+            is_too_long = proposal.prefix_length > wire.LONGEST_DRAFT
             if each and keeps_up and not (is_too_long or self._next_token(proposal)):
                 prices[proposal] = Price(self._wait_seconds(each, proposal), each.peer.step_seconds)
         self._priced = list(prices)
@@ -175,7 +161,7 @@ class RemoteDrafters(Drafter):
         request gets its peer here, which then prefills the prompt while the target does."""
         if not self._peers:
             return
-        updates = defaultdict[Peer, list[Update]](list)
+        updates = defaultdict[Peer, list[wire.Update]](list)
         for slot, proposal in drafts.items():
             if opening := self._assign(slot):
                 updates[self._assignments[slot].peer].append(opening)
@@ -208,7 +194,7 @@ class RemoteDrafters(Drafter):
 
     def _ask(self, wanted: Mapping[Proposal, int], now: float) -> None:
         """Asks for the tokens that the peers are not already working on."""
-        updates = defaultdict[Peer, list[Update]](list)
+        updates = defaultdict[Peer, list[wire.Update]](list)
         for proposal, count in wanted.items():
             assignment = self._assignments[proposal.slot]
             if assignment.awaited != (key := assignment.key_after(proposal)):
@@ -235,7 +221,7 @@ class RemoteDrafters(Drafter):
         length = assignment.text.length
         assignment.tokens = {key: t for key, t in assignment.tokens.items() if key.length >= length}
 
-    def _assign(self, slot: Slot) -> Open | None:
+    def _assign(self, slot: Slot) -> wire.Open | None:
         """Gives the best peer to a request that has none, or a failing one while there is a better
         one. Returns the update that hands the request over."""
         present, length, now = self._assignments.get(slot), len(slot.tokens), self._clock()
@@ -257,18 +243,20 @@ class RemoteDrafters(Drafter):
             peers, key=lambda p: (p.lacks_cells(length), p.is_late, p.seconds_a_hit, p.requests)
         )
         peer.requests += 1
-        handle, key = next(self._handles) % 2**31, _TextKey(length, digest_of(slot.tokens))
+        handle, key = next(self._handles) % 2**31, _TextKey(length, wire.digest_of(slot.tokens))
         prefilled_by = now + 2 * peer.response_seconds(length)
         assignment = _Assignment(peer, handle, key, length, prefilled_by, last_length=length)
         self._assignments[slot], self._slots[handle] = assignment, slot
         job, sampling, size = slot.job, slot.sampler.sampling, self._vocabulary_size
-        return Open(handle, list(slot.tokens), len(job.prompt), sampling, size, job.cache_scope)
+        return wire.Open(
+            handle, list(slot.tokens), len(job.prompt), sampling, size, job.cache_scope
+        )
 
     def _unassign(self, slot: Slot) -> None:
         if assignment := self._assignments.pop(slot, None):
             del self._slots[assignment.handle]
             assignment.peer.requests -= 1
-            self._send(assignment.peer, [Close(assignment.handle)])
+            self._send(assignment.peer, [wire.Close(assignment.handle)])
 
     def _remove_peer(self, name: str, reason: str) -> None:
         peer = self._peers.pop(name)
@@ -276,29 +264,29 @@ class RemoteDrafters(Drafter):
         for slot in [slot for slot, each in self._assignments.items() if each.peer is peer]:
             self._unassign(slot)
 
-    def _send(self, peer: Peer, updates: list[Update], due_ms: int = 0) -> None:
-        message = WorkerMessage(self._channel.worker, self._clock(), updates, due_ms)
+    def _send(self, peer: Peer, updates: list[wire.Update], due_ms: int = 0) -> None:
+        message = wire.WorkerMessage(self._channel.worker, self._clock(), updates, due_ms)
         self._channel.send(peer.report.name, message)
 
     def _receive(self, seconds: float) -> None:
         for time, message in self._channel.receive(seconds):
-            if isinstance(message, DrafterReport):
+            if isinstance(message, wire.DrafterReport):
                 self._on_report(message, time)
             elif peer := self._peers.get(message.drafter):
                 self._on_message(peer, message, time)
 
-    def _on_report(self, report: DrafterReport, time: float) -> None:
+    def _on_report(self, report: wire.DrafterReport, time: float) -> None:
         peer = self._peers.get(report.name)
         if self._channel.card_id not in report.serves:
             if peer:
                 self._remove_peer(report.name, "has left")
         elif peer:
             peer.on_report(report, time)
-        elif self._clock() - time < LEASE_SECONDS:
+        elif self._clock() - time < wire.LEASE_SECONDS:
             log.info("the drafter %r will draft with %r", report.name, report.model)
             self._peers[report.name] = Peer(report, time)
 
-    def _on_message(self, peer: Peer, message: DrafterMessage, time: float) -> None:
+    def _on_message(self, peer: Peer, message: wire.DrafterMessage, time: float) -> None:
         peer.on_message(time - message.stamp, time)
         self._metrics.remote_delay.observe(peer.round_trip.value)
         for run in message.runs:
@@ -312,13 +300,13 @@ class RemoteDrafters(Drafter):
                 delay = 2 * retries[peer][1] if peer in retries else _FIRST_RETRY_SECONDS
                 retries[peer] = time + delay, min(delay, _LONGEST_RETRY_SECONDS / 2)
 
-    def _store(self, assignment: _Assignment, run: Run) -> None:
+    def _store(self, assignment: _Assignment, run: wire.Run) -> None:
         ids = run.tokens
         if len(ids) != len(run.confidences) or max(ids, default=0) >= self._vocabulary_size:
             self._metrics.remote_garbled.inc()
             return
         key, tokens = _TextKey(run.length, run.digest % 2**32), assignment.tokens
-        for found in zip(ids[:_MOST_TOKENS], unpack_chances(run.confidences), strict=False):
+        for found in zip(ids[:_MOST_TOKENS], wire.unpack_chances(run.confidences), strict=False):
             if len(tokens) >= _MOST_TOKENS:
                 del tokens[next(iter(tokens))]
             tokens[key] = found
@@ -328,10 +316,12 @@ class RemoteDrafters(Drafter):
 
 def _progress(
     slot: Slot, assignment: _Assignment, proposal: Proposal | None, count: int
-) -> Progress:
+) -> wire.Progress:
     """Returns an update with the slot's new tokens, and the first `count` of its proposal."""
     start, assignment.sent = assignment.sent, len(slot.tokens)
     draft = [each.token for each in proposal.tokens[:count]] if proposal else []
     survival = [1.0, *proposal.survival[:count]] if proposal else []
     chances = [after / before if before else 0.0 for before, after in itertools.pairwise(survival)]
-    return Progress(assignment.handle, start, slot.tokens[start:], draft, pack_chances(chances))
+    return wire.Progress(
+        assignment.handle, start, slot.tokens[start:], draft, wire.pack_chances(chances)
+    )
