@@ -1,14 +1,16 @@
 #!/bin/sh
 # Usage: ensure-test-tools.sh VENV. Obtains the programs that tests run, where they are missing.
-# One that cannot be had fails the tests that need it, and no others.
+# A program that cannot be installed fails only the tests that need it.
 set -u
 venv=$(cd "$1" && pwd)
 . "$(dirname "$0")/packages.sh"
 PATH=$PATH:$venv/bin
 
-get_chromium() { apt_install chromium fonts-dejavu-core; }
+get_chromium() {
+    apt_install chromium-headless-shell fonts-dejavu-core || apt_install chromium fonts-dejavu-core
+}
 
-# Debian's package is unpacked and not installed, which would start a service.
+# Unpacks a Debian package into the environment. Installing it would start a service.
 unpack() {
     folder=$venv/$1
     has apt-get && mkdir -p "$folder" && { as_root apt-get update -qq; cd "$folder"; } &&
@@ -31,7 +33,7 @@ get_prometheus() {
     fi
 }
 
-# Debian's is the old Compose 1.
+# From conda-forge, because Debian's package is the old Compose 1.
 get_compose() {
     conda_install docker-compose &&
         link "$(find "$venv/docker-compose" -name docker-compose -type f | head -n 1)" docker-compose
@@ -42,7 +44,8 @@ obtain() {
     ("get_$1") || echo "paceline: could not install $1; put it on PATH" >&2
 }
 
-has chromium || has chromium-browser || has google-chrome || obtain chromium
+has chromium-headless-shell || has chromium || has chromium-browser || has google-chrome ||
+    obtain chromium
 has nginx || obtain nginx
 has docker-registry || obtain registry
 has openssl || obtain openssl

@@ -1,4 +1,7 @@
-"""Real parts that tests share. Whatever is missing fails the tests that need it."""
+"""The models and servers that tests share, the markers, and the order of the files.
+
+Nothing is skipped: a program or model that is missing fails the tests that need it.
+"""
 
 import os
 import subprocess
@@ -14,6 +17,7 @@ from paceline.models.reference import parse_reference
 from paceline.settings.shared import CacheSettings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import RedisServer, find_program
+from tests.support.scratch import scratch_folder
 
 # No test is timed, and each run tries the same cases.
 settings.register_profile(
@@ -23,9 +27,31 @@ settings.load_profile("steady")
 
 # Test files run side by side, and the servers' threads would spin while they wait for a core.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+# A test gets a marker from the fixtures that it uses, directly or through others.
+_MARKING_FIXTURES = {
+    "model": {"small_model", "medium_model", "small_checkpoint", "make_tiny_model"},
+    "browser": {"browser"},
+}
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the variables
+        stack = ExitStack()
+        stack.enter_context(scratch_folder())
+        config.add_cleanup(stack.close)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by marker
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, fixtures in _MARKING_FIXTURES.items():
+            if fixtures.intersection(item.fixturenames):
+                item.add_marker(marker)
 
 
 def pull_model(reference):
@@ -49,7 +75,7 @@ def small_checkpoint():
 
 @pytest.fixture(scope="session")
 def make_tiny_model(tmp_path_factory):
-    """Makes a GGUF of random weights with a SentencePiece vocabulary."""
+    """Returns a function that makes a GGUF of random weights with a SentencePiece vocabulary."""
 
     def make(**options):
         folder = tmp_path_factory.mktemp("tiny")
@@ -66,7 +92,7 @@ def tiny_model(make_tiny_model):
 
 @pytest.fixture(scope="session")
 def certificate_and_key(tmp_path_factory):
-    """For 127.0.0.1, and signed by itself."""
+    """Returns the paths of a self-signed certificate for 127.0.0.1 and of its key."""
     folder = tmp_path_factory.mktemp("tls")
     key, certificate = folder / "key.pem", folder / "certificate.pem"
     command = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
@@ -75,6 +101,14 @@ def certificate_and_key(tmp_path_factory):
         [find_program("openssl"), *command.split(), *files], check=True, capture_output=True
     )
     return certificate, key
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from tests.support.browser import running_chromium  # most test processes need no Playwright
+
+    with running_chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

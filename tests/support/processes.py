@@ -9,10 +9,10 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from functools import cached_property
 from pathlib import Path
 
 import httpx2
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from common.broker.connection import connect
@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def find_program(*names):
-    """On the PATH, or where `make test` put it."""
+    """Returns the first of these programs that is on the PATH, or where `make test` put it."""
     for name in names:
         if found := shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts")):
             return found
@@ -57,7 +57,7 @@ def metric_total(page, name, **labels):
 
 class RedisServer:
     def __init__(self, *options):
-        """`options` come after those of a private server, and so beat them."""
+        """`options` override those of the private Redis that `paceline up` starts."""
         self._options = [str(option) for option in options]
         self._folder = Path(tempfile.mkdtemp())  # short enough for a socket's path
         self.url = f"unix://{self._folder}/redis.sock"
@@ -114,23 +114,36 @@ class Process:
 
     def close(self):
         self.process.send_signal(self.stop_signal)
-        self.process.wait(DEADLINE_SECONDS)
+        try:
+            self.process.wait(DEADLINE_SECONDS)
+        finally:
+            self.process.kill()
         output = self.output
         self._log.unlink()
         assert "Traceback" not in output, output
 
 
 class Server(Process):
-    """A gateway, or all of `up`, with clients for it."""
+    """`paceline gateway` or `paceline up`, with an HTTP client and an OpenAI client for it."""
 
     def __init__(self, command, *arguments, key=None, **options):
         super().__init__(command, "--port", "0", *arguments, **options)
         ready = "ready at" if command == "up" else "listening on"
-        self.url = self.wait_for_line(rf"{ready} ([^\s\"]+)[\n\"]")[1]
+        try:
+            self.url = self.wait_for_line(rf"{ready} ([^\s\"]+)[\n\"]")[1]
+        except BaseException:  # nobody else holds this object, so nobody else could close it
+            self.process.kill()
+            raise
+        self._key = key
         self.http = httpx2.Client(base_url=self.url, timeout=DEADLINE_SECONDS * 2)
         if key:
             self.http.headers["Authorization"] = f"Bearer {key}"
-        self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
+
+    @cached_property
+    def sdk(self):
+        import openai  # scripted workers import this module too, and would start twice as slowly
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key or "none", max_retries=0)
 
     def get(self, path):
         return self.http.get(path).json()
@@ -145,5 +158,6 @@ class Server(Process):
         return self.get(f"/v1/requests/{request_id}").get("state")
 
     def wait_for_workers(self, count):
+        """Also calls /health, which makes the gateway load its workers' model cards."""
         wait_for(lambda: len({slot["worker"] for slot in self.get("/slots")}) == count)
         self.http.get("/health")

@@ -7,8 +7,10 @@ DEADLINE_SECONDS = 30
 
 def wait_for(condition, seconds=DEADLINE_SECONDS):
     """Returns the condition's first true value, or fails at the deadline."""
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.005)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"still false after {seconds} s: {condition}"
+        # A long wait polls less often, which leaves the cores to the process that it waits for.
+        time.sleep(min(0.005 + waited / 10, 0.05))
     return value

@@ -1,19 +1,6 @@
-"""A real Chromium, and the chat page in it."""
+"""The chat page in a browser context of its own."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-
-from tests.support.processes import find_program
-from tests.support.waiting import DEADLINE_SECONDS
-
-expect.set_options(timeout=1000 * DEADLINE_SECONDS)
-
-
-@pytest.fixture(scope="package")
-def browser():
-    with sync_playwright() as playwright:
-        program = find_program("chromium", "chromium-browser", "google-chrome")
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture
