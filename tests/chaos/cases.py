@@ -31,7 +31,7 @@ class Case:
 
 def make_case(number, chatter, rng):
     prompt, length = f"Story {rng.getrandbits(32)}", rng.randint(10, 80)
-    tokens = chatter.vocabulary.tokenize(prompt, parse_control=False)
+    tokens = chatter.tokenize(prompt, parse_control=False)
     stops = rng.sample(STOPS, rng.randint(0, 2))
     if rng.random() < 0.7:
         sampling, text = {"temperature": 0}, _greedy_text(chatter, tokens, length, stops)

@@ -29,9 +29,9 @@ class Chatter:
 
     def __init__(self, model_path):
         self.header, vocabulary = load_vocabulary(model_path)
-        self.size = vocabulary.size
+        self.size, self.tokenize = vocabulary.size, vocabulary.tokenize
         self.vocabulary = WorkerVocabulary(vocabulary.piece, vocabulary.end_tokens)
-        self._words = sorted(set(vocabulary.tokenize(_WORDS, parse_control=False)))
+        self._words = sorted(set(self.tokenize(_WORDS, parse_control=False)))
 
     def logits(self, context):
         rng = np.random.default_rng(zlib.crc32(np.array(context, np.int32).tobytes()))

@@ -11,6 +11,7 @@ from redis.client import PubSub
 
 from common.broker.drafter_side import DrafterBroker, Roster
 from common.broker.publisher import Publisher
+from common.broker.scripts import TO_WORKER
 from common.model_file.gguf_header import GgufHeader
 from common.protocol import drafts as wire
 from worker.draft_server.compatibility import Compatibility
@@ -86,7 +87,7 @@ class DraftServer:
 
     def _send(self) -> None:
         for worker, message in self._engine.take_messages():
-            self._publisher.publish("answers", worker, wire.pack(message))
+            self._publisher.publish(TO_WORKER, worker, wire.pack(message))
 
     def _keep_beating(self) -> None:
         try:

@@ -12,6 +12,7 @@ from contextlib import suppress
 import redis
 
 from common.broker.publisher import Publisher
+from common.broker.scripts import TO_DRAFTER
 from common.broker.worker_side import WorkerBroker
 from common.protocol.drafts import DrafterReport, WorkerMessage, pack, read_from_drafter
 from worker.speculation.drafters.remote import Arrival
@@ -74,5 +75,5 @@ class RedisDraftChannel:
             while self._outbox:
                 drafter, message = self._outbox.popleft()
                 with suppress(redis.RedisError):
-                    self._publisher.publish("letters", drafter, pack(message))
+                    self._publisher.publish(TO_DRAFTER, drafter, pack(message))
         self._publisher.close()
