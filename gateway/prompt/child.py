@@ -1,43 +1,25 @@
-"""The child process that runs templates, the tokenizer and grammar checks, and its messages.
+"""The child process that runs templates, the tokenizer and grammar checks.
 
 It reads a task from standard input and writes the result to standard output, until its input ends.
+The gateway does not import this module, and so never loads llama.cpp.
 """
 
 import signal
 import sys
 
 import msgspec
+from msgspec.structs import replace
 
 from common.errors import RequestError, SetupError
-from common.protocol.card import ModelCard
-from gateway.prompt.tasks import Result, Task, subject_of
-
-LENGTH_BYTES = 4
-
-
-class Call(msgspec.Struct, frozen=True):
-    card_id: str
-    card: ModelCard | None  # only in a child's first call for this card
-    task: Task
-    seconds: float
-
-
-class Refusal(msgspec.Struct, frozen=True, tag=True):
-    message: str
-    param: str | None
-    code: str
-
-
-def frame(message: Call | Result | Refusal) -> bytes:
-    body = msgspec.json.encode(message)  # MessagePack has no room for a schema's large numbers
-    return len(body).to_bytes(LENGTH_BYTES) + body
+from gateway.output.grammar import constrain
+from gateway.output.syntax import CallStyle, Syntax
+from gateway.prompt import tasks
+from gateway.prompt.encoder import PromptEncoder
+from gateway.prompt.tasks import LENGTH_BYTES, Call, Refusal, Result, frame, refusal
+from gateway.request import ChatPrompt, Prediction
 
 
 def main() -> None:
-    # Imported here so that the gateway, which imports the messages, never loads llama.cpp.
-    from gateway.prompt.encoder import PromptEncoder
-    from gateway.prompt.run_task import run_task
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the gateway to handle
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     encoders: dict[str, PromptEncoder] = {}
@@ -55,13 +37,54 @@ def main() -> None:
         except RequestError as error:
             result = Refusal(error.message, error.param, error.code)
         except (RecursionError, UnicodeEncodeError) as error:
-            noun, param = subject_of(call.task)
-            result = Refusal(f"The {noun} cannot be prepared: {error}", param, "invalid_request")
+            result = refusal(call.task, f"cannot be prepared: {error}")
         except SetupError as error:
             sys.exit(f"paceline: {error}")
         signal.setitimer(signal.ITIMER_REAL, 0)
         sys.stdout.buffer.write(frame(result))
         sys.stdout.buffer.flush()
+
+
+def run_task(task: tasks.Task, encoder: PromptEncoder) -> Result:
+    vocabulary = encoder.vocabulary
+
+    def pieces(tokens: list[int]) -> list[bytes]:
+        return [vocabulary.piece(token, shows_control=True) for token in tokens]
+
+    match task:
+        case tasks.Prepare():
+            return _prepare(task, encoder)
+        case Prediction():
+            return Result(encoder.encode(task))
+        case tasks.Render(prompt):
+            return Result(text=encoder.render(prompt))
+        case tasks.Tokenize():
+            tokens = encoder.tokenize(task.parts, "content", parses_control=task.parses_control)
+            tokens = encoder.with_bos(tokens) if task.adds_bos else tokens
+            return Result(tokens, pieces(tokens) if task.with_pieces else [])
+        case tasks.Detokenize():
+            tokens = encoder.tokenize(task.tokens, "tokens", parses_control=False)
+            return Result(text=b"".join(pieces(tokens)).decode(errors="replace"))
+    ends = vocabulary.bos, vocabulary.eos
+    return Result(pieces=[b"" if token is None else pieces([token])[0] for token in ends])
+
+
+def _prepare(task: tasks.Prepare, encoder: PromptEncoder) -> Result:
+    prompt, tools = task.prompt, None
+    style: CallStyle = "hermes"
+    if isinstance(prompt, ChatPrompt):
+        (tokens, syntax), tools = encoder.encode_chat(prompt), prompt.tools
+        style = encoder.chat_format.call_style if tools else style
+        is_constrained = task.format or (tools and tools.is_required)
+        if prompt.is_continued and is_constrained and not syntax.is_reasoning:
+            message = "A last assistant message cannot be continued under a format or forced tool."
+            raise RequestError(message, param="messages", code="unsupported")
+    else:
+        tokens, syntax = encoder.encode(prompt), Syntax()
+    grammar, syntax = constrain(syntax, style, tools, task.format)
+    if task.keeps_reasoning and syntax.reasoning:  # it is then content, before any calls
+        syntax = replace(syntax, reasoning=None, is_reasoning=False, calls_come_first=False)
+    return Result(tokens, grammar=grammar, syntax=syntax)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,7 @@ import msgspec
 
 from common.errors import RequestError
 from common.protocol.card import ModelCard
-from gateway.prompt.child import LENGTH_BYTES, Call, Refusal, frame
-from gateway.prompt.tasks import Describe, Result, Task, subject_of
+from gateway.prompt.tasks import LENGTH_BYTES, Call, Describe, Refusal, Result, Task, frame, refusal
 
 TIME_LIMIT_SECONDS = 5.0
 CHILDREN = 2
@@ -40,11 +39,8 @@ class _Child:
             return _decode(await process.stdout.readexactly(length))
         except (asyncio.IncompleteReadError, OSError, RuntimeError):
             if await process.wait() == -signal.SIGALRM:
-                problem = f"took more than {call.seconds:g} s to prepare"
-            else:
-                problem = "crashed the tokenizer"
-            noun, param = subject_of(call.task)
-            return Refusal(f"The {noun} {problem}.", param, "invalid_request")
+                return refusal(call.task, f"took more than {call.seconds:g} s to prepare.")
+            return refusal(call.task, "crashed the tokenizer.")
 
     async def close(self) -> None:
         if self._process:

@@ -1,9 +1,12 @@
-"""The tasks that the gateway gives a child process, and their result."""
+"""The messages between the gateway and a child process: tasks, and their results."""
 
 import msgspec
 
+from common.protocol.card import ModelCard
 from gateway.output.syntax import Syntax
 from gateway.request import ChatPrompt, Format, Prediction, Prompt
+
+LENGTH_BYTES = 4
 
 
 class Prepare(msgspec.Struct, frozen=True, tag=True):
@@ -36,6 +39,13 @@ class Describe(msgspec.Struct, frozen=True, tag=True):
 Task = Prepare | Prediction | Render | Tokenize | Detokenize | Describe
 
 
+class Call(msgspec.Struct, frozen=True):
+    card_id: str
+    card: ModelCard | None  # only in a child's first call for this card
+    task: Task
+    seconds: float
+
+
 class Result(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
     tokens: list[int] = []
     pieces: list[bytes] = []
@@ -44,13 +54,24 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
     syntax: Syntax = Syntax()
 
 
-def subject_of(task: Task) -> tuple[str, str]:
-    """Returns what an error calls the task's input, and the field at fault."""
+class Refusal(msgspec.Struct, frozen=True, tag=True):
+    message: str
+    param: str | None
+    code: str = "invalid_request"
+
+
+def refusal(task: Task, problem: str) -> Refusal:
+    """Returns a refusal that names the task's input, and the field at fault."""
     match task:
         case Prepare(format=Format(param=param)):
-            return f"prompt or `{param}`", param
+            return Refusal(f"The prompt or `{param}` {problem}", param)
         case Prepare(prompt) | Render(prompt):
-            return "prompt", prompt.param
+            return Refusal(f"The prompt {problem}", prompt.param)
         case Prediction():
-            return "prediction", "prediction"
-    return "text", "tokens" if isinstance(task, Detokenize) else "content"
+            return Refusal(f"The prediction {problem}", "prediction")
+    return Refusal(f"The text {problem}", "tokens" if isinstance(task, Detokenize) else "content")
+
+
+def frame(message: Call | Result | Refusal) -> bytes:
+    body = msgspec.json.encode(message)  # MessagePack has no room for a schema's large numbers
+    return len(body).to_bytes(LENGTH_BYTES) + body

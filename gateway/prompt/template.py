@@ -29,7 +29,7 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Dumps JSON. Unlike Jinja's filter, it keeps the keys' order and does not escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
@@ -37,7 +37,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 _environment = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
 )
-_environment.filters["tojson"] = _to_json
+_environment.filters["tojson"] = to_json
 _environment.globals["raise_exception"] = _raise_exception
 _environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 

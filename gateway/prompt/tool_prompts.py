@@ -1,14 +1,13 @@
 """Finds out how a chat template writes tool calls, and adapts a chat to that."""
 
 import hashlib
-import json
 import re
 from itertools import pairwise
 from typing import Any
 
 from common.errors import RequestError
 from gateway.output.syntax import CallStyle
-from gateway.prompt.template import ChatTemplate
+from gateway.prompt.template import ChatTemplate, to_json
 from gateway.request import TemplateMessage
 
 # How a template may write the probe's call. The first match counts.
@@ -108,13 +107,13 @@ def generic_format(
                 continue
             message = {"role": "user", "content": _REMINDER + question[-_LONGEST_REMINDER:]}
         elif calls := message.get("tool_calls"):
-            blocks = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
+            blocks = [f"<tool_call>\n{to_json(call['function'])}\n</tool_call>" for call in calls]
             message = {"role": role, "content": "\n".join(filter(None, [content, *blocks]))}
         result.append(_prefixed("\n".join(pending), "\n", message) if pending else message)
         pending = []
     if not tools:
         return result
-    text = _INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+    text = _INSTRUCTIONS.format(tools="\n".join(to_json(tool["function"]) for tool in tools))
     first, *rest = result
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
@@ -128,10 +127,6 @@ def _with_an_object(call: TemplateMessage) -> TemplateMessage:
 
 def _prefixed(text: str, gap: str, message: TemplateMessage) -> TemplateMessage:
     return message | {"content": f"{text}{gap}{message['content']}"}
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _short_id(call_id: str) -> str:

@@ -10,9 +10,9 @@ from common.model_file.vocabulary import FimTokens
 from gateway.dialects.anthropic.requests import parse_messages
 from gateway.dialects.openai.requests import parse_chat
 from gateway.dialects.responses.requests import messages_of, parse_body, parse_response
+from gateway.prompt.child import run_task
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.infill import infill_tokens
-from gateway.prompt.run_task import run_task
 from gateway.prompt.tasks import Prepare
 from gateway.request import InfillPrompt
 from tests.gateway.prompt.test_prompts import IM_END, card_of
