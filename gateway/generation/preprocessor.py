@@ -1,7 +1,8 @@
 """Applies a model's template and tokenizer, and turns a request into one job for each choice."""
 
-import asyncio
 import dataclasses
+from asyncio import Semaphore
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from gateway.config import GatewayConfig
 from gateway.generation.admission import Admission
 from gateway.generation.catalog import Catalog, ServedModel
 from gateway.output.syntax import Syntax
-from gateway.prompt.pool import EncoderPool
+from gateway.prompt.pool import CHILDREN, EncoderPool
 from gateway.prompt.tasks import Prepare, Render, Result, Task
 from gateway.request import ChatPrompt, GenerationRequest
 
@@ -24,31 +25,30 @@ class Preprocessor:
     _catalog: Catalog
     _encoders: EncoderPool
 
+    def __post_init__(self) -> None:
+        # Each key has only as many tasks under way as there are children, so keys take turns.
+        self._permits = defaultdict[str | None, Semaphore](lambda: Semaphore(CHILDREN))
+
     async def run(self, model: str | None, task: Task, caller: Caller) -> Result:
         """Runs a task that generates nothing, as for /tokenize."""
-        with self._admission.enter(caller) as permit:
-            return await self._run(await self._catalog.require(model), task, permit)
+        with self._admission.enter(caller):
+            return await self._run(await self._catalog.require(model), task, caller)
 
     async def count_tokens(self, request: GenerationRequest, caller: Caller) -> int:
         return len((await self.run(request.model, Prepare(request.prompts[0]), caller)).tokens)
 
     async def make_jobs(
-        self,
-        request: GenerationRequest,
-        ids: Sequence[str],
-        caller: Caller,
-        permit: asyncio.Semaphore,
-        served: ServedModel,
+        self, request: GenerationRequest, ids: Sequence[str], caller: Caller, served: ServedModel
     ) -> tuple[list[Job], Syntax | None]:
         """Returns the jobs, by prompt and then by choice, and how to parse their output."""
         longest = request.max_tokens or self._config.max_tokens
         request = dataclasses.replace(request, max_tokens=longest)
         # Only a chat has a grammar that depends on its prompt, and a request has only one chat.
         task = Prepare(request.prompts[0], request.format, request.keeps_reasoning)
-        first = await self._run(served, task, permit)
-        others = [await self._run(served, Prepare(each), permit) for each in request.prompts[1:]]
+        first = await self._run(served, task, caller)
+        others = [await self._run(served, Prepare(each), caller) for each in request.prompts[1:]]
         prediction = request.prediction
-        predicted = (await self._run(served, prediction, permit)).tokens if prediction else []
+        predicted = (await self._run(served, prediction, caller)).tokens if prediction else []
 
         syntax = None if first.syntax == Syntax() else first.syntax
         scope = "" if self._config.access.shares_cache else caller.scope or ""
@@ -66,9 +66,9 @@ class Preprocessor:
                 jobs.append(replace(job, id=job_id, sampling=sampling))
         return jobs, syntax
 
-    async def _run(self, served: ServedModel, task: Task, permit: asyncio.Semaphore) -> Result:
+    async def _run(self, served: ServedModel, task: Task, caller: Caller) -> Result:
         if isinstance(task, Prepare | Render) and isinstance(task.prompt, ChatPrompt):
             variables = self._config.template_variables | task.prompt.variables
             task = replace(task, prompt=replace(task.prompt, variables=variables))
-        async with permit:
+        async with self._permits[caller.scope]:
             return await self._encoders.run(*served, task)

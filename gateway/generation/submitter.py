@@ -53,8 +53,8 @@ class Submitter:
             raise RequestError(message, param="n")
         ids = [caller.stored_id(request.id), *(f"choice-{token_hex(16)}" for _ in range(count - 1))]
         async with self._relay.reader(ids) as reader:
-            with self._admission.enter(caller) as permit:
-                reply = await self._queue(request, view, caller, reader, permit)
+            with self._admission.enter(caller):
+                reply = await self._queue(request, view, caller, reader)
             reply.time_tokens(self._metrics, arrived_at)
             try:
                 with self._metrics.open_requests.labels(reply.model).track_inprogress():
@@ -66,16 +66,11 @@ class Submitter:
                 log_reply("request", reply, caller, seconds, prompts)
 
     async def _queue(
-        self,
-        request: GenerationRequest,
-        view: View,
-        caller: Caller,
-        reader: Reader,
-        permit: asyncio.Semaphore,
+        self, request: GenerationRequest, view: View, caller: Caller, reader: Reader
     ) -> Reply:
         name, served = await self._catalog.find(request.model)
         ids = [buffer.request_id for buffer in reader]
-        make_jobs = partial(self._preprocessor.make_jobs, request, ids, caller, permit)
+        make_jobs = partial(self._preprocessor.make_jobs, request, ids, caller)
         # Tokenizing and reserving overlap, unless the key may be at its limit.
         early = asyncio.create_task(make_jobs(served)) if served and caller.limit is None else None
         try:
@@ -106,7 +101,7 @@ class Submitter:
     async def _reserve(
         self, request: GenerationRequest, view: View, caller: Caller, model: str, reader: Reader
     ) -> None:
-        """Takes each choice's id. The first goes last, so a Stop that finds it finds them all."""
+        """Reserves each choice's id, the first one last: a Stop that finds it then finds all."""
         (first, *others), reserve = reader, self._broker.reserve
         for buffer in (*others, first):
             terms = Terms(
