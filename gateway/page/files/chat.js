@@ -84,7 +84,7 @@ export class Chat {
   }
 
   #requestReply(api, settings) {
-    const messages = promptOf(this.messages, settings.system);
+    const messages = promptOf(this.messages, settings.get("system"));
     this.updated = Date.now();
     return this.#receive(api, (reply) => reply.run({ ...settings.requestFields, messages }));
   }
@@ -117,7 +117,7 @@ export class Chat {
   }
 }
 
-// Replies with no text are left out. Many templates insist that roles alternate, so the user's
+// Replies with no text are left out. Many templates require alternating roles, so the user's
 // messages around such a reply become one.
 function promptOf(messages, system) {
   const prompt = system ? [{ role: "system", content: system }] : [];

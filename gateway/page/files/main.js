@@ -28,6 +28,7 @@ function redraw() {
 
 function draw() {
   frame = 0;
+  document.documentElement.dataset.theme = settings.get("theme") ?? "";
   const showsOrigins = Boolean(settings.get("showsOrigins"));
   byId("toggle-origins").ariaPressed = String(showsOrigins);
   byId("legend").hidden = !showsOrigins;

@@ -12,7 +12,6 @@ export class Settings {
 
   constructor(onChange) {
     this.onChange = onChange;
-    this.#applyTheme();
     this.#form.addEventListener("input", ({ target }) => {
       const { name, value, validity } = target;
       this.set(name, validity.valid ? value.trim() : this.#valuesAtOpen[name]);
@@ -27,10 +26,6 @@ export class Settings {
   set(name, value) {
     this.#replace({ ...this.#values, [name]: value });
     saveSettings(this.#values);
-  }
-
-  get system() {
-    return this.get("system");
   }
 
   // The number fields have the API's names. An empty one is left to the server.
@@ -67,11 +62,6 @@ export class Settings {
 
   #replace(values) {
     this.#values = values;
-    this.#applyTheme();
     this.onChange();
-  }
-
-  #applyTheme() {
-    document.documentElement.dataset.theme = this.get("theme") ?? "";
   }
 }

@@ -6,13 +6,16 @@ const SETTINGS = "paceline.settings";
 const CHAT = "paceline.chat.";
 const BOOKMARKS = "paceline.bookmarks";
 
-function parse(key) {
+// Any use of the storage can throw: it may be full or turned off, or hold a damaged record.
+function attempt(action, fallback) {
   try {
-    return JSON.parse(localStorage.getItem(key));
+    return action();
   } catch {
-    return null;
+    return fallback;
   }
 }
+
+const parse = (key) => attempt(() => JSON.parse(localStorage.getItem(key)), null);
 
 function read(key) {
   const record = parse(key);
@@ -21,13 +24,11 @@ function read(key) {
 
 // Returns false if the storage is full or turned off.
 function write(key, record) {
-  try {
-    if (parse(key)?.version > VERSION) return false;
+  if (parse(key)?.version > VERSION) return false;
+  return attempt(() => {
     localStorage.setItem(key, JSON.stringify({ ...record, version: VERSION }));
     return true;
-  } catch {
-    return false;
-  }
+  }, false);
 }
 
 export const loadSettings = () => read(SETTINGS) ?? {};
@@ -40,11 +41,8 @@ export function loadChat(id) {
 }
 
 export function loadChats() {
-  try {
-    return Object.keys(localStorage).map(chatIdOf).filter(Boolean).map(loadChat).filter(Boolean);
-  } catch {
-    return [];
-  }
+  const keys = attempt(() => Object.keys(localStorage), []);
+  return keys.map(chatIdOf).filter(Boolean).map(loadChat).filter(Boolean);
 }
 
 export function deleteChat(id) {
@@ -52,23 +50,15 @@ export function deleteChat(id) {
 }
 
 // Saves which replies this tab was reading as the page unloaded. Loading it again removes them,
-// so that no other tab, and no duplicate of this one, resumes them.
+// so that no other tab, and no duplicate of this one, resumes them. Without storage they stay unfinished.
 export function leaveBookmarks(bookmarks) {
-  try {
-    sessionStorage.setItem(BOOKMARKS, JSON.stringify({ version: VERSION, bookmarks }));
-  } catch {
-    // The replies then stay unfinished.
-  }
+  attempt(() => sessionStorage.setItem(BOOKMARKS, JSON.stringify({ version: VERSION, bookmarks })));
 }
 
 export function takeBookmarks() {
-  try {
-    const record = JSON.parse(sessionStorage.getItem(BOOKMARKS));
-    sessionStorage.removeItem(BOOKMARKS);
-    return record?.version === VERSION ? record.bookmarks : [];
-  } catch {
-    return [];
-  }
+  const record = attempt(() => JSON.parse(sessionStorage.getItem(BOOKMARKS)), null);
+  if (record) sessionStorage.removeItem(BOOKMARKS);
+  return record?.version === VERSION ? record.bookmarks : [];
 }
 
 const chatIdOf = (key) => (key?.startsWith(CHAT) ? key.slice(CHAT.length) : null);
