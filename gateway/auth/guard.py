@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -17,24 +18,15 @@ from gateway.config import Access
 _OPEN_PATHS = ("/", "/health", "/v1/health", "/livez", "/page", "/openapi.json")
 
 
+@dataclass
 class Guard:
     """ASGI middleware. For every path that is not open, it sets `request.user` to the `Caller`."""
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        *,
-        access: Access,
-        keys: KeyRing,
-        is_loopback: bool,
-        refuse: Callable[[Request, Exception], Awaitable[Response]],
-    ) -> None:
-        self._app = app
-        self._access = access
-        self._keys = keys
-        self._refuse = refuse
-        self._checks_sites = (is_loopback or bool(access.allowed_hosts)) and not keys.is_required
-        self._metrics_digest = access.metrics_key and digest_of(access.metrics_key.encode())
+    app: ASGIApp
+    access: Access
+    keys: KeyRing
+    is_loopback: bool
+    refuse: Callable[[Request, Exception], Awaitable[Response]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
@@ -42,21 +34,21 @@ class Guard:
             try:
                 scope["user"] = self._admit(path, Headers(scope=scope))
             except RequestError as error:
-                response = await self._refuse(Request(scope), error)
+                response = await self.refuse(Request(scope), error)
                 return await response(scope, receive, send)
-        return await self._app(scope, receive, send)
+        return await self.app(scope, receive, send)
 
     def _admit(self, path: str, headers: Headers) -> Caller:
-        if self._metrics_digest and path.startswith("/metrics"):
-            digests = [digest_of(secret) for secret in _secrets(headers)]
-            if not any(hmac.compare_digest(each, self._metrics_digest) for each in digests):
-                raise _unauthorized("the metrics key", bool(digests))
-        elif self._keys.is_required:
-            secrets = _secrets(headers)
-            if caller := next(filter(None, map(self._keys.find, secrets)), None):
+        secrets = _secrets(headers)
+        if self.access.metrics_key and path.startswith("/metrics"):
+            wanted = digest_of(self.access.metrics_key.encode())
+            if not any(hmac.compare_digest(digest_of(each), wanted) for each in secrets):
+                raise _unauthorized("the metrics key", bool(secrets))
+        elif self.keys.is_required:
+            if caller := next(filter(None, map(self.keys.find, secrets)), None):
                 return caller
             raise _unauthorized("an API key", bool(secrets))
-        elif self._checks_sites:
+        elif self.is_loopback or self.access.allowed_hosts:
             self._check_site(headers)
         return Caller()
 
@@ -65,16 +57,16 @@ class Guard:
         pointed at this machine (DNS rebinding), and then Host does."""
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         name = _host_name(f"//{host}")
-        if not (_is_local_name(name) or {name, "*"} & set(self._access.allowed_hosts)):
+        if not (_is_local_name(name) or {name, "*"} & set(self.access.allowed_hosts)):
             raise _forbidden(f"the host {name[:200]!r}", "--allowed-hosts")
-        if origin is None or {origin, "*"} & set(self._access.cors_origins):
+        if origin is None or {origin, "*"} & set(self.access.cors_origins):
             return
         scheme, _, site = origin.lower().partition("://")
         # Extensions and desktop apps have schemes of their own. Any page can make itself "null".
         is_page = scheme in ("http", "https", "null")
         # A proxy may have replaced the Host.
         is_own = site == host or headers.get("sec-fetch-site") == "same-origin"
-        if is_page and not (is_own or _host_name(origin) in self._access.allowed_hosts):
+        if is_page and not (is_own or _host_name(origin) in self.access.allowed_hosts):
             raise _forbidden(f"pages of {origin[:200]!r}", "--cors-origins")
 
 

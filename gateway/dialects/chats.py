@@ -58,8 +58,8 @@ def openai_tools(
     for index, entry in enumerate(given):
         if entry.type not in (None, "function"):
             raise unsupported_type(f"tools[{index}]", str(entry.type), "functions are")
-        it, path = entry.function or entry, f"tools[{index}]{'.function' if entry.function else ''}"
-        tools.append(tool(it.name, it.description, it.parameters, it.strict, path))
+        path = f"tools[{index}].function" if entry.function else f"tools[{index}]"
+        tools.append(tool(entry.function or entry, path))
     names: list[str | None] = []
     if isinstance(choice, str):
         mode = choice
@@ -77,19 +77,13 @@ def openai_tools(
     return toolset(tools, names, is_required=mode != "auto", is_parallel=is_parallel)
 
 
-def tool(
-    name: str | None,
-    description: str | None,
-    parameters: dict[str, Any] | None,
-    is_strict: bool | None,
-    path: str,
-) -> Tool:
-    name = required(name, f"{path}.name")
+def tool(function: Function, path: str) -> Tool:
+    name = required(function.name, f"{path}.name")
     if not _TOOL_NAME.fullmatch(name):
         raise invalid(
             f"{path}.name", "must be 1 to 128 characters, with no space, quote or bracket"
         )
-    return Tool(name, description or "", parameters, bool(is_strict))
+    return Tool(name, function.description or "", function.parameters, bool(function.strict))
 
 
 def toolset(

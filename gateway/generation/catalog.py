@@ -1,4 +1,4 @@
-"""Which models the fleet serves, learnt from the workers' reports and cards in Redis."""
+"""Which models the fleet serves, learnt from the workers' reports and model cards in Redis."""
 
 import asyncio
 import time
@@ -30,12 +30,12 @@ class Catalog:
     ) -> None:
         """Requests wait for a model until `patience` seconds after its last worker was seen."""
         self.started_at = int(time.time())
+        self.models: dict[str, ServedModel] = {}
         self._broker = broker
         self._retry = retry
         self._encoders = encoders
         self._patience = patience
         self._cards: dict[str, ModelCard] = {}
-        self._models: dict[str, ServedModel] = {}
         self._present: set[str] = set()  # served, loading or draining
         self._loading: set[str] = set()
         self._gone_at: dict[str, float] = {}
@@ -43,10 +43,6 @@ class Catalog:
         self._warmed: set[str] = set()
         self._only_other_versions = False
         self._refreshed_at = 0.0
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._models)
 
     async def fleet(self, *, with_metrics: bool = False) -> Fleet:
         return await self._broker.fleet(with_metrics=with_metrics)
@@ -66,10 +62,10 @@ class Catalog:
             key=lambda item: (queue_workers[item[1].queue], item[1].queue, -item[1].context_limit),
         )
         self._cards = cards
-        self._models = {card.name: ServedModel(card_id, card) for card_id, card in ranked}
-        if len(self._models) > 1:
-            self._distinct_names.update(self._models)
-        self._distinct_names.update(name for name in fleet.loading if self._models.keys() - {name})
+        self.models = {card.name: ServedModel(card_id, card) for card_id, card in ranked}
+        if len(self.models) > 1:
+            self._distinct_names.update(self.models)
+        self._distinct_names.update(name for name in fleet.loading if self.models.keys() - {name})
         self._only_other_versions = bool(fleet.other_versions and not fleet.workers)
 
         now = self._refreshed_at = time.monotonic()
@@ -77,7 +73,7 @@ class Catalog:
         gone_at = self._gone_at | dict.fromkeys(self._present - present, now)
         self._gone_at = {name: at for name, at in gone_at.items() if now - at < self._patience}
         self._present, self._loading = present, fleet.loading
-        return self._models
+        return self.models
 
     async def find(self, name: str | None) -> tuple[str, ServedModel | None]:
         """Returns the name of the model that a request reaches, and the model if it is served."""
@@ -103,17 +99,17 @@ class Catalog:
         except RequestError:
             await self.refresh()  # never refuse on a stale view of the fleet
             found = self._resolve(name)
-        return found, self._models.get(found)
+        return found, self.models.get(found)
 
     def _is_certain(self, name: str | None) -> bool:
-        models = self._models
+        models = self.models
         is_another = name in self._distinct_names or name in self._present or name in self._gone_at
         return name in models or (len(models) == 1 and not is_another)
 
     def _resolve(self, name: str | None) -> str:
         """Returns the name of the model that is meant. With one model served, any name means it,
         except that of a model which is expected or was seen beside it."""
-        models, expected = self._models, self._present | self._gone_at.keys()
+        models, expected = self.models, self._present | self._gone_at.keys()
         if name in models or name in expected:
             return name
         if name in self._distinct_names:
@@ -139,7 +135,7 @@ class Catalog:
         return RequestError(message, status=503, code="no_worker")
 
     async def warm(self) -> None:
-        for card_id, card in list(self._models.values()):
+        for card_id, card in list(self.models.values()):
             if card_id not in self._warmed:
                 await self._encoders.warm(card_id, card)
                 self._warmed.add(card_id)

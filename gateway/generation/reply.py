@@ -45,6 +45,7 @@ class Choice:
         self.buffer = buffer
         self.completion_tokens = self.reasoning_tokens = 0
         self.digest = 0  # of the text so far
+        self.has_new_line = False
         self.last_token_at: float | None = None
         self.ending: Finished | None = None
         self._parser = ReplyParser(view.syntax) if view.syntax else None
@@ -74,6 +75,7 @@ class Choice:
             raise request_lost(REWRITTEN)
         self.ending = event if isinstance(event, Finished) else None
         self.completion_tokens += len(tokens.ids)
+        self.has_new_line |= "\n" in tokens.text
         if self._parser:
             pieces = self._parser.add(tokens.text, is_last=self.ending is not None)
             self.reasoning_tokens += len(tokens.ids) * any(p.kind == "reasoning" for p in pieces)

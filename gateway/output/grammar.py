@@ -5,8 +5,6 @@ A reply is any reasoning, and then an answer or tool calls. Free text may come b
 
 import json
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
@@ -66,7 +64,7 @@ class _Writer:
 
     def formatted(self, format: Format) -> str:
         if format.gbnf is None:
-            return self._json(format.param, lambda: json_rule(format.schema))
+            return self._json(format.param, format.schema)
         if len(format.gbnf) > LARGEST_GRAMMAR:
             raise _too_large(format.param)
         try:
@@ -175,21 +173,19 @@ class _Writer:
 
     def _argument(self, tool: Tool, schema: dict[str, Any], fallback: dict[str, Any]) -> str:
         """Returns a schema's rule, relaxed as needed: one odd tool must not fail a whole agent."""
+        is_lenient = not tool.is_strict
         for has_patterns in (True, False):
-            write = partial(
-                json_rule, schema, is_lenient=not tool.is_strict, has_patterns=has_patterns
-            )
             try:
-                return self._json("tools", write)
+                return self._json("tools", schema, is_lenient=is_lenient, has_patterns=has_patterns)
             except RequestError as error:
                 if tool.is_strict or error.code != "invalid_grammar":
                     message = f"{error.message} The tool is {tool.name}."
                     raise RequestError(message, param=error.param, code=error.code) from None
         return self._rule(json_rule(fallback))
 
-    def _json(self, param: str, write: Callable[[], str]) -> str:
+    def _json(self, param: str, schema: Any, **options: bool) -> str:
         try:
-            body = write()
+            body = json_rule(schema, **options)
         except ValueError as error:
             raise _bad(param, str(error)) from None
         _check(f"start: {body}", param)

@@ -52,7 +52,7 @@ class FleetRoutes:
     async def _metrics(self, request: Request) -> Response:
         """This gateway's Prometheus metrics"""
         metrics = self._service.metrics
-        metrics.expect(self._service.catalog.names)
+        metrics.expect(self._service.catalog.models)
         return Response(metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _fleet_metrics(self, request: Request) -> Response:

@@ -96,9 +96,8 @@ def _tools(given: MessagesBody) -> Tools | None:
     for index, it in enumerate(given.tools):
         if it.type not in (None, "custom"):
             raise unsupported_type(f"tools[{index}]", it.type, "tools with an `input_schema` are")
-        tools.append(
-            chats.tool(it.name, it.description, it.input_schema, it.strict, f"tools[{index}]")
-        )
+        function = chats.Function(it.name, it.description, it.input_schema, it.strict)
+        tools.append(chats.tool(function, f"tools[{index}]"))
     is_named = choice.type == "tool"
     return chats.toolset(
         tools,

@@ -12,30 +12,20 @@ from gateway.generation.streams import Chunk, Formatter
 
 
 async def whole_reply(reply: Reply) -> Json | list[Json]:
-    results = [
-        _final(reply, choice, steps, has_new_line=any(map(_has_new_line, steps)))
-        for choice, steps in zip(reply.choices, await reply.gather(), strict=True)
-    ]
+    by_choice = await reply.gather()
+    results = [_final(reply, choice, by_choice[choice.index]) for choice in reply.choices]
     return results if results[1:] else results[0]
 
 
 async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
-    with_new_line = set[int]()
     async for step in reply.steps():
-        index = step.choice.index
-        if _has_new_line(step):
-            with_new_line.add(index)
         if step.is_last:
-            yield index, _final(reply, step.choice, [], has_new_line=index in with_new_line)
+            yield step.choice.index, _final(reply, step.choice, [])
         elif not reply.view.is_silent:
-            yield index, _partial(reply, step.choice, [step])
+            yield step.choice.index, _partial(reply, step.choice, [step])
 
 
 FORMATTERS = {"llama": Formatter(whole_reply, chunks, error_body)}
-
-
-def _has_new_line(step: Step) -> bool:
-    return "\n" in step.tokens.text
 
 
 def _partial(reply: Reply, choice: Choice, steps: Sequence[Step]) -> Json:
@@ -55,14 +45,14 @@ def _partial(reply: Reply, choice: Choice, steps: Sequence[Step]) -> Json:
     return result
 
 
-def _final(reply: Reply, choice: Choice, steps: Sequence[Step], *, has_new_line: bool) -> Json:
+def _final(reply: Reply, choice: Choice, steps: Sequence[Step]) -> Json:
     kinds = {"stop": "word" if choice.stop_string else "eos", "length": "limit"}
     stop_type = kinds.get(choice.finish_reason or "", choice.finish_reason)
     result = _partial(reply, choice, steps) | {
         "stop": True,
         "model": reply.model,
         "generation_settings": reply.echo,
-        "has_new_line": has_new_line,
+        "has_new_line": choice.has_new_line,
         "truncated": False,
         "stop_type": stop_type,
         "stopping_word": choice.stop_string or "",

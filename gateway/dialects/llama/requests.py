@@ -8,14 +8,6 @@ from msgspec.structs import replace
 
 from gateway.dialects import options
 from gateway.dialects.fields import parse
-from gateway.dialects.options import (
-    UNSUPPORTED,
-    Choices,
-    Count,
-    Options,
-    ParsedRequest,
-    TopLogprobs,
-)
 from gateway.dialects.prompts import Prompts, prompts_of
 from gateway.generation.reply import View
 from gateway.request import InfillPrompt, Prompt
@@ -23,11 +15,11 @@ from gateway.request import InfillPrompt, Prompt
 _FieldPath = Annotated[str, Meta(max_length=64)]
 
 
-class _LlamaOptions(Options, kw_only=True):
-    n_cmpl: Choices | None = None
-    n: Choices = 1
-    n_probs: TopLogprobs = 0
-    n_indent: Count = 0
+class _LlamaOptions(options.Options, kw_only=True):
+    n_cmpl: options.Choices | None = None
+    n: options.Choices = 1
+    n_probs: options.TopLogprobs = 0
+    n_indent: options.Count = 0
     t_max_predict_ms: Annotated[float, Meta(ge=-1, le=2**31)] = 0
     return_tokens: bool = False
     response_fields: Annotated[list[_FieldPath], Meta(max_length=32)] = []
@@ -62,20 +54,20 @@ class DetokenizeBody(msgspec.Struct):
     model: str | None = None
 
 
-def parse_completion(body: dict[str, Any]) -> ParsedRequest:
-    given = parse(body, LlamaCompletionBody, UNSUPPORTED)
+def parse_completion(body: dict[str, Any]) -> options.ParsedRequest:
+    given = parse(body, LlamaCompletionBody, options.UNSUPPORTED)
     return _parsed(given, prompts_of(given.prompt))
 
 
-def parse_infill(body: dict[str, Any]) -> ParsedRequest:
-    given = parse(body, InfillBody, UNSUPPORTED)
+def parse_infill(body: dict[str, Any]) -> options.ParsedRequest:
+    given = parse(body, InfillBody, options.UNSUPPORTED)
     files = [(file.filename, file.text) for file in given.input_extra]
     reply_tokens = 1 if given.n_predict == 0 else options.max_tokens(given) or 2**31
     texts = given.input_prefix, given.input_suffix, given.prompt
     return _parsed(given, [InfillPrompt(*texts, files, reply_tokens, "input_prefix")])
 
 
-def _parsed(given: _LlamaOptions, prompts: list[Prompt]) -> ParsedRequest:
+def _parsed(given: _LlamaOptions, prompts: list[Prompt]) -> options.ParsedRequest:
     # Editors send 0 to have a prompt cached. Prefill still yields a token, which is not sent.
     is_silent = given.n_predict == 0
     view = View(

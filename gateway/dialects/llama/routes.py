@@ -7,7 +7,6 @@ from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from common.protocol.card import ModelCard
 from common.protocol.messages import Sampling
 from gateway.dialects.fields import parse
 from gateway.dialects.llama import requests
@@ -17,7 +16,7 @@ from gateway.dialects.options import ParsedRequest
 from gateway.dialects.serving import serve
 from gateway.generation.reply import Reply
 from gateway.generation.service import Service
-from gateway.prompt.tasks import Describe, Detokenize, Render, Result, Task, Tokenize
+from gateway.prompt.tasks import Describe, Detokenize, Render, Tokenize
 from gateway.request import default_sampling
 from gateway.web.body import read_json_object
 from gateway.web.http import JsonResponse
@@ -27,6 +26,7 @@ from gateway.web.openapi import get, post
 class LlamaRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._run = service.preprocessor.run
         self.routes = [
             post("/completion", self._complete, requests.LlamaCompletionBody),
             post("/infill", self._infill, requests.InfillBody),
@@ -50,7 +50,7 @@ class LlamaRoutes:
         content = given.content
         parts: list[str | int] = [content] if isinstance(content, str) else content
         task = Tokenize(parts, given.add_special, given.parse_special, given.with_pieces)
-        result = await self._run(request, given.model, task)
+        result = await self._run(given.model, task, request.user)
         pairs = zip(result.tokens, result.pieces, strict=False)
         pieces = [{"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs]
         return JsonResponse({"tokens": pieces or result.tokens})
@@ -58,24 +58,26 @@ class LlamaRoutes:
     async def _detokenize(self, request: Request) -> Response:
         """The text of token ids"""
         given = parse(await read_json_object(request), requests.DetokenizeBody)
-        result = await self._run(request, given.model, Detokenize(given.tokens))
+        result = await self._run(given.model, Detokenize(given.tokens), request.user)
         return JsonResponse({"content": result.text})
 
     async def _apply_template(self, request: Request) -> Response:
         """The prompt that a chat becomes"""
         given = parse(await read_json_object(request), ChatBody)
-        result = await self._run(request, given.model, Render(chat_prompt(given)))
+        result = await self._run(given.model, Render(chat_prompt(given)), request.user)
         return JsonResponse({"prompt": result.text})
 
     async def _props(self, request: Request) -> Response:
         """A model's context, template and default sampling"""
-        card = (await self._service.catalog.require(request.query_params.get("model"))).card
-        bos, eos = (await self._run(request, card.name, Describe())).pieces
-        workers = (await self._service.catalog.fleet()).workers
-        settings = {"n_ctx": card.context_limit, "params": self._settings(card)}
+        catalog, config = self._service.catalog, self._service.config
+        card = (await catalog.require(request.query_params.get("model"))).card
+        bos, eos = (await self._run(card.name, Describe(), request.user)).pieces
+        workers = (await catalog.fleet()).workers
+        sampling = Sampling(**default_sampling(card, {"seed": -1} | config.sampling_defaults))
+        params = _settings(sampling, config.max_tokens or -1, [])
         return JsonResponse(
             {
-                "default_generation_settings": settings,
+                "default_generation_settings": {"n_ctx": card.context_limit, "params": params},
                 "total_slots": sum(len(w.slots) for w in workers if w.model == card.name),
                 "model_alias": card.name,
                 "model_path": card.name,
@@ -94,14 +96,6 @@ class LlamaRoutes:
                 reply.echo = _settings(reply.job.sampling, reply.job.max_tokens, reply.job.stop)
 
         return serve(self._service, request, parsed, FORMATTERS["llama"], add_settings)
-
-    async def _run(self, request: Request, model: str | None, task: Task) -> Result:
-        return await self._service.preprocessor.run(model, task, request.user)
-
-    def _settings(self, card: ModelCard) -> dict[str, Any]:
-        config = self._service.config
-        defaults = default_sampling(card, {"seed": -1} | config.sampling_defaults)
-        return _settings(Sampling(**defaults), config.max_tokens or -1, [])
 
 
 def _settings(sampling: Sampling, n_predict: int, stop: list[str]) -> dict[str, Any]:

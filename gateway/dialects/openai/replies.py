@@ -132,17 +132,17 @@ def _with_llama_fields(body: Json) -> Json:
     return body | {"content": choice["text"], "stop": choice["finish_reason"] is not None}
 
 
-async def _whole_for_both(reply: Reply) -> Json:
+async def _bare_whole_reply(reply: Reply) -> Json:
     return _with_llama_fields(await whole_reply(reply))
 
 
-async def _chunks_for_both(reply: Reply) -> AsyncIterator[Chunk]:
+async def _bare_chunks(reply: Reply) -> AsyncIterator[Chunk]:
     async for index, data in chunks(reply):
         yield index, _with_llama_fields(data) if isinstance(data, dict) else data
 
 
 FORMATTERS = dict.fromkeys(["chat", "completion"], Formatter(whole_reply, chunks, error_body)) | {
-    "bare_completion": Formatter(_whole_for_both, _chunks_for_both, error_body)
+    "bare_completion": Formatter(_bare_whole_reply, _bare_chunks, error_body)
 }
 
 
