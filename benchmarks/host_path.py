@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from benchmarks.processes import private_redis
 from benchmarks.replay.simulate import GPU_DRAFT, GPU_TARGET
 from common.broker.connection import connect, connect_async
-from common.broker.gateway_side import GatewayBroker, Terms
+from common.broker.gateway_side import GatewayBroker, RequestOptions
 from common.broker.worker_side import WorkerBroker
 from common.host.naming import new_name
 from common.model_file.gguf_header import GgufHeader
@@ -128,7 +128,9 @@ async def _time_jobs(
 ) -> tuple[float, float]:
     broker = GatewayBroker(connect_async(url))
     for job in jobs:
-        await broker.reserve(job.id, broker.new_reader(), card.name, Terms(reader_grace=300))
+        await broker.reserve(
+            job.id, broker.new_reader(), card.name, RequestOptions(reader_grace=300)
+        )
         await broker.enqueue(job, card, "interactive", len(jobs))
     wall, cpu = time.perf_counter(), time.process_time()
     loop.start()

@@ -31,7 +31,7 @@ _CALLS_AT_ONCE = 32
 _MOST_READERS = 16
 
 
-class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
+class RequestOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     """A request's options. They are stored in its record, for any gateway or worker to apply."""
 
     view: str = ""  # how its reply is formatted; opaque to Redis
@@ -57,12 +57,12 @@ class RequestRecord(msgspec.Struct, frozen=True):
     failovers: int = 0
 
 
-class Followed(RequestRecord, frozen=True):
+class StoredRequest(RequestRecord, frozen=True):
     view: str = ""
     others: str = ""
 
 
-class Reading(NamedTuple):
+class Cursor(NamedTuple):
     request_id: str
     reader: str
     last_number: int  # of the last event that this reader has
@@ -74,7 +74,7 @@ class Delivery(NamedTuple):
     event: Event
 
 
-class Sighting(NamedTuple):
+class StreamState(NamedTuple):
     state: str  # empty if Redis has no such request
     last_number: int
     missed: list[Delivery]
@@ -97,7 +97,7 @@ class GatewayBroker:
     """A gateway's calls to Redis. Every one is harmless to repeat."""
 
     def __init__(self, client: redis.asyncio.Redis) -> None:
-        self.away_since: float | None = None  # when calls began to fail, if they still do
+        self.down_since: float | None = None  # when calls began to fail, if they still do
         self._failures = 0
         self._client = client
         self._name = secrets.token_hex(8)
@@ -110,16 +110,18 @@ class GatewayBroker:
         return f"{self._name}/{next(self._readers)}"
 
     async def reserve(
-        self, request_id: str, reader: str, model: str, terms: Terms
+        self, request_id: str, reader: str, model: str, options: RequestOptions
     ) -> Literal["reserved", "in_use", "over_limit"]:
-        result = await self._run("reserve", id=request_id, reader=reader, model=model, terms=terms)
+        result = await self._run(
+            "reserve", id=request_id, reader=reader, model=model, options=options
+        )
         return result.decode()  # type: ignore[no-any-return]
 
     async def enqueue(
         self, job: Job, card: ModelCard, priority: Priority, most_ahead: int, view: str = ""
     ) -> float | None:
         """Queues a reserved request's job, or if the queue is too long, returns the seconds until
-        a place is likely to be free. A `view` replaces the one in its `Terms`."""
+        a place is likely to be free. A `view` replaces the one in its `RequestOptions`."""
         family = job.family if job.family != job.id else None
         queue = queue_for(job, card.queue)
         seconds = await self._run(
@@ -135,13 +137,13 @@ class GatewayBroker:
         )
         return None if seconds is None else float(seconds)
 
-    async def follow(self, request_id: str, reader: str) -> Followed | None:
+    async def follow(self, request_id: str, reader: str) -> StoredRequest | None:
         """Returns a request's record, and adds a reader unless it is still being prepared."""
         record = await self._run("follow", id=request_id, reader=reader, most_readers=_MOST_READERS)
         if record == 0:
             message = f"The request has {_MOST_READERS} readers already."
             raise RequestError(message, status=429, code="too_many_readers", retry_after=1)
-        return msgspec.json.decode(record, type=Followed, strict=False) if record else None
+        return msgspec.json.decode(record, type=StoredRequest, strict=False) if record else None
 
     async def leave(self, request_id: str, reader: str) -> None:
         await self._run("leave", id=request_id, reader=reader)
@@ -149,24 +151,24 @@ class GatewayBroker:
     async def cancel(self, request_id: str) -> None:
         await self._run("cancel", id=request_id)
 
-    async def status(self, request_id: str) -> Followed | None:
+    async def status(self, request_id: str) -> StoredRequest | None:
         record = await self._run("status", id=request_id)
-        return msgspec.json.decode(record, type=Followed, strict=False) if record else None
+        return msgspec.json.decode(record, type=StoredRequest, strict=False) if record else None
 
     async def watch(
-        self, readings: Sequence[Reading], patience: float
-    ) -> tuple[bool, list[Sighting]]:
+        self, cursors: Sequence[Cursor], patience: float
+    ) -> tuple[bool, list[StreamState]]:
         """Hands over or ends requests that would hang, such as those with no worker for `patience`
         seconds. Returns whether the subscription is in place, and what each reader has missed."""
         is_subscribed, results = await self._run(
-            "watch", gateway=self._name, readings=readings, patience=patience
+            "watch", gateway=self._name, cursors=cursors, patience=patience
         )
-        sightings = []
-        for (request_id, _, had), (state, last, events) in zip(readings, results, strict=True):
+        states = []
+        for (request_id, _, had), (state, last, events) in zip(cursors, results, strict=True):
             numbered = enumerate(map(decode_event, events), had + 1)
             missed = [Delivery(request_id, number, event) for number, event in numbered]
-            sightings.append(Sighting(state.decode(), last, missed))
-        return bool(is_subscribed), sightings
+            states.append(StreamState(state.decode(), last, missed))
+        return bool(is_subscribed), states
 
     async def deliveries(self) -> AsyncIterator[list[Delivery]]:
         """Yields the events of this gateway's requests as they come. An empty list means that the
@@ -230,14 +232,14 @@ class GatewayBroker:
     async def _call(self, call: Callable[[], Awaitable[Any]]) -> Any:
         failures = self._failures
         async with self._calls:
-            if self.away_since and self._failures != failures:
+            if self.down_since and self._failures != failures:
                 # Otherwise each waiting call would sit through a timeout of its own.
                 raise redis.ConnectionError("the calls ahead of this one have failed")
             try:
                 result = await call()
             except redis.RedisError:
                 self._failures += 1
-                self.away_since = self.away_since or time.monotonic()
+                self.down_since = self.down_since or time.monotonic()
                 raise
-        self.away_since = None
+        self.down_since = None
         return result

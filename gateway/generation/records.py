@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from common.broker.gateway_side import Followed, GatewayBroker
+from common.broker.gateway_side import GatewayBroker, StoredRequest
 from gateway.auth.keys import Caller
 from gateway.generation.relay import EventBuffer, Relay
 from gateway.generation.reply import Reply, View
@@ -24,7 +24,7 @@ class Records:
     _relay: Relay
     _metrics: GatewayMetrics
 
-    async def status(self, request_id: str, caller: Caller) -> list[Followed]:
+    async def status(self, request_id: str, caller: Caller) -> list[StoredRequest]:
         """Returns the record of each choice."""
         first = await self._retry(self._broker.status, caller.stored_id(request_id))
         if first is None:
@@ -65,7 +65,7 @@ class Records:
                 if is_resume:
                     log_reply("resume", reply, caller, time.monotonic() - arrived_at)
 
-    async def _join(self, buffer: EventBuffer) -> Followed:
+    async def _join(self, buffer: EventBuffer) -> StoredRequest:
         """Registers a reader of one choice, once that choice has been queued."""
         while record := await self._retry(self._broker.follow, buffer.request_id, buffer.reader_id):
             if record.state != "preparing":

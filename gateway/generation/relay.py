@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 from redis import RedisError
 
-from common.broker.gateway_side import Delivery, GatewayBroker, Reading, Sighting
+from common.broker.gateway_side import Cursor, Delivery, GatewayBroker, StreamState
 from common.errors import RequestError
 from common.protocol.messages import Event, Tokens
 from gateway.config import Limits
@@ -149,7 +149,7 @@ class Relay:
 
     async def catch_up(self, buffers: Sequence[EventBuffer]) -> None:
         """Fetches the events that the buffers lack, and fails those whose request is lost."""
-        cursors = [Reading(each.request_id, each.reader_id, each.last_number) for each in buffers]
+        cursors = [Cursor(each.request_id, each.reader_id, each.last_number) for each in buffers]
         were_queued = [buffer.is_queued for buffer in buffers]
         try:
             is_subscribed, states = await self._broker.watch(cursors, self._limits.worker_patience)
@@ -175,7 +175,7 @@ class Relay:
                 del self._buffers[buffer.request_id]
         if buffer.has_ending:
             return
-        if not self._broker.away_since:
+        if not self._broker.down_since:
             with suppress(RedisError):
                 await self._broker.leave(buffer.request_id, buffer.reader_id)
                 return
@@ -220,7 +220,7 @@ class Relay:
             self._subscription.cancel()
 
 
-def _is_lost(stored: Sighting, last_number: int, was_queued: bool) -> bool:
+def _is_lost(stored: StreamState, last_number: int, was_queued: bool) -> bool:
     """Whether an open buffer will get no more events. A finished request counts, since its last
     event would have closed the buffer."""
     is_gone = stored.state in ("", "finished") or (was_queued and stored.state == "preparing")

@@ -28,7 +28,7 @@ class Retry:
     async def __call__(
         self, call: Callable[[*_Arguments], Awaitable[_Result]], *arguments: *_Arguments
     ) -> _Result:
-        since = self._broker.away_since or time.monotonic()
+        since = self._broker.down_since or time.monotonic()
         while True:
             try:
                 # A call is never cancelled: its effect would be unknown, and so not undone.

@@ -10,7 +10,7 @@ from secrets import token_hex
 
 from msgspec.structs import replace
 
-from common.broker.gateway_side import GatewayBroker, Priority, Terms
+from common.broker.gateway_side import GatewayBroker, Priority, RequestOptions
 from common.errors import RequestError
 from common.protocol.card import ModelCard
 from common.protocol.messages import Job, encode
@@ -104,7 +104,7 @@ class Submitter:
         """Reserves each choice's id, the first one last: a Stop that finds it then finds all."""
         (first, *others), reserve = reader, self._broker.reserve
         for buffer in (*others, first):
-            terms = Terms(
+            options = RequestOptions(
                 view=encode(view).decode() if buffer is first else "",
                 others=" ".join(each.request_id for each in others) if buffer is first else "",
                 retention=max(self._config.limits.retention, request.retention),
@@ -114,7 +114,7 @@ class Submitter:
                 key_name=caller.name,
                 limit=caller.limit,
             )
-            status = await self._retry(reserve, buffer.request_id, reader.id, model, terms)
+            status = await self._retry(reserve, buffer.request_id, reader.id, model, options)
             if status == "over_limit":
                 text = f"This key may have {caller.limit} open requests at once."
                 raise RequestError(text, status=429, code="concurrency_limit", retry_after=1)

@@ -4,7 +4,7 @@ import rq
 from rq.serializers import JSONSerializer
 
 from common.broker.connection import connect_async
-from common.broker.gateway_side import GatewayBroker, Reading, Terms
+from common.broker.gateway_side import Cursor, GatewayBroker, RequestOptions
 from common.broker.scripts import key
 from common.broker.worker_side import Entry, WorkerBroker
 from common.model_file.gguf_header import GgufHeader
@@ -29,20 +29,22 @@ class Fleet:
         worker.heartbeat(SLOTS, "")
         return worker
 
-    def reserve(self, request_id, **terms):
-        return self.run(self.gateway.reserve(request_id, self.reader, CARD.name, Terms(**terms)))
+    def reserve(self, request_id, **options):
+        return self.run(
+            self.gateway.reserve(request_id, self.reader, CARD.name, RequestOptions(**options))
+        )
 
     def submit(self, each, priority="interactive", most_ahead=1000):
         return self.run(self.gateway.enqueue(each, CARD, priority, most_ahead))
 
-    def enqueue(self, *ids, priority="interactive", **terms):
+    def enqueue(self, *ids, priority="interactive", **options):
         for request_id in ids:
-            assert self.reserve(request_id, **terms) == "reserved"
+            assert self.reserve(request_id, **options) == "reserved"
             assert self.submit(job(request_id, logit_bias={5: 1.5}), priority) is None
 
     def watch(self, *ids, patience=30):
-        readings = [Reading(request_id, self.reader, 0) for request_id in ids]
-        return [seen.last_number for seen in self.run(self.gateway.watch(readings, patience))[1]]
+        cursors = [Cursor(request_id, self.reader, 0) for request_id in ids]
+        return [seen.last_number for seen in self.run(self.gateway.watch(cursors, patience))[1]]
 
     def events(self, request_id):
         entries = self.redis.xrange(key("events", request_id))

@@ -1,6 +1,6 @@
 -- Renews a gateway's lease, and checks those of its requests that have had no event lately: it
 -- keeps them from expiring, and hands over or ends those that would otherwise hang.
--- Each of `readings` is {id, reader, the last event that it has}. Returns whether the gateway's
+-- Each of `cursors` is {id, reader, the last event that it has}. Returns whether the gateway's
 -- subscription is in place, and for each request {state or '', its last event, the events missed}.
 local is_served = {} -- by queue
 
@@ -34,8 +34,8 @@ end
 
 renew_gateway(args.gateway)
 local results = {}
-for i, reading in ipairs(args.readings) do
-  local request, reader, count = load(reading[1]), reading[2], reading[3]
+for i, cursor in ipairs(args.cursors) do
+  local request, reader, count = load(cursor[1]), cursor[2], cursor[3]
   if is_open(request) then
     add_reader(request, reader)
     check(request)
