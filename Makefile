@@ -1,5 +1,6 @@
 # make run ARGS="-m model.gguf"    serve
-# make test                        run the tests
+# make test                        run all tests
+# make test-quick                  run the unit tests that need no model or browser
 # make test-sanitized              run the kernels' tests under AddressSanitizer and UBSan
 # make dist                        build a wheel and an sdist
 # make check                       run ruff, mypy and import-linter, and compile with -Werror
@@ -7,16 +8,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_SOURCES := $(wildcard worker/backend/kernels/*.cpp worker/backend/kernels/*.h worker/backend/kernels/tiles/*.h worker/backend/kernels/build.py)
 
-.PHONY: run test test-sanitized dist check setup redis
+.PHONY: run test test-quick test-sanitized dist check setup redis
 
 run: setup
 	@exec $(BIN)/paceline up $(ARGS)
 
+# The tests start hundreds of Python processes, and each would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
+# Four processes keep two cores busy, because many tests wait for a lease or a deadline to pass.
 test: .venv/dev.installed redis
 	@sh scripts/ensure-test-tools.sh .venv
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-# Python does not link the sanitizers' runtime, or the C++ library whose exceptions they intercept.
+test-quick: .venv/dev.installed redis
+	$(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal \
+	    -m "not (model or browser or slow)" $(addprefix tests/,common gateway paceline worker) $(ARGS)
+
+# LD_PRELOAD loads what Python does not link: the sanitizers' runtime, and the C++ library whose
+# exceptions it intercepts. The trap puts the ordinary build back.
 test-sanitized: .venv/dev.installed
 	trap '$(BIN)/python worker/backend/kernels/build.py' EXIT; trap 'exit 130' INT TERM; \
 	$(BIN)/python worker/backend/kernels/build.py -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all && \

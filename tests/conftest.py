@@ -37,6 +37,23 @@ _MARKING_FIXTURES = {
     "model": {"small_model", "medium_model", "small_checkpoint", "make_tiny_model"},
     "browser": {"browser"},
 }
+# These start first, so that no core is left alone with a long file at the end of a run.
+_LONGEST_FILES = (
+    "chaos/test_chaos.py",
+    "deployment/test_package.py",
+    "end_to_end/test_failover.py",
+    "end_to_end/test_commands.py",
+    "end_to_end/test_llama_server_flags.py",
+    "end_to_end/test_drafters.py",
+    "end_to_end/test_redis_faults.py",
+    "end_to_end/test_real_clients.py",
+    "worker/kv/test_architectures.py",
+    "worker/kv/test_pool.py",
+    "worker/speculation/planning/test_planner.py",
+    "worker/draft_server/test_remote_drafts.py",
+    "worker/backend/kernels/test_models.py",
+    "worker/sampling/test_sampler.py",
+)
 
 
 def pytest_configure(config):
@@ -52,6 +69,8 @@ def pytest_collection_modifyitems(items):
         for marker, fixtures in _MARKING_FIXTURES.items():
             if fixtures.intersection(item.fixturenames):
                 item.add_marker(marker)
+    ranks = {Path(__file__).parent / name: rank for rank, name in enumerate(_LONGEST_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
 
 
 def pull_model(reference):

@@ -8,6 +8,7 @@ from worker.config import Caching
 from worker.kv.pool import KvPool
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_the_pools_counts_agree_with_the_kv_cache_after_every_action(seed, monkeypatch):
     rig = Rig(

@@ -48,6 +48,7 @@ def test_picks_follow_the_truncated_softmax(sampling, survivors):
     assert chi_square(counts, expected) < chi_square_limit(len(survivors) - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speculate", [3, "auto"])
 def test_replies_follow_the_targets_distribution_under_a_bad_drafter(speculate):
     """The target is a Markov chain over three tokens, and the drafter likes its rarest moves."""

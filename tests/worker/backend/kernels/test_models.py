@@ -28,6 +28,7 @@ from worker.backend.memory_plan import MIB, MemoryPlanner
 from worker.config import Caching, Placement, WorkerConfig
 
 
+@pytest.mark.model
 @pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
 def test_a_real_model_differs_from_llama_cpp_about_as_it_does_from_itself(kernels, quant):
     path = pull_model(f"{SMALL}:{quant}")
@@ -131,6 +132,7 @@ def test_without_the_library_a_server_runs_on_llama_cpp_and_says_so_once(
     assert re.search(f"llama.cpp's, which are slower; Paceline's {reason}", line)
 
 
+@pytest.mark.slow
 def test_a_package_is_built_without_the_kernels_where_they_do_not_compile(tmp_path):
     """It is built from the sdist, so the checkout's own library is left alone."""
     command = [sys.executable, "-m", "build", "--outdir", tmp_path]

@@ -38,6 +38,7 @@ def test_a_useless_draft_costs_next_to_nothing(clients):
     assert auto[1] < 1.02 * plain[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", [cpu_cost, flat_cost])
 @pytest.mark.parametrize("clients", [1, 4])
 @pytest.mark.parametrize("share", [0.4, 0.75, 0.95])
