@@ -10,23 +10,13 @@ import numpy as np
 
 from common.errors import SetupError
 from worker.backend.llama.devices import HOST
-from worker.backend.llama.footprint import (
-    CELL_STEP,
-    COMPUTE,
-    COPIED,
-    KV,
-    MAPPED,
-    REPACKED,
-    Bytes,
-    Footprints,
-)
+from worker.backend.llama.footprint import CELL_STEP, MAPPED, REPACKED, Bytes, Footprints
 from worker.config import ModelConfig, WorkerConfig
 
 MIB = 2**20
 _SMALL_MICRO_BATCH = 128
 # Left free on each device: for a driver's context and scratch space, or for Python.
 _RESERVE_BYTES = 384 * MIB
-_UNPAGEABLE = [COPIED, REPACKED, KV, COMPUTE]
 
 
 @dataclass(frozen=True)
@@ -54,8 +44,7 @@ class Plan:
     @property
     def unpageable_bytes(self) -> int:
         """The bytes that must stay in RAM. Mapped weights need not, as they can be paged out."""
-        on_host = [sizes[HOST] for sizes in self.sizes.values()]
-        return self.workers * sum(int(each[_UNPAGEABLE].sum()) for each in on_host)
+        return self.workers * sum(_unmapped(sizes[HOST]) for sizes in self.sizes.values())
 
 
 @dataclass(frozen=True)
@@ -69,7 +58,7 @@ class MemoryPlanner:
         """Returns the config, with repacking turned off if the host has no room for it. Unlike
         mapped weights, repacked ones are private to each worker, and cannot be paged out."""
         on_host = np.sum([self.footprints.of(m)[HOST] for m in self._models(config).values()], 0)
-        needed = self.workers * (int(on_host[_UNPAGEABLE].sum()) + _RESERVE_BYTES)
+        needed = self.workers * (_unmapped(on_host) + _RESERVE_BYTES)
         if on_host[REPACKED] and needed > self.free.get(HOST, needed):
             return _without_repacking(config)
         return config
@@ -115,7 +104,7 @@ class MemoryPlanner:
                 workers = self.by_gpu.get(device, self.workers)
                 shared = int(parts[MAPPED])  # workers map the same file
                 needed.setdefault(device, workers * _RESERVE_BYTES)
-                needed[device] += shared + workers * (int(parts.sum()) - shared)
+                needed[device] += shared + workers * _unmapped(parts)
         return needed
 
     def fits(self, config: WorkerConfig) -> bool:
@@ -181,6 +170,10 @@ def _with_target(config: WorkerConfig, **changes: Any) -> WorkerConfig:
 
 def _with_draft(config: WorkerConfig, **changes: Any) -> WorkerConfig:
     return replace(config, draft=config.draft and replace(config.draft, **changes))
+
+
+def _unmapped(parts: Bytes) -> int:
+    return int(parts.sum() - parts[MAPPED])
 
 
 def _overfull(needed: Mapping[str, int], free: Mapping[str, int]) -> list[str]:

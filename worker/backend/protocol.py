@@ -37,8 +37,7 @@ class Limits(NamedTuple):
 class Memory(Protocol):
     """A model's KV cells. Sequences may hold the same cells, which live while any holds them."""
 
-    @property
-    def limits(self) -> Limits: ...
+    limits: Limits
 
     def truncate(self, sequence: int, length: int) -> None:
         """Drops a sequence's cells from position `length` on."""
@@ -64,23 +63,13 @@ class Memory(Protocol):
 
 
 class Model(Protocol):
+    vocabulary_size: int
+    cells: int  # of the KV cache, which all sequences share
+    max_batch_size: int  # the most tokens in one forward pass
+    max_outputs: int  # the most rows of logits from one pass
+
     @property
     def memory(self) -> Memory: ...
-
-    @property
-    def vocabulary_size(self) -> int: ...
-
-    @property
-    def cells(self) -> int:
-        """The KV cells that all sequences share."""
-
-    @property
-    def max_batch_size(self) -> int:
-        """The most tokens in one forward pass."""
-
-    @property
-    def max_outputs(self) -> int:
-        """The most rows of logits from one pass."""
 
     def decode(self, spans: Sequence[Span]) -> Logits:
         """Runs one pass. Returns a row of logits per output, valid until the next pass."""

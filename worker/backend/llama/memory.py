@@ -17,17 +17,15 @@ _Bytes = ctypes.POINTER(ctypes.c_uint8)
 
 class LlamaMemory:
     """llama.cpp overwrites a cell that has left a sliding window, unless two sequences hold it. So
-    with `has_shadows`, each sequence has a second, *shadow* id that holds its cells too, which lets
-    it roll back to any length."""
+    if there are ids to spare, each sequence has a second, *shadow* id that holds its cells too,
+    which lets it roll back to any length."""
 
-    def __init__(
-        self, context: llama_cpp.llama_context_p, limits: Limits, *, has_shadows: bool
-    ) -> None:
+    def __init__(self, context: llama_cpp.llama_context_p, limits: Limits) -> None:
         memory = llama_cpp.llama_get_memory(context)
         assert memory is not None
         self.limits = limits
         self._context, self._memory = context, memory
-        self._has_shadows = has_shadows
+        self._has_shadows = limits.window > 0 and 2 * limits.sequences <= MAX_SEQUENCES
         # Recurrent states that were rolled back. Until the next pass, llama.cpp only notes that by
         # id, so another id that shared the state would still have the dropped tokens.
         self._rolled_back: set[int] = set()

@@ -9,7 +9,7 @@ import numpy as np
 
 from common.model_file.vocabulary import take_llama_error
 from worker.backend.llama import devices, footprint, kernels, loading
-from worker.backend.llama.memory import MAX_SEQUENCES, LlamaMemory
+from worker.backend.llama.memory import LlamaMemory
 from worker.backend.protocol import Limits, Logits, Span
 from worker.config import ModelConfig
 
@@ -38,29 +38,24 @@ class LlamaModel:
         gpus = devices.select(config.devices)
         self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
         self._batch = _Batch(self.max_batch_size)
-        self.memory = self._open_memory(ids)
-        if config.shifts_cells and self._can_shift():
-            self.memory.limits = self.memory.limits._replace(can_shift=True)
+        handle = llama_cpp.llama_get_memory(self._context)
+        assert handle is not None
+        if loading.has_recurrent_state(self._model) or not self._can_truncate(handle):
+            limits = Limits(ids, llama_cpp.llama_n_rs_seq(self._context), can_shift=False)
+        else:
+            limits = Limits(ids, None, llama_cpp.llama_model_n_swa(self._model), can_shift=False)
+        self.memory = LlamaMemory(self._context, limits)
+        if config.shifts_cells and self._can_shift(handle):
+            self.memory.limits = limits._replace(can_shift=True)
         self.setup = setup_of(config)
         on_host = footprint.sizes_of(self._context, config)[devices.HOST]
         self.mapped_bytes = int(on_host[footprint.MAPPED])
         self.repacked_bytes = int(on_host[footprint.REPACKED])
 
-    def _open_memory(self, ids: int) -> LlamaMemory:
-        context, window = self._context, llama_cpp.llama_model_n_swa(self._model)
-        if loading.has_recurrent_state(self._model) or not self._can_truncate():
-            max_rollback = llama_cpp.llama_n_rs_seq(context)
-            return LlamaMemory(
-                context, Limits(ids, max_rollback, can_shift=False), has_shadows=False
-            )
-        limits = Limits(ids, None, window, can_shift=False)
-        return LlamaMemory(context, limits, has_shadows=window > 0 and 2 * ids <= MAX_SEQUENCES)
-
-    def _can_shift(self) -> bool:
+    def _can_shift(self, handle: llama_cpp.llama_memory_t) -> bool:
         """Tests whether shifting one sequence leaves another intact. llama.cpp applies RoPE to
         every key, most by zero. Where RoPE also scales, as with YaRN, that corrupts them all."""
-        memory, handle = self.memory, llama_cpp.llama_get_memory(self._context)
-        assert handle is not None
+        memory = self.memory
         if memory.limits.is_recurrent or not llama_cpp.llama_memory_can_shift(handle):
             return False
         if self.cells < 3 or memory.limits.sequences < 2:
@@ -74,17 +69,15 @@ class LlamaModel:
             memory.truncate(sequence, 0)
         return changed < _REQUANTIZED_SHARE
 
-    def _can_truncate(self) -> bool:
+    def _can_truncate(self, handle: llama_cpp.llama_memory_t) -> bool:
         """Tests whether a sequence can be rolled back. Some models that llama.cpp does not call
         recurrent have a recurrent state all the same."""
-        memory = llama_cpp.llama_get_memory(self._context)
-        assert memory is not None
         if self.cells < 3:
             return True
         for position in range(3):  # a recurrent state rolls back within one pass at most
             self._run([Span(0, position, [0], 1)])
-        can_truncate = llama_cpp.llama_memory_seq_rm(memory, 0, 1, -1)
-        llama_cpp.llama_memory_seq_rm(memory, 0, -1, -1)
+        can_truncate = llama_cpp.llama_memory_seq_rm(handle, 0, 1, -1)
+        llama_cpp.llama_memory_seq_rm(handle, 0, -1, -1)
         return bool(can_truncate)
 
     def decode(self, spans: Sequence[Span]) -> Logits:
