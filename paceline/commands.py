@@ -8,14 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from paceline.settings import flags
 from paceline.settings.clients import BenchSettings, PairSettings, StatusSettings
+from paceline.settings.flags import Flag, flags_of, resolve
 from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
 from paceline.settings.model import FetchSettings
 from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DrafterSettings, UpSettings, WorkerSettings
-
-_read = flags.resolve
 
 
 def up(arguments: Namespace) -> None:
@@ -30,8 +28,8 @@ def plan(arguments: Namespace) -> None:
     from paceline.settings.build_worker_config import worker_config
     from paceline.up.worker_shares import shares
 
-    cache = _read(CacheSettings, arguments).cache
-    workers = shares(_read(WorkerSettings, arguments), _read(UpSettings, arguments).workers)
+    cache = resolve(CacheSettings, arguments).cache
+    workers = shares(resolve(WorkerSettings, arguments), resolve(UpSettings, arguments).workers)
     config = with_best_draft(worker_config(workers[0], cache), workers, cache, may_measure=False)
     memory = make_plan(config, workers)
     print(*describe(memory), sep="\n")
@@ -43,7 +41,7 @@ def gateway(arguments: Namespace) -> None:
     from gateway.server import bind, run_gateway
     from paceline.settings.build_gateway_config import gateway_config
 
-    settings, config = _read(GatewaySettings, arguments), gateway_config(arguments)
+    settings, config = resolve(GatewaySettings, arguments), gateway_config(arguments)
     if settings.listen_fd is None:
         run_gateway(config, bind(settings.host, settings.port))
     else:
@@ -61,9 +59,9 @@ def worker(arguments: Namespace) -> None:
     from worker.main import run_worker
     from worker.startup import load
 
-    settings, cache = _read(WorkerSettings, arguments), _read(CacheSettings, arguments).cache
-    drain = _read(DrainSettings, arguments).drain_timeout
-    client = connect_for_serving(_read(RedisSettings, arguments).url)
+    settings, cache = resolve(WorkerSettings, arguments), resolve(CacheSettings, arguments).cache
+    drain = resolve(DrainSettings, arguments).drain_timeout
+    client = connect_for_serving(resolve(RedisSettings, arguments).url)
     with loading(client, model_name(settings)):
         config = with_best_draft(worker_config(settings, cache), [settings], cache)
         parts, card = load(planned(config, settings))
@@ -78,8 +76,8 @@ def drafter(arguments: Namespace) -> None:
     from worker.draft_server.process import DraftServer, run_draft_server
     from worker.draft_server.startup import load
 
-    settings, cache = _read(DrafterSettings, arguments), _read(CacheSettings, arguments).cache
-    client = connect_for_serving(_read(RedisSettings, arguments).url)
+    settings, cache = resolve(DrafterSettings, arguments), resolve(CacheSettings, arguments).cache
+    client = connect_for_serving(resolve(RedisSettings, arguments).url)
     config = drafter_config(settings, cache)
     header = GgufHeader.read(config.path)
     engine = load(
@@ -91,7 +89,7 @@ def drafter(arguments: Namespace) -> None:
 def status(arguments: Namespace) -> None:
     from paceline.status import from_gateway, from_redis, show, watch
 
-    settings, redis = _read(StatusSettings, arguments), _read(RedisSettings, arguments)
+    settings, redis = resolve(StatusSettings, arguments), resolve(RedisSettings, arguments)
     if redis.redis_url and not (arguments.url or arguments.port):
         fetch = partial(from_redis, redis.url)
     else:
@@ -106,20 +104,20 @@ def pull(arguments: Namespace) -> None:
     from paceline.models.pull import pull
     from paceline.models.reference import parse_reference
 
-    cache, fetching = _read(CacheSettings, arguments).cache, _read(FetchSettings, arguments)
+    cache, fetching = resolve(CacheSettings, arguments).cache, resolve(FetchSettings, arguments)
     print(pull(parse_reference(arguments.reference), cache, fetching))
 
 
 def models(arguments: Namespace) -> None:
     from paceline.models.list_and_remove import show_models
 
-    show_models(_read(CacheSettings, arguments).cache)
+    show_models(resolve(CacheSettings, arguments).cache)
 
 
 def rm(arguments: Namespace) -> None:
     from paceline.models.list_and_remove import remove_models
 
-    remove_models(arguments.references, _read(CacheSettings, arguments).cache)
+    remove_models(arguments.references, resolve(CacheSettings, arguments).cache)
 
 
 def pair(arguments: Namespace) -> None:
@@ -131,7 +129,7 @@ def pair(arguments: Namespace) -> None:
 def bench(arguments: Namespace) -> None:
     from paceline.bench.command import run_bench
 
-    run_bench(arguments.urls, _read(BenchSettings, arguments))
+    run_bench(arguments.urls, resolve(BenchSettings, arguments))
 
 
 def list_devices(arguments: Namespace) -> None:
@@ -150,8 +148,8 @@ class Command(NamedTuple):
         return (*self.settings, LogSettings)
 
     @property
-    def flags(self) -> list[flags.Flag]:
-        return [flag for group in self.groups for flag in flags.flags_of(group).values()]
+    def flags(self) -> list[Flag]:
+        return [flag for group in self.groups for flag in flags_of(group).values()]
 
 
 _GATEWAY = (GatewaySettings, AccessSettings, AdmissionSettings)

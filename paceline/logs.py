@@ -11,7 +11,8 @@ from paceline.settings.shared import LogSettings
 
 def set_up_logging(command: str, settings: LogSettings) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json(command) if settings.log_format == "json" else _Text(command))
+    text = _Text(f"%(asctime)s {command}: %(message)s", "%H:%M:%S")
+    handler.setFormatter(_Json(command) if settings.log_format == "json" else text)
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     for package in ("common", "gateway", "paceline", "worker"):
@@ -22,9 +23,6 @@ def set_up_logging(command: str, settings: LogSettings) -> None:
 
 
 class _Text(logging.Formatter):
-    def __init__(self, command: str) -> None:
-        super().__init__(f"%(asctime)s {command}: %(message)s", "%H:%M:%S")
-
     def formatMessage(self, record: logging.LogRecord) -> str:
         pairs = (f"{name}={_quoted(value)}" for name, value in _fields(record).items())
         return " ".join([super().formatMessage(record), *pairs])

@@ -75,11 +75,10 @@ def describe(plan: Plan) -> list[str]:
     for device, size in sorted(plan.needed.items()):
         free = _mib(plan.free[device]) if device in plan.free else "unknown"
         lines.append(f"{device}: {_mib(size)} MiB for {workers} with a reserve, of {free} free")
-    if plan.largest_context >= plan.context_ceiling:
-        return [*lines, f"The largest context that fits is -c {plan.largest_context} or more"]
-    if plan.largest_context:
-        return [*lines, f"The largest context that fits is -c {plan.largest_context}"]
-    return [*lines, "No context fits"]
+    if not plan.largest_context:
+        return [*lines, "No context fits"]
+    or_more = " or more" if plan.largest_context >= plan.context_ceiling else ""
+    return [*lines, f"The largest context that fits is -c {plan.largest_context}{or_more}"]
 
 
 def shortfall(plan: Plan) -> str:

@@ -38,20 +38,14 @@ class Snapshot:
             for sample in family.samples:
                 self._samples[sample.name.removeprefix(PREFIX)].append(sample)
         self.taken_at = time.monotonic()
-        self.models = sorted(sample.labels["model"] for sample in self._samples["workers"])
-        self.workers = sorted(
-            (sample.labels["model"], sample.labels["worker"])
-            for sample in self._samples["num_requests_running"]
-        )
-        self.drafters = sorted(
-            (sample.labels["name"], sample.labels["draft_model"])
-            for sample in self._samples["drafter_requests"]
-        )
-        # By drafter and model. The reason is empty if the model uses the drafter.
-        self.unused_reasons = {
-            (sample.labels["name"], sample.labels["model"]): sample.labels["reason"]
-            for sample in self._samples["drafter_serves"]
-        }
+        self.models = [model for (model,) in self._labels("workers", "model")]
+        self.workers = self._labels("num_requests_running", "model", "worker")
+        self.drafters = self._labels("drafter_requests", "name", "draft_model")
+        # The reason says why the model does not use the drafter, and is empty if it does.
+        self.pairings = self._labels("drafter_serves", "name", "model", "reason")
+
+    def _labels(self, name: str, *keys: str) -> list[tuple[str, ...]]:
+        return sorted(tuple(sample.labels[key] for key in keys) for sample in self._samples[name])
 
     def total(self, name: str, /, **labels: str) -> float:
         return sum(s.value for s in self._samples[name] if labels.items() <= s.labels.items())
@@ -128,7 +122,7 @@ def _report(now: Snapshot, before: Snapshot | None) -> RenderableType:
     parts = parts or [Text("No worker is serving a model.")]
     if now.drafters:
         parts.append(_table([_drafter_row(now, *drafter) for drafter in now.drafters]))
-    for (name, model), reason in sorted(now.unused_reasons.items()):
+    for name, model, reason in now.pairings:
         parts += [Text(f"{name} is unused by {model}: {reason}")] if reason else []
     return Group(*parts)
 
@@ -146,12 +140,11 @@ def _drafter_row(now: Snapshot, drafter: str, draft_model: str) -> dict[str, str
     def total(name: str) -> float:
         return now.total(f"drafter_{name}", name=drafter)
 
-    reasons = now.unused_reasons.items()
-    served = [model for (name, model), reason in reasons if name == drafter and not reason]
+    served = [model for name, model, reason in now.pairings if name == drafter and not reason]
     return {
         "drafter": drafter,
         "model": draft_model,
-        "drafts for": ", ".join(sorted(served)) or "-",
+        "drafts for": ", ".join(served) or "-",
         "busy": f"{total('requests'):.0f}/{total('slots'):.0f}",
         "draft step": f"{1000 * total('step_seconds'):.1f} ms",
         "to Redis": f"{1000 * total('redis_seconds'):.1f} ms",

@@ -1,7 +1,6 @@
 """`paceline bench`: runs the benchmark and prints it. The servers take turns in rotating order,
 so that a drift in the machine's speed falls on all of them alike."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 from typing import Any
@@ -68,35 +67,26 @@ def _milliseconds(*seconds: float) -> str:
     return " / ".join(f"{1000 * value:.0f}" for value in seconds)
 
 
-_Ratios = Callable[[Figures], dict[str, Ratio | None]]
-
-# Rows of the table that are followed by their ratios.
-_COMPARED: dict[str, tuple[Callable[[Figures], str], _Ratios]] = {
-    "decode tokens/s": (lambda f: f"{f.decode_tps:.2f}", lambda f: f.decode_ratios),
-    "total tokens/s": (lambda f: f"{f.total_tps:.2f}", lambda f: f.total_ratios),
-    "first token ms: median / p95": (
-        lambda f: _milliseconds(f.median_ttft_s, f.p95_ttft_s),
-        lambda f: f.ttft_ratios,
-    ),
-}
-_ROWS: dict[str, Callable[[Figures], str]] = {
-    "requests / tokens": lambda f: f"{f.requests} / {f.tokens}",
-    "gap ms: median / p99 / longest": lambda f: _milliseconds(
-        f.median_gap_s, f.p99_gap_s, f.longest_gap_s
-    ),
-    "drafts accepted": lambda f: "-" if f.acceptance is None else f"{f.acceptance:.0%}",
-}
-
-
 def _table(figures: list[Figures]) -> Table:
     table = Table("", box=box.SIMPLE_HEAD)
-    for column in figures:
-        table.add_column(Text(column.server), justify="right", overflow="fold")
-    for name, (cell, ratios) in _COMPARED.items():
-        table.add_row(name, *map(cell, figures))
+
+    def add_ratios(columns: list[dict[str, Ratio | None]]) -> None:
         for other in figures[:-1]:
             label = Text(f"  speed over {other.server}\n  90% interval")
-            table.add_row(label, *(_ratio(ratios(column).get(other.server)) for column in figures))
-    for name, cell in _ROWS.items():
-        table.add_row(name, *map(cell, figures))
+            table.add_row(label, *(_ratio(ratios.get(other.server)) for ratios in columns))
+
+    for column in figures:
+        table.add_column(Text(column.server), justify="right", overflow="fold")
+    table.add_row("decode tokens/s", *(f"{f.decode_tps:.2f}" for f in figures))
+    add_ratios([f.decode_ratios for f in figures])
+    table.add_row("total tokens/s", *(f"{f.total_tps:.2f}" for f in figures))
+    add_ratios([f.total_ratios for f in figures])
+    first_tokens = (_milliseconds(f.median_ttft_s, f.p95_ttft_s) for f in figures)
+    table.add_row("first token ms: median / p95", *first_tokens)
+    add_ratios([f.ttft_ratios for f in figures])
+    table.add_row("requests / tokens", *(f"{f.requests} / {f.tokens}" for f in figures))
+    gaps = (_milliseconds(f.median_gap_s, f.p99_gap_s, f.longest_gap_s) for f in figures)
+    table.add_row("gap ms: median / p99 / longest", *gaps)
+    accepted = ("-" if f.acceptance is None else f"{f.acceptance:.0%}" for f in figures)
+    table.add_row("drafts accepted", *accepted)
     return table

@@ -80,8 +80,9 @@ class ModelCache:
             raise SetupError(f"another process is fetching {entry.source}") from None
         except OSError as error:
             raise SetupError(f"cannot remove {entry.source}: {error}") from None
-        is_left = entry.path not in others and entry.path and entry.path.parent != entry.folder
-        return shards_of(entry.path) if entry.path and is_left else []
+        if not entry.path or entry.path in others or entry.path.parent == entry.folder:
+            return []
+        return shards_of(entry.path)
 
 
 def _finished(entry: Path) -> Path | None:

@@ -1,6 +1,7 @@
 """Writes a Llama-architecture safetensors checkpoint as a GGUF file, with no loss of precision."""
 
 import math
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -74,14 +75,12 @@ class Checkpoint:
         for name, tensor in tensors.items():
             stored = tensor.stored
             writer.add_tensor_info(name, stored.shape, stored.dtype, stored.nbytes, tensor.kind)
-        try:
+        with closing(writer):
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for name, tensor in tqdm(tensors.items(), unit="tensor", leave=False, disable=None):
                 writer.write_tensor_data(self._in_llama_cpp_order(name, tensor.stored))
-        finally:
-            writer.close()
 
     def _describe(self, writer: gguf.GGUFWriter) -> None:
         config = self._config

@@ -12,11 +12,7 @@ from numpy.typing import NDArray
 
 from common.errors import SetupError
 
-_STORAGE: dict[str, np.dtype[Any]] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype("<u2"),
-}
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # as NumPy's types
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def _tensor(name: str, entry: dict[str, Any], data: NDArray[np.uint8]) -> Tensor:
     if entry["dtype"] not in _STORAGE:
         raise ValueError(f"{name} has type {entry['dtype']}, so a GGUF is needed")
-    storage = _STORAGE[entry["dtype"]]
+    storage = np.dtype(_STORAGE[entry["dtype"]])
     stored = data[slice(*entry["data_offsets"])]
     if len(stored) != math.prod(entry["shape"]) * storage.itemsize:
         raise ValueError(f"it is truncated at {name}")

@@ -56,7 +56,7 @@ class Trial(msgspec.Struct, frozen=True):
     problem: str | None = None  # why it cannot be taken
 
 
-class _Kept(msgspec.Struct):
+class _Stored(msgspec.Struct):
     format: int
     trials: list[Trial]
 
@@ -92,11 +92,11 @@ class Ranking:
         models = map(setup_of, (self._config.target, *self.drafts.values()))
         setup = ascii((*models, *self.drafts, self._config.drafting))
         with store.measuring_lock(folder, setup, _LONGEST_WAIT_SECONDS) as path:
-            stored = store.read(path, _Kept)
+            stored = store.read(path, _Stored)
             if not (stored and stored.format == FORMAT):
                 if workload is None:
                     return None
-                store.write(path, stored := _Kept(FORMAT, self._measure(workload)))
+                store.write(path, stored := _Stored(FORMAT, self._measure(workload)))
         return self._ranked(stored.trials)
 
     def _measure(self, workload: Workload) -> list[Trial]:
@@ -112,7 +112,8 @@ class Ranking:
         plain = Replay(recorder.recording(None)).run(None, 1, with_draft_model=False).decode
 
         def speedup(recording: Recording) -> float:
-            replays = (Replay(recording, recorder.noise, seed=seed) for seed in range(_REPLAYS))
+            noise = recorder.watch.noise
+            replays = (Replay(recording, noise, seed=seed) for seed in range(_REPLAYS))
             has_draft = bool(recording.draft_costs)
             runs = (
                 each.run(self._config.drafting, 1, with_draft_model=has_draft) for each in replays

@@ -70,7 +70,7 @@ class Recorder:
         self._model = LlamaModel(replace(target, sequences=slots + 1, caches_prompts=False))
         if self._model.memory.limits.is_recurrent:
             raise SetupError(f"no speed-up can be foreseen for the target: it {RECURRENT} freely")
-        pool, self._watch = self._timed(
+        pool, self.watch = self._timed(
             self._model, FINE_SIZES, self._model.max_outputs // target.sequences
         )
         parts = EngineParts(
@@ -84,10 +84,6 @@ class Recorder:
         if not self._replies:
             raise SetupError("the target wrote no reply of over one token; do the prompts fit -c?")
         self._drafts: dict[str, tuple[list[Trace], Stopwatch]] = {}
-
-    @property
-    def noise(self) -> float:
-        return self._watch.noise
 
     def close(self) -> None:
         self._model.close()
@@ -103,22 +99,23 @@ class Recorder:
                 raise SetupError(f"it {RECURRENT}")
             pool, watch = self._timed(model, _DRAFT_SIZES, 1)
             for _ in range(_DRAFT_ROUNDS):
-                watch.run_round(self._watch.run_round())
+                watch.run_round(self.watch.run_round())
             self._drafts[name] = [_trace(pool, *each) for each in self._replies], watch
 
     def recording(self, draft: str | None) -> Recording:
-        """Call it after the last `add_draft`, so that all recordings share the target's costs."""
-        pace = self._watch.pace
+        """The replies with a draft model's tokens, or with none. Call it after the last
+        `add_draft`, so that all recordings share the target's costs."""
+        pace = self.watch.pace
         if draft is None:
             traces = [Trace(job.prompt, reply, []) for job, reply in self._replies]
-            return Recording(traces, self._watch.costs(pace), {})
+            return Recording(traces, self.watch.costs(pace), {})
         traces, watch = self._drafts[draft]
-        return Recording(traces, self._watch.costs(pace), watch.costs(pace))
+        return Recording(traces, self.watch.costs(pace), watch.costs(pace))
 
     def _timed(
         self, model: LlamaModel, batch_sizes: Sequence[int], widest: int
     ) -> tuple[KvPool, Stopwatch]:
-        """`widest` is the batch size of a whole draft, which the first rough curve may omit."""
+        """Opens a pool and its stopwatch. `widest` is a whole draft's batch size, to time too."""
         rough = measure(model, [r for r in batch_sizes if r <= model.cells // 4], time.perf_counter)
         pool = KvPool(model, CostCurve(rough, model.max_batch_size), time.perf_counter)
         usual = sum(len(job.prompt) + job.max_tokens // 2 for job in self._jobs) // len(self._jobs)
@@ -136,7 +133,7 @@ class Recorder:
                 log.info("using the replies so far, since more would take too long")
                 break
             if now >= next_round:
-                self._watch.run_round()
+                self.watch.run_round()
                 next_round = now + (time.monotonic() - now) / _TIMING_SHARE
             while waiting and any(slot.state == "idle" for slot in engine.report()):
                 engine.admit(waiting.pop())

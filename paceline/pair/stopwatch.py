@@ -12,10 +12,8 @@ from itertools import cycle, islice
 
 from worker.kv.pool import Feed, KvPool
 
-Costs = dict[int, float]
-
 _USUAL_SIZE = 5  # sizes up to this are in every round, and larger ones take turns
-_LONGEST_STALL = 2.0  # times the median; a longer pass sizes as this long
+_LONGEST_STALL = 2.0  # times the median; a longer pass counts as this long
 
 
 class Stopwatch:
@@ -53,7 +51,7 @@ class Stopwatch:
             self._samples[size].append((seconds, pace or own))
         return own
 
-    def costs(self, pace: float) -> Costs:
+    def costs(self, pace: float) -> dict[int, float]:
         """Returns the seconds of a pass by batch size, at that pace."""
         return {
             size: pace * _mean([seconds / then for seconds, then in samples])
@@ -70,6 +68,6 @@ class Stopwatch:
 
 
 def _mean(values: list[float]) -> float:
-    """A reply's time is a sum, so slow passes must count, which a median would not let them."""
+    """The mean, with stalls capped. A median would ignore slow passes, which a reply pays for."""
     most = _LONGEST_STALL * statistics.median(values)
     return statistics.fmean(min(value, most) for value in values)

@@ -12,6 +12,11 @@ from paceline.settings.values import count, fraction, not_empty, number, seconds
 _penalty = number(float, -2, 2)
 
 
+def _sampling_help(name: str) -> str:
+    fallback = FALLBACK_SAMPLING[name]
+    return f"the default {name.replace('_', '-')}; if unset, the model's, or {fallback}"
+
+
 @dataclass(frozen=True)
 class GatewaySettings:
     """The gateway."""
@@ -31,29 +36,11 @@ class GatewaySettings:
         default="10",
     )
     temperature: float | None = setting(
-        "--temp --temperature",
-        "T",
-        number(float, 0, 100),
-        f"the default temperature; if unset, the model's, or {FALLBACK_SAMPLING['temperature']}",
+        "--temp --temperature", "T", number(float, 0, 100), _sampling_help("temperature")
     )
-    top_k: int | None = setting(
-        "--top-k",
-        "N",
-        count,
-        f"the default top-k; if unset, the model's, or {FALLBACK_SAMPLING['top_k']}",
-    )
-    top_p: float | None = setting(
-        "--top-p",
-        "P",
-        fraction,
-        f"the default top-p; if unset, the model's, or {FALLBACK_SAMPLING['top_p']}",
-    )
-    min_p: float | None = setting(
-        "--min-p",
-        "P",
-        fraction,
-        f"the default min-p; if unset, the model's, or {FALLBACK_SAMPLING['min_p']}",
-    )
+    top_k: int | None = setting("--top-k", "N", count, _sampling_help("top_k"))
+    top_p: float | None = setting("--top-p", "P", fraction, _sampling_help("top_p"))
+    min_p: float | None = setting("--min-p", "P", fraction, _sampling_help("min_p"))
     repeat_penalty: float | None = setting(
         "--repeat-penalty",
         "X",

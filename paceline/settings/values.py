@@ -25,12 +25,10 @@ def number(kind: type[_Number], least: float, most: float = math.inf) -> Callabl
     bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
 
     def parse(text: str) -> _Number:
-        try:
+        with suppress(ValueError):
             value = kind(text)
             if least <= value <= most and value != math.inf:
                 return value
-        except ValueError:
-            pass
         raise ValueError(f"{noun} {bounds}")
 
     return parse
@@ -87,12 +85,10 @@ def devices(text: str) -> tuple[str, ...]:
 
 
 def proportions(text: str) -> tuple[float, ...]:
-    try:
+    with suppress(ValueError):
         parts = tuple(number(float, 0)(part) for part in re.split("[,/]", text))
         if any(parts):
             return parts
-    except ValueError:
-        pass
     raise ValueError("proportions such as 3,1")
 
 

@@ -1,6 +1,7 @@
 """`paceline up`: checks the settings, makes the choices that all workers share, and starts them."""
 
 import logging
+import os
 from argparse import Namespace
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def run_up(arguments: Namespace) -> None:
     variables["PACELINE_CONFIG"] = ""  # the file's settings are variables by now
     variables |= _joint_choices(workers, cache)
     drain = resolve(DrainSettings, arguments).drain_timeout
-    stack = Stack(listener, redis_url, sharing, variables, drain)
+    stack = Stack(listener, redis_url, sharing, os.environ | variables, drain)
     stack.run(list(map(as_variables, workers)), needs_key=needs_key)
 
 

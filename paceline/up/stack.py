@@ -4,6 +4,8 @@ import json
 import os
 import socket
 import sys
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote
 
@@ -21,43 +23,36 @@ from paceline.up.supervisor import Child, Supervisor
 _LONGEST_SOCKET_PATH = 100
 
 
+@dataclass
 class Stack:
-    def __init__(
-        self,
-        listener: socket.socket,
-        redis_url: str | None,
-        sharing: Sharing | None,
-        variables: dict[str, str],
-        drain_seconds: float,
-    ) -> None:
-        self._listener = listener
-        self._url = url_of(listener)
-        self._redis_url = redis_url
-        self._sharing = sharing
-        self._drain_seconds = drain_seconds
-        # Settings travel as variables, which keeps a Redis password out of the process list.
-        self._environment = os.environ | variables
-        self._http = httpx2.Client(base_url=self._url, timeout=1, trust_env=False)
+    listener: socket.socket
+    redis_url: str | None  # None to start a private Redis
+    sharing: Sharing | None
+    # Settings travel as variables, which keeps a Redis password out of the process list.
+    environment: dict[str, str]
+    drain_seconds: float
 
     def run(self, workers: list[dict[str, str]], *, needs_key: bool) -> None:
         """Runs until a signal arrives. `workers` has each worker's own environment variables."""
-        with Supervisor(self._drain_seconds) as supervisor:
-            redis_url = self._redis_url or self._start_redis(supervisor)
-            self._environment |= {"PACELINE_REDIS_URL": redis_url, "PACELINE_REDIS_PASSWORD": ""}
+        url = url_of(self.listener)
+        http = httpx2.Client(base_url=url, timeout=1, trust_env=False)
+        with Supervisor(self.drain_seconds) as supervisor:
+            redis_url = self.redis_url or self._start_redis(supervisor)
+            self.environment |= {"PACELINE_REDIS_URL": redis_url, "PACELINE_REDIS_PASSWORD": ""}
 
-            descriptor = self._listener.fileno()
+            descriptor = self.listener.fileno()
             gateway = self._child("the gateway", "gateway", "--listen-fd", str(descriptor))
             # It stops first, since it needs the workers until its streams have ended.
             gateway.pass_fds, gateway.stage = [descriptor], 0
-            supervisor.start(gateway, partial(self._responds, "/livez"))
+            supervisor.start(gateway, partial(_responds, http, "/livez"))
             # Workers start one at a time, so that none times its passes while another computes.
             for number, variables in enumerate(workers, 1):
                 worker = self._child(f"worker {number}", "worker")
                 worker.environment = worker.environment | variables
-                supervisor.start(worker, partial(self._is_serving, worker, redis_url))
+                supervisor.start(worker, partial(_is_serving, worker, redis_url, http))
 
-            private_url = None if self._redis_url else redis_url
-            print(_ready_message(self._url, private_url, self._sharing, needs_key), flush=True)
+            private_url = None if self.redis_url else redis_url
+            print(_ready_message(url, private_url, self.sharing, needs_key), flush=True)
             supervisor.keep_running()
 
     def _start_redis(self, supervisor: Supervisor) -> str:
@@ -65,10 +60,10 @@ class Stack:
         if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
             raise SetupError(f"{path} is too long for a socket: set TMPDIR to a shorter folder")
         url, command = f"unix://{quote(str(path))}", private_redis_command(path)
-        if self._sharing:
-            url = url.replace("://", f"://:{self._sharing.password}@", 1)
-            command += self._sharing.redis_options
-        redis = Child("Redis", command, self._environment, stage=2)
+        if self.sharing:
+            url = url.replace("://", f"://:{self.sharing.password}@", 1)
+            command += self.sharing.redis_options
+        redis = Child("Redis", command, self.environment, stage=2)
         try:
             supervisor.start(redis, partial(_is_reachable, url))
         except SetupError as error:
@@ -76,30 +71,28 @@ class Stack:
         return url
 
     def _child(self, name: str, *arguments: str) -> Child:
-        return Child(name, [sys.executable, "-P", "-m", "paceline", *arguments], self._environment)
+        return Child(name, [sys.executable, "-P", "-m", "paceline", *arguments], self.environment)
 
-    def _is_serving(self, worker: Child, redis_url: str) -> bool:
-        """Whether the worker is ready. Redis is asked, since the gateway may require a key."""
-        try:
-            workers = from_redis(redis_url).workers
-        except SetupError:
-            return False
-        is_listed = any(is_name_of(name, worker.process.pid) for _, name in workers)
-        return is_listed and self._responds("/health")
 
-    def _responds(self, path: str) -> bool:
-        try:
-            return self._http.get(path).is_success
-        except httpx2.HTTPError:
-            return False
+def _is_serving(worker: Child, redis_url: str, http: httpx2.Client) -> bool:
+    """Whether the worker is ready. Redis is asked, since the gateway may require a key."""
+    with suppress(SetupError):
+        if any(is_name_of(name, worker.process.pid) for _, name in from_redis(redis_url).workers):
+            return _responds(http, "/health")
+    return False
+
+
+def _responds(http: httpx2.Client, path: str) -> bool:
+    with suppress(httpx2.HTTPError):
+        return http.get(path).is_success
+    return False
 
 
 def _is_reachable(redis_url: str) -> bool:
-    try:
+    with suppress(SetupError):
         connect(redis_url).close()
-    except SetupError:
-        return False
-    return True
+        return True
+    return False
 
 
 def _ready_message(

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from common.errors import SetupError
@@ -41,7 +40,7 @@ class Child:
     environment: dict[str, str]
     pass_fds: Sequence[int] = ()
     stage: int = 1  # lower ones are stopped first
-    process: "subprocess.Popen[bytes]" = field(init=False)
+    process: subprocess.Popen[bytes] = field(init=False)
     started_at: float = 0.0
     restart_at: float | None = None
     delay: float = _FIRST_DELAY
@@ -69,12 +68,10 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
-                signal.signal(number, self._interrupt)
+                signal.signal(number, lambda received, _: self._interrupts.append(received))
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         # Children stop in stages, so that each can use those it depends on while it shuts down.
         for stage in sorted({child.stage for child in self._children}):
             processes = [child.process for child in self._children if child.stage == stage]
@@ -107,9 +104,7 @@ class Supervisor:
         """Whether to let children finish: after one SIGTERM, and no other signal."""
         return self._interrupts == [signal.SIGTERM]
 
-    def _stop(
-        self, processes: "list[subprocess.Popen[bytes]]", number: int, seconds: float
-    ) -> None:
+    def _stop(self, processes: list[subprocess.Popen[bytes]], number: int, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         for process in processes:
             process.send_signal(number)
@@ -147,9 +142,6 @@ class Supervisor:
             os.read(self._signals, 1024)
         if self._interrupts:
             raise Interrupted
-
-    def _interrupt(self, number: int, _: object) -> None:
-        self._interrupts.append(number)
 
 
 def _describe_exit(child: Child, status: int) -> str:

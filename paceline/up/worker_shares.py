@@ -10,10 +10,8 @@ from worker.backend.llama import devices
 
 def shares(settings: WorkerSettings, workers: int) -> list[WorkerSettings]:
     """Returns each worker's settings. If a flag places tensors on GPUs, all get every GPU."""
-    threads = (
-        [settings.threads] * workers if settings.threads else share_cores(usable_cores(), workers)
-    )
-    result = [replace(settings, threads=count) for count in threads]
+    cores = share_cores(usable_cores(), workers)
+    result = [replace(settings, threads=settings.threads or count) for count in cores]
     names_gpus = any(device.upper() != devices.HOST for _, device in settings.overrides or ())
     if workers == 1 or settings.tensor_split or settings.main_gpu or names_gpus:
         return result
