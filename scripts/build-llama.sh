@@ -7,7 +7,7 @@ scripts=$(cd "$(dirname "$0")" && pwd)
 
 fail() { echo "paceline: $1" >&2; exit 1; }
 
-[ -x "$venv/bin/pip" ] || fail "$venv is no environment with pip; make one with \`python3 -m venv\`"
+[ -x "$venv/bin/pip" ] || fail "$venv is not an environment with pip; make one with \`python3 -m venv\`"
 command -v "${CXX:-c++}" >/dev/null || fail "found no C++ compiler, which llama.cpp needs"
 echo "==> Compiling llama.cpp (once: 4 to 7 minutes on two cores, longer for a GPU)"
 log=$venv/llama-build.log

@@ -1,4 +1,4 @@
-# Ways to obtain a program without asking for a password. The scripts that read this set $venv.
+# Ways to obtain a program without asking for a password. A script sets $venv, then sources this.
 
 has() { command -v "$1" >/dev/null 2>&1; }
 as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else has sudo && sudo -n "$@"; fi; }

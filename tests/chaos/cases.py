@@ -1,4 +1,4 @@
-"""The requests of a chaos run, each with its right text."""
+"""The requests of a chaos run, each with the text that it must get."""
 
 import codecs
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ _SAMPLED = {
 class Case:
     body: dict
     text: str
-    intent: str  # to "read" it all, or after `patience` chunks to "stop" it or to "leave" for good
-    patience: int
+    action: str  # "read" the whole reply, "stop" it, or "leave" by disconnecting
+    chunks_before_cancel: int
 
     @property
     def id(self):
@@ -35,18 +35,18 @@ def make_case(number, chatter, rng):
     stops = rng.sample(STOPS, rng.randint(0, 2))
     if rng.random() < 0.7:
         sampling, text = {"temperature": 0}, _greedy_text(chatter, tokens, length, stops)
-    else:  # what an engine writes alone, with no drafts and no faults
+    else:  # the reference is an engine's reply with no speculation and no faults
         sampling = _SAMPLED | {"seed": number}
         driver = Driver(build_engine(chatter.target(), vocabulary=chatter.vocabulary))
         text = driver.run(job(prompt=tokens, max_tokens=length, stop=stops, **sampling)).text
     body = {"prompt": prompt, "max_tokens": length, "stop": stops, "stream": True} | sampling
     body |= {"request_id": f"chaos-{number}", "grace_seconds": GRACE_SECONDS}
-    (intent,) = rng.choices(["read", "stop", "leave"], [90, 7, 3])
-    return Case(body, text, intent, rng.randint(1, 10))
+    (action,) = rng.choices(["read", "stop", "leave"], [90, 7, 3])
+    return Case(body, text, action, rng.randint(1, 10))
 
 
 def _greedy_text(chatter, prompt, length, stops):
-    """Worked out with none of the worker's code."""
+    """Returns the greedy reply, computed with none of the worker's code."""
     context = list(prompt)
     for _ in range(length):
         context.append(int(chatter.logits(context).argmax()))

@@ -1,4 +1,4 @@
-"""A client that does what the API asks of one that wants its reply whatever happens."""
+"""A client that retries and resumes, at any gateway, until its reply has ended."""
 
 import asyncio
 import json
@@ -22,15 +22,15 @@ class Client:
         self._http, self._urls, self._rng = http, urls, rng
         self._chunks = 0
         self._last_event_id = "0"
-        self._is_known = False  # to the fleet
+        self._is_accepted = False  # by the fleet, so the next try resumes it
         self._stopping = None
 
     @property
-    def is_right(self):
+    def is_correct(self):
         if self.ending in ("stop", "length"):
             return self.text == self.case.text
         was_cancelled = self.ending == "left" or (self.ending == "abort" and self._stopping)
-        # A Stop lets out what was held back, which may be the beginning of a stop string.
+        # Stop flushes the text that was held back, which may be the beginning of a stop string.
         texts = (self.case.text + stop[:-1] for stop in STOPS)
         return bool(was_cancelled) and any(text.startswith(self.text) for text in texts)
 
@@ -38,7 +38,7 @@ class Client:
         while self.ending is None:
             with suppress(httpx2.TransportError):
                 async with self._open() as response:
-                    await self._take(response)
+                    await self._handle(response)
             if self.ending is None:
                 await asyncio.sleep(_RETRY_SECONDS)
         if self._stopping:
@@ -48,21 +48,21 @@ class Client:
         return self._rng.choice(self._urls) + path
 
     def _open(self):
-        if not self._is_known:
+        if not self._is_accepted:
             return self._http.stream("POST", self._url("/v1/completions"), json=self.case.body)
         url = self._url(f"/v1/requests/{self.case.id}/events")
         return self._http.stream("GET", url, headers={"Last-Event-ID": self._last_event_id})
 
-    async def _take(self, response):
+    async def _handle(self, response):
         if response.status_code == 200:
-            self.resumes += self._is_known
-            self._is_known = True
+            self.resumes += self._is_accepted
+            self._is_accepted = True
             return await self._read(response)
         error = json.loads(await response.aread())["error"]
-        if error["code"] == "request_id_in_use":  # the answer to an earlier try was lost
-            self._is_known = True
-        elif response.status_code == 404 and not self._chunks:  # and it never reached the queue
-            self._is_known = False
+        if error["code"] == "request_id_in_use":  # an earlier try's response was lost
+            self._is_accepted = True
+        elif response.status_code == 404 and not self._chunks:  # it never reached the queue
+            self._is_accepted = False
         elif error["code"] not in ("gateway_shutdown", "no_worker") or self._chunks:
             self._fail(error)
         return None
@@ -84,10 +84,10 @@ class Client:
         self.text += choice["text"]
         self.ending, self._last_event_id = choice["finish_reason"], chunk["event_id"]
         self._chunks += 1
-        if self._chunks == self.case.patience and self.ending is None:
-            if self.case.intent == "stop":
+        if self._chunks == self.case.chunks_before_cancel and self.ending is None:
+            if self.case.action == "stop":
                 self._stopping = asyncio.create_task(self._stop())
-            elif self.case.intent == "leave":
+            elif self.case.action == "leave":
                 self.ending = "left"
         return None
 

@@ -1,11 +1,11 @@
-"""The processes of a chaos run, and what can befall them."""
+"""The processes of a chaos run, and the faults that can be injected into each."""
 
 import asyncio
 import signal
 import sys
 from contextlib import asynccontextmanager
 
-from tests.chaos.wire import Wire
+from tests.chaos.proxy import RedisProxy
 from tests.support.processes import PACELINE, ROOT, Process, RedisServer, free_port
 
 GATEWAYS, WORKERS = 2, 3
@@ -24,8 +24,8 @@ class Member:
 
     FAULTS = ("SIGKILL", "SIGSTOP", "SIGTERM", "cut off", "silenced")
 
-    def __init__(self, kind, wire, command, ready):
-        self.kind, self.wire = kind, wire
+    def __init__(self, kind, proxy, command, ready):
+        self.kind, self.proxy = kind, proxy
         self._command, self._ready = command, ready
         self._current = None
 
@@ -33,15 +33,15 @@ class Member:
         self._current = Process(program=self._command, cwd=ROOT)
         await asyncio.to_thread(self._current.wait_for_line, self._ready)
 
-    async def suffer(self, fault, seconds):
+    async def inject(self, fault, seconds):
         process = self._current.process
         assert process.poll() is None, self._current.output
         if fault == "SIGSTOP":
             await _freeze(process, seconds)
         elif fault == "cut off":
-            await self.wire.cut(seconds)
+            await self.proxy.cut(seconds)
         elif fault == "silenced":
-            await self.wire.silence(seconds)
+            await self.proxy.silence(seconds)
         else:
             process.send_signal(signal.Signals[fault])
             status = await asyncio.to_thread(process.wait)
@@ -55,25 +55,25 @@ class Member:
             await asyncio.to_thread(process.close)
 
 
-class Store:
+class FaultyRedis:
     kind = "Redis"
     FAULTS = ("stalled", "cut off", "restarted")
 
     def __init__(self):
         self.server = RedisServer("--appendonly", "yes", "--appendfsync", "always")
-        self.wires = []
+        self.proxies = []
 
-    async def wire(self):
-        wire = Wire(self.server.url.removeprefix("unix://"))
-        await wire.open()
-        self.wires.append(wire)
-        return wire
+    async def add_proxy(self):
+        proxy = RedisProxy(self.server.url.removeprefix("unix://"))
+        await proxy.open()
+        self.proxies.append(proxy)
+        return proxy
 
-    async def suffer(self, fault, seconds):
+    async def inject(self, fault, seconds):
         if fault == "stalled":
             await _freeze(self.server.process, seconds)
         elif fault == "cut off":
-            await asyncio.gather(*(wire.cut(seconds) for wire in self.wires))
+            await asyncio.gather(*(proxy.cut(seconds) for proxy in self.proxies))
         else:
             self.server.kill()
             await asyncio.sleep(seconds)
@@ -82,20 +82,20 @@ class Store:
 
 class Fleet:
     def __init__(self):
-        self.store = Store()
+        self.redis = FaultyRedis()
         self.members, self.urls = [], []
 
     async def add_gateway(self):
-        wire, port = await self.store.wire(), free_port()
-        options = ["--redis-url", wire.url, "--port", str(port), "--sse-keep-alive", "1"]
+        proxy, port = await self.redis.add_proxy(), free_port()
+        options = ["--redis-url", proxy.url, "--port", str(port), "--sse-keep-alive", "1"]
         command = [*PACELINE, "gateway", *options, "--retention", "1"]
         self.urls.append(f"http://127.0.0.1:{port}")
-        await self._add(Member("gateway", wire, command, "listening on"))
+        await self._add(Member("gateway", proxy, command, "listening on"))
 
     async def add_worker(self, model_path):
-        wire = await self.store.wire()
-        command = [sys.executable, "-m", "tests.chaos.model", wire.url, str(model_path)]
-        await self._add(Member("worker", wire, command, " serves "))
+        proxy = await self.redis.add_proxy()
+        command = [sys.executable, "-m", "tests.chaos.model", proxy.url, str(model_path)]
+        await self._add(Member("worker", proxy, command, " serves "))
 
     async def _add(self, member):
         self.members.append(member)
@@ -117,6 +117,6 @@ async def running_fleet(model_path):
         try:
             await fleet.stop_members()
         finally:
-            for wire in fleet.store.wires:
-                wire.close()
-            fleet.store.server.close()
+            for proxy in fleet.redis.proxies:
+                proxy.close()
+            fleet.redis.server.close()

@@ -1,6 +1,6 @@
-"""Sends the requests, deals the faults, and checks what is left.
+"""Sends the requests, injects the faults, and checks what is left.
 
-The seed fixes the requests, the faults and their order. Their exact timing is the machine's.
+The seed fixes the requests, the faults and their order. Their exact timing varies from run to run.
 """
 
 import asyncio
@@ -14,16 +14,16 @@ import httpx2
 
 from tests.chaos.cases import GRACE_SECONDS, make_case
 from tests.chaos.client import SILENCE_SECONDS, Client
-from tests.chaos.fleet import WORKERS, Member, Store, running_fleet
+from tests.chaos.fleet import WORKERS, FaultyRedis, Member, running_fleet
 from tests.chaos.model import SLOTS, Chatter
 
 _CLIENTS = 32  # more than there are slots, so faults find requests in the queue too
 _FAULTS_AT_ONCE = 2
 _HANG_SECONDS = 90
-# Short of a worker's lease, past it, and past the timeout of a call to Redis.
+# A fault may be shorter than a worker's lease, longer, or longer than a Redis call's timeout.
 _FAULT_SECONDS = (0.3, 1.0, 3.0, 6.0)
 _REQUEST_KEYS = ("paceline:request:", "paceline:events:")
-# These name no request, and expire once the fleet has gone.
+# These keys belong to no request, and expire once the fleet has gone.
 _FLEET_KEYS = ("paceline:card:", "paceline:served:", "paceline:gateways")
 
 
@@ -46,50 +46,50 @@ async def run_chaos(model_path, *, requests, faults, seed):
         httpx2.AsyncClient(timeout=SILENCE_SECONDS, limits=limits) as http,
     ):
         clients = [Client(case, http, fleet.urls, random.Random(case.id)) for case in cases]
-        await _storm(clients, _plan(fleet, faults, rng), fleet, report)
+        await _run_clients_and_faults(clients, _plan(fleet, faults, rng), fleet, report)
         report.problems += await _leftovers(fleet, http)
     return report
 
 
 def _plan(fleet, count, rng):
-    """Every kind of fault comes once before any comes again."""
-    kinds = [("Redis", fault) for fault in Store.FAULTS]
+    """Returns (part, fault, seconds) for each fault. Every kind comes once before any repeats."""
+    kinds = [("Redis", fault) for fault in FaultyRedis.FAULTS]
     kinds += itertools.product(("worker", "gateway"), Member.FAULTS)
-    dealt = []
-    while len(dealt) < count:
-        dealt += rng.sample(kinds, len(kinds))
-    parts = [fleet.store, *fleet.members]
+    faults = []
+    while len(faults) < count:
+        faults += rng.sample(kinds, len(kinds))
+    parts = [fleet.redis, *fleet.members]
     return [
         (rng.choice([p for p in parts if p.kind == kind]), fault, rng.choice(_FAULT_SECONDS))
-        for kind, fault in dealt[:count]
+        for kind, fault in faults[:count]
     ]
 
 
-async def _storm(clients, plan, fleet, report):
-    """Each fault follows its share of the requests, so none finds an idle fleet."""
-    seats, turns = asyncio.Semaphore(_CLIENTS), asyncio.Semaphore(_FAULTS_AT_ONCE)
+async def _run_clients_and_faults(clients, plan, fleet, report):
+    """Starts a share of the clients before each fault, so that no fault finds the fleet idle."""
+    client_limit, fault_limit = asyncio.Semaphore(_CLIENTS), asyncio.Semaphore(_FAULTS_AT_ONCE)
     locks = defaultdict(asyncio.Lock)
 
     async def serve(client):
         await _serve(client, report)
-        seats.release()
+        client_limit.release()
 
-    async def strike(part, fault, seconds):
-        await part.suffer(fault, seconds)
+    async def inject(part, fault, seconds):
+        await part.inject(fault, seconds)
         report.faults[f"{part.kind} {fault}"] += 1
         locks[part].release()
-        turns.release()
+        fault_limit.release()
 
     async with asyncio.TaskGroup() as tasks:
-        counting = tasks.create_task(_count_handovers(fleet.store.server, report))
+        counting = tasks.create_task(_count_handovers(fleet.redis.server, report))
         for number, (part, fault, seconds) in enumerate(plan):
-            await turns.acquire()
+            await fault_limit.acquire()
             await locks[part].acquire()
             for client in clients[number :: len(plan)]:
-                await seats.acquire()
+                await client_limit.acquire()
                 tasks.create_task(serve(client))
             await asyncio.sleep(0.02 * (number % 10))
-            tasks.create_task(strike(part, fault, seconds))
+            tasks.create_task(inject(part, fault, seconds))
         counting.cancel()
 
 
@@ -102,13 +102,13 @@ async def _serve(client, report):
     report.longest_seconds = max(report.longest_seconds, time.monotonic() - started)
     report.endings[client.ending if isinstance(client.ending, str) else "error"] += 1
     report.resumed += bool(client.resumes)
-    if not client.is_right:
+    if not client.is_correct:
         case = client.case
         report.problems.append(f"{case.id}: {client.ending}, {client.text!r} for {case.text!r}")
 
 
 async def _count_handovers(server, report):
-    """From the requests' records, since the workers' own counters die with them."""
+    """Counts failovers from the requests' records, since a worker's counters die with it."""
     seen = set()
 
     def look():
@@ -122,7 +122,8 @@ async def _count_handovers(server, report):
 
 
 async def _leftovers(fleet, http):
-    redis = fleet.store.server.client
+    """Stops the fleet, and returns a problem for each slot or Redis key that was not freed."""
+    redis = fleet.redis.server.client
 
     def keys():
         return [name.decode() for name in redis.keys("*")]

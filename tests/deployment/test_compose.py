@@ -23,7 +23,7 @@ SCRIPTS = Path(sysconfig.get_path("scripts"))
 
 
 def services_of(files, folder, settings=""):
-    """As Compose resolves them in a folder whose .env holds `settings`."""
+    """Returns the services as Compose resolves them in a folder whose .env holds `settings`."""
     (folder / ".env").write_text(settings)
     for name in files:
         shutil.copy(ROOT / name, folder)
@@ -54,7 +54,7 @@ def test_the_monitoring_files_agree_with_the_services(tmp_path):
     services = services_of(CPU, tmp_path)
 
     def shipped(service, path):
-        """The file of this repository that a service finds at `path`."""
+        """Returns the file of this repository that a service finds at `path`."""
         (mount,) = (
             m for m in services[service]["volumes"] if Path(path).is_relative_to(m["target"])
         )

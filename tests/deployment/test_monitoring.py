@@ -28,7 +28,7 @@ QUERIES = [(name, target) for name, panel in PANELS for target in panel["targets
 
 class Prometheus(Process):
     def __init__(self, folder, gateways):
-        """Only the list of gateways differs from what is shipped."""
+        """Starts Prometheus with the shipped config, changed only in its list of gateways."""
         shutil.copytree(CONFIG, folder, dirs_exist_ok=True)
         targets = [gateway.url.removeprefix("http://") for gateway in gateways]
         (folder / "gateways.yml").write_text(yaml.safe_dump([{"targets": targets}]))
@@ -68,7 +68,7 @@ def make_traffic(gateways, workers):
 
 @pytest.fixture(scope="module")
 def prometheus(small_model, tmp_path_factory):
-    """It has watched two gateways, a worker and a drafter, then a second worker, then traffic."""
+    """A Prometheus that has scraped two gateways, two workers and a drafter through traffic."""
     with ExitStack() as stack:
 
         def start(part):

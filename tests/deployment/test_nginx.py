@@ -1,4 +1,4 @@
-"""Behind nginx with nothing but `proxy_pass` and a short read timeout."""
+"""A gateway behind nginx, with nothing but `proxy_pass` and a short read timeout."""
 
 import time
 

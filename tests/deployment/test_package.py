@@ -45,7 +45,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory):
-    """It holds only llama-cpp-python, copied, since compiling that again would take minutes."""
+    """An environment with only a copy of llama-cpp-python, which would take minutes to compile."""
     folder = tmp_path_factory.mktemp("venv")
     run(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))

@@ -19,7 +19,7 @@ def broker():
 
 @pytest.fixture(scope="module")
 def gateway(broker):
-    """It does not wait for a worker that has gone, so that one test's requests end with it."""
+    """A gateway that fails requests once their worker has gone, so none outlives its test."""
     options = ("--sse-keep-alive", "0.05", "--worker-patience", "0")
     server = Server("gateway", "--redis-url", broker.url, *options)
     yield server
@@ -55,11 +55,11 @@ def start_worker(broker, gateway, small_model, cleanup):
 def spawn_worker(broker, gateway, small_model, cleanup):
     """Starts a scripted worker as a process, which takes signals as a real one does."""
 
-    def spawn(drain=30, *, is_doomed=False):
+    def spawn(drain=30, *, may_crash_at_once=False):
         program = [sys.executable, "-m", "tests.support.scripted_worker"]
         worker = Process(broker.url, small_model, drain, program=program, cwd=ROOT)
         cleanup.callback(worker.close)
-        if is_doomed:  # it may never be seen alive
+        if may_crash_at_once:  # so it may never show in /slots
             return worker
         pid = worker.process.pid
         slots = wait_for(lambda: [s for s in gateway.get("/slots") if is_name_of(s["worker"], pid)])

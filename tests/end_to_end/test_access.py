@@ -1,4 +1,4 @@
-"""API keys, and with none, the check on foreign sites."""
+"""API keys, and the Origin and Host checks of a gateway that has no keys."""
 
 import openai
 import pytest

@@ -1,4 +1,4 @@
-"""What is refused, what waits, and what no input may do to a gateway."""
+"""Admission: queue limits, requests that wait for a model, and limits on request bodies."""
 
 import json
 import socket
@@ -98,7 +98,7 @@ def test_the_parts_may_start_before_redis(redis_server, start_gateway, tiny_mode
 
 
 def test_a_client_that_stops_reading_holds_up_nobody(gateway, worker):
-    """Its reply has 20 MB, which is more than the kernel buffers."""
+    """The unread reply has 20 MB, which is more than a socket's buffers hold."""
     worker.engine._vocabulary = WorkerVocabulary(lambda _: b"x" * 10_000, frozenset())
     request_id = new_id()
     body = chat(request_id=request_id, stream=True)
@@ -127,7 +127,7 @@ def nested(depth):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_each_limit_lets_its_most_through_and_names_itself(
+def test_each_limit_accepts_its_maximum_and_is_named_in_the_refusal(
     gateway, worker, fits, too_much, message
 ):
     assert gateway.http.post(CHAT, json=chat(max_tokens=1) | fits).status_code == 200

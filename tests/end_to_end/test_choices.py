@@ -16,7 +16,7 @@ WORDS |= {"minItems": 30, "maxItems": 30}
 
 
 def by_choice(chunks):
-    """The text and arguments of each."""
+    """Returns each choice's text, with the arguments of its tool calls."""
     texts = {}
     for choice in (choice for chunk in chunks for choice in chunk["choices"]):
         calls = choice["delta"].get("tool_calls", [])
@@ -26,7 +26,7 @@ def by_choice(chunks):
 
 
 @pytest.mark.parametrize("cache_prompt", [True, False])
-def test_choices_differ_and_their_prompt_is_read_once_in_a_fleet(
+def test_choices_differ_and_their_prompt_is_prefilled_once_in_a_fleet(
     gateway, start_worker, cache_prompt
 ):
     workers = [start_worker(is_live=True) for _ in range(2)]
@@ -35,8 +35,8 @@ def test_choices_differ_and_their_prompt_is_read_once_in_a_fleet(
     texts, usage = [choice["message"]["content"] for choice in reply["choices"]], reply["usage"]
     assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
     assert (len(set(texts)), usage["completion_tokens"]) == (3, 60)
-    rows = sum(len(span.tokens) for w in workers for spans in w.target.passes for span in spans)
-    assert 900 < usage["prompt_tokens"] < rows < usage["prompt_tokens"] + 300
+    tokens = sum(len(span.tokens) for w in workers for spans in w.target.passes for span in spans)
+    assert 900 < usage["prompt_tokens"] < tokens < usage["prompt_tokens"] + 300
 
 
 def test_several_prompts_come_back_in_order_also_with_more_choices_than_slots(gateway, worker):

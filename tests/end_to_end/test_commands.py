@@ -67,7 +67,7 @@ def test_up_restarts_each_child_that_dies(up):
         (child,) = (c for c in children if any(word in part for part in c.cmdline()[:5]))
         workers = {slot["worker"] for slot in server.get("/slots")}
         child.kill()
-        # Until it is reaped. It shows as a zombie while its other threads hold its sockets open.
+        # Wait until it is reaped: it shows as a zombie while its other threads hold sockets open.
         wait_for(lambda child=child: not child.is_running())
         if word == "worker":
             wait_for(lambda old=workers: {slot["worker"] for slot in server.get("/slots")} - old)

@@ -1,4 +1,4 @@
-"""Every dialect's shapes, through the real SDKs, on a model that says what it is told to."""
+"""Every dialect's shapes, through the real SDKs, on a scripted model."""
 
 import json
 
@@ -36,12 +36,12 @@ def events_of(response):
     ]
 
 
-def prompts_read(worker):
+def prefilled_text(worker):
     tokens = [t for spans in worker.target.passes for span in spans for t in span.tokens]
     return b"".join(map(worker.vocabulary.piece, tokens)).decode()
 
 
-def test_two_calls_stream_as_they_come_whole(gateway, worker):
+def test_two_calls_are_the_same_streamed_and_whole(gateway, worker):
     worker.say(THOUGHT + TWO_CALLS)
     options = {"model": "any", "messages": user("Hi"), "tools": TOOLS, "temperature": 0}
     (whole,) = gateway.sdk.chat.completions.create(**options).choices
@@ -116,7 +116,7 @@ def test_a_response_streams_events_that_the_sdks_types_accept(gateway, worker):
 
 
 @pytest.mark.parametrize("way", ["previous_response_id", "item_reference", "whole"])
-def test_a_response_goes_on_from_another(gateway, worker, way):
+def test_a_response_continues_a_stored_one(gateway, worker, way):
     worker.say(TWO_CALLS)
     options = {"model": "any", "tools": FLAT_TOOLS, "extra_body": {"cache_prompt": False}}
     first = gateway.sdk.responses.create(input="First", **options)
@@ -131,10 +131,10 @@ def test_a_response_goes_on_from_another(gateway, worker, way):
     worker.target.passes.clear()
     assert gateway.sdk.responses.create(**fields, **options).output_text == "Fine"
     calls = TWO_CALLS.replace("\n<tool_call>", "<tool_call>")
-    assert f"user\nFirst\nassistant\n{calls}\ntool\nSunny" in prompts_read(worker)
+    assert f"user\nFirst\nassistant\n{calls}\ntool\nSunny" in prefilled_text(worker)
 
 
-def test_what_is_not_stored_cannot_be_gone_on_from(gateway, broker, worker):
+def test_what_is_not_stored_cannot_be_continued(gateway, broker, worker):
     worker.say("Fine")
     kept, dropped = (
         gateway.sdk.responses.create(model="m", input="a", store=s) for s in (True, False)
@@ -169,7 +169,7 @@ def test_cancel_ends_a_responses_stream(gateway, start_worker):
     assert list(stream)[-1].response.status == "cancelled"
 
 
-def test_a_message_streams_as_it_comes_whole(gateway, worker, claude):
+def test_a_message_is_the_same_streamed_and_whole(gateway, worker, claude):
     worker.say(THOUGHT + TWO_CALLS)
     options = {"model": "any", "messages": user("Hi"), "tools": CLAUDE_TOOLS}
     whole = claude.messages.create(**options, max_tokens=200)

@@ -34,7 +34,7 @@ def drafter(broker, gateway, small_model, cleanup):
 
 @pytest.fixture
 def worker(start_worker):
-    """A reply that fills its context takes minutes."""
+    """A worker whose replies would take minutes to fill the context, so they outlast any test."""
     return start_worker(is_live=True, cells=2**14)
 
 
@@ -68,7 +68,7 @@ def test_a_reply_goes_on_unchanged_without_its_drafter_and_uses_one_that_returns
 ):
     stream = Stream(gateway, chat(token_origins=True))
     assert "remote_drafter" not in read(stream, 3)
-    first = drafter()  # neither the worker nor the request starts anew
+    first = drafter()  # it joins while the worker and the request are running
     read_until_remote(stream)
 
     first.process.send_signal(fault)
@@ -109,7 +109,7 @@ def test_one_drafter_serves_two_workers_and_forgets_one_that_dies(gateway, start
     for stream in streams:
         read_until_remote(stream)
     wait_for(lambda: fleet(gateway, "drafter_requests") == 2)
-    workers[0].hold()  # so it sends no word of its request's end
+    workers[0].hold()  # so it never tells the drafter that its request has ended
     workers[0].wait_until_held()
     workers[0].link.close()
     wait_for(lambda: fleet(gateway, "drafter_requests") == 1, 15)
@@ -126,7 +126,7 @@ def test_a_drafter_comes_back_with_redis(broker, gateway, worker, drafter):
     stop_and_check(stream, gateway, worker)
 
 
-def test_a_drafter_of_another_database_is_not_heard(broker, gateway, worker, small_model, cleanup):
+def test_a_drafter_of_another_database_is_not_used(broker, gateway, worker, small_model, cleanup):
     elsewhere = f"{broker.url}?db=1"
     cleanup.callback(ScriptedWorker(elsewhere, small_model, is_live=True).start().stop)
     process = start_drafter(elsewhere, small_model)

@@ -18,7 +18,7 @@ def status(gateway, stream):
     return gateway.get(f"/v1/requests/{stream.id}")
 
 
-def begun(gateway, body):
+def started_stream(gateway, body):
     stream = Stream(gateway, body)
     assert stream.read_chunk()
     return stream
@@ -38,7 +38,7 @@ def test_a_reply_goes_on_when_its_worker_is_lost(
 ):
     first, other = spawn_worker(), start_worker(slots=1)
     other.hold()
-    streams = [Stream(gateway, LONG) for _ in range(3)]  # so that the first has one at least
+    streams = [Stream(gateway, LONG) for _ in range(3)]  # the first worker gets one or more
     wait_for(
         lambda: any(s["worker"] == first.name and s["kv_cells"] for s in gateway.get("/slots"))
     )
@@ -69,7 +69,7 @@ def test_a_worker_hands_over_in_the_middle_of_a_step(gateway, undisturbed, start
     assert stream.finish().text == undisturbed
 
 
-def test_a_step_longer_than_many_leases_is_no_death(gateway, start_worker):
+def test_a_step_longer_than_many_leases_causes_no_failover(gateway, start_worker):
     slow = start_worker(lease=1.0)
     slow.hold()
     stream = Stream(gateway, chat(max_tokens=5))
@@ -94,13 +94,13 @@ def test_a_decode_loop_that_hangs_gives_up_its_requests_and_exits(
 
 def test_a_request_that_crashes_workers_fails_alone(start_gateway, undisturbed, spawn_worker):
     gateway, worker = start_gateway(), spawn_worker()
-    mate, deadly = begun(gateway, LONG), Stream(gateway, chat("Please crash"))
+    neighbour, crashing = started_stream(gateway, LONG), Stream(gateway, chat("Please crash"))
     for _ in range(4):
         assert worker.process.wait() == -signal.SIGABRT
-        wait_for(lambda: gateway.state_of(deadly.id) != "running")
-        worker = spawn_worker(is_doomed=gateway.state_of(deadly.id) == "queued")
-    assert deadly.finish().error["message"] == "Every worker that took this request died."
-    assert mate.finish().text == undisturbed
+        wait_for(lambda: gateway.state_of(crashing.id) != "running")
+        worker = spawn_worker(may_crash_at_once=gateway.state_of(crashing.id) == "queued")
+    assert crashing.finish().error["message"] == "Every worker that took this request died."
+    assert neighbour.finish().text == undisturbed
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -125,7 +125,7 @@ def test_a_request_ends_with_an_error_if_no_worker_comes_back(gateway, spawn_wor
 @pytest.mark.parametrize("seconds", [30, 0.2])
 def test_a_lone_worker_finishes_its_requests_until_its_deadline(gateway, spawn_worker, seconds):
     worker = spawn_worker(drain=seconds)
-    stream = begun(gateway, chat(max_tokens=120 if seconds == 30 else 2000))
+    stream = started_stream(gateway, chat(max_tokens=120 if seconds == 30 else 2000))
     worker.process.terminate()
     if seconds == 30:
         assert stream.finish().finish_reason == "length"
@@ -184,7 +184,7 @@ def test_a_rolling_restart_under_load_fails_no_request(gateway, undisturbed, spa
 
 
 def test_a_real_reply_is_the_same_after_its_worker_is_killed(broker, start_gateway, cleanup):
-    """In F32, where the shape of a batch moves no logit enough to matter."""
+    """The model is in F32, where the shape of a batch changes no logit enough to matter."""
     gateway = start_gateway()
 
     def start():
@@ -219,7 +219,7 @@ def test_a_draining_gateway_turns_unready_and_finishes_its_streams(start_gateway
     assert gateway.process.wait() == 0
 
 
-def test_a_gateway_cuts_streams_at_its_deadline_and_those_with_a_grace_go_on(
+def test_a_gateway_cuts_streams_at_its_deadline_and_those_with_a_grace_period_go_on(
     gateway, start_gateway, undisturbed, start_worker
 ):
     leaving, worker = start_gateway("--drain-timeout", "0.2"), start_worker()

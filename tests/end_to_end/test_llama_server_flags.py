@@ -10,7 +10,7 @@ from tests.support.requests import Stream, chat
 from tests.support.shards import split_gguf
 from worker.backend.llama import devices
 
-# Each is as its author wrote it, but for the address, the port and the draft's device.
+# Each line is as its author wrote it, except for the address, the port and the draft's device.
 FIRST = (
     "--port PORT -ngl 99 -c 4096 -fa -ctk q8_0 -ctv q8_0 --host 127.0.0.1 -md DRAFT --draft-max 24 "
     "--draft-min 1 --draft-p-min 0.8 --temp 0.1 -ngld 99 --parallel 2 -m TARGET"

@@ -14,7 +14,7 @@ from tests.support.waiting import wait_for
 
 @pytest.fixture
 def crowded(gateway, start_worker):
-    """One slot that has taken two steps, and two requests behind it."""
+    """A worker whose only slot has taken two steps, with two more requests in the queue."""
     worker = start_worker(slots=1)
     worker.hold()
     streams = [Stream(gateway, chat(max_tokens=9)) for _ in range(3)]
@@ -28,7 +28,7 @@ def crowded(gateway, start_worker):
 
 def test_both_metrics_pages_count_a_request(gateway, worker):
     own, fleet = (partial(gateway.metric, path) for path in ("/metrics", "/metrics/fleet"))
-    # Series begin at zero, or `rate` would miss their first rise.
+    # Series begin at zero, or `rate` would miss their first increase.
     assert 'outcome="error"} 0.0' in gateway.http.get("/metrics").text
     ended = own("requests_total", outcome="length")
     first_tokens = own("time_to_first_token_seconds_count")

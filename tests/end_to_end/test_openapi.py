@@ -1,4 +1,4 @@
-"""The OpenAPI description, and Schemathesis's bodies made from it."""
+"""The OpenAPI description, and the requests that Schemathesis generates from it."""
 
 import os
 import re
@@ -23,7 +23,7 @@ def test_the_description_is_valid_and_the_docs_name_its_routes(gateway):
 
 @pytest.mark.timeout(3000)
 def test_schemathesis_finds_no_server_error(gateway, start_worker, tmp_path):
-    """SCHEMATHESIS_EXAMPLES makes it search for longer."""
+    """Set SCHEMATHESIS_EXAMPLES to search for longer."""
     start_worker(template=template(), cells=512).say("Yes")
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{gateway.url}/openapi.json"]
     command += ["--checks", "not_a_server_error", "--phases", "fuzzing", "--seed", "1"]

@@ -14,7 +14,7 @@ from tests.support.requests import user
 from tests.support.tools import TOOLS, WEATHER
 
 QUESTION = "What is the weather in Paris?"
-# Left free, a model this small may copy tags or refuse. It can know the number only from the tool.
+# With no grammar, a model this small may copy tags or refuse. Only the tool gives it the number.
 PROSE = {"grammar": 'root ::= "The temperature in Paris is " [0-9]{2}'}
 # llama.cpp's logits for Q8_0 weights vary with the shape of a batch.
 LOGPROB_TOLERANCE = 0.35
@@ -129,7 +129,7 @@ def test_logprobs_agree_with_and_without_a_draft(server, medium_model, cleanup):
     assert replies[0].timings["draft_n_accepted"] > 5
     compared = 0
     for ours, theirs in zip(drafted, alone, strict=False):
-        # Where the two part, each has its best token, and so this also shows a near-tie.
+        # Where the replies diverge, each has its likeliest token, so this checks for a near-tie.
         assert ours.logprob == pytest.approx(theirs.logprob, abs=LOGPROB_TOLERANCE)
         compared += 1
         if ours.token != theirs.token:

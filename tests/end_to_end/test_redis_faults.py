@@ -27,7 +27,7 @@ def start_redis(cleanup):
 
 @pytest.fixture
 def serve(start_gateway, small_model, cleanup):
-    """A gateway, a worker that is held, and the text of an undisturbed reply."""
+    """Starts a gateway and a held worker. Returns both, and an undisturbed reply's text."""
 
     def serve(url, *options):
         gateway = start_gateway(*options, redis_url=url)
@@ -57,8 +57,10 @@ def test_dropped_connections_lose_and_repeat_no_token(redis_server, serve):
     assert stream.finish().text == text
 
 
-@pytest.mark.parametrize("fault", ["a stall past every lease", "a restart with its log"])
-def test_open_and_new_requests_ride_out(start_redis, serve, fault):
+@pytest.mark.parametrize(
+    "fault", ["a stall past every lease", "a restart with its append-only file"]
+)
+def test_open_and_new_requests_survive_an_outage(start_redis, serve, fault):
     server = start_redis("--appendonly", "yes", "--appendfsync", "always")
     gateway, worker, text = serve(server.url)
     stream = Stream(gateway, BODY)

@@ -59,14 +59,14 @@ def test_a_plain_completion_can_be_read_again_as_a_stream(gateway, worker):
         ("1-00000000", (409, "cannot_resume")),
     ],
 )
-def test_a_place_that_the_reply_lacks_is_refused(gateway, worker, after, expected):
+def test_an_event_id_that_the_reply_lacks_is_refused(gateway, worker, after, expected):
     assert (
         refusal(events(gateway, Stream(gateway, chat(max_tokens=9)).finish().id, after)) == expected
     )
     assert refusal(events(gateway, "unknown")) == (404, "request_not_found")
 
 
-def test_a_live_reply_that_does_not_join_up_ends_with_an_error(gateway, worker):
+def test_a_live_reply_whose_checksum_differs_ends_with_an_error(gateway, worker):
     worker.hold()
     stream = Stream(gateway, chat())
     resumed = Resumed(gateway, stream.id, "1-00000000")
@@ -101,7 +101,7 @@ def test_a_request_lives_while_it_has_any_reader(gateway, start_gateway, worker)
     worker.wait_for_cancel(first.id)
 
 
-def test_a_grace_lets_a_reader_come_back_and_ends_if_none_does(gateway, worker):
+def test_a_grace_period_lets_a_reader_come_back_and_ends_if_none_does(gateway, worker):
     worker.say(TEXT)
     worker.hold()
     kept, left = (Stream(gateway, chat(grace_seconds=seconds)) for seconds in (60, 0.2))

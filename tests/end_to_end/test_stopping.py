@@ -1,4 +1,4 @@
-"""Stop and disconnect in every phase. The test holds the worker's passes, to be exact."""
+"""Stop and disconnect in every phase. Tests allow the worker's passes one by one."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +8,8 @@ import pytest
 from tests.support.requests import CHAT, Stream, chat, new_id, send_on_raw_socket
 from tests.support.waiting import wait_for
 
-# How long the prompt is, and how many passes come before the cancel.
-PHASES = {"in the prompt": (" cat" * 500, 2), "amid drafts": ("Hi", 4)}
+# Each phase has a prompt, and how many passes come before the cancel.
+PHASES = {"in prefill": (" cat" * 500, 2), "amid drafts": ("Hi", 4)}
 
 
 def stop(gateway, request_id):
@@ -116,8 +116,8 @@ def test_dropping_one_request_leaves_the_other_alone(gateway, start_worker, slot
 
     assert a.finish().text == alone
     wait_for(lambda: gateway.get(f"/v1/requests/{b.id}")["outcome"] == "abort")
-    was_read = any(zebra in span.tokens for spans in worker.target.passes for span in spans)
-    assert was_read == (slots == 2)
+    was_prefilled = any(zebra in span.tokens for spans in worker.target.passes for span in spans)
+    assert was_prefilled == (slots == 2)
 
 
 def test_a_freed_slot_goes_to_the_next_in_the_queue(gateway, start_worker):

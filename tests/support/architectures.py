@@ -1,4 +1,4 @@
-"""Tiny GGUFs of random weights, for each kind of memory that llama.cpp has."""
+"""Tiny GGUFs of random weights, one for each kind of KV cache or state that llama.cpp has."""
 
 import gguf
 import numpy as np
@@ -85,12 +85,12 @@ KINDS = {
     "recurrent": ("mamba", _mamba),
     "hybrid": ("lfm2", _lfm2),
 }
-# Its memory is that of the first kind.
+# A mixture of experts has the same KV cache as the first kind, so only some tests need it.
 WITH_EXPERTS = KINDS | {"experts": ("llama", _experts)}
 
 
 def write_gguf(path, kind, tokenizer_from, *, layers=2, head=16, yarn=None):
-    """The tokenizer is that of another GGUF, whose vocabulary has `TOKENS` ids or more."""
+    """Writes a model with the tokenizer of another GGUF, and at least `TOKENS` token ids."""
     architecture, describe = WITH_EXPERTS[kind]
     writer = gguf.GGUFWriter(path, architecture)
     fields = gguf.GGUFReader(tokenizer_from).fields

@@ -1,4 +1,4 @@
-"""Tiny random Llama checkpoints, and a plain NumPy forward pass to judge their conversion by."""
+"""Tiny random Llama checkpoints, and a plain NumPy forward pass that checks their conversion."""
 
 import functools
 import io
@@ -21,7 +21,7 @@ TEMPLATE = (
 
 @functools.cache
 def sentencepiece_model(size=TOKENS, kind="bpe", tags=tuple(TAGS)):
-    """Trained as Llama 2's was, on the text of Python's own help."""
+    """Returns a tokenizer that is trained as Llama 2's was, on the text of Python's own help."""
     model = io.BytesIO()
     lines = "".join(pydoc_data.topics.topics.values()).splitlines()[:3000]
     sentencepiece.SentencePieceTrainer.train(
@@ -55,7 +55,7 @@ def write_safetensors(path, tensors, kind="F32"):
 
 
 def write_checkpoint(folder, *, kind="F32", shards=1, tokenizer=None, **overrides):
-    """Returns the config and the weights, which all three storage types hold exactly."""
+    """Writes a checkpoint. Returns its config and its weights, which every `kind` holds exactly."""
     config = {
         "architectures": ["LlamaForCausalLM"],
         "vocab_size": TOKENS,
@@ -111,7 +111,7 @@ def write_checkpoint(folder, *, kind="F32", shards=1, tokenizer=None, **override
 
 
 def forward(config, weights, tokens):
-    """Logits for every position, computed as the checkpoint's own framework defines them."""
+    """Returns the logits of every position, as the checkpoint's own framework defines them."""
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     size, count = config["hidden_size"] // heads, len(tokens)
     angles = np.outer(np.arange(count), _frequencies(config, size))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 
-class ParsedRequest(NamedTuple):
+class ReceivedRequest(NamedTuple):
     method: str
     path: str
     start: int
@@ -23,13 +23,13 @@ class FileHost(ThreadingHTTPServer):
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.host = f"127.0.0.1:{self.server_port}"
         self.url = f"{'https' if tls else 'http'}://{self.host}"
-        self.files, self.redirects, self.headers, self.asked = {}, {}, {}, []
-        self.authorization = None  # that a request must have
+        self.files, self.redirects, self.headers, self.requests = {}, {}, {}, []
+        self.authorization = None  # the header that a request must have, unless its path is open
         self.open_paths = []
-        self.cut_after = None  # bytes of each body
+        self.cut_after = None  # each body ends after so many bytes
         self.ignores_ranges = False
         self.has_tags = True
-        self.may_finish = threading.Event()  # until then, a body stops halfway
+        self.may_finish = threading.Event()  # while it is clear, a body stops halfway
         self.may_finish.set()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -39,7 +39,7 @@ class FileHost(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, *_):
-        """A client that is killed leaves a broken pipe."""
+        """Ignores errors, such as the broken pipe that a killed client leaves."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -47,8 +47,8 @@ class _Handler(BaseHTTPRequestHandler):
         host, path = self.server, self.path.partition("?")[0]
         query = dict(parse_qsl(urlsplit(self.path).query))
         start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
-        host.asked.append(
-            ParsedRequest(self.command, path, start, self.headers["Authorization"], query)
+        host.requests.append(
+            ReceivedRequest(self.command, path, start, self.headers["Authorization"], query)
         )
         is_open = path in host.open_paths
         if not is_open and host.authorization not in (None, self.headers["Authorization"]):

@@ -1,4 +1,4 @@
-"""Requests as tests make them."""
+"""Chat request bodies, and readers for their streams."""
 
 import json
 import socket

@@ -39,7 +39,7 @@ STYLES = list(_CALLS)
 
 
 def template(style="hermes", opening=""):
-    """With a `</think>`, so that it counts as a reasoning model's."""
+    """Returns a chat template. It has a `</think>`, so that it counts as a reasoning model's."""
     return (
         "{# </think> #}{% if tools %}TOOLS {{ tools | tojson }}{% endif %}{{ extra }}"
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"

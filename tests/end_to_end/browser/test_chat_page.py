@@ -28,7 +28,7 @@ def figures(page):
 
 
 def send(page, text="Hi"):
-    """Returns the body of the request."""
+    """Sends a message, and returns the body of the request."""
     page.get_by_label("Message").fill(text)
     with page.expect_request(f"**{CHAT}") as sent:
         page.keyboard.press("Enter")

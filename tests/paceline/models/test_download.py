@@ -52,19 +52,19 @@ def test_a_cached_model_needs_no_network(host, url, fetch, weights):
     path = fetch(url)
     assert path.read_bytes() == weights
     assert fetch(url) == fetch(url, is_offline=True) == path
-    assert len(host.asked) == 1
+    assert len(host.requests) == 1
 
 
 def test_a_download_that_is_cut_repeatedly_resumes_each_time(host, url, fetch, weights):
     host.cut_after = step = len(weights) // 7
     assert fetch(url).read_bytes() == weights
-    assert [each.start for each in host.asked] == list(range(0, len(weights), step))
+    assert [each.start for each in host.requests] == list(range(0, len(weights), step))
 
 
 def test_a_killed_pull_is_resumed_by_the_next(host, url, interrupt, fetch, weights):
     interrupt(url)
     assert fetch(url).read_bytes() == weights
-    assert host.asked[-1].start > 0
+    assert host.requests[-1].start > 0
 
 
 def test_a_file_that_is_whole_but_unchecked_is_not_fetched_again(
@@ -73,7 +73,7 @@ def test_a_file_that_is_whole_but_unchecked_is_not_fetched_again(
     interrupt(with_digest(url, weights))
     next(tmp_path.rglob("*.part")).write_bytes(weights)
     assert fetch(with_digest(url, weights)).read_bytes() == weights
-    assert [each.start for each in host.asked] == [0, len(weights)]
+    assert [each.start for each in host.requests] == [0, len(weights)]
 
 
 def test_a_missing_certificate_file_is_named(url, fetch, monkeypatch):
@@ -102,7 +102,7 @@ def test_a_damaged_first_half_is_fetched_again(host, url, interrupt, fetch, weig
     interrupt(with_digest(url, weights))
     host.files["/m.gguf"] = weights
     assert fetch(with_digest(url, weights)).read_bytes() == weights
-    assert [each.start > 0 for each in host.asked] == [False, True, False]
+    assert [each.start > 0 for each in host.requests] == [False, True, False]
 
 
 def test_a_download_that_makes_no_progress_fails(host, url, fetch):
@@ -132,7 +132,7 @@ def test_two_processes_download_once_and_show_progress(host, url, start_pull, fe
     host.may_finish.set()
     assert first.process.wait() == second.process.wait() == 0
     assert first.output.splitlines()[-1] == second.output.splitlines()[-1] == str(fetch(url))
-    assert (len(host.asked), fetch(url).read_bytes()) == (1, weights)
+    assert (len(host.requests), fetch(url).read_bytes()) == (1, weights)
 
 
 def test_a_token_reaches_its_own_host_and_no_other(start_host, fetch, weights):
@@ -142,7 +142,7 @@ def test_a_token_reaches_its_own_host_and_no_other(start_host, fetch, weights):
     with pytest.raises(SetupError, match=f"answered 401; .* --model-token {front.host}=TOKEN"):
         fetch(f"{front.url}/m.gguf")
     assert fetch(f"{front.url}/m.gguf", tokens={front.host: "secret"}).read_bytes() == weights
-    assert [each.authorization for each in store.asked] == [None]
+    assert [each.authorization for each in store.requests] == [None]
 
 
 def test_a_redirect_from_https_to_http_is_refused(start_host, host, url, fetch):
@@ -150,7 +150,7 @@ def test_a_redirect_from_https_to_http_is_refused(start_host, host, url, fetch):
     front.redirects["/m.gguf"] = url
     with pytest.raises(SetupError, match="from HTTPS to plain HTTP"):
         fetch(f"{front.url}/m.gguf", tokens={host.host: "secret"})
-    assert host.asked == []
+    assert host.requests == []
 
 
 def test_a_password_or_signature_in_a_url_is_used_and_not_stored(host, url, fetch, tmp_path):

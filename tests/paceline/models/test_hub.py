@@ -58,9 +58,9 @@ def test_a_repositorys_gguf_is_downloaded_once(hub, host, tiny_model):
     assert len(list(first_shard.parent.iterdir())) == 2
     path = path_from(hub.pull("me/model:f16"))
     assert (path.name, path.read_bytes()) == ("m-F16.gguf", tiny_model.read_bytes())
-    host.asked.clear()
+    host.requests.clear()
     assert path_from(hub.pull("me/model:F16")) == path
-    assert host.asked == []
+    assert host.requests == []
     assert "has no Q2_K GGUF; it has: Q6_K/" in hub.pull("me/model:Q2_K").stderr
     assert (
         "me/other: it is no local path, and Hugging Face answered 404"
@@ -79,7 +79,7 @@ def test_weights_are_fetched_and_quantized_only_if_they_can_be_converted(
         assert GgufHeader.read(path_from(done)).get("general.file_type") == 7  # Q8_0
     else:
         assert "a GGUF is needed" in done.stderr
-        assert not any(each.path.endswith(".safetensors") for each in host.asked)
+        assert not any(each.path.endswith(".safetensors") for each in host.requests)
 
 
 def test_a_gated_repository_takes_a_token_by_flag_or_variable(hub, host, weights):
@@ -101,8 +101,8 @@ def test_the_token_does_not_follow_weights_to_their_store(hub, host, start_host,
     digest = hashlib.sha256(weights).hexdigest()
     host.headers |= {"X-Linked-ETag": f'"{digest}"', "X-Linked-Size": len(weights)}
     assert path_from(hub.pull("me/model", "-hft", "hf_secret")).read_bytes() == weights
-    assert {each.authorization for each in store.asked} == {None}
-    assert max(each.start for each in store.asked) > 0
+    assert {each.authorization for each in store.requests} == {None}
+    assert max(each.start for each in store.requests) > 0
 
 
 def test_weights_that_are_not_those_announced_are_refused(hub, host, weights, tmp_path):

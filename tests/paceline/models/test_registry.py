@@ -170,9 +170,9 @@ def test_a_password_is_exchanged_for_a_token_and_neither_reaches_the_blob_store(
     issuer.authorization, issuer.files["/token"] = "Basic bWU6c2VjcmV0", b'{"token": "ticket"}'
     store.files["/blob"], store.cut_after = weights, len(weights) // 2 + 1
     assert fetch(f"oci://{front.host}/m", tokens={front.host: "me:secret"}).read_bytes() == weights
-    assert {each.authorization for each in front.asked} == {None, "Bearer ticket"}
-    assert [each.authorization for each in store.asked] == [None, None]
-    assert issuer.asked[0].query == {"service": "a,b", "scope": "repository:m:pull"}
+    assert {each.authorization for each in front.requests} == {None, "Bearer ticket"}
+    assert [each.authorization for each in store.requests] == [None, None]
+    assert issuer.requests[0].query == {"service": "a,b", "scope": "repository:m:pull"}
 
 
 def test_a_manifest_that_is_not_the_one_named_is_refused(host, fetch, weights):

@@ -1,14 +1,14 @@
-"""One process's way to Redis, which can be cut."""
+"""A TCP proxy between one process and Redis, which injects network faults."""
 
 import asyncio
 from contextlib import suppress
 
 
-class Wire:
+class RedisProxy:
     def __init__(self, socket_path):
         self._socket_path = socket_path
-        self._is_whole = asyncio.Event()
-        self._is_whole.set()
+        self._is_forwarding = asyncio.Event()
+        self._is_forwarding.set()
         self._is_refusing = False
         self._writers = set()
 
@@ -21,17 +21,17 @@ class Wire:
         self._drop_connections()
 
     async def cut(self, seconds):
-        """Connections break, and so do new ones."""
+        """Breaks every connection, and refuses new ones for so many seconds."""
         self._is_refusing = True
         self._drop_connections()
         await asyncio.sleep(seconds)
         self._is_refusing = False
 
     async def silence(self, seconds):
-        """Nothing arrives and nothing breaks. What was sent meanwhile arrives late."""
-        self._is_whole.clear()
+        """Holds all data back for so many seconds, with the connections left open."""
+        self._is_forwarding.clear()
         await asyncio.sleep(seconds)
-        self._is_whole.set()
+        self._is_forwarding.set()
 
     def _drop_connections(self):
         for writer in self._writers:
@@ -40,17 +40,17 @@ class Wire:
     async def _connect(self, reader, writer):
         with suppress(OSError, asyncio.CancelledError):
             if not self._is_refusing:
-                far_reader, far_writer = await asyncio.open_unix_connection(self._socket_path)
+                redis_reader, redis_writer = await asyncio.open_unix_connection(self._socket_path)
                 await asyncio.gather(
-                    self._carry(reader, far_writer), self._carry(far_reader, writer)
+                    self._forward(reader, redis_writer), self._forward(redis_reader, writer)
                 )
         writer.close()
 
-    async def _carry(self, reader, writer):
+    async def _forward(self, reader, writer):
         self._writers.add(writer)
         with suppress(OSError):
             while data := await reader.read(2**16):
-                await self._is_whole.wait()
+                await self._is_forwarding.wait()
                 writer.write(data)
                 await writer.drain()
         self._writers.discard(writer)
