@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -56,11 +57,20 @@ def venv(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    """A value for CXX with which the second install reuses the object files of the first."""
+    script, cache = Path(__file__).with_name("caching_compiler.py"), tmp_path_factory.mktemp("cxx")
+    caching = shlex.join([sys.executable, "-I", str(script), str(cache)])
+    return f"{caching} {os.environ.get('CXX') or 'c++'}"
+
+
 @pytest.mark.timeout(600)  # it downloads the dependencies
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_paceline_serves_the_page_and_a_reply(
-    repository, venv, tiny_model, tmp_path, cleanup, source
+    repository, venv, compiler, tiny_model, tmp_path, cleanup, monkeypatch, source
 ):
+    monkeypatch.setenv("CXX", compiler)
     requirement = f"git+{repository.as_uri()}"
     if source == "wheel":  # `build` makes it from the sdist, so both must be whole
         run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=repository)

@@ -93,7 +93,7 @@ def test_a_decode_loop_that_hangs_gives_up_its_requests_and_exits(
 
 
 def test_a_request_that_crashes_workers_fails_alone(start_gateway, undisturbed, spawn_worker):
-    gateway, worker = start_gateway(), spawn_worker()
+    gateway, worker = start_gateway("--worker-patience", "100"), spawn_worker()
     neighbour, crashing = started_stream(gateway, LONG), Stream(gateway, chat("Please crash"))
     for _ in range(4):
         assert worker.process.wait() == -signal.SIGABRT
