@@ -162,7 +162,7 @@ def test_a_mistake_gets_one_line_and_a_failing_exit(
     paths = {"TINY": tiny_model, "SMALL": small_model, "CUT": tmp_path / "cut.gguf"}
     paths["CUT"].write_bytes(tiny_model.read_bytes()[:-1000])
     words = [paths.get(word, word) for word in arguments.split()]
-    done = run_paceline(*words, PACELINE_PORT="0")
+    done = run_paceline(*words, PACELINE_PORT="0", PACELINE_CACHE_DIR=str(tmp_path))
     assert_one_line(done, pattern)
     assert "secret" not in done.stderr
 
