@@ -95,7 +95,7 @@ def milliseconds_a_token(url: str, sampling: Sampling, mode: str) -> tuple[float
     parts = EngineParts(
         target=target,
         draft=draft[0] if draft else None,
-        drafting=None if mode == "off" else Drafting(longest=16),
+        drafting=None if mode == "off" else Drafting(max_length=16),
         vocabulary=WorkerVocabulary(lambda _: b" word", frozenset()),
         slot_count=_SLOTS,
         caching=Caching(is_on=True),

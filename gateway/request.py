@@ -16,7 +16,7 @@ from common.protocol.messages import Job, Sampling
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
-MOST_CHOICES = 64
+MAX_CHOICES = 64
 
 # As chat templates take it: `role` and `content`, and perhaps `name`, `reasoning_content`,
 # `tool_calls` or `tool_call_id`.

@@ -25,7 +25,7 @@ _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 3
 # The kernel drops a client that has taken no data for this long, which is then a disconnect.
 _STALLED_CLIENT_SECONDS = 120
-_MOST_FILES = 2**16
+_MAX_FILES = 2**16
 _YOUNG_OBJECTS = 20_000  # allocations between garbage collections
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ def _is_loopback(listener: socket.socket) -> bool:
 
 def _tune_for_many_streams(listener: socket.socket) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+    wanted = _MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_FILES)
     with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it

@@ -51,16 +51,16 @@ class ModelConfig:
 class Caching:
     is_on: bool = False
     host_bytes: float | None = 0  # None for a share of the free memory
-    least_reused_chunk: int = 0  # --cache-reuse, in tokens; 0 turns it off
+    min_reused_chunk: int = 0  # --cache-reuse, in tokens; 0 turns it off
 
 
 @dataclass(frozen=True, kw_only=True)
 class Drafting:
     """The bounds on a slot's draft in one step. Drafting nothing is always within them."""
 
-    longest: int  # --draft-max
-    shortest: int = 0  # --draft-min
-    least_confidence: float = 0.0  # --draft-p-min
+    max_length: int  # --draft-max
+    min_length: int = 0  # --draft-min
+    min_confidence: float = 0.0  # --draft-p-min
     is_fixed: bool = False  # draft all that they allow, whether or not it pays
 
 

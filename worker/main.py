@@ -45,7 +45,7 @@ class Worker:
     def serve(self) -> None:
         """Runs the decode loop until the link's inbox is closed."""
         engine, link = self.engine, self.link
-        self._publish()
+        self._report()
         link.start()
         try:
             while not link.inbox.is_closed:
@@ -54,10 +54,10 @@ class Worker:
                     engine.admit(job)
                 for request_id in cancels:
                     engine.cancel(request_id)
-                # After a job or a cancel, it publishes first, so a freed slot shows at once.
+                # After a job or a cancel, it reports first, so a freed slot shows at once.
                 if not (jobs or cancels or engine.is_idle):
                     engine.step()
-                self._publish()
+                self._report()
         except BaseException:
             link.close(has_failed=True)
             raise
@@ -65,10 +65,10 @@ class Worker:
         if link.crash:
             raise link.crash
 
-    def _publish(self) -> None:
+    def _report(self) -> None:
         engine = self.engine
         events, wants_jobs = engine.take_events(), not engine.is_short_of_cells
-        self.link.send(events, engine.report(), engine.cache_summary(), wants_jobs=wants_jobs)
+        self.link.report(events, engine.report(), engine.cache_summary(), wants_jobs=wants_jobs)
 
 
 def run_worker(
@@ -91,8 +91,7 @@ def tune_interpreter() -> None:
 
 
 def _drain_on_signals(link: Link, seconds: float) -> None:
-    """Gives running requests so many seconds after SIGTERM, and none after SIGINT or a second
-    signal."""
+    """Gives running requests `seconds` after SIGTERM, and none after SIGINT or a second signal."""
     # Python runs a handler only after the pass under way, but writes to this pipe at once.
     signals, wake = os.pipe()
     os.set_blocking(wake, False)

@@ -13,7 +13,7 @@ class WorkerMetrics(Metrics):
         super().__init__()
         counter, histogram = self._counter, self._histogram
         self.generated = counter("generation_tokens", "Tokens added to replies")
-        self.pauses = counter("num_preemptions", "Requests paused for a full KV pool")
+        self.preemptions = counter("num_preemptions", "Requests preempted for a full KV pool")
         self.cached = counter("prompt_tokens_cached", "Prompt tokens that needed no prefill")
         self.host_bytes = self._gauge("cache_ram_bytes", "Sequences kept in host memory")
         self.failovers = counter("failovers", "Requests taken over from another worker")

@@ -28,7 +28,7 @@ from worker.slots.slot import WorkerVocabulary
 
 RECURRENT = "is recurrent, and cannot take back a rejected token"
 # Unless its size is given, the host tier may have this share of the free memory, up to a limit.
-_HOST_SHARE, _MOST_HOST_BYTES = 0.25, 8 * 2**30
+_HOST_SHARE, _MAX_HOST_BYTES = 0.25, 8 * 2**30
 _HOST_RESERVE_BYTES = 2**30  # of free memory, which the host tier always leaves
 _COMPILING_THREADS = 2  # so that one slow grammar holds up no other
 
@@ -85,15 +85,19 @@ def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:
 
 def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | None:
     """Shortens drafts to what a recurrent target can roll back."""
-    if drafting is None or limits.max_rollback is None or limits.max_rollback >= drafting.longest:
+    if (
+        drafting is None
+        or limits.max_rollback is None
+        or limits.max_rollback >= drafting.max_length
+    ):
         return drafting
-    if limits.max_rollback < max(drafting.shortest, 1):
+    if limits.max_rollback < max(drafting.min_length, 1):
         return None
     log.info(
         "the target is recurrent: %d drafted tokens at most, for a lone request",
         limits.max_rollback,
     )
-    return replace(drafting, longest=limits.max_rollback)
+    return replace(drafting, max_length=limits.max_rollback)
 
 
 def _host_tier(config: WorkerConfig, *models: LlamaModel | None) -> HostTier:
@@ -101,7 +105,7 @@ def _host_tier(config: WorkerConfig, *models: LlamaModel | None) -> HostTier:
     mapped = sum(model.mapped_bytes for model in models if model)
     capacity = config.caching.host_bytes
     if capacity is None:
-        capacity = min(_HOST_SHARE * max(available_bytes() - mapped, 0), _MOST_HOST_BYTES)
+        capacity = min(_HOST_SHARE * max(available_bytes() - mapped, 0), _MAX_HOST_BYTES)
     return HostTier(capacity, lambda: available_bytes() - mapped - _HOST_RESERVE_BYTES)
 
 
@@ -110,13 +114,11 @@ def _explain_caching(config: WorkerConfig, host: HostTier, limits: Limits) -> No
         return log.info("the prompt cache is off")
     how = "in the pool" if limits.max_rollback is None else "as snapshots of the recurrent state"
     log.info("prompts are cached %s, and in up to %.0f MiB of RAM", how, host.capacity / 2**20)
-    if caching.least_reused_chunk and not can_reuse_chunks(limits, config.target.sequences):
+    if caching.min_reused_chunk and not can_reuse_chunks(limits, config.target.sequences):
         cause = "-np leaves no spare sequence ids" if limits.can_shift else "the model cannot shift"
         log.warning("--cache-reuse is off: %s", cause)
-    elif caching.least_reused_chunk:
-        log.info(
-            "after an edit, chunks of %d tokens or more are reused", caching.least_reused_chunk
-        )
+    elif caching.min_reused_chunk:
+        log.info("after an edit, chunks of %d tokens or more are reused", caching.min_reused_chunk)
     return None
 
 
@@ -141,10 +143,10 @@ def measured_pool(model: LlamaModel, costs_folder: Path, batch_sizes: Sequence[i
 def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None) -> str:
     if drafting.is_fixed:
         drafter = "the draft model" if draft else "lookup"
-        return f"{drafter} will propose {drafting.longest} tokens a step"
-    least = f"{drafting.shortest} to" if drafting.shortest else "up to"
-    sure = drafting.least_confidence
-    bounds = f"{least} {drafting.longest} tokens a step"
+        return f"{drafter} will propose {drafting.max_length} tokens a step"
+    least = f"{drafting.min_length} to" if drafting.min_length else "up to"
+    sure = drafting.min_confidence
+    bounds = f"{least} {drafting.max_length} tokens a step"
     bounds += f", each with a confidence of {sure:g} or more" if sure else ""
     times = ", ".join(f"{1000 * target.costs.seconds(size):.1f}" for size in (1, 2, 4, 8))
     return (

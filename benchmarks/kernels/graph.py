@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from worker.backend.llama import kernels
 
 Tensor = int  # its address
-_MOST_TENSORS = 16384
+_MAX_TENSORS = 16384
 
 
 class _Options(ctypes.Structure):
@@ -54,7 +54,7 @@ class Graph:
         self._backend = ggml("backend_cpu_init")
         self._contexts: list[int] = []
         self._buffers: list[int] = []
-        self._operations = self._context(_MOST_TENSORS)
+        self._operations = self._context(_MAX_TENSORS)
 
     def tensor(self, values: NDArray[Any], kind: GGMLQuantizationType | None = None) -> Tensor:
         """Makes a tensor of plain numbers, or of the bytes of a quantized type."""

@@ -18,7 +18,7 @@ _ROWS, _COLUMNS = 4096, 2048
 _BYTES = 2**29
 _ROUNDS = 5
 # llama.cpp's kernels get fewer matrices above this batch size, where all would take seconds.
-_MOST_STOCK_TOKENS = 8
+_MAX_STOCK_TOKENS = 8
 
 
 def run(types: Sequence[str], tokens: Sequence[int], instruction_set: str, threads: int) -> None:
@@ -47,7 +47,7 @@ def _run_type(
     for count in token_counts:
         tokens = graph.tensor(np.random.default_rng(0).random((count, _COLUMNS), np.float32))
         for choice, weights in matrices.items():
-            step = 1 if choice else max(count // _MOST_STOCK_TOKENS, 1)
+            step = 1 if choice else max(count // _MAX_STOCK_TOKENS, 1)
             products = [graph.apply("mul_mat", each, tokens) for each in weights[::step]]
             passes[count, choice] = graph.build(*products), len(products)
 

@@ -50,7 +50,7 @@ class PacedWorker:
                 del self._jobs[job.id]
         busy = len(self._jobs)
         slots = [_BUSY] * busy + [_IDLE] * (self._slots - busy)
-        self._link.send(events, slots, CacheSummary(), wants_jobs=True)
+        self._link.report(events, slots, CacheSummary(), wants_jobs=True)
 
 
 def main(url: str, gguf: str, model: str, slots: str, step_seconds: str) -> None:

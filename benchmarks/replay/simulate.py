@@ -51,8 +51,8 @@ def ceiling(recording: Recording) -> float:
 
 def drafting_for(speculate: Speculate) -> Drafting | None:
     if isinstance(speculate, int):
-        return Drafting(longest=speculate, is_fixed=True)
-    return Drafting(longest=_DRAFT_MAX) if speculate == "auto" else None
+        return Drafting(max_length=speculate, is_fixed=True)
+    return Drafting(max_length=_DRAFT_MAX) if speculate == "auto" else None
 
 
 def _least_seconds(trace: Trace, target: CostCurve, draft_step: float) -> float:

@@ -19,7 +19,7 @@ class Roster(NamedTuple):
 
 class DrafterBroker:
     def __init__(self, client: redis.Redis, name: str) -> None:
-        self._client, self._channel = client, scripts.key(scripts.TO_DRAFTER, name)
+        self._client, self._channel = client, scripts.key("to_drafter", name)
         self._identity = {"name": name, "database": scripts.database_of(client)}
         self._beat = client.register_script(scripts.source("drafter_beat"))
 

@@ -28,7 +28,7 @@ Priority = Literal["interactive", "background"]
 _STRIDES: dict[Priority, int] = {"interactive": 1, "background": 8}
 # Calls beyond this many wait on a semaphore, because redis-py's pool would raise when full.
 _CALLS_AT_ONCE = 32
-_MOST_READERS = 16
+_MAX_READERS = 16
 
 
 class RequestOptions(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -118,7 +118,7 @@ class GatewayBroker:
         return result.decode()  # type: ignore[no-any-return]
 
     async def enqueue(
-        self, job: Job, card: ModelCard, priority: Priority, most_ahead: int, view: str = ""
+        self, job: Job, card: ModelCard, priority: Priority, max_ahead: int, view: str = ""
     ) -> float | None:
         """Queues a reserved request's job, or if the queue is too long, returns the seconds until
         a place is likely to be free. A `view` replaces the one in its `RequestOptions`."""
@@ -132,16 +132,16 @@ class GatewayBroker:
             model=card.name,
             prompt_tokens=len(job.prompt),
             stride=_STRIDES[priority],
-            most_ahead=most_ahead,
+            max_ahead=max_ahead,
             **{name: text for name, text in (("view", view), ("family", family)) if text},
         )
         return None if seconds is None else float(seconds)
 
     async def follow(self, request_id: str, reader: str) -> StoredRequest | None:
         """Returns a request's record, and adds a reader unless it is still being prepared."""
-        record = await self._run("follow", id=request_id, reader=reader, most_readers=_MOST_READERS)
+        record = await self._run("follow", id=request_id, reader=reader, max_readers=_MAX_READERS)
         if record == 0:
-            message = f"The request has {_MOST_READERS} readers already."
+            message = f"The request has {_MAX_READERS} readers already."
             raise RequestError(message, status=429, code="too_many_readers", retry_after=1)
         return msgspec.json.decode(record, type=StoredRequest, strict=False) if record else None
 

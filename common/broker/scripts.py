@@ -10,9 +10,7 @@ from common.protocol.card import QUEUE_PREFIX
 from common.protocol.defaults import RETENTION_SECONDS
 from common.protocol.messages import PROTOCOL_VERSION, Ending, Failed, Finished, encode
 
-# The kinds of channel for remote drafting.
-TO_DRAFTER, TO_WORKER = "letters", "answers"
-
+# Some keys are spelt with older words, such as "marks" and "letters", so that releases can mix.
 KEYS = {
     "request": "paceline:request:%s",  # hash: a request's state, owner, readers and counts
     "events": "paceline:events:%s",  # stream: its events, with the ids 1-0, 2-0, ...
@@ -33,8 +31,8 @@ KEYS = {
     "drafter": "paceline:drafter:%s",  # a drafter's report; exists while it lives
     # Channels
     "drafter_reports": "paceline:drafter-news:%s",  # to all workers of one database
-    TO_DRAFTER: "paceline:letters:%s",  # a `WorkerMessage`
-    TO_WORKER: "paceline:answers:%s",  # a `DrafterMessage`
+    "to_drafter": "paceline:letters:%s",  # a `WorkerMessage`
+    "to_worker": "paceline:answers:%s",  # a `DrafterMessage`
     "to_gateway": "paceline:to-gateway:%s",  # lines of "REQUEST NUMBER EVENT"
     "cancels": "paceline:cancels:%s",  # a request id, for one worker
     "wake": "paceline:wake:%s",  # a model has a new job

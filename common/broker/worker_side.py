@@ -55,7 +55,7 @@ class Claim(NamedTuple):
 
 
 class CommitResult(NamedTuple):
-    unwanted: list[str]  # held requests that are cancelled, ended, or no longer this worker's
+    to_cancel: list[str]  # held requests that are cancelled, ended, or no longer this worker's
     cancel_seconds: list[float]  # from each cancel to this commit, which frees its slot
     behind: dict[str, int]  # for each request that has lost events, the last number that Redis has
 
@@ -138,10 +138,10 @@ class WorkerBroker:
         elif hashes is not known:
             arguments |= {"new_hashes": hashes - known, "lost_hashes": known - hashes}
         self._hashes_in_redis = None
-        unwanted, cancel_seconds, behind = self._run("commit", arguments)
+        to_cancel, cancel_seconds, behind = self._run("commit", arguments)
         self._hashes_in_redis = hashes
         return CommitResult(
-            [name.decode() for name in unwanted],
+            [name.decode() for name in to_cancel],
             list(map(float, cancel_seconds)),
             {name.decode(): number for name, number in behind},
         )
@@ -157,7 +157,7 @@ class WorkerBroker:
         handlers: dict[str, Any] = {}
         if on_draft:
             reports = scripts.key("drafter_reports", scripts.database_of(self.client))
-            channels = reports, scripts.key(scripts.TO_WORKER, self.name)
+            channels = reports, scripts.key("to_worker", self.name)
             handlers = dict.fromkeys(channels, lambda message: on_draft(message["data"]))
         subscription.subscribe(
             scripts.key("cancels", self.name), scripts.key("wake", self._queue), **handlers

@@ -39,14 +39,14 @@ class Open(_Compact, frozen=True, tag=0):
 
 
 class Progress(_Compact, frozen=True, tag=1):
-    """A request has gained `tokens` at position `start`. `line` is the draft that may follow."""
+    """A request has gained `tokens` at position `start`. `draft` may follow them."""
 
     handle: _Count
     start: _Count
     tokens: list[_Count]
-    line: list[_Count]
+    draft: list[_Count]
     chances: bytes  # each draft token's chance of acceptance, given those before it
-    wanted: _Count = 0  # how many draft tokens after `line` the worker is waiting for
+    wanted: _Count = 0  # how many draft tokens after `draft` the worker is waiting for
 
 
 class Close(_Compact, frozen=True, tag=2):

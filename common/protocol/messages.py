@@ -67,7 +67,7 @@ class Job(Message, frozen=True, kw_only=True):
     prediction: list[int] = []  # what the caller expects much of the reply to be
     token_origins: bool = False
     written: list[int] = []  # the reply so far, when a worker takes it over from another
-    # Jobs of one scope share cached prompts. With None, it neither uses the cache nor adds to it.
+    # Jobs of one scope share cached prompts, as with vLLM's `cache_salt`. None bypasses the cache.
     cache_scope: str | None = ""
     is_background: bool = False
     family: str | None = None  # with n > 1, the id of the first choice with this prompt

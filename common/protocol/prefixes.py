@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Sequence
 
-_LEAST_STEP = 16
+_MIN_BLOCK = 16
 _GROWTH_DIVISOR = 32  # a match is known to within 3%, and a long prompt has a few hundred hashes
 
 
@@ -13,7 +13,7 @@ def prefix_hashes(scope: str, tokens: Sequence[int]) -> list[str]:
     a worker compares the tokens themselves."""
     digest = hashlib.blake2b(f"{len(scope)}:{scope}".encode(), digest_size=6)
     hashes, start = [], 0
-    while (end := start + max(_LEAST_STEP, start // _GROWTH_DIVISOR)) <= len(tokens):
+    while (end := start + max(_MIN_BLOCK, start // _GROWTH_DIVISOR)) <= len(tokens):
         digest.update(array("i", tokens[start:end]))
         hashes.append(f"{end}:{digest.hexdigest()}")
         start = end

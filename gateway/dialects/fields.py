@@ -9,7 +9,7 @@ import msgspec
 from common.errors import RequestError
 
 Json = dict[str, Any]
-MOST_ITEMS = 4096  # of a list or object, and of all messages' parts together
+MAX_ITEMS = 4096  # of a list or object, and of all messages' parts together
 
 _Shape = TypeVar("_Shape")
 
@@ -31,12 +31,12 @@ def parse(body: Json, shape: type[_Shape], unsupported: Json | None = None) -> _
             raise invalid(name, "is not supported", "unsupported")
     # Long lists are refused before they are converted, which would stall every stream.
     for name in ("messages", "input", "input_extra", "system", "tools", "stop", "logit_bias"):
-        if isinstance(body.get(name), list | dict) and len(body[name]) > MOST_ITEMS:
-            raise invalid(name, f"takes up to {MOST_ITEMS} entries")
+        if isinstance(body.get(name), list | dict) and len(body[name]) > MAX_ITEMS:
+            raise invalid(name, f"takes up to {MAX_ITEMS} entries")
     for name in ("messages", "input", "prediction"):
         holders = body[name] if isinstance(body.get(name), list) else [body.get(name)]
-        if _count_parts(holders) > MOST_ITEMS:
-            raise invalid(name, f"takes up to {MOST_ITEMS} content parts and calls in all")
+        if _count_parts(holders) > MAX_ITEMS:
+            raise invalid(name, f"takes up to {MAX_ITEMS} content parts and calls in all")
     return convert({name: value for name, value in body.items() if value is not None}, shape)
 
 
@@ -91,5 +91,5 @@ def _count_parts(holders: Iterable[Any]) -> int:
         for key in ("content", "output", "tool_calls") if isinstance(holder, dict) else ():
             if isinstance(parts := holder.get(key), list):
                 count += len(parts)
-                count += _count_parts(parts) if count <= MOST_ITEMS else 0
+                count += _count_parts(parts) if count <= MAX_ITEMS else 0
     return count

@@ -12,9 +12,9 @@ from common.broker.gateway_side import Priority
 from common.broker.scripts import LONGEST_GRACE_SECONDS
 from gateway.dialects.fields import Content, invalid, text_of
 from gateway.generation.reply import View
-from gateway.request import MOST_CHOICES, REQUEST_ID, Format, GenerationRequest, Prediction, Prompt
+from gateway.request import MAX_CHOICES, REQUEST_ID, Format, GenerationRequest, Prediction, Prompt
 
-_MOST_STOPS = 64
+_MAX_STOPS = 64
 _LONGEST_STOP = 1024
 
 # Options that would change the result and are not supported, with the values that change nothing.
@@ -37,7 +37,7 @@ UNSUPPORTED: dict[str, Any] = {
 
 Count = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 stands for "no limit"
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
-Choices = Annotated[int, Meta(ge=1, le=MOST_CHOICES)]
+Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 Stops = str | list[str | None]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -115,8 +115,8 @@ def parsed(
         grace_seconds=options.grace_seconds,
         **fields,
     )
-    if len(prompts) * generation.n > MOST_CHOICES:
-        raise invalid("prompt", f"and `n` may ask for {MOST_CHOICES} choices in all")
+    if len(prompts) * generation.n > MAX_CHOICES:
+        raise invalid("prompt", f"and `n` may ask for {MAX_CHOICES} choices in all")
     view = msgspec.structs.replace(
         view,
         created=int(time.time()),
@@ -140,8 +140,8 @@ def max_tokens(options: Options) -> int | None:
 
 def stops(stop: Stops, param: str) -> list[str]:
     texts = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
-    if len(texts) > _MOST_STOPS or any(len(text) > _LONGEST_STOP for text in texts):
-        raise invalid(param, f"takes up to {_MOST_STOPS} strings of {_LONGEST_STOP} characters")
+    if len(texts) > _MAX_STOPS or any(len(text) > _LONGEST_STOP for text in texts):
+        raise invalid(param, f"takes up to {_MAX_STOPS} strings of {_LONGEST_STOP} characters")
     return texts
 
 

@@ -1,7 +1,7 @@
 """A completion's `prompt`, in each of its forms."""
 
 from gateway.dialects.fields import invalid
-from gateway.request import MOST_CHOICES, MixedPrompt, Prompt, RawPrompt
+from gateway.request import MAX_CHOICES, MixedPrompt, Prompt, RawPrompt
 
 Prompts = str | list[str | int | list[str | int]]
 
@@ -15,8 +15,8 @@ def prompts_of(prompt: Prompts) -> list[Prompt]:
         if len(parts) < len(prompt):
             raise invalid("prompt", "cannot hold both token ids and lists")
         return [MixedPrompt(parts)]
-    if not 0 < len(prompt) <= MOST_CHOICES:
-        raise invalid("prompt", f"takes 1 to {MOST_CHOICES} prompts")
+    if not 0 < len(prompt) <= MAX_CHOICES:
+        raise invalid("prompt", f"takes 1 to {MAX_CHOICES} prompts")
     return [
         MixedPrompt(each) if isinstance(each, list) else RawPrompt(str(each)) for each in prompt
     ]

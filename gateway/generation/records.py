@@ -1,4 +1,4 @@
-"""Acts on a request by its id, through any gateway: status, stop, resume and stored input."""
+"""Acts on a request by its id, through any gateway: status, cancel, resume and stored input."""
 
 import time
 from collections.abc import AsyncIterator
@@ -32,7 +32,7 @@ class Records:
         others = [await self._retry(self._broker.status, each) for each in first.others.split()]
         return [first, *filter(None, others)]
 
-    async def stop(self, request_id: str, caller: Caller) -> None:
+    async def cancel(self, request_id: str, caller: Caller) -> None:
         await self._retry(self._broker.cancel, caller.stored_id(request_id))
 
     async def delete(self, request_id: str, caller: Caller) -> None:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from common.protocol.stops import first_stop, open_stop_length
+from common.protocol.stop_strings import first_stop, open_stop_length
 from gateway.output.syntax import Syntax
 
 Kind = Literal["reasoning", "content", "call", "arguments"]

@@ -35,7 +35,7 @@ from gateway.request import (
 )
 
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
-_CHARACTERS_A_TOKEN = 16  # more than any ordinary text averages
+_CHARACTERS_PER_TOKEN = 16  # more than any ordinary text averages
 _SPACE = " \t\n\v\f\r"
 
 
@@ -93,7 +93,7 @@ class PromptEncoder:
                 return self.encode_chat(text)[0]
             case Prediction():
                 # A prediction is only a hint, so one that is too long is cut, and not refused.
-                return self._tokenize_as_text(text.text[: limit * _CHARACTERS_A_TOKEN])[:limit]
+                return self._tokenize_as_text(text.text[: limit * _CHARACTERS_PER_TOKEN])[:limit]
             case InfillPrompt():
                 self._refuse_huge(text, text.prefix + text.typed + text.suffix)
                 room = limit - min(text.reply_tokens, limit // 2) - self.vocabulary.adds_bos

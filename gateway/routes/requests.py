@@ -30,7 +30,7 @@ class RequestRoutes:
 
     async def _stop(self, request: Request) -> Response:
         """Stops a request, and returns its status"""
-        await self._service.records.stop(id_of(request), request.user)
+        await self._service.records.cancel(id_of(request), request.user)
         return await self._status(request)
 
     async def _status(self, request: Request) -> Response:

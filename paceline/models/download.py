@@ -19,7 +19,7 @@ from paceline.models.client import Client, refusal
 
 SHA256 = re.compile("[0-9a-f]{64}")
 
-_MOST_TRIES_WITHOUT_PROGRESS = 4
+_MAX_TRIES_WITHOUT_PROGRESS = 4
 _FIRST_PAUSE_SECONDS = 0.1
 _LOG_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -35,7 +35,7 @@ def download(client: Client, url: str, path: Path, sha256: str | None = None) ->
     while problem := transfer.attempt():
         stalls = 0 if transfer.size > furthest else stalls + 1
         furthest = max(furthest, transfer.size)
-        if stalls >= _MOST_TRIES_WITHOUT_PROGRESS:
+        if stalls >= _MAX_TRIES_WITHOUT_PROGRESS:
             raise SetupError(f"cannot fetch {path.name} from {urlsplit(url).hostname}: {problem}")
         log.info("%s; trying again", problem)
         time.sleep(_FIRST_PAUSE_SECONDS * 3**stalls)

@@ -20,7 +20,7 @@ from paceline.settings.model import FetchSettings
 from worker.speculation.pairing import vocabulary_difference
 
 _LARGEST_SHARE = 0.4  # of the target's size; a larger model costs about what it saves
-_MOST_FOUND = 4
+_MAX_FOUND = 4
 
 
 class Candidate(NamedTuple):
@@ -56,7 +56,7 @@ def found(target: Path, cache: Path, fetching: FetchSettings) -> list[Candidate]
             candidates.append(Candidate(reference, None, str(error)))
     for reference, path in sorted(_local_models(cache), key=lambda each: size_of(each[1])):
         is_new = path not in (each.path for each in candidates)
-        if is_new and size_of(path) <= largest and len(candidates) < _MOST_FOUND:
+        if is_new and size_of(path) <= largest and len(candidates) < _MAX_FOUND:
             checked = _checked(reference, path, header)
             candidates += [] if checked.problem else [checked]
     return candidates

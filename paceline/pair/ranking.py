@@ -34,7 +34,7 @@ LOOKUP = "lookup alone"
 _RECORDING_SECONDS, _LONGEST_WAIT_SECONDS = 100, 900
 _REPLAYS = 3  # each with its own seed for the timing noise
 # A draft model must beat lookup alone by this. Less is within the noise, and not worth its memory.
-_LEAST_GAIN = 1.05
+_MIN_GAIN = 1.05
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ def winner(trials: Sequence[Trial]) -> tuple[Trial, str]:
     lookup = next(trial for trial in trials if trial.name == LOOKUP)
     best = next((t for t in trials if t is not lookup and not t.problem), None)
     alone = f"lookup alone should give {lookup.speedup:.2f}x"
-    if best and best.speedup >= _LEAST_GAIN * lookup.speedup:
+    if best and best.speedup >= _MIN_GAIN * lookup.speedup:
         gain = f"it should decode {best.speedup:.2f}x as fast as no speculation"
         return best, f"{gain}, where {alone}"
     if best:

@@ -33,7 +33,7 @@ _DRAFT_SIZES, _DRAFT_OUTPUTS = (1, 2, 4, 8, 16, 64), 64
 _DRAFT_ROUNDS = 9
 _TIMING_SHARE = 0.25  # of the time in which the target answers
 _LONGEST_CONTEXT = 256  # at which costs are measured; a longer prefill would take too long
-_LEAST_TOKENS = 64  # of replies, for an estimate
+_MIN_TOKENS = 64  # of replies, for an estimate
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ class Recorder:
         waiting, next_round = list(reversed(self._jobs)), 0.0
         while waiting or not engine.is_idle:
             now = time.monotonic()
-            if now > deadline and sum(map(len, replies.values())) >= _LEAST_TOKENS:
+            if now > deadline and sum(map(len, replies.values())) >= _MIN_TOKENS:
                 log.info("using the replies so far, since more would take too long")
                 break
             if now >= next_round:

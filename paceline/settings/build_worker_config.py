@@ -15,14 +15,14 @@ from paceline.settings.model import DeviceSettings, TuningSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSettings, WorkerSettings
 from worker.backend.llama import devices
 from worker.config import Caching, Drafting, ModelConfig, Placement, WorkerConfig
-from worker.draft_server.sequences import MOST_TREE_SEQUENCES
+from worker.draft_server.sequences import MAX_TREE_SEQUENCES
 from worker.speculation.pairing import check_pair
 
 _UNQUANTIZED = ("f32", "f16", "bf16")
 _ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}  # llama.cpp's numbers
-_MOST_ROLLBACK_STATES = 3
+_MAX_ROLLBACK_STATES = 3
 # llama.cpp has 256 sequence ids, and a sliding-window model needs two for each sequence.
-_MOST_DRAFTER_SEQUENCES = 128
+_MAX_DRAFTER_SEQUENCES = 128
 _DRAFTER_OUTPUTS = 128
 
 _Overrides = tuple[tuple[str, str], ...]
@@ -55,10 +55,10 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     path = pull(target_reference, cache, settings)
     target = replace(
         _model_config(settings, path, settings.cells, settings.slots),
-        max_outputs=settings.slots * (1 + (drafting.longest if drafting else 0)),
+        max_outputs=settings.slots * (1 + (drafting.max_length if drafting else 0)),
         caches_prompts=not settings.no_cache,
         shifts_cells=settings.cache_reuse > 0,
-        rollback_states=min(drafting.longest, _MOST_ROLLBACK_STATES) if drafting else 0,
+        rollback_states=min(drafting.max_length, _MAX_ROLLBACK_STATES) if drafting else 0,
         rope=_rope(settings),
         adapters=_adapters(settings),
     )
@@ -83,7 +83,7 @@ def drafter_config(settings: DrafterSettings, cache: Path) -> ModelConfig:
     _check_devices(settings.devices, settings.overrides)
     batch = min(settings.batch_size, settings.micro_batch_size, settings.cells or 2**31)
     sequences = max(
-        min(settings.slots * MOST_TREE_SEQUENCES, _MOST_DRAFTER_SEQUENCES, batch), settings.slots
+        min(settings.slots * MAX_TREE_SEQUENCES, _MAX_DRAFTER_SEQUENCES, batch), settings.slots
     )
     config = _model_config(settings, pull(reference, cache, settings), settings.cells, sequences)
     return replace(config, max_outputs=_DRAFTER_OUTPUTS, caches_prompts=True)
@@ -159,7 +159,7 @@ def _caching(settings: WorkerSettings) -> Caching:
     mib = settings.cache_ram
     host_bytes = None if mib is None else math.inf if mib < 0 else mib * 2**20
     return Caching(
-        is_on=not settings.no_cache, host_bytes=host_bytes, least_reused_chunk=settings.cache_reuse
+        is_on=not settings.no_cache, host_bytes=host_bytes, min_reused_chunk=settings.cache_reuse
     )
 
 
@@ -172,9 +172,9 @@ def _drafting(settings: WorkerSettings) -> Drafting | None:
     if settings.draft_min > longest:
         raise SetupError(f"--draft-min {settings.draft_min} is above {flag} {longest}")
     return Drafting(
-        longest=longest,
-        shortest=settings.draft_min,
-        least_confidence=settings.draft_p_min,
+        max_length=longest,
+        min_length=settings.draft_min,
+        min_confidence=settings.draft_p_min,
         is_fixed=settings.speculate != "auto",
     )
 

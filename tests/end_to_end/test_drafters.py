@@ -94,7 +94,7 @@ def test_out_of_range_stale_and_garbled_proposals_change_nothing(broker, gateway
     run = Run(0, len(slot.tokens), digest_of(slot.tokens), [5] * 20, b"\xff" * 20)
     runs = [replace(run, tokens=[10**6] * 20), replace(run, length=run.length - 1), run]
     for data in (pack(DrafterMessage(name, 0.0, runs)), b"\xc1 garbage"):
-        assert broker.client.publish(scripts.key("answers", worker.name), data) == 1
+        assert broker.client.publish(scripts.key("to_worker", worker.name), data) == 1
     worker.release()
     wait_for(lambda: fleet(gateway, "remote_draft_garbled_total") == 2)
     process.process.send_signal(signal.SIGCONT)

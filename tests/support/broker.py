@@ -34,8 +34,8 @@ class Fleet:
             self.gateway.reserve(request_id, self.reader, CARD.name, RequestOptions(**options))
         )
 
-    def submit(self, each, priority="interactive", most_ahead=1000):
-        return self.run(self.gateway.enqueue(each, CARD, priority, most_ahead))
+    def submit(self, each, priority="interactive", max_ahead=1000):
+        return self.run(self.gateway.enqueue(each, CARD, priority, max_ahead))
 
     def enqueue(self, *ids, priority="interactive", **options):
         for request_id in ids:
@@ -57,4 +57,4 @@ class Fleet:
 def commit(worker, request_id, *events, first=1, attempt=1):
     """Returns the requests that the worker must drop."""
     entries = [Entry.of(request_id, number, event) for number, event in enumerate(events, first)]
-    return worker.commit(entries, {request_id: attempt}, SLOTS).unwanted
+    return worker.commit(entries, {request_id: attempt}, SLOTS).to_cancel

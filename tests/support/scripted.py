@@ -189,7 +189,9 @@ def engine_parts(
         return PrefixCache(KvPool(model, model.curve, model.clock), host)
 
     speculate = speculate or (4 if draft else None)
-    length = {"longest": 16} if speculate == "auto" else {"longest": speculate, "is_fixed": True}
+    length = (
+        {"max_length": 16} if speculate == "auto" else {"max_length": speculate, "is_fixed": True}
+    )
     return EngineParts(
         target=cache(target),
         draft=draft and cache(draft),

@@ -83,7 +83,7 @@ class ScriptedWorker:
             self.target,
             None if is_live else self.draft,
             speculate="auto" if is_live else 3,
-            longest=3,
+            max_length=3,
             slots=slots,
             vocabulary=worker_vocabulary_of(model_path),
             caching=CACHING,

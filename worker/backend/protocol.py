@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
-State = NDArray[np.uint8]  # a sequence, copied to host memory
+SequenceState = NDArray[np.uint8]  # a sequence, copied to host memory
 
 
 class Span(NamedTuple):
-    """Tokens to append to a sequence, of which the last `outputs` need logits."""
+    """A sequence's part of a batch. Only the last `outputs` tokens need logits."""
 
     sequence: int
     position: int
@@ -56,9 +56,9 @@ class Memory(Protocol):
 
     def state_size(self, sequence: int) -> int: ...
 
-    def save(self, sequence: int) -> State: ...
+    def save(self, sequence: int) -> SequenceState: ...
 
-    def restore(self, sequence: int, state: State) -> None:
+    def restore(self, sequence: int, state: SequenceState) -> None:
         """Loads a saved state into an empty sequence, in new cells."""
 
 

@@ -9,6 +9,6 @@ class MovingAverage:
     weight: float  # of the newest sample
     value: float = 0.0
 
-    def add(self, sample: float, *, most_rise: float = math.inf) -> None:
-        """A sample counts as at most `most_rise` above the average, so one stall does little."""
-        self.value += self.weight * min(sample - self.value, most_rise)
+    def add(self, sample: float, *, max_rise: float = math.inf) -> None:
+        """A sample counts as at most `max_rise` above the average, so one stall does little."""
+        self.value += self.weight * min(sample - self.value, max_rise)

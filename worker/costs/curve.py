@@ -26,7 +26,7 @@ Seconds = NDArray[np.float64]
 _PASS_NOISE, _SLOWDOWN_DRIFT = 0.12, 0.03
 _MEASURED_STD, _EXTRAPOLATED_STD = 0.1, 0.25
 # Priors for a and b: how many cells of context double the cost of a token, and of a pass.
-_CELLS_A_TOKEN, _CELLS_A_PASS = 1024, 8192
+_CELLS_PER_TOKEN, _CELLS_PER_PASS = 1024, 8192
 # Each pass moves the covariance this far back to its prior, so the filter never stops learning.
 _FORGETTING = 0.001
 # An error counts up to this share of the expected time, so a stall does little.
@@ -79,7 +79,7 @@ class CostCurve:
         self._state = np.array([*seconds, 0.0, 0.0, 0.0, 0.0])
         self._floor = self._state / 4
         token, one = seconds[-1] / sizes[-1], seconds[1]
-        stds += [token / _CELLS_A_TOKEN, one / _CELLS_A_PASS, _MEASURED_STD * one, _PASS_NOISE]
+        stds += [token / _CELLS_PER_TOKEN, one / _CELLS_PER_PASS, _MEASURED_STD * one, _PASS_NOISE]
         self._covariance = np.diag(np.square(stds))
         self._process_noise = _FORGETTING * self._covariance
         self._process_noise[_SLOWDOWN, _SLOWDOWN] = _SLOWDOWN_DRIFT**2

@@ -9,10 +9,10 @@ from worker.kv.pool import Feed, KvPool, KvSequence
 from worker.speculation.pairing import within_vocabulary
 
 # A request with more uncomputed tokens than this is prefilled before it gets draft tokens.
-USUAL_LAG = 24
+MAX_LAG = 24
 # A pass that prefills takes this long, or so many plain passes if other requests are drafting.
 _PREFILL_SECONDS, _PREFILL_PASSES = 0.2, 3
-_LEAST_CHUNK = 16
+_MIN_CHUNK = 16
 # Once a request is past its due time, the worker's next update may come at any moment. A pass for
 # an expansion of less worth than this would only delay the response to that.
 _OVERDUE_WORTH = 0.15
@@ -41,10 +41,10 @@ def draft_tasks(requests: Sequence[DraftRequest], pool: KvPool, room: int) -> li
 
 
 def prefill_chunk(request: DraftRequest, pool: KvPool, room: int, *, is_alone: bool) -> Feed:
-    """Returns a chunk, which may be empty. The text's last token is left for the first draft."""
+    """Returns a chunk, which may be empty. The context's last token is left for the first draft."""
     costs, uncomputed = pool.prefill_costs, request.sequences.uncomputed
     seconds = _PREFILL_SECONDS if is_alone else _PREFILL_PASSES * costs.seconds(1)
-    size = max(costs.tokens_within(seconds, request.length - uncomputed), _LEAST_CHUNK)
+    size = max(costs.tokens_within(seconds, request.length - uncomputed), _MIN_CHUNK)
     return request.sequences.prefill(min(size, room, uncomputed - 1))
 
 

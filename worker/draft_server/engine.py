@@ -10,7 +10,7 @@ from common.protocol import drafts as wire
 from worker.backend.protocol import Logits
 from worker.draft_server import batch
 from worker.draft_server.request import DraftRequest
-from worker.draft_server.sequences import MOST_TREE_SEQUENCES, TreeSequences
+from worker.draft_server.sequences import MAX_TREE_SEQUENCES, TreeSequences
 from worker.draft_server.tree import BRANCHES
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed
@@ -20,19 +20,19 @@ from worker.speculation.pairing import within_vocabulary
 # A request with no update for this long is closed, since its `Close` may have been lost. If it was
 # only quiet, its worker opens it again.
 IDLE_SECONDS = 20.0
-_MOST_SKIPS = 4  # a prefill gives way to workers that are waiting, for so many passes in a row
+_MAX_SKIPS = 4  # a prefill gives way to workers that are waiting, for so many passes in a row
 
 
 class DraftEngine:
     def __init__(self, name: str, model: str, cache: PrefixCache, slots: int) -> None:
         self.name = name
         self._model = model
-        self._slots = slots
+        self._slot_count = slots
         self.drafted = 0
         self.busy_seconds = 0.0
         self.pool = cache.pool
         self._runner, self._clock = DraftRunner(cache), cache.pool.clock
-        self._sequences_each = min(self.pool.limits.sequences // slots, MOST_TREE_SEQUENCES)
+        self._sequences_each = min(self.pool.limits.sequences // slots, MAX_TREE_SEQUENCES)
         self._longest_draft = min(wire.LONGEST_DRAFT, self.pool.model.max_outputs - 1)
         self._requests: dict[tuple[str, int], DraftRequest] = {}  # by worker and handle
         self._clock_offsets: dict[str, float] = {}  # from this clock to each worker's stamps
@@ -47,13 +47,13 @@ class DraftEngine:
     @property
     def step_seconds(self) -> float:
         lengths = [request.length for request in self._requests.values()] or [0]
-        context = sum(lengths) // len(lengths)
-        return self.pool.costs.seconds(1, context) + self._runner.host_seconds.value
+        mean = sum(lengths) // len(lengths)
+        return self.pool.costs.seconds(1, mean) + self._runner.overhead.value
 
     @property
     def token_seconds(self) -> float:
-        costs, host_seconds = self.pool.costs, self._runner.host_seconds.value
-        return (costs.seconds(1 + BRANCHES) - costs.seconds(1)) / BRANCHES + host_seconds
+        costs, overhead = self.pool.costs, self._runner.overhead.value
+        return (costs.seconds(1 + BRANCHES) - costs.seconds(1)) / BRANCHES + overhead
 
     def report(
         self, serves: list[str], unused: dict[str, str], redis_seconds: float
@@ -65,7 +65,7 @@ class DraftEngine:
             model=self._model,
             serves=serves,
             unused=unused,
-            slots=self._slots,
+            slots=self._slot_count,
             requests=self.requests,
             cells=cells,
             used_cells=cells - self.pool.free_cells,
@@ -81,8 +81,8 @@ class DraftEngine:
         self._clock_offsets[worker] = message.stamp - now
         for update in message.updates:
             request = self._requests.get((worker, update.handle))
-            if isinstance(update, wire.Progress) and request and request.can_take(update):
-                request.take(update, message.due_ms, self._longest_draft, now)
+            if isinstance(update, wire.Progress) and request and request.can_apply(update):
+                request.apply(update, message.due_ms, self._longest_draft, now)
                 continue
             if request:
                 self._close(request)
@@ -107,7 +107,7 @@ class DraftEngine:
         start = self._clock()
         self._make_room()
         requests = list(self._requests.values())
-        behind = [each for each in requests if each.sequences.uncomputed > batch.USUAL_LAG]
+        behind = [each for each in requests if each.sequences.uncomputed > batch.MAX_LAG]
         ready = [each for each in requests if each not in behind]
         tasks = batch.draft_tasks(ready, self.pool, self._runner.max_tokens)
         feeds = [task.feed for task in tasks] + self._prefill(behind, tasks)
@@ -127,9 +127,9 @@ class DraftEngine:
         """Returns the messages to send now, by worker. Tokens go at once to a worker that waits.
         Otherwise they go together: just before they are due, and again when there is no work."""
         now, due = self._clock(), set(self._dropped)
-        next_chance = now + self.step_seconds + BRANCHES * self.token_seconds
+        next_send = now + self.step_seconds + BRANCHES * self.token_seconds
         for request in self._requests.values():
-            is_due = request.due_at < next_chance and not request.has_sent
+            is_due = request.due_at < next_send and not request.has_sent
             if request.tree.has_unsent and (is_due or request.tree.is_awaited or not self._is_busy):
                 due.add(request.worker)
         messages = []
@@ -152,19 +152,21 @@ class DraftEngine:
     def _open(self, worker: str, update: wire.Open) -> bool:
         scope = f"{worker} {update.handle}" if update.scope is None else update.scope
         shared_ids = min(self.pool.model.vocabulary_size, update.vocabulary_size)
-        text = within_vocabulary(update.tokens, shared_ids)
+        context = within_vocabulary(update.tokens, shared_ids)
         cache, room = self._runner.cache, self._spare_cells() - HEADROOM_CELLS
-        is_full = self.requests >= self._slots
-        if is_full or not (first := self._runner.open(scope, text, cache.find(scope, text), room)):
+        is_full = self.requests >= self._slot_count
+        if is_full or not (
+            first := self._runner.open(scope, context, cache.find(scope, context), room)
+        ):
             return False
-        sequences = TreeSequences(cache, scope, text, first, self._sequences_each)
+        sequences = TreeSequences(cache, scope, context, first, self._sequences_each)
         request = DraftRequest(worker, update, sequences, shared_ids, self._clock())
         self._requests[worker, update.handle] = request
         return True
 
     def _close(self, request: DraftRequest) -> None:
         del self._requests[request.worker, request.handle]
-        request.sequences.close(keep=request.is_cached)
+        request.sequences.close(keep=request.may_cache)
 
     def _spare_cells(self) -> int:
         return self.pool.free_cells - sum(
@@ -182,7 +184,7 @@ class DraftEngine:
         if not behind:
             return []
         is_awaited = any(task.request.tree.is_awaited for task in tasks)
-        if is_awaited and self._skips < _MOST_SKIPS:
+        if is_awaited and self._skips < _MAX_SKIPS:
             self._skips += 1
             return []
         self._skips = 0

@@ -11,7 +11,6 @@ from redis.client import PubSub
 
 from common.broker.drafter_side import DrafterBroker, Roster
 from common.broker.publisher import Publisher
-from common.broker.scripts import TO_WORKER
 from common.model_file.gguf_header import GgufHeader
 from common.protocol import drafts as wire
 from worker.draft_server.compatibility import Compatibility
@@ -87,7 +86,7 @@ class DraftServer:
 
     def _send(self) -> None:
         for worker, message in self._engine.take_messages():
-            self._publisher.publish(TO_WORKER, worker, wire.pack(message))
+            self._publisher.publish("to_worker", worker, wire.pack(message))
 
     def _keep_beating(self) -> None:
         try:
@@ -113,7 +112,7 @@ class DraftServer:
                 )
             except redis.RedisError as error:
                 if not has_failed:
-                    log.warning("cannot tell the workers that it is here: %s", error)
+                    log.warning("a heartbeat failed: %s", error)
                 has_failed = True
         if report:
             with suppress(redis.RedisError):

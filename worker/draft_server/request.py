@@ -17,7 +17,7 @@ class DraftRequest:
         self.tree = Tree(opening.tokens)
         self.sequences = sequences
         self.shared_ids = shared_ids  # vocabularies of a pair may differ by padding
-        self.is_cached = opening.scope is not None
+        self.may_cache = opening.scope is not None
         self.opened_at = self.heard_at = now
         self.due_at = now  # for draft tokens to be in time for the worker's next step
         self.has_sent = False  # any draft tokens since the last update
@@ -25,18 +25,18 @@ class DraftRequest:
 
     @property
     def length(self) -> int:
-        return len(self.tree.text)
+        return len(self.tree.context)
 
-    def can_take(self, update: Progress) -> bool:
-        """Returns whether an update continues the text. If it does not, a message was lost."""
-        return update.start == self.length and len(update.line) == len(update.chances)
+    def can_apply(self, update: Progress) -> bool:
+        """Returns whether an update continues the context. If it does not, a message was lost."""
+        return update.start == self.length and len(update.draft) == len(update.chances)
 
-    def take(self, update: Progress, due_ms: int, longest_draft: int, now: float) -> None:
+    def apply(self, update: Progress, due_ms: int, longest_draft: int, now: float) -> None:
         self.heard_at, self.due_at = now, now + due_ms / 1000
         self.tree.extend(update.tokens)
         self.sequences.extend(within_vocabulary(update.tokens, self.shared_ids))
         chances = unpack_chances(update.chances)
-        self.tree.expect(update.line[:longest_draft], chances, min(update.wanted, longest_draft))
+        self.tree.expect(update.draft[:longest_draft], chances, min(update.wanted, longest_draft))
         self.has_sent = False
 
     def rank(self, path: Path, logits: Logits) -> None:
@@ -44,6 +44,6 @@ class DraftRequest:
         for depth, row in enumerate(logits, len(path) + 1 - len(logits)):
             before = path[:depth]
             ranking = self._sampler.top_drafts(
-                row[: self.shared_ids], self.tree.text, before, BRANCHES
+                row[: self.shared_ids], self.tree.context, before, BRANCHES
             )
             self.tree.add(before, ranking)

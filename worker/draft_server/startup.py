@@ -25,7 +25,5 @@ def load(config: ModelConfig, model_name: str, slots: int, costs_folder: Path) -
     pool = measured_pool(model, costs_folder, FINE_SIZES)
     engine = DraftEngine(new_name(), model_name, PrefixCache(pool), slots)
     milliseconds = 1000 * engine.step_seconds
-    log.info(
-        "%s takes %d requests, and %.1f ms for a draft token", engine.name, slots, milliseconds
-    )
+    log.info("%s: %d slots, %.1f ms per draft token", engine.name, slots, milliseconds)
     return engine

@@ -1,8 +1,8 @@
-"""One request's draft tokens, as a tree over the ways that its text may go on.
+"""One request's draft tokens, as a tree over the ways that its context may go on.
 
 While the target verifies a draft, the server cannot know where the next step will begin: after the
 whole draft, or after the token that replaces a rejected one. So it drafts after the likeliest of
-those texts. A path is the tokens after the request's text, and names a node.
+those contexts. A path is the tokens after the request's context, and names a node.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ Ranking = list[tuple[int, float]]  # the likeliest next tokens and their probabi
 
 BRANCHES = 4  # of each node
 # A token is worth the chance that a step will use it, and more if a worker is waiting for it.
-_LEAST_WORTH, _AWAITED_WORTH = 0.02, 4.0
+_MIN_WORTH, _AWAITED_WORTH = 0.02, 4.0
 # Each further token is less likely to be verified, and there may be time for it later.
 _DEPTH_DISCOUNT = 0.8
 # A second rejection on a path belongs to the pass after this one. There is usually time to draft
@@ -32,10 +32,10 @@ class Expansion(NamedTuple):
 
 
 class Tree:
-    def __init__(self, text: list[int]) -> None:
-        self.text = text
+    def __init__(self, context: list[int]) -> None:
+        self.context = context
         self._wanted = 0
-        self._digest = digest_of(text)
+        self._digest = digest_of(context)
         self._draft: Path = ()
         self._chances: Sequence[float] = ()
         self._rankings: dict[Path, Ranking] = {}
@@ -50,9 +50,9 @@ class Tree:
         return bool(self._unsent)
 
     def extend(self, tokens: Sequence[int]) -> None:
-        """Adds to the text, and drops the branches that it has not taken."""
+        """Adds to the context, and drops the branches that it has not taken."""
         if count := len(gained := tuple(tokens)):
-            self.text += gained
+            self.context += gained
             self._digest = digest_of(gained, self._digest)
             rankings = self._rankings.items()
             self._rankings = {path[count:]: its for path, its in rankings if path[:count] == gained}
@@ -80,15 +80,15 @@ class Tree:
                 expansions.append(Expansion(survival, draft, len(draft) + 1 - depth))
                 break
             if depth == len(draft):
-                frontier += [((*path, token), survival * share) for token, share in rankings[path]]
+                frontier += [((*path, token), survival * prob) for token, prob in rankings[path]]
             else:
                 frontier += self._replacements(depth, survival * (1 - self._chances[depth]))
                 survival *= self._chances[depth]
         while frontier:
             path, worth = frontier.pop()
-            if worth >= _LEAST_WORTH and path in rankings:
+            if worth >= _MIN_WORTH and path in rankings:
                 frontier += self._children(path, worth)
-            elif worth >= _LEAST_WORTH:
+            elif worth >= _MIN_WORTH:
                 expansions.append(Expansion(worth, path))
         return expansions
 
@@ -102,9 +102,9 @@ class Tree:
                 best.append(self._rankings[path][0])
                 path = (*path, best[-1][0])
             if best:
-                tokens, shares = zip(*best, strict=True)
-                key = len(self.text) + len(start), digest_of(start, self._digest)
-                runs.append(Run(handle, *key, list(tokens), pack_chances(shares)))
+                tokens, probs = zip(*best, strict=True)
+                key = len(self.context) + len(start), digest_of(start, self._digest)
+                runs.append(Run(handle, *key, list(tokens), pack_chances(probs)))
         return runs
 
     def _awaited(self) -> list[Expansion]:
@@ -121,12 +121,12 @@ class Tree:
         path, drafted = self._draft[:depth], self._draft[depth]
         ranking = self._rankings[path]
         rest = 1 - dict(ranking).get(drafted, 0.0)
-        for token, share in ranking:
+        for token, prob in ranking:
             if token != drafted:
-                yield (*path, token), rejection * share / max(rest, share)
+                yield (*path, token), rejection * prob / max(rest, prob)
 
     def _children(self, path: Path, worth: float) -> Iterator[tuple[Path, float]]:
-        (best, best_share), *others = self._rankings[path]
-        yield (*path, best), worth * best_share * _DEPTH_DISCOUNT
-        for token, share in others:
-            yield (*path, token), worth * share * _LATER_BRANCH_DISCOUNT
+        (best, best_prob), *others = self._rankings[path]
+        yield (*path, best), worth * best_prob * _DEPTH_DISCOUNT
+        for token, prob in others:
+            yield (*path, token), worth * prob * _LATER_BRANCH_DISCOUNT

@@ -11,7 +11,7 @@ from worker.speculation.speculator import Speculator
 
 def build_engine(parts: EngineParts, channel: DraftChannel | None = None) -> Engine:
     """With a `channel`, remote drafters draft too."""
-    drafting = parts.drafting or Drafting(longest=0)
+    drafting = parts.drafting or Drafting(max_length=0)
     drafters = _drafters(parts, drafting, channel) if parts.drafting else []
     return Engine(parts, Speculator(drafters, drafting, parts.target.pool.costs))
 

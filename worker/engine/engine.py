@@ -59,8 +59,8 @@ class EngineParts:
 class Engine:
     def __init__(self, parts: EngineParts, speculator: Speculator) -> None:
         self.metrics = parts.metrics
-        self._cache, self._target = parts.target, parts.target.pool
-        self._clock = self._target.clock
+        self._cache, self._pool = parts.target, parts.target.pool
+        self._clock = self._pool.clock
         self._admission = KvAdmission(self._cache, parts.caching, parts.slot_count)
         self._speculator = speculator
         self._vocabulary = parts.vocabulary
@@ -78,21 +78,21 @@ class Engine:
 
     @property
     def is_short_of_cells(self) -> bool:
-        return any(slot.state is State.WAITING for slot in self._slots.values())
+        return any(slot.state is State.NEEDS_CELLS for slot in self._slots.values())
 
     def admit(self, job: Job) -> None:
         """Puts a job into a free slot, of which there must be one."""
-        if refusal := refusal_of(job, self._target.model, self._vocabulary):
+        if refusal := refusal_of(job, self._pool.model, self._vocabulary):
             self._events.append((job.id, refusal))
             return
         # The job may have been queued for a worker with a larger pool.
-        room = self._target.model.cells - len(job.prompt)
+        room = self._pool.model.cells - len(job.prompt)
         scope = job.cache_scope if self._is_caching else None
         job = replace(job, max_tokens=min(job.max_tokens, room), cache_scope=scope)
         index = min(set(range(self._slot_count)) - {slot.index for slot in self._slots.values()})
         slot = self._slots[job.id] = Slot(index, job, self._vocabulary, self._clock())
         if slot.finish_reason:  # after a failover, the reply so far may fill this pool
-            self._finish(slot)
+            self._complete(slot)
         elif job.grammar is not None and self._vocabulary.grammars:
             self._compiling[slot] = self._vocabulary.grammars.compile(job.grammar, job.written)
             self._await_grammars([slot], _COMPILE_WAIT_SECONDS)
@@ -129,7 +129,7 @@ class Engine:
         return events
 
     def report(self) -> list[SlotReport]:
-        pool = self._target
+        pool = self._pool
         idle = SlotReport(
             n_ctx=pool.model.cells,
             pool_used_cells=pool.model.cells - pool.free_cells,
@@ -140,15 +140,15 @@ class Engine:
             state: SlotState = "decode" if slot.is_decoding else "prompt"
             reports[slot.index] = replace(
                 idle,
-                state="paused" if slot.state is State.WAITING else state,
-                kv_cells=slot.cells,
+                state="paused" if slot.state is State.NEEDS_CELLS else state,
+                kv_cells=slot.n_past,
                 draft_kv_cells=self._speculator.cells(slot),
             )
         return reports
 
     def cache_summary(self) -> CacheSummary:
         turnover = self._request_seconds.value / self._slot_count
-        token_seconds = self._target.prefill_costs.token_seconds
+        token_seconds = self._pool.prefill_costs.token_seconds
         return CacheSummary(self._cache.hashes(), token_seconds, turnover)
 
     def _running(self) -> list[Slot]:
@@ -159,7 +159,7 @@ class Engine:
         self._speculator.begin_step(running)
         decoding = [slot for slot in running if slot.is_decoding]
         spare_cells = self._admission.spare_cells(running)
-        return plan_step(decoding, prefills, self._skips, spare_cells, self._target)
+        return plan_step(decoding, prefills, self._skips, spare_cells, self._pool)
 
     def _run(
         self, running: list[Slot], plan: StepPlan, feeds: dict[Slot, Feed]
@@ -168,8 +168,8 @@ class Engine:
         size = sum(len(feed.tokens) for feed in feeds.values())
         context = sum(feed.sequence.length for feed in feeds.values()) // len(feeds)
         self._cache.make_room(size)
-        self._speculator.begin_pass(running, self._target.costs.seconds(size, context))
-        logits = self._target.run(list(feeds.values()))
+        self._speculator.begin_pass(running, self._pool.costs.seconds(size, context))
+        logits = self._pool.run(list(feeds.values()))
         prefilling = [each.slot for each in plan.prefills]
         self._admission.end_prefills(slot for slot in prefilling if slot in feeds)
         self._skips = {
@@ -202,7 +202,7 @@ class Engine:
 
         # Frees the cells of rejected draft tokens. The newest token goes into the next batch.
         assert slot.sequence is not None
-        self._target.roll_back(slot.sequence, len(slot.tokens) - 1)
+        self._pool.roll_back(slot.sequence, len(slot.tokens) - 1)
         self._speculator.observe(slot, gained)
         if drafters := [each.drafter for each in draft]:
             self.metrics.count_draft(drafters, accepted)
@@ -211,7 +211,7 @@ class Engine:
         slot.check_time(self._clock())
         self._emit(slot, gained, texts, drafters[:accepted], verdict.logprobs[: len(texts)] or None)
         if slot.finish_reason:
-            self._finish(slot)
+            self._complete(slot)
         return len(gained)
 
     def _emit(
@@ -228,7 +228,7 @@ class Engine:
             origins = list(map(TokenOrigin.of, [*drafters, "target"], texts))
         self._events.append((slot.job.id, Tokens(ids, "".join(texts), origins, logprobs=logprobs)))
 
-    def _finish(self, slot: Slot) -> None:
+    def _complete(self, slot: Slot) -> None:
         assert slot.finish_reason is not None
         timings = slot.timings(self._clock())
         self._end(slot, Finished(slot.finish_reason, timings, stop=slot.text.stop))
@@ -252,10 +252,10 @@ class Engine:
             self.metrics.count_reply(ending.timings)
 
     def _rebalance(self) -> None:
-        """Pauses and starts requests, after anything that changes the use of the KV pool."""
-        for paused in self._admission.rebalance(list(self._slots.values())):
-            self._speculator.release(paused)
-            self.metrics.pauses.inc()
+        """Preempts and starts requests, after anything that changes the use of the KV pool."""
+        for preempted in self._admission.rebalance(list(self._slots.values())):
+            self._speculator.release(preempted)
+            self.metrics.preemptions.inc()
         self.metrics.host_bytes.set(self._cache.host.size)
 
     def _await_grammars(self, slots: list[Slot], seconds: float) -> None:
@@ -268,15 +268,21 @@ class Engine:
             else:
                 slot.set_grammar(done.result())
                 if slot.finish_reason:
-                    self._finish(slot)
+                    self._complete(slot)
 
     def _count_step(
-        self, plan: StepPlan, feeds: dict[Slot, Feed], gained: int, in_models: float, whole: float
+        self,
+        plan: StepPlan,
+        feeds: dict[Slot, Feed],
+        gained: int,
+        model_seconds: float,
+        seconds: float,
     ) -> None:
-        """Updates the metrics, given the step's seconds in drafting and the pass, and in all."""
         prefilled = sum(len(feeds[slot].tokens) for slot, *_ in plan.prefills if slot in feeds)
         if not prefilled:
-            plain = self._target.costs.plain_step_seconds([len(s.tokens) for s in plan.decoding])
-            self.metrics.count_decoding(in_models, plain * gained / len(plan.decoding))
+            plain = self._pool.costs.plain_step_seconds([len(s.tokens) for s in plan.decoding])
+            self.metrics.count_decoding(model_seconds, plain * gained / len(plan.decoding))
         self.metrics.generated.inc(gained)
-        self.metrics.count_step(whole, sum(len(feed.tokens) for feed in feeds.values()), prefilled)
+        self.metrics.count_step(
+            seconds, sum(len(feed.tokens) for feed in feeds.values()), prefilled
+        )

@@ -13,7 +13,7 @@ from worker.kv.reuse import ParkedTail, park_tail
 from worker.kv.token_lists import common_length
 from worker.slots.slot import Slot, State
 
-# A request starts only with room to grow by this much, so that it is not paused at once.
+# A request starts only with room to grow by this much, so that it is not preempted at once.
 _HEADROOM_CELLS = 32
 # A recurrent model cannot roll back, so its state is cached this far before a prompt's end. A
 # regenerate resumes there, and so does a next turn whose template rewrites this reply's opening.
@@ -31,7 +31,7 @@ class _CacheUse:
     shared_length: int = 0
     parked: ParkedTail | None = None  # cells that `--cache-reuse` will move into its sequence
     snapshots: set[int] = field(default_factory=set)  # lengths at which to cache a recurrent state
-    was_paused: bool = False
+    was_preempted: bool = False
 
 
 def can_reuse_chunks(limits: Limits, slot_count: int) -> bool:
@@ -43,7 +43,7 @@ class KvAdmission:
     def __init__(self, cache: PrefixCache, caching: Caching, slot_count: int) -> None:
         self._cache, self._pool = cache, cache.pool
         can_reuse = can_reuse_chunks(self._pool.limits, slot_count)
-        self._least_reused_chunk = caching.least_reused_chunk if can_reuse else 0
+        self._min_reused_chunk = caching.min_reused_chunk if can_reuse else 0
         self._uses = defaultdict[Slot, _CacheUse](_CacheUse)
 
     def spare_cells(self, slots: Iterable[Slot]) -> int:
@@ -51,21 +51,21 @@ class KvAdmission:
         return self._pool.free_cells - sum(self._lacking(slot) for slot in slots if slot.sequence)
 
     def rebalance(self, slots: Sequence[Slot]) -> list[Slot]:
-        """Pauses requests until the others have room for their next step, and starts those that
-        fit. Takes all slots, oldest first, and returns those that it paused."""
-        ranked, paused = sorted(slots, key=lambda slot: slot.job.is_background), []
+        """Preempts requests until the others have room for their next step, and starts those that
+        fit. Takes all slots, oldest first, and returns the preempted ones."""
+        ranked, preempted = sorted(slots, key=lambda slot: slot.job.is_background), []
         while self.spare_cells(slots) < 0:
-            paused.append(next(slot for slot in reversed(ranked) if slot.sequence))
-            log.info("the KV pool is full: pausing %s", paused[-1].job.id)
-            self._close(paused[-1], keep=True)
-            self._uses[paused[-1]] = _CacheUse(was_paused=True)
+            preempted.append(next(slot for slot in reversed(ranked) if slot.sequence))
+            log.info("the KV pool is full: preempting %s", preempted[-1].job.id)
+            self._close(preempted[-1], keep=True)
+            self._uses[preempted[-1]] = _CacheUse(was_preempted=True)
         for slot in ranked:
             if slot.state is State.FOLLOWING:
                 self._check_leader(slot)
             # No request overtakes one that lacks cells, so a long one cannot starve.
-            if slot.state is State.WAITING and not self._start(slot, slots):
+            if slot.state is State.NEEDS_CELLS and not self._start(slot, slots):
                 break
-        return paused
+        return preempted
 
     def begin_prefills(self, slots: Iterable[Slot]) -> list[Prefill]:
         """Returns the prompts that the next pass may prefill, in the order of the slots.
@@ -81,28 +81,28 @@ class KvAdmission:
                 end = min([next_chunk or len(slot.tokens), *use.snapshots])
                 priority = slot.job.is_background, self._lacking(slot)
                 if not slot.is_decoding:
-                    prefills[slot] = Prefill(slot, end - slot.cells, priority)
+                    prefills[slot] = Prefill(slot, end - slot.n_past, priority)
         for slot, use in self._uses.items() if prefills else ():
             # A prompt that another request waits for is as urgent as that request.
             if use.leader and (led := prefills.get(use.leader)):
-                priority = slot.job.is_background, len(slot.tokens) - use.leader.cells
+                priority = slot.job.is_background, len(slot.tokens) - use.leader.n_past
                 prefills[use.leader] = led._replace(priority=min(led.priority, priority))
         return list(prefills.values())
 
     def end_prefills(self, slots: Iterable[Slot]) -> None:
         """Tells the prompt cache how far a pass has brought these prompts."""
         for slot in slots:
-            if slot.sequence and slot.is_cached and not slot.uncomputed:
-                self._cache.publish(slot.sequence)
-            if slot.sequence and slot.cells in (snapshots := self._uses[slot].snapshots):
-                snapshots.remove(slot.cells)
+            if slot.sequence and slot.may_cache and not slot.uncomputed:
+                self._cache.add_hashes(slot.sequence)
+            if slot.sequence and slot.n_past in (snapshots := self._uses[slot].snapshots):
+                snapshots.remove(slot.n_past)
                 self._cache.snapshot(slot.sequence)
 
     def release(self, slot: Slot, *, has_failed: bool) -> None:
-        """Frees the cells of a request that has ended. They stay cached until others need them,
+        """Unpins the cells of a request that has ended. They stay cached until others need them,
         unless the request failed or asked not to be cached."""
-        self._close(slot, keep=slot.is_cached and not has_failed)
-        if not slot.is_cached:
+        self._close(slot, keep=slot.may_cache and not has_failed)
+        if not slot.may_cache:
             self._cache.forget(slot.scope)
 
     def _close(self, slot: Slot, *, keep: bool) -> None:
@@ -110,7 +110,7 @@ class KvAdmission:
             use.parked.release()
         if slot.sequence:
             self._cache.close(slot.sequence, keep=keep)
-        slot.state, slot.sequence = State.WAITING, None
+        slot.state, slot.sequence = State.NEEDS_CELLS, None
 
     def _lacking(self, slot: Slot) -> int:
         """Returns how many more cells its present tokens need."""
@@ -118,26 +118,26 @@ class KvAdmission:
         return slot.uncomputed - (parked.pending_tokens if parked else 0)
 
     def _start(self, slot: Slot, slots: Sequence[Slot]) -> bool:
-        """Starts a request, or has it follow another. Returns False if the pool lacks the cells."""
-        match, spare = self._cache.find(slot.scope, slot.tokens), self.spare_cells(slots)
-        if self._find_leader(slot, slots, match.length):
+        """Starts a request, or makes it follow another. Returns False if cells are lacking."""
+        hit, spare = self._cache.find(slot.scope, slot.tokens), self.spare_cells(slots)
+        if self._find_leader(slot, slots, hit.length):
             return True
         use, headroom = self._uses[slot], min(slot.remaining, _HEADROOM_CELLS)
-        if len(slot.tokens) - match.pinned_length + headroom > spare:
+        if len(slot.tokens) - hit.pinned_length + headroom > spare:
             return False
-        slot.sequence = self._cache.open(slot.scope, slot.tokens, match, spare - headroom)
+        slot.sequence = self._cache.open(slot.scope, slot.tokens, hit, spare - headroom)
         slot.state = State.RUNNING
-        self._count_cached(slot, slot.cells)
-        if slot.is_cached and self._pool.limits.is_recurrent:
-            lengths = match.common_length, len(slot.job.prompt) - _SNAPSHOT_MARGIN
-            use.snapshots = {each for each in lengths if self._is_worth_a_pass(each - slot.cells)}
-        if slot.is_cached and (least := self._least_reused_chunk):
+        self._count_cached(slot, slot.n_past)
+        if slot.may_cache and self._pool.limits.is_recurrent:
+            lengths = hit.common_length, len(slot.job.prompt) - _SNAPSHOT_MARGIN
+            use.snapshots = {each for each in lengths if self._is_worth_a_pass(each - slot.n_past)}
+        if slot.may_cache and (least := self._min_reused_chunk):
             room = self.spare_cells(slots) - headroom
-            use.parked = park_tail(self._cache, slot.scope, slot.tokens, slot.cells, least, room)
+            use.parked = park_tail(self._cache, slot.scope, slot.tokens, slot.n_past, least, room)
         return True
 
     def _find_leader(self, slot: Slot, slots: Sequence[Slot], cached: int) -> bool:
-        """Has a request follow another that is about to prefill more of its prompt than is cached,
+        """Makes a request wait for another that will prefill more of its prompt than is cached,
         so that the two share those cells. Returns whether there is one."""
         use = self._uses[slot]
         for other in slots:
@@ -145,7 +145,7 @@ class KvAdmission:
                 # The pass over a prompt's last token may end its request, so that is left out.
                 most = min(len(slot.tokens), len(other.tokens)) - 1
                 length = min(common_length(slot.tokens, other.tokens), most)
-                if length > other.cells and self._is_worth_a_pass(length - cached):
+                if length > other.n_past and self._is_worth_a_pass(length - cached):
                     use.leader, use.shared_length, cached = other, length, length
         if use.leader:
             slot.state = State.FOLLOWING
@@ -156,8 +156,8 @@ class KvAdmission:
     def _check_leader(self, slot: Slot) -> None:
         """Ends the following once the leader has prefilled the shared prefix, or has stopped."""
         use = self._uses[slot]
-        if not (use.leader and use.leader.sequence and use.leader.cells < use.shared_length):
-            slot.state, use.leader = State.WAITING, None
+        if not (use.leader and use.leader.sequence and use.leader.n_past < use.shared_length):
+            slot.state, use.leader = State.NEEDS_CELLS, None
 
     def _splice(self, slot: Slot, use: _CacheUse) -> None:
         if use.parked and slot.sequence:
@@ -167,7 +167,7 @@ class KvAdmission:
                 use.parked = None
 
     def _count_cached(self, slot: Slot, tokens: int) -> None:
-        if not self._uses[slot].was_paused:  # otherwise it may have prefilled them itself
+        if not self._uses[slot].was_preempted:  # otherwise it may have prefilled them itself
             slot.stats.cached = min(slot.stats.cached + tokens, len(slot.job.prompt))
 
     def _is_worth_a_pass(self, tokens: int) -> bool:

@@ -1,7 +1,4 @@
-"""Divides one step's batch among decoding slots, their drafts and waiting prompts.
-
-All of a step's budgeting is here, and none of it changes any state.
-"""
+"""Divides one step's batch among decoding slots, their drafts and waiting prompts. It is pure."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -15,8 +12,8 @@ Drafts = Mapping[Slot, list[DraftToken]]
 
 # When prompts could fill the batch, drafts still get this share of what the prompts would take.
 _DRAFT_SHARE = 0.125
-# Short prompts go first, but the oldest gets a step after it has been skipped in so many.
-_MOST_SKIPS = 3
+# Short prompts go first, but the oldest gets a step after it has been skipped this many times.
+_MAX_SKIPS = 3
 
 
 class Prefill(NamedTuple):
@@ -53,18 +50,18 @@ def plan_step(
     pool: KvPool,
 ) -> StepPlan:
     """Takes the prefills oldest first, and how many steps in a row have skipped each."""
-    streams, running, model = len(decoding), len(decoding) + len(prefills), pool.model
-    starved = [each for each in prefills[:1] if skips.get(each.slot, 0) >= _MOST_SKIPS]
+    decodes, running, model = len(decoding), len(decoding) + len(prefills), pool.model
+    starved = [each for each in prefills[:1] if skips.get(each.slot, 0) >= _MAX_SKIPS]
     prefills = starved + sorted(prefills[len(starved) :], key=lambda each: each.priority)
-    batch_size = _batch_size(prefills[0], decoding, pool) if prefills else streams
-    prefill_tokens = max(min(sum(each.tokens for each in prefills), batch_size - streams), 0)
+    batch_size = _batch_size(prefills[0], decoding, pool) if prefills else decodes
+    prefill_tokens = max(min(sum(each.tokens for each in prefills), batch_size - decodes), 0)
 
-    # Drafts get only spare cells: no request is ever paused for their sake.
+    # Drafts get only spare cells: no request is ever preempted for their sake.
     room = min(
-        spare_cells, model.max_outputs - running, model.max_batch_size - streams - prefill_tokens
+        spare_cells, model.max_outputs - running, model.max_batch_size - decodes - prefill_tokens
     )
     if prefills:
-        unfilled = batch_size - streams - prefill_tokens
+        unfilled = batch_size - decodes - prefill_tokens
         room = min(room, max(unfilled, int(_DRAFT_SHARE * prefill_tokens)))
     if pool.limits.is_recurrent and running > 1:
         # llama.cpp splits a recurrent model's pass over several sequences, and a later part may
@@ -75,12 +72,12 @@ def plan_step(
 
 def _batch_size(first: Prefill, decoding: Sequence[Slot], pool: KvPool) -> int:
     if decoding:
-        return prefill.size_beside_streams(first.slot.cells, [s.cells for s in decoding], pool)
-    return prefill.size_alone(first.slot.cells, first.tokens, pool)
+        return prefill.size_with_decodes(first.slot.n_past, [s.n_past for s in decoding], pool)
+    return prefill.size_alone(first.slot.n_past, first.tokens, pool)
 
 
 def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:
     """Returns a slot's next `count` tokens and its draft. Logits start at its newest token."""
     assert slot.sequence is not None
-    tokens = slot.tokens[slot.cells : slot.cells + count] + [each.token for each in draft]
+    tokens = slot.tokens[slot.n_past : slot.n_past + count] + [each.token for each in draft]
     return Feed(slot.sequence, tokens, outputs=1 + len(draft) if count == slot.uncomputed else 0)

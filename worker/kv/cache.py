@@ -23,7 +23,7 @@ class _Entry:
     was_offloaded: bool = False  # the host tier has seen it whole, and may have saved it
 
 
-class Match(NamedTuple):
+class CacheHit(NamedTuple):
     source: KvSequence | None = None
     length: int = 0
     pinned_length: int = 0  # of that, the cells that requests hold: sharing them takes no room
@@ -41,9 +41,9 @@ class PrefixCache:
         self._changes = 0
         self._hashes, self._hashed_at = frozenset[str](), (0, 0)
 
-    def find(self, scope: str, tokens: list[int]) -> Match:
+    def find(self, scope: str, tokens: list[int]) -> CacheHit:
         """Finds the longest reusable prefix. The last token is left out, as it must give logits."""
-        best, longest = Match(), 0
+        best, longest = CacheHit(), 0
         running = [sequence for sequence, its in self._running.items() if its == scope]
         for sequence in running + self.cached_in(scope):
             length = min(common_length(sequence.tokens, tokens), len(tokens) - 1)
@@ -51,16 +51,16 @@ class PrefixCache:
             if length >= max(best.length, 1) and length >= self.pool.shortest_prefix(sequence):
                 pinned = min(self.pool.pinned_length(sequence), length)
                 if (length, pinned) > (best.length, best.pinned_length):
-                    best = Match(sequence, length, pinned)
+                    best = CacheHit(sequence, length, pinned)
         return best._replace(common_length=longest)
 
-    def open(self, scope: str, tokens: list[int], match: Match, room: int) -> KvSequence:
+    def open(self, scope: str, tokens: list[int], hit: CacheHit, room: int) -> KvSequence:
         """Starts a sequence from `match`, or from a longer one in host memory that fits `room`."""
-        saved, length = self._find_saved(scope, tokens, match.length, room)
+        saved, length = self._find_saved(scope, tokens, hit.length, room)
         if saved:
             sequence = self._restore(saved, length)
-        elif match.source:
-            sequence = self._fork(match.source, match.length)
+        elif hit.source:
+            sequence = self._fork(hit.source, hit.length)
         else:
             self._ensure_free_id()
             sequence = self.pool.open()
@@ -75,7 +75,7 @@ class PrefixCache:
         else:
             self.pool.release(sequence)
 
-    def publish(self, sequence: KvSequence) -> None:
+    def add_hashes(self, sequence: KvSequence) -> None:
         """Adds a running sequence to `hashes`. A regenerate can be queued before the Stop of its
         predecessor takes effect, and should still be routed to this worker."""
         self._published[sequence] = prefix_hashes(self._running[sequence], sequence.tokens)
@@ -104,9 +104,9 @@ class PrefixCache:
     def take_tail(self, sequence: KvSequence, start: int) -> None:
         """Hands a cached sequence's cells from `start` on to the caller, who will shift them. No
         request may hold those cells, and cached sequences that share them are evicted."""
-        cell = sequence.cells[start]
+        cell = sequence.cell_ids[start]
         for other in [other for other in self._cached if other is not sequence]:
-            if other.length > start and other.cells[start] == cell:
+            if other.length > start and other.cell_ids[start] == cell:
                 self._evict(other)
         self._take(sequence)
         self.pool.drop_front(sequence, start)
@@ -153,9 +153,9 @@ class PrefixCache:
         pool.roll_back(sequence, length)
         # A restore fills new cells. If the pool already has the prefix, that copy is shared.
         if not (saved.shortest_prefix or pool.limits.is_recurrent):
-            match = self.find(saved.scope, sequence.tokens)
-            if match.source and not pool.shortest_prefix(match.source):
-                pool.share_prefix(sequence, match.source, match.length)
+            hit = self.find(saved.scope, sequence.tokens)
+            if hit.source and not pool.shortest_prefix(hit.source):
+                pool.share_prefix(sequence, hit.source, hit.length)
         return sequence
 
     def _fork(self, source: KvSequence, length: int) -> KvSequence:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from worker.backend.protocol import State
+from worker.backend.protocol import SequenceState
 from worker.costs.average import MovingAverage
 from worker.kv.pool import KvPool, KvSequence
 from worker.kv.token_lists import agree_at, common_length
 
-_INITIAL_BYTES_A_SECOND = 2e9
+_INITIAL_BYTES_PER_SECOND = 2e9
 _MIN_TIMED_BYTES = 2**20  # a smaller copy's time says little about the bandwidth
 
 
@@ -19,7 +19,7 @@ class SavedSequence:
     scope: str
     tokens: list[int]
     shortest_prefix: int
-    state: State
+    state: SequenceState
     hashes: list[str]
 
 
@@ -31,7 +31,7 @@ class HostTier:
         self.capacity = capacity
         self._spare_bytes = spare_bytes
         self._saved: dict[SavedSequence, None] = {}  # least recently used first
-        self._seconds_a_byte = MovingAverage(weight=0.3, value=1 / _INITIAL_BYTES_A_SECOND)
+        self._seconds_per_byte = MovingAverage(weight=0.3, value=1 / _INITIAL_BYTES_PER_SECOND)
 
     def entries(self, pool: KvPool, scope: str | None = None) -> list[SavedSequence]:
         return [s for s in self._saved if s.pool is pool and scope in (None, s.scope)]
@@ -43,7 +43,7 @@ class HostTier:
         own = sequence.length - (0 if pool.limits.is_recurrent else pool.shared_length(sequence))
         if not (0 < size <= self.capacity and self.beats_prefill(pool, own, 2 * size)):
             return
-        shortest = pool.shortest_prefix(sequence, once_saved=True)
+        shortest = pool.shortest_prefix(sequence, if_saved=True)
         for older in self.entries(pool, scope):  # saved prefixes of this one become redundant
             length = len(older.tokens)
             is_likely = length >= shortest and agree_at(older.tokens, sequence.tokens, length - 1)
@@ -70,7 +70,7 @@ class HostTier:
 
     def beats_prefill(self, pool: KvPool, tokens: int, size: int) -> bool:
         """Whether copying `size` bytes is quicker than prefilling `tokens` tokens."""
-        return size * self._seconds_a_byte.value < tokens * pool.prefill_costs.token_seconds
+        return size * self._seconds_per_byte.value < tokens * pool.prefill_costs.token_seconds
 
     def forget(self, pool: KvPool, scope: str) -> None:
         for saved in self.entries(pool, scope):
@@ -87,5 +87,5 @@ class HostTier:
         yield
         if size >= _MIN_TIMED_BYTES:
             # One stall must not make copies look so slow that none is made, or timed, again.
-            average = self._seconds_a_byte
-            average.add((pool.clock() - start) / size, most_rise=average.value)
+            average = self._seconds_per_byte
+            average.add((pool.clock() - start) / size, max_rise=average.value)

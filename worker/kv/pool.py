@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from worker.backend.protocol import Logits, Model, Span, State
+from worker.backend.protocol import Logits, Model, SequenceState, Span
 from worker.costs.curve import Clock, CostCurve, Load
 from worker.kv.token_lists import common_length
 
@@ -18,7 +18,7 @@ from worker.kv.token_lists import common_length
 class KvSequence:
     id: int
     tokens: list[int] = field(default_factory=list)
-    cells: list[int] = field(default_factory=list)  # ids of our own, not llama.cpp's indexes
+    cell_ids: list[int] = field(default_factory=list)  # ids of our own, not llama.cpp's indexes
     is_pinned: bool = True  # a request is using it
     start: int = 0  # the position of its first cell: 0, except in a parked tail (see reuse.py)
 
@@ -60,18 +60,18 @@ class KvPool:
         self.clock = clock
         self._memory = model.memory
         self._free_ids = list(reversed(range(self.limits.sequences)))
-        self._held, self._pinned = _RefCounts(), _RefCounts()
+        self._used, self._pinned = _RefCounts(), _RefCounts()
         self._next_cell = 0
         self._last_shape = 0, 0
 
     @property
     def free_cells(self) -> int:
-        """Cells that no request holds: the empty ones, and those that eviction could empty."""
+        """Cells that no request has pinned: the empty ones, and those that eviction could empty."""
         return self.model.cells - len(self._pinned)
 
     @property
     def empty_cells(self) -> int:
-        return self.model.cells - len(self._held)
+        return self.model.cells - len(self._used)
 
     @property
     def free_ids(self) -> int:
@@ -110,31 +110,31 @@ class KvPool:
     def pin(self, sequence: KvSequence, is_pinned: bool) -> None:
         if is_pinned != sequence.is_pinned:
             sequence.is_pinned = is_pinned
-            (self._pinned.add if is_pinned else self._pinned.drop)(sequence.cells)
+            (self._pinned.add if is_pinned else self._pinned.drop)(sequence.cell_ids)
 
     def fork(self, source: KvSequence, length: int) -> KvSequence:
         """Opens a sequence that shares the first `length` cells of `source`, with no copy."""
         sequence = self.open()
         self._memory.share(source.id, sequence.id, 0, length)
-        self._extend(sequence, source.tokens[:length], source.cells[:length])
+        self._extend(sequence, source.tokens[:length], source.cell_ids[:length])
         return sequence
 
     def sync_to(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
         """Turns `sequence` into a fork of `source`, replacing only the cells that differ."""
-        start = min(common_length(sequence.cells, source.cells), length)
+        start = min(common_length(sequence.cell_ids, source.cell_ids), length)
         self.roll_back(sequence, start)
         if start < length:
             self._memory.share(source.id, sequence.id, start, length)
-            self._extend(sequence, source.tokens[start:length], source.cells[start:length])
+            self._extend(sequence, source.tokens[start:length], source.cell_ids[start:length])
 
     def share_prefix(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
         """Replaces a sequence's first cells with those of `source`, which has the same tokens."""
         self._memory.drop_before(sequence.id, length)
         self._memory.share(source.id, sequence.id, 0, length)
         for counts in self._ref_counts(sequence):
-            counts.drop(sequence.cells[:length])
-            counts.add(source.cells[:length])
-        sequence.cells[:length] = source.cells[:length]
+            counts.drop(sequence.cell_ids[:length])
+            counts.add(source.cell_ids[:length])
+        sequence.cell_ids[:length] = source.cell_ids[:length]
 
     def drop_front(self, parked: KvSequence, count: int) -> None:
         """Drops a sequence's first cells. What remains is a parked tail, which no pass may use."""
@@ -150,16 +150,16 @@ class KvPool:
             self._memory.shift(parked.id, end - parked.start)
             parked.start = end
         self._memory.share(parked.id, sequence.id, end, end + count)
-        self._extend(sequence, parked.tokens[:count], parked.cells[:count])
+        self._extend(sequence, parked.tokens[:count], parked.cell_ids[:count])
         self.drop_front(parked, count)
 
-    def restore(self, state: State, tokens: list[int]) -> KvSequence:
+    def restore(self, state: SequenceState, tokens: list[int]) -> KvSequence:
         sequence = self.open()
         self._memory.restore(sequence.id, state)
         self._extend(sequence, tokens, self._new_cells(len(tokens)))
         return sequence
 
-    def shortest_prefix(self, sequence: KvSequence, *, once_saved: bool = False) -> int:
+    def shortest_prefix(self, sequence: KvSequence, *, if_saved: bool = False) -> int:
         """The shortest length that a sequence can be rolled back to and continued from. That is 0
         with full attention, and the whole length for a recurrent state. With a sliding window,
         the window before that length must still be in the cache."""
@@ -167,32 +167,34 @@ class KvPool:
         if self.limits.is_recurrent:
             return length
         oldest = self._memory.min_position(sequence.id) if window else 0
-        if once_saved and length > window > 0:  # llama.cpp saves no more than the window
+        if if_saved and length > window > 0:  # llama.cpp saves no more than the window
             oldest = max(oldest, length - window)
-        return min(oldest + window - 1, length) if oldest > 0 else length if oldest else 0
+        if oldest < 0:  # no position is left in all layers
+            return length
+        return min(oldest + window - 1, length) if oldest else 0
 
     def shared_length(self, sequence: KvSequence) -> int:
         """The length of the prefix whose cells another sequence holds too."""
-        return bisect_left(sequence.cells, True, key=lambda cell: self._held[cell] == 1)
+        return bisect_left(sequence.cell_ids, True, key=lambda cell: self._used[cell] == 1)
 
     def pinned_length(self, sequence: KvSequence) -> int:
         """The length of the prefix whose cells some request holds."""
-        return bisect_left(sequence.cells, True, key=lambda cell: cell not in self._pinned)
+        return bisect_left(sequence.cell_ids, True, key=lambda cell: cell not in self._pinned)
 
     def _new_cells(self, count: int) -> range:
         self._next_cell += count
         return range(self._next_cell - count, self._next_cell)
 
     def _ref_counts(self, sequence: KvSequence) -> tuple[_RefCounts, ...]:
-        return (self._held, self._pinned) if sequence.is_pinned else (self._held,)
+        return (self._used, self._pinned) if sequence.is_pinned else (self._used,)
 
     def _extend(self, sequence: KvSequence, tokens: Sequence[int], cells: Sequence[int]) -> None:
         sequence.tokens += tokens
-        sequence.cells += cells
+        sequence.cell_ids += cells
         for counts in self._ref_counts(sequence):
             counts.add(cells)
 
     def _drop(self, sequence: KvSequence, part: slice) -> None:
         for counts in self._ref_counts(sequence):
-            counts.drop(sequence.cells[part])
-        del sequence.tokens[part], sequence.cells[part]
+            counts.drop(sequence.cell_ids[part])
+        del sequence.tokens[part], sequence.cell_ids[part]

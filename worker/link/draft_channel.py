@@ -12,12 +12,11 @@ from contextlib import suppress
 import redis
 
 from common.broker.publisher import Publisher
-from common.broker.scripts import TO_DRAFTER
 from common.broker.worker_side import WorkerBroker
 from common.protocol.drafts import DrafterReport, WorkerMessage, pack, read_from_drafter
 from worker.speculation.drafters.remote import Arrival
 
-_MOST_WAITING = 256
+_MAX_WAITING = 256
 _LARGEST_MESSAGE = 2**18
 
 
@@ -26,11 +25,11 @@ class RedisDraftChannel:
         self.worker, self.card_id = broker.name, broker.card_id
         self._publisher = Publisher(broker.client)
         self._on_garbled = on_garbled
-        self._outbox = deque[tuple[str, WorkerMessage]](maxlen=_MOST_WAITING)
+        self._outbox = deque[tuple[str, WorkerMessage]](maxlen=_MAX_WAITING)
         self._has_outgoing = threading.Event()
         self._is_closed = False
         self._arrived = threading.Condition()
-        self._incoming = deque[Arrival](maxlen=_MOST_WAITING)
+        self._incoming = deque[Arrival](maxlen=_MAX_WAITING)
         self._reports: dict[str, Arrival] = {}  # only each drafter's latest
         threading.Thread(target=self._send, daemon=True).start()
 
@@ -57,7 +56,7 @@ class RedisDraftChannel:
             if isinstance(message, DrafterReport):
                 self._reports.pop(message.name, None)
                 self._reports[message.name] = arrival
-                if len(self._reports) > _MOST_WAITING:
+                if len(self._reports) > _MAX_WAITING:
                     del self._reports[next(iter(self._reports))]
             else:
                 self._incoming.append(arrival)
@@ -75,5 +74,5 @@ class RedisDraftChannel:
             while self._outbox:
                 drafter, message = self._outbox.popleft()
                 with suppress(redis.RedisError):
-                    self._publisher.publish(TO_DRAFTER, drafter, pack(message))
+                    self._publisher.publish("to_drafter", drafter, pack(message))
         self._publisher.close()

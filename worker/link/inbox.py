@@ -18,7 +18,7 @@ class Inbox:
         self._messages = Messages([], set())
         self._cancels_since_claim = set[str]()
         self.is_closed = False
-        self.is_awaited = False  # the decode loop is idle
+        self.is_idle = False  # the decode loop is idle
 
     def cancel(self, request_ids: Collection[str]) -> None:
         with self._changed:
@@ -40,9 +40,9 @@ class Inbox:
     def take(self, *, wait: bool) -> Messages:
         with self._changed:
             if wait:
-                self.is_awaited = True
+                self.is_idle = True
                 self._changed.wait_for(lambda: any(self._messages) or self.is_closed)
-                self.is_awaited = False
+                self.is_idle = False
             messages, self._messages = self._messages, Messages([], set())
             return messages
 

@@ -53,8 +53,10 @@ class Link:
         self._queue_may_have_jobs = threading.Event()
         self._must_resubscribe = threading.Event()
         self._closed = threading.Event()
-        self._sender = threading.Thread(target=self._guard, args=[self._send], daemon=True)
-        self._listener = threading.Thread(target=self._guard, args=[self._listen], daemon=True)
+        self._sender = threading.Thread(target=self._guard, args=[self._run_sender], daemon=True)
+        self._listener = threading.Thread(
+            target=self._guard, args=[self._run_listener], daemon=True
+        )
         self.crash: Exception | None = None
 
         # Written by other threads, under the lock.
@@ -63,7 +65,7 @@ class Link:
         self._slots = slots
         self._cache_summary = CacheSummary()
         self._wants_jobs = True
-        self._turn = 0
+        self._loops = 0
         self._leave_by = math.inf
         self._has_failed = False
 
@@ -79,7 +81,7 @@ class Link:
         self._listener.start()
         self._sender.start()
 
-    def send(
+    def report(
         self,
         events: list[tuple[str, Event]],
         slots: list[SlotReport],
@@ -91,7 +93,7 @@ class Link:
             self._outbox += events
             self._slots, self._cache_summary = slots, cache_summary
             self._wants_jobs = wants_jobs
-            self._turn += 1
+            self._loops += 1
         self._has_work.set()
 
     def drain(self, seconds: float) -> None:
@@ -114,7 +116,7 @@ class Link:
             self.crash = error
             self.inbox.close()
 
-    def _listen(self) -> None:
+    def _run_listener(self) -> None:
         while not self._closed.is_set():
             try:
                 with self._broker.subscribe(
@@ -137,13 +139,16 @@ class Link:
             self._queue_may_have_jobs.set()
             self._has_work.set()
 
-    def _send(self) -> None:
+    def _run_sender(self) -> None:
         try:
             self._exchange_until_done()
             if is_stalled := self._is_stalled():
-                log.error("no step has ended for %.0f s: giving up", self._watchdog.waited)
+                log.error(
+                    "a step has hung for %.0f s: handing over all requests, and exiting",
+                    self._watchdog.waited,
+                )
             with suppress(RedisError):  # then the lease runs out, to the same effect
-                self._commit()
+                self._flush()
                 self._broker.retire(has_failed=self._has_failed or is_stalled)
             if is_stalled:
                 self._on_stall()
@@ -177,8 +182,8 @@ class Link:
         return time.monotonic() >= self._leave_by or (self._broker.is_draining and is_relieved)
 
     def _is_stalled(self) -> bool:
-        has_work = not self.inbox.is_awaited
-        return self._watchdog.is_stalled(time.monotonic(), self._turn, has_work=has_work)
+        has_work = not self.inbox.is_idle
+        return self._watchdog.is_stalled(time.monotonic(), self._loops, has_work=has_work)
 
     def _exchange(self) -> float:
         """Sends the heartbeat, commit and claim that are due. Returns the seconds until more is."""
@@ -186,7 +191,7 @@ class Link:
             self._broker.is_draining, self._next_beat = True, 0.0
         if time.monotonic() >= self._next_beat:
             self._beat()
-        self._commit()
+        self._flush()
         if self._room() and self._queue_may_have_jobs.is_set():
             self._queue_may_have_jobs.clear()
             self.inbox.fill(self._claim)
@@ -215,7 +220,7 @@ class Link:
             return 0
         return len(self._slots) - len(self._ledger.attempts)
 
-    def _commit(self) -> None:
+    def _flush(self) -> None:
         with self._lock:
             events, self._outbox, slots = self._outbox, [], self._slots
             self._broker.cache_summary = self._cache_summary
@@ -230,7 +235,7 @@ class Link:
             self._metrics.cancel_latency.observe(seconds)
         ledger.confirm(result.behind)
         self._reported = slots
-        self.inbox.cancel(ledger.attempts.keys() & result.unwanted)
+        self.inbox.cancel(ledger.attempts.keys() & result.to_cancel)
 
     def _claim(self) -> list[Job]:
         room = self._room()

@@ -12,16 +12,16 @@ class Watchdog:
         self._stall_seconds = stall_seconds
         self._longest_tick = longest_tick
         self._checked_at = 0.0
-        self._turn = -1
+        self._loops = -1
         self._longest_step = 0.0
         self.waited = 0.0
 
-    def is_stalled(self, now: float, turn: int, *, has_work: bool) -> bool:
-        """Whether `turn`, the decode loop's iteration count, has stood still for too long."""
+    def is_stalled(self, now: float, loops: int, *, has_work: bool) -> bool:
+        """Whether `loops`, the decode loop's iteration count, has stood still for too long."""
         tick, self._checked_at = min(now - self._checked_at, self._longest_tick), now
-        if has_work and turn == self._turn:
+        if has_work and loops == self._loops:
             self.waited += tick
         else:
             self._longest_step = max(self._longest_step, self.waited)
-            self._turn, self.waited = turn, 0.0
+            self._loops, self.waited = loops, 0.0
         return self.waited > max(self._stall_seconds, _STALL_FACTOR * self._longest_step)

@@ -24,7 +24,7 @@ _LONGEST_RUN = 1024  # bytes; some native tokenizers crash on far longer words
 _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 # Matching blocks the whole batch, and an ambiguous grammar gets slower with each token. So a
 # grammar has a budget of CPU time for each token, and fails once it is too far over it in total.
-_SECONDS_A_TOKEN, _MAX_OVERTIME = 0.02, 0.5
+_SECONDS_PER_TOKEN, _MAX_OVERTIME = 0.02, 0.5
 _TOO_SLOW = "it takes too long to follow, as one that is ambiguous does"
 
 
@@ -65,7 +65,7 @@ class Constraint:
         except GrammarError as error:
             self._error = str(error)
         self._masks = {path[1:]: mask for path, mask in self._masks.items() if path[:1] == (token,)}
-        self._overtime = max(self._overtime - _SECONDS_A_TOKEN, 0.0)
+        self._overtime = max(self._overtime - _SECONDS_PER_TOKEN, 0.0)
         if self._overtime > _MAX_OVERTIME:
             self._error = _TOO_SLOW
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from worker.backend.protocol import Limits, State
+from worker.backend.protocol import Limits, SequenceState
 
 
 class NoMemory:
@@ -19,5 +19,5 @@ class NoMemory:
     def state_size(self, sequence: int) -> int:
         return 0
 
-    def save(self, sequence: int) -> State:
+    def save(self, sequence: int) -> SequenceState:
         return np.empty(0, np.uint8)

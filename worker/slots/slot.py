@@ -28,7 +28,7 @@ class State(Enum):
     """The engine moves a slot out of the first state, and `KvAdmission` between the others."""
 
     COMPILING = auto()  # its grammar, on another thread
-    WAITING = auto()  # for room in the KV pool: it is new, or has been paused
+    NEEDS_CELLS = auto()  # it is new, or was preempted, and the KV pool has no room for it
     FOLLOWING = auto()  # another request is prefilling a prefix that the two will share
     RUNNING = auto()  # it has a KV sequence, and prefills or decodes
 
@@ -48,7 +48,7 @@ class Slot:
         self.index = index
         self.job = job
         self.vocabulary = vocabulary
-        self.state = State.WAITING if job.grammar is None else State.COMPILING
+        self.state = State.NEEDS_CELLS if job.grammar is None else State.COMPILING
         self.sequence: KvSequence | None = None  # the target's, while it is running
         self.tokens = list(job.prompt)  # and then the reply
         banned = vocabulary.suppressed_tokens | (vocabulary.end_tokens if job.ignore_eos else set())
@@ -62,14 +62,14 @@ class Slot:
             self.append(token)
 
     @property
-    def is_cached(self) -> bool:
-        """Whether its text may stay in the prompt cache after it ends."""
+    def may_cache(self) -> bool:
+        """Whether its tokens may stay in the prompt cache after it ends."""
         return self.job.cache_scope is not None
 
     @property
     def scope(self) -> str:
         """Its scope in the prompt cache. A request that is not cached has a private one, which
-        holds its cells while it is paused, and lets its `n` choices share their prompt."""
+        holds its cells if it is preempted, and lets its `n` choices share their prompt."""
         job = self.job
         return f"request {job.family or job.id}" if job.cache_scope is None else job.cache_scope
 
@@ -82,13 +82,14 @@ class Slot:
         return self.job.max_tokens - self.generated
 
     @property
-    def cells(self) -> int:
+    def n_past(self) -> int:
+        """Its tokens that are in the target's KV cache."""
         return self.sequence.length if self.sequence else 0
 
     @property
     def uncomputed(self) -> int:
         """Its tokens that have no KV cell yet. While it decodes, that is only the newest."""
-        return len(self.tokens) - self.cells
+        return len(self.tokens) - self.n_past
 
     @property
     def is_decoding(self) -> bool:
@@ -114,7 +115,7 @@ class Slot:
         return self.vocabulary.tags[token] if is_shown else self.vocabulary.piece(token)
 
     def set_grammar(self, constraint: Constraint) -> None:
-        self.sampler.constraint, self.state = constraint, State.WAITING
+        self.sampler.constraint, self.state = constraint, State.NEEDS_CELLS
         if constraint.is_complete:
             self.finish_reason = "stop"
 

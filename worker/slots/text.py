@@ -4,7 +4,7 @@ may yet turn out to be the start of a stop string."""
 import codecs
 from collections.abc import Sequence
 
-from common.protocol.stops import first_stop, open_stop_length
+from common.protocol.stop_strings import first_stop, open_stop_length
 
 
 class ReplyText:

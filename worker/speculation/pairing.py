@@ -7,7 +7,7 @@ from common.model_file.gguf_header import GgufHeader
 
 # Models of one family pad their vocabularies differently, and rename their first special tokens.
 # These two bounds are those of llama.cpp's own check.
-_MOST_PADDING = 128
+_MAX_PADDING = 128
 _FIRST_COMPARED_ID = 5
 
 
@@ -23,7 +23,7 @@ def vocabulary_difference(target: GgufHeader, draft: GgufHeader) -> str | None:
     if kinds[0] != kinds[1]:
         return f"the target's tokenizer is of type {kinds[0]!r}, and the draft's {kinds[1]!r}"
     ours, theirs = (header.get("tokenizer.ggml.tokens", []) for header in (target, draft))
-    if abs(len(ours) - len(theirs)) > _MOST_PADDING:
+    if abs(len(ours) - len(theirs)) > _MAX_PADDING:
         return f"the target has {len(ours):,} tokens, and the draft {len(theirs):,}"
     for token in range(_FIRST_COMPARED_ID, min(len(ours), len(theirs))):
         if ours[token] != theirs[token]:

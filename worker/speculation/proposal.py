@@ -10,19 +10,19 @@ class DraftToken(NamedTuple):
     """A drafter gives the first three fields, and the speculator adds the others."""
 
     token: int
-    confidence: float  # the drafter's own, from 0 to 1; only a grammar's forced token has 1
+    confidence: float  # the drafter's own, from 0 to 1; a match has 1 only if a grammar forces it
     drafter: str  # the name of the drafter that gets the credit
     model: str | None = None  # the name of the model drafter that had a say, if one did
     # What a match said at this position, beside that model. Each case is calibrated apart.
-    match: Literal["none", "agreed", "disagreed"] = "none"
+    vote: Literal["none", "agreed", "disagreed"] = "none"
 
 
 @dataclass(eq=False, slots=True)
 class Proposal:
     """A chain of draft tokens, in two parts.
 
-    The prefix is final for this step, and a model drafts the token after it. The tail is how a
-    match would go on from there. It costs nothing, and is found again whenever the prefix grows.
+    Models draft the token after the stem. The tail is the n-gram match that continues the stem. It
+    costs nothing, and is looked up again whenever the stem grows.
     """
 
     slot: Slot
@@ -30,34 +30,34 @@ class Proposal:
     # For each model drafter that may extend it, by name: the chance that its next token is right.
     chances: dict[str, float]
     tokens: list[DraftToken] = field(default_factory=list)
-    prefix_length: int = 0
+    stem_length: int = 0
     # For each token that may be verified, the chance that it and all before it are accepted.
     # `tokens` may hold one more, which is only compared with the target's own pick, to learn from.
     survival: list[float] = field(default_factory=list)
-    verified: int = 0  # how many of the tokens the planner has put into the target's pass
+    draft_length: int = 0  # how many of the tokens the planner has put into the target's pass
 
     @property
     def can_grow(self) -> bool:
-        return self.prefix_length < self.limit and self.prefix_length <= len(self.survival)
+        return self.stem_length < self.limit and self.stem_length <= len(self.survival)
 
     @property
-    def prefix(self) -> list[int]:
-        return [each.token for each in self.tokens[: self.prefix_length]]
+    def stem(self) -> list[int]:
+        return [each.token for each in self.tokens[: self.stem_length]]
 
     @property
-    def prefix_survival(self) -> float:
-        return self.survival[self.prefix_length - 1] if self.prefix_length else 1.0
+    def stem_survival(self) -> float:
+        return self.survival[self.stem_length - 1] if self.stem_length else 1.0
 
     def drop_tail(self) -> DraftToken | None:
         """Removes the tail, and returns its first token."""
-        length = self.prefix_length
+        length = self.stem_length
         first = self.tokens[length] if length < len(self.tokens) else None
         del self.tokens[length:], self.survival[length:]
         return first
 
 
-class Batch(NamedTuple):
-    """The target's next pass, as far as it is known before drafting."""
+class DraftBatch(NamedTuple):
+    """What is known of the target's next batch before drafting."""
 
     proposals: list[Proposal]  # one for each decoding slot
     room: int  # the most draft tokens, over all slots

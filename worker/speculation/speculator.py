@@ -16,11 +16,11 @@ from worker.speculation.drafters import grammar
 from worker.speculation.drafters.base import Drafter, Price
 from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.planning.planner import CostPlanner, FixedPlanner, Planner
-from worker.speculation.proposal import Batch, DraftToken, Proposal
+from worker.speculation.proposal import DraftBatch, DraftToken, Proposal
 
-# A match's token joins the prefix, where no model is asked about it, if it is as likely to be right
+# A match's token joins the stem, where no model is asked about it, if it is as likely to be right
 # as a model's would be. It also needs this chance, so that even a poor model is still probed.
-_LEAST_TRUSTED = 0.5
+_MIN_TRUSTED = 0.5
 
 
 class Speculator:
@@ -33,9 +33,9 @@ class Speculator:
         self._drafting = drafting
         self._rates = AcceptanceRates(drafting, self._models)
         self._planner: Planner = (
-            FixedPlanner(drafting.shortest)
+            FixedPlanner(drafting.min_length)
             if drafting.is_fixed
-            else CostPlanner(costs, self._rates, drafting.shortest)
+            else CostPlanner(costs, self._rates, drafting.min_length)
         )
         self._proposals: dict[Slot, Proposal] = {}  # of this step, until the target has judged them
 
@@ -47,21 +47,21 @@ class Speculator:
     def propose(
         self, slots: Sequence[Slot], room: int, prefill_tokens: int, requests: int
     ) -> dict[Slot, list[DraftToken]]:
-        """Returns the tokens to verify for each decoding slot. See `Batch` for the arguments."""
+        """Returns the tokens to verify for each decoding slot. `DraftBatch` explains the rest."""
         if not (slots and room > 0 and self._drafters):
             return {}
         self._proposals = {slot: self._start(slot, room) for slot in slots}
-        batch = Batch(list(self._proposals.values()), room, prefill_tokens, requests)
+        batch = DraftBatch(list(self._proposals.values()), room, prefill_tokens, requests)
         self._planner.begin_step(batch)
         for drafter in self._models:
-            for order in self._planner.orders(drafter, partial(self._prices, drafter)):
-                if not (tokens := drafter.draft(order.wanted, order.patience)):
+            for ask in self._planner.asks(drafter, partial(self._prices, drafter)):
+                if not (tokens := drafter.draft(ask.wanted, ask.timeout)):
                     break
                 for proposal, token in tokens.items():
                     self._extend(proposal, token)
         for proposal, count in zip(batch.proposals, self._planner.to_verify(), strict=True):
-            proposal.verified = count
-        return {slot: each.tokens[: each.verified] for slot, each in self._proposals.items()}
+            proposal.draft_length = count
+        return {slot: each.tokens[: each.draft_length] for slot, each in self._proposals.items()}
 
     def begin_pass(self, running: Sequence[Slot], seconds: float) -> None:
         drafts = {slot: self._proposals.get(slot) for slot in running}
@@ -85,12 +85,12 @@ class Speculator:
 
     def _start(self, slot: Slot, room: int) -> Proposal:
         # The target adds a token of its own, so a draft stays one short of `max_tokens`.
-        limit = min(self._drafting.longest, slot.remaining - 1, room)
+        limit = min(self._drafting.max_length, slot.remaining - 1, room)
         if slot.sampler.constraint and not slot.sampler.constraint.allows_drafts:
             limit = 0
         names = [drafter.name for drafter in self._models if drafter.serves(slot)]
         proposal = Proposal(slot, limit, {name: self._rates.of_model(slot, name) for name in names})
-        self._add_free_tokens(proposal)
+        self._add_ready_tokens(proposal)
         return proposal
 
     def _prices(self, drafter: Drafter) -> Mapping[Proposal, Price]:
@@ -107,52 +107,48 @@ class Speculator:
         return prices
 
     def _extend(self, proposal: Proposal, drafted: DraftToken) -> None:
-        """Adds a model's token to the prefix, and then the free tokens that follow it."""
+        """Adds a model's token to the stem, and then the ready tokens that follow it."""
         constraint = proposal.slot.sampler.constraint
-        if constraint and not any(grammar.follow(constraint, proposal.prefix, iter([drafted]))):
+        if constraint and not any(grammar.constrain(constraint, proposal.stem, iter([drafted]))):
             del proposal.chances[drafted.drafter]
         else:
-            self._add_to_prefix(proposal, drafted, proposal.drop_tail())
-            self._add_free_tokens(proposal)
+            self._add_to_stem(proposal, drafted, proposal.drop_tail())
+            self._add_ready_tokens(proposal)
 
-    def _add_free_tokens(self, proposal: Proposal) -> None:
+    def _add_ready_tokens(self, proposal: Proposal) -> None:
         """Extends a proposal that has no tail with the draft tokens that need no model pass."""
         slot, constraint = proposal.slot, proposal.slot.sampler.constraint
         while proposal.can_grow:
-            length, prefix = proposal.prefix_length, proposal.prefix
-            matched, drafted = self._best_match(slot, prefix), self._drafted_ahead(proposal, prefix)
+            length, stem = proposal.stem_length, proposal.stem
+            matched, drafted = self._best_match(slot, stem), self._drafted_ahead(proposal, stem)
             if constraint:
-                matched = grammar.follow(constraint, prefix, matched)
-                drafted = grammar.until_forced(constraint, prefix, drafted)
+                matched = grammar.constrain(constraint, stem, matched)
+                drafted = grammar.until_forced(constraint, stem, drafted)
             for token in drafted:
                 match = next(matched, None)
-                self._add_to_prefix(proposal, token, match)
+                self._add_to_stem(proposal, token, match)
                 if not (proposal.can_grow and match and match.token == token.token):
                     break  # the two have parted, so both start again from the token that won
             else:
                 self._append(proposal, matched)
                 # Text that a grammar forces may lead to a new match, or to tokens drafted ahead.
-                if not (constraint and length < proposal.prefix_length == len(proposal.tokens)):
+                if not (constraint and length < proposal.stem_length == len(proposal.tokens)):
                     return
 
-    def _best_match(self, slot: Slot, prefix: list[int]) -> Iterator[DraftToken]:
-        found = [
-            iter(each) for drafter in self._matchers if (each := drafter.propose(slot, prefix))
-        ]
+    def _best_match(self, slot: Slot, stem: list[int]) -> Iterator[DraftToken]:
+        found = [iter(each) for drafter in self._matchers if (each := drafter.propose(slot, stem))]
         if len(found) < 2:
             return chain(*found)
         return reduce(partial(merging.likelier_match, partial(self._rates.of_token, slot)), found)
 
-    def _drafted_ahead(self, proposal: Proposal, prefix: list[int]) -> Iterator[DraftToken]:
-        """Returns the tokens that a model already has at hand, as a remote one often does."""
+    def _drafted_ahead(self, proposal: Proposal, stem: list[int]) -> Iterator[DraftToken]:
+        """Returns the tokens that a model already has ready, as a remote one often does."""
         for drafter in self._models:
-            if drafter.name in proposal.chances and (
-                each := drafter.propose(proposal.slot, prefix)
-            ):
+            if drafter.name in proposal.chances and (each := drafter.propose(proposal.slot, stem)):
                 return iter(each)
         return iter(())
 
-    def _add_to_prefix(
+    def _add_to_stem(
         self, proposal: Proposal, drafted: DraftToken, match: DraftToken | None
     ) -> None:
         """Adds a model's token, or the match's at that position if that is the better one."""
@@ -165,24 +161,24 @@ class Speculator:
             best = merging.agreed(drafted, match, credited)
         else:
             best = merging.winner(partial(self._rates.of_token, proposal.slot), drafted, match)
-        proposal.prefix_length += 1
+        proposal.stem_length += 1
         self._append(proposal, [best])
 
     def _append(self, proposal: Proposal, tokens: Iterable[DraftToken]) -> None:
         """Appends tokens, up to the first that could not be verified or is not worth it."""
         slot, survival = proposal.slot, proposal.survival
-        trusted = max([_LEAST_TRUSTED, *proposal.chances.values()])
+        trusted = max([_MIN_TRUSTED, *proposal.chances.values()])
         alive = survival[-1] if survival else 1.0
         for each in tokens:
             proposal.tokens.append(each)
-            if each.confidence < self._drafting.least_confidence:
+            if each.confidence < self._drafting.min_confidence:
                 return
             chance = self._rates.of_token(slot, each)
-            if chance >= trusted and proposal.prefix_length == len(survival):
-                proposal.prefix_length += 1
+            if chance >= trusted and proposal.stem_length == len(survival):
+                proposal.stem_length += 1
             alive *= chance
             # An end token need not be in the batch: the logits before it say if the reply ends.
-            if alive < self._planner.least_survival or each.token in slot.vocabulary.end_tokens:
+            if alive < self._planner.min_survival or each.token in slot.vocabulary.end_tokens:
                 return
             survival.append(alive)
             if len(survival) == proposal.limit:

@@ -18,12 +18,12 @@ end
 -- If the result of an earlier claim was lost, the worker owns jobs that it does not know of.
 local held = {}
 for _, id in ipairs(args.held) do held[id] = true end
-for _, request in ipairs(load_of(worker) == #args.held and {} or requests_of(worker, args.queue)) do
+for _, request in ipairs(job_count(worker) == #args.held and {} or requests_of(worker, args.queue)) do
   if not held[request.id] and #jobs < args.room then add_to_result(request) end
 end
 
--- A request that may have crashed a worker runs alone until it produces a token. After repeated
--- crashes it always runs alone.
+-- A request that may have crashed a worker is quarantined: the worker claims nothing more until it
+-- has produced a token. After repeated crashes it is isolated, and always runs alone.
 local quarantined_id = call('HGET', key('report', worker), QUARANTINED_FIELD)
 local latest = quarantined_id and load(quarantined_id) or {}
 if is_owner(worker, latest) and (has_no_new_token(latest) or is_isolated(latest)) then
@@ -35,7 +35,7 @@ local function must_refuse(request)
     if has_no_new_token(running) then return true end
   end
   -- A draining worker takes only what others have handed over.
-  return (is_isolated(request) and load_of(worker) > 0)
+  return (is_isolated(request) and job_count(worker) > 0)
     or (args.is_draining and not request.failovers)
 end
 
@@ -73,8 +73,8 @@ local function take(request)
 end
 
 -- After leaving this many jobs to peers, the worker takes the next one wherever that is cached.
-local MOST_PASSED = 16
-local passed, promised, turn, ask_again = 0, {}, 0, false
+local MAX_PASSED = 16
+local passed, deferred, turn, ask_again = 0, {}, 0, false
 while #jobs < args.room do
   local request, cursor = next_job()
   if not request then break end
@@ -85,8 +85,8 @@ while #jobs < args.room do
     ask_again = ask_again or held[request.id]
     break
   else
-    local peers = passed < MOST_PASSED and cursor.peers or {}
-    local seconds, is_for_prefix = seconds_to_leave(request, worker, peers, promised)
+    local peers = passed < MAX_PASSED and cursor.peers or {}
+    local seconds, is_for_prefix = defer_seconds(request, worker, peers, deferred)
     if seconds > 0 then
       ask_again = ask_again or not is_for_prefix or seconds < args.beat
       if not is_for_prefix then break end

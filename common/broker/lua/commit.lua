@@ -17,8 +17,8 @@ if is_alive(args.worker) then
   if args.new_hashes then call('EXPIRE', hashes_key, OPEN_SECONDS) end
 end
 
--- A request that was aborted with no cancel here is queued again: a since replaced Redis may have
--- told the worker to drop it.
+-- An abort that this Redis never asked for is queued again: its cancel may have come from the Redis
+-- that this one has replaced.
 for _, entry in ipairs(args.entries) do
   local request = requests[entry.id]
   if entry.outcome == 'abort' and is_ours(request) and not request.cancelled then
@@ -40,9 +40,9 @@ for _, entry in ipairs(args.entries) do
   end
 end
 
-local unwanted = {}
+local to_cancel = {}
 for id, request in pairs(requests) do
   if request.state == nil then end_lease(id, args.worker, args.queue) end
-  if request.cancelled or not is_ours(request) then table.insert(unwanted, id) end
+  if request.cancelled or not is_ours(request) then table.insert(to_cancel, id) end
 end
-return {unwanted, cancel_seconds, behind}
+return {to_cancel, cancel_seconds, behind}

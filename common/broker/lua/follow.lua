@@ -4,7 +4,7 @@ local request = load(args.id)
 if request.state == nil then return nil end
 if is_open(request) and request.state ~= 'preparing' then
   local _, others = string.gsub((other_readers(request, args.reader)), '%S+', '')
-  if others >= args.most_readers then return 0 end
+  if others >= args.max_readers then return 0 end
   add_reader(request, args.reader)
 end
 return cjson.encode(request)

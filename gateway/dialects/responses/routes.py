@@ -75,7 +75,7 @@ class ResponsesRoutes:
     async def _cancel(self, request: Request) -> Response:
         """Stops a response, and returns it"""
         store, response_id = Store(self._service, request.user), id_of(request)
-        await self._service.records.stop(response_id, request.user)
+        await self._service.records.cancel(response_id, request.user)
         echo = await store.echo(response_id)
         return JsonResponse(await store.response(response_id, echo, waits=True))
 

@@ -19,7 +19,7 @@ from gateway.generation.service import Service
 from gateway.request import REQUEST_ID, TemplateMessage, request_not_found
 
 FORMAT = 1
-_MOST_REFERRED = 512  # responses, by one request
+_MAX_REFERRED = 512  # responses, by one request
 
 
 class _Conversation(msgspec.Struct, frozen=True):
@@ -75,8 +75,8 @@ class Store:
         for index, item in enumerate(given.items):
             if item.kind == "item_reference":
                 path, response_id = f"input[{index}].id", (item.id or "").split("_", 2)[-1]
-                if len(outputs) >= _MOST_REFERRED:
-                    raise invalid("input", f"may refer to {_MOST_REFERRED} responses")
+                if len(outputs) >= _MAX_REFERRED:
+                    raise invalid("input", f"may refer to {_MAX_REFERRED} responses")
                 if response_id not in outputs:
                     outputs[response_id] = await self._output(response_id, path)
                 if item.id not in outputs[response_id]:

@@ -93,7 +93,7 @@ def test_a_commit_after_a_gap_writes_nothing_and_says_where_redis_is(fleet):
     worker.claim(1, [])
     commit(worker, "a", Tokens([1], "x"))
     result = worker.commit([Entry.of("a", 5, Finished("stop"))], {"a": 1}, SLOTS)
-    assert (result.behind, result.unwanted, len(fleet.events("a"))) == ({"a": 1}, [], 1)
+    assert (result.behind, result.to_cancel, len(fleet.events("a"))) == ({"a": 1}, [], 1)
 
 
 def test_a_job_that_release_0_1_queued_is_served_and_published_as_that_expects(fleet):

@@ -31,12 +31,12 @@ def worker_with(fleet, name, *capabilities):
     return worker
 
 
-def submit(fleet, *ids, key=None, priority="interactive", most_ahead=1000, **options):
+def submit(fleet, *ids, key=None, priority="interactive", max_ahead=1000, **options):
     """Queues jobs. One whose id begins with "s" needs the capability "stops"."""
     for request_id in ids:
         fleet.reserve(request_id, scope=key)
         each = job(request_id, stop=["."] if request_id[0] == "s" else [], **options)
-        refusal = fleet.submit(each, priority, most_ahead)
+        refusal = fleet.submit(each, priority, max_ahead)
     return refusal
 
 
@@ -95,11 +95,11 @@ def test_a_job_outwaits_the_patience_while_a_capable_worker_is_busy(fleet):
 def test_the_bound_counts_side_queues_only_if_a_worker_serves_them(fleet):
     worker_with(fleet, "old")
     submit(fleet, "s0", "s1", "s2")
-    assert submit(fleet, "s3", most_ahead=3) >= 0
-    assert submit(fleet, "a", most_ahead=3) is None
+    assert submit(fleet, "s3", max_ahead=3) >= 0
+    assert submit(fleet, "a", max_ahead=3) is None
     fleet.run(fleet.gateway.cancel("a"))
     worker_with(fleet, "new", "stops")
-    assert submit(fleet, "b", most_ahead=3) >= 0
+    assert submit(fleet, "b", max_ahead=3) >= 0
 
 
 def test_positions_and_counts_span_a_models_queues(fleet):

@@ -38,8 +38,8 @@ def test_a_full_queue_refuses_the_key_that_filled_it_and_not_another(fleet):
     fleet.enqueue(*names("a", 5), scope="a")
     for request_id in ("a", "b"):
         fleet.reserve(request_id, scope=request_id)
-    assert fleet.submit(job("a"), most_ahead=5) >= 0
-    assert fleet.submit(job("b"), most_ahead=5) is None
+    assert fleet.submit(job("a"), max_ahead=5) >= 0
+    assert fleet.submit(job("b"), max_ahead=5) is None
     assert fleet.queue.job_ids == ["a0", "b", "a1", "a2", "a3", "a4"]
 
 

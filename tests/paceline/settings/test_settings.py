@@ -101,7 +101,7 @@ def test_only_the_default_target_has_a_default_draft(config, line, references):
 
 def test_the_bounds_on_a_draft_reach_the_worker_and_must_leave_room(config):
     drafting = config("--draft-max 24 --draft-min 5 --draft-p-min 0.8")[0].drafting
-    assert (drafting.longest, drafting.shortest, drafting.least_confidence) == (24, 5, 0.8)
+    assert (drafting.max_length, drafting.min_length, drafting.min_confidence) == (24, 5, 0.8)
     assert config("--draft-max 0 --draft-min 5")[0].drafting is None
     with pytest.raises(SetupError, match="--draft-min 5 is above --speculate 3"):
         config("--speculate 3 --draft-min 5")

@@ -46,7 +46,7 @@ def driver(path, target, draft=None):
     parts = EngineParts(
         target=cache(target),
         draft=draft and cache(draft),
-        drafting=draft and Drafting(longest=3, is_fixed=True),
+        drafting=draft and Drafting(max_length=3, is_fixed=True),
         vocabulary=WorkerVocabulary(vocabulary.piece, vocabulary.end_tokens),
         slot_count=4,
     )

@@ -23,7 +23,7 @@ def test_every_branch_gives_the_logits_of_its_whole_text(kind, write, open_model
     monkeypatch.setattr(model, "decode", timed_decode)
     drafter.engine = draft_engine(model, slots=2)
     # Random weights favour no token, so every branch is given a try.
-    monkeypatch.setattr("worker.draft_server.tree._LEAST_WORTH", 1e-9)
+    monkeypatch.setattr("worker.draft_server.tree._MIN_WORTH", 1e-9)
     monkeypatch.setattr("worker.draft_server.batch._OVERDUE_WORTH", 0.0)
     check_logits(monkeypatch, model, reference)
     jobs = [job(name, prompt=name.encode() * 40, max_tokens=12) for name in "ab"]

@@ -77,7 +77,7 @@ def assert_exactly_so_many_cells_are_empty(pool):
     pool.model.memory.truncate(spare, 0)
 
 
-def run_traffic(path, open_model, monkeypatch, seed, least_reused_chunk=0, slots=4):
+def run_traffic(path, open_model, monkeypatch, seed, min_reused_chunk=0, slots=4):
     target, reference = open_model(path), open_model(path)
     limits = target.memory.limits
     drafts = {None: open_model(path, key_type="bf16"), 0: None}
@@ -86,7 +86,7 @@ def run_traffic(path, open_model, monkeypatch, seed, least_reused_chunk=0, slots
         speculate=3 if limits.max_rollback != 0 else None,
         draft=drafts.get(limits.max_rollback, ScriptedModel(babble)),
         vocabulary=VOCABULARY,
-        caching=Caching(is_on=True, host_bytes=2**22, least_reused_chunk=least_reused_chunk),
+        caching=Caching(is_on=True, host_bytes=2**22, min_reused_chunk=min_reused_chunk),
     )
     check_logits(monkeypatch, target, reference)
 
@@ -143,7 +143,7 @@ def test_a_recurrent_snapshot_is_restored_from_host_memory(write, open_model):
 def test_shifted_cells_are_exact_in_a_model_of_one_layer(kind, write, open_model, monkeypatch):
     """Its cells depend on their own token and position alone."""
     calls = count_calls(monkeypatch, KvPool, "splice")
-    run_traffic(write(kind, layers=1), open_model, monkeypatch, 0, least_reused_chunk=8)
+    run_traffic(write(kind, layers=1), open_model, monkeypatch, 0, min_reused_chunk=8)
     assert calls["splice"] > 3
 
 
@@ -185,8 +185,8 @@ def test_start_up_says_once_what_a_model_does_not_allow(kind, lines, write, tmp_
         model_name="tiny",
         target=model,
         draft=model,
-        drafting=Drafting(longest=8),
-        caching=Caching(is_on=True, least_reused_chunk=64),
+        drafting=Drafting(max_length=8),
+        caching=Caching(is_on=True, min_reused_chunk=64),
         costs_folder=tmp_path,
     )
     with caplog.at_level(logging.INFO, "worker"):

@@ -15,7 +15,7 @@ def words(count, seed):
 
 
 def cached_rig(host_bytes=0, reuse=0, **options):
-    caching = Caching(is_on=True, host_bytes=host_bytes, least_reused_chunk=reuse)
+    caching = Caching(is_on=True, host_bytes=host_bytes, min_reused_chunk=reuse)
     return Rig(caching=caching, **options)
 
 

@@ -17,7 +17,7 @@ def test_the_pools_counts_agree_with_the_kv_cache_after_every_action(seed, monke
         draft_cells=(POOL_CELLS, 100)[seed % 2],
         ids=(8, 256)[seed // 2 % 2],
         speculate=(3, "auto", "auto")[seed % 3],
-        caching=Caching(is_on=True, host_bytes=(3000, 10**6)[seed // 6], least_reused_chunk=8),
+        caching=Caching(is_on=True, host_bytes=(3000, 10**6)[seed // 6], min_reused_chunk=8),
     )
     calls = count_calls(monkeypatch, KvPool, "fork", "splice", "restore")
 

@@ -20,8 +20,8 @@ def audit(cache, engine=None):
     pool, sequences = cache.pool, sequences_of(cache, engine)
     ids = [sequence.id for sequence in sequences]
     assert sorted(ids + pool._free_ids) == list(range(pool.limits.sequences))
-    held = {cell for sequence in sequences for cell in sequence.cells}
-    in_use = {cell for each in sequences if each not in cache._cached for cell in each.cells}
+    held = {cell for sequence in sequences for cell in sequence.cell_ids}
+    in_use = {cell for each in sequences if each not in cache._cached for cell in each.cell_ids}
     assert pool.empty_cells == pool.model.cells - len(held) >= 0
     assert pool.free_cells == pool.model.cells - len(in_use)
     host = cache.host

@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 
 from common.model_file.vocabulary import take_llama_error
-from worker.backend.protocol import Limits, Span, State
+from worker.backend.protocol import Limits, SequenceState, Span
 
 # A batch may use only ids below `n_seq_max`, but a unified cache's cells take any below this.
 MAX_SEQUENCES = 256
@@ -69,14 +69,14 @@ class LlamaMemory:
     def state_size(self, sequence: int, flags: int = 0) -> int:
         return int(llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, flags))
 
-    def save(self, sequence: int, flags: int = 0) -> State:
+    def save(self, sequence: int, flags: int = 0) -> SequenceState:
         state = np.empty(self.state_size(sequence, flags), np.uint8)
         data, size = state.ctypes.data_as(_Bytes), len(state)
         if not llama_cpp.llama_state_seq_get_data_ext(self._context, data, size, sequence, flags):
             raise RuntimeError(f"llama.cpp cannot save sequence {sequence}: {take_llama_error()}")
         return state
 
-    def restore(self, sequence: int, state: State, flags: int = 0) -> None:
+    def restore(self, sequence: int, state: SequenceState, flags: int = 0) -> None:
         data, size = state.ctypes.data_as(_Bytes), len(state)
         if not llama_cpp.llama_state_seq_set_data_ext(self._context, data, size, sequence, flags):
             raise RuntimeError(f"llama.cpp cannot restore a sequence: {take_llama_error()}")

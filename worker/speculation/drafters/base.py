@@ -14,22 +14,22 @@ class Price(NamedTuple):
     first_seconds: float  # until the first token is there
     step_seconds: float  # from each token to the next
     token_seconds: float = 0.0  # what this proposal adds to each of the drafter's passes
-    lag_seconds: float = 0.0  # what the next step pays if the whole draft is accepted
+    follow_up_seconds: float = 0.0  # what the next step pays if the whole draft is accepted
 
 
 class Drafter(Protocol):
     """A source of draft tokens. Subclass it, and override only what you need.
 
-    A "match" drafter finds its tokens at no cost, and needs only `propose`. A model's tokens take
-    time, so it has `price` and `draft`, and the planner decides how many to ask for. It is "local"
-    if the worker runs its passes, and "remote" if the worker only waits for them.
+    A "match" drafter, such as n-gram lookup, costs nothing and needs only `propose`. A model's
+    tokens take time, so it has `price` and `draft`, and the planner decides how many to ask for. It
+    is "local" if the worker runs its passes, and "remote" if the worker only waits for them.
     """
 
     name: str  # in token origins and metrics
     kind: Literal["match", "local", "remote"] = "match"
 
     def propose(self, slot: Slot, after: Sequence[int]) -> Iterable[DraftToken]:
-        """Returns the tokens that it has at hand, to follow the slot's text and then `after`.
+        """Returns the tokens that it has ready, to follow the slot's context and then `after`.
         They may be lazy and endless. In each step, the first call for a slot has no `after`."""
         return ()
 
@@ -42,17 +42,17 @@ class Drafter(Protocol):
         return {}
 
     def draft(
-        self, wanted: Mapping[Proposal, int], patience: float
+        self, wanted: Mapping[Proposal, int], timeout: float
     ) -> Mapping[Proposal, DraftToken]:
-        """Returns the token after each proposal's prefix, for those that have one now.
+        """Returns the token after each proposal's stem, for those that have one now.
 
-        The planner hopes for `wanted` more tokens each, and asks again after every call. They are
-        worth no longer a wait than `patience` seconds. An empty result ends its turn in this step.
+        The planner hopes for `wanted` more tokens each, and asks again after every call. It should
+        wait at most `timeout` seconds. An empty result ends its drafting in this step.
         """
         return {}
 
     def catch_up_seconds(self, slot: Slot, more_tokens: int = 0) -> float:
-        """Returns the time to prefill the slot's text that it has not seen, and so many more."""
+        """Returns the time to prefill the slot's tokens that it has not seen, and `more_tokens`."""
         return 0.0
 
     def cells(self, slot: Slot) -> int:
@@ -64,7 +64,7 @@ class Drafter(Protocol):
         return
 
     def begin_pass(self, drafts: Mapping[Slot, Proposal | None], seconds: float) -> None:
-        """Is called just before the target's pass, which should take so many seconds. Each slot
+        """Is called just before the target's pass, which should take `seconds`. Each slot
         that holds KV cells is there, with its proposal if it has one."""
         return
 
@@ -73,5 +73,5 @@ class Drafter(Protocol):
         return
 
     def release(self, slot: Slot) -> None:
-        """Frees all that it holds for a slot whose request has ended or is paused."""
+        """Frees all that it holds for a slot whose request has ended or is preempted."""
         return

@@ -1,6 +1,6 @@
 """Drafts the text that a request's grammar forces, and cuts other drafts where it forbids them.
 
-It wraps the other drafters' tokens, so it is no `Drafter` beside them.
+The speculator applies it to every drafter's tokens, so it is not in the list of drafters.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from worker.speculation.proposal import DraftToken
 _NAME = "grammar"
 
 
-def follow(
+def constrain(
     constraint: Constraint, before: list[int], drafted: Iterator[DraftToken]
 ) -> Iterator[DraftToken]:
     """Yields the forced tokens after `before`, and between them the drafted ones, until one is
@@ -40,4 +40,4 @@ def until_forced(
     constraint: Constraint, before: list[int], drafted: Iterator[DraftToken]
 ) -> Iterator[DraftToken]:
     """Yields the drafted tokens up to the first position where one is forbidden or forced."""
-    return takewhile(lambda each: each.drafter != _NAME, follow(constraint, before, drafted))
+    return takewhile(lambda each: each.drafter != _NAME, constrain(constraint, before, drafted))

@@ -1,7 +1,7 @@
 """A small model in the worker as drafter. One of its passes extends the proposals of all slots.
 
-It prefills a request's text only when it is first asked to draft for it. So it costs nothing while
-it is not used, and never delays that request's first token.
+It prefills a request's context only when it is first asked to draft for it. So it costs nothing
+while it is not used, and never delays that request's first token.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,10 +16,10 @@ from worker.speculation.drafters.base import Drafter, Price
 from worker.speculation.pairing import within_vocabulary
 from worker.speculation.proposal import DraftToken, Proposal
 
-# Its lag is the tokens of a text that it has not seen. After a draft that was accepted whole, there
-# are two: the last drafted token and the target's own. With more, it must catch up.
+# Its lag is the number of a slot's tokens that it has not seen. After a draft that was accepted
+# whole, that is two: the last drafted token and the target's own. With more, it must catch up.
 _USUAL_LAG = 2
-# A pass that catches up takes at most as long as this many plain steps, since all streams wait.
+# A pass that catches up takes at most as long as this many plain steps, since all replies wait.
 _CATCH_UP_STEPS = 4
 _SHARED_PREFILL = 16  # after a prefill of more tokens, other slots look for a prefix to share
 
@@ -34,15 +34,15 @@ class DraftModel(Drafter):
         # The vocabularies of a pair may differ by padding. Only the ids of both are drafted.
         self._shared_ids = min(self._pool.model.vocabulary_size, target.model.vocabulary_size)
         self._sequences: dict[Slot, KvSequence] = {}
-        # A slot searches the cache again only after a change that may give it more text or room.
+        # A slot searches the cache again only after a change that may give it more context or room.
         self._cache_version = 0
         self._searched_version: dict[Slot, int] = {}
-        self._streams = 0
+        self._decoding_count = 0
         self._skipped: set[Slot] = set()  # for the rest of this step
 
     def begin_step(self, running: Sequence[Slot]) -> None:
         """Gives each decoding slot a sequence, as far as there is room. The pool may be smaller
-        than the target's, and then the longest texts go without."""
+        than the target's, and then the longest contexts go without."""
         decoding = [slot for slot in running if slot.is_decoding]
         while self._spare_cells() < 0:
             self._close(max(self._sequences, key=lambda slot: len(slot.tokens)))
@@ -50,7 +50,7 @@ class DraftModel(Drafter):
             is_ready = slot in self._sequences and self._lag(slot) <= _USUAL_LAG
             if not is_ready and self._searched_version.get(slot) != self._cache_version:
                 self._open(slot)
-        self._streams, self._skipped = len(decoding), set()
+        self._decoding_count, self._skipped = len(decoding), set()
         if len(decoding) < len(running):  # a long catch-up would delay a request's first token
             step = self._costs.seconds(1)
             self._skipped = {slot for slot in decoding if self.catch_up_seconds(slot) > step}
@@ -63,15 +63,15 @@ class DraftModel(Drafter):
         costs, count = self._costs, len(proposals)
         one, whole = costs.seconds(1), costs.seconds(count)
         slope = (whole - one) / (count - 1) if count > 1 else 0.0
-        fixed, each = max(one - slope, 0.0), slope + self._runner.host_seconds.value
-        per_cell, lag = costs.per_decode_cell, (costs.seconds(_USUAL_LAG * count) - whole) / count
+        fixed, each = max(one - slope, 0.0), slope + self._runner.overhead.value
+        per_cell, last = costs.per_decode_cell, (costs.seconds(_USUAL_LAG * count) - whole) / count
         return {
-            proposal: Price(fixed, fixed, each + len(proposal.slot.tokens) * per_cell, lag)
+            proposal: Price(fixed, fixed, each + len(proposal.slot.tokens) * per_cell, last)
             for proposal in proposals
             if proposal.slot not in self._skipped
         }
 
-    def draft(self, wanted: Mapping[Proposal, int], patience: float) -> dict[Proposal, DraftToken]:
+    def draft(self, wanted: Mapping[Proposal, int], timeout: float) -> dict[Proposal, DraftToken]:
         started_at, feeds = self._pool.clock(), self._feeds(list(wanted))
         drafted: dict[Proposal, DraftToken] = {}
 
@@ -108,16 +108,18 @@ class DraftModel(Drafter):
     def _feeds(self, proposals: list[Proposal]) -> dict[Proposal, Feed]:
         """Returns each proposal's unseen tokens, least lag first. A long catch-up is spread over
         steps, like the target's prefill, and has no logits until its last chunk."""
-        pause = _CATCH_UP_STEPS * self._target_costs.seconds(self._streams)
+        pause = _CATCH_UP_STEPS * self._target_costs.seconds(self._decoding_count)
         room = max(self._costs.tokens_within(pause), 2 * _USUAL_LAG * len(proposals))
         room = min(room, self._runner.max_tokens)
-        lags = {each: self._lag(each.slot) + each.prefix_length for each in proposals}
+        lags = {each: self._lag(each.slot) + each.stem_length for each in proposals}
         feeds = {}
         for proposal in sorted(lags, key=lags.__getitem__):
             if count := min(lags[proposal], room):
-                text, sequence = proposal.slot.tokens, self._sequences[proposal.slot]
+                context, sequence = proposal.slot.tokens, self._sequences[proposal.slot]
                 start = sequence.length
-                tokens = text[start : start + count] + proposal.prefix[max(start - len(text), 0) :]
+                tokens = (
+                    context[start : start + count] + proposal.stem[max(start - len(context), 0) :]
+                )
                 tokens = within_vocabulary(tokens[:count], self._shared_ids)
                 feeds[proposal] = Feed(sequence, tokens, outputs=int(count == lags[proposal]))
                 room -= count
@@ -126,7 +128,7 @@ class DraftModel(Drafter):
     def _sample(self, proposal: Proposal, logits: Logits) -> DraftToken | None:
         slot = proposal.slot
         try:
-            pick = slot.sampler.draft(logits[: self._shared_ids], slot.tokens, proposal.prefix)
+            pick = slot.sampler.draft(logits[: self._shared_ids], slot.tokens, proposal.stem)
         except GrammarError:  # the target meets the same error if the reply goes this way
             return None
         return DraftToken(*pick, self.name)
@@ -141,16 +143,16 @@ class DraftModel(Drafter):
     def _open(self, slot: Slot) -> None:
         """Gives the slot a sequence with the longest cached prefix, unless it has a better one."""
         self._searched_version[slot] = self._cache_version
-        match = self._cache.find(slot.scope, slot.tokens)
+        hit = self._cache.find(slot.scope, slot.tokens)
         if slot in self._sequences:
-            if match.length <= self.cells(slot):
+            if hit.length <= self.cells(slot):
                 return
             self._cache.close(self._sequences.pop(slot), keep=False)
         room = self._spare_cells() - min(slot.remaining, HEADROOM_CELLS)
-        if sequence := self._runner.open(slot.scope, slot.tokens, match, room):
+        if sequence := self._runner.open(slot.scope, slot.tokens, hit, room):
             self._sequences[slot] = sequence
 
     def _close(self, slot: Slot) -> None:
         if slot in self._sequences:
-            self._cache.close(self._sequences.pop(slot), keep=slot.is_cached)
+            self._cache.close(self._sequences.pop(slot), keep=slot.may_cache)
             self._cache_version += 1

@@ -1,7 +1,7 @@
-"""Drafts by n-gram match: in the request's own text, and in the prediction that its caller sent.
+"""Drafts by n-gram match: in the request's prompt and reply, and in its caller's prediction.
 
-A match is a position in a source at which that ran as the text now ends. What follows it there is
-the draft. An edit breaks a match off, and the token or two after the edit could match anywhere. So
+A match is a place where the context's last tokens occur in a source. What follows them there is the
+draft. An edit breaks a match off, and the token or two after the edit could match anywhere. So
 a source keeps an anchor where its last match broke off, and a match near that counts for more.
 """
 
@@ -17,10 +17,10 @@ from worker.speculation.proposal import DraftToken
 _NGRAM_LENGTHS = (1, 2, 4, 12)
 _LONGEST_MATCH = 32
 # A long source is indexed from its end over several steps, so that no step waits long for it.
-_TOKENS_A_STEP = 512
+_TOKENS_PER_STEP = 512
 # A match of this strength sets the anchor.
 _ANCHORING = 6
-# A match is near if it is at most this far after the anchor, in the source and in the text.
+# A match is near if it is at most this far after the anchor, in the source and in the context.
 _NEAR = 32
 
 # By strength: 0.2 for a match of one token, 0.7 for four. `AcceptanceRates` corrects these.
@@ -36,36 +36,36 @@ _NO_MATCH = Match(0, 0)
 
 
 class Source:
-    """An index of `tokens`, to match a `text` that grows at its end. They may be the same list."""
+    """An index of `tokens`, to match a `context` that grows. They may be the same list."""
 
     def __init__(
-        self, tokens: list[int], text: list[int], drafter: str, near_bonus: int = 1
+        self, tokens: list[int], context: list[int], drafter: str, near_bonus: int = 1
     ) -> None:
         """A match near the anchor counts as `near_bonus` tokens longer."""
         self._tokens = tokens
-        self._text = text
+        self._context = context
         self._drafter = drafter
         self._near_bonus = near_bonus
         self._indexed = range(len(tokens), len(tokens))
         # By an n-gram's hash, the position after its latest use. A collision costs only a draft.
         self._after: dict[int, int] = {}
-        # The position in the source, and the length of the text, at which the two last agreed.
+        # The position in the source, and the length of the context, at which the two last agreed.
         self._anchor: tuple[int, int] | None = None
 
     def start_at(self, length: int) -> None:
-        """Expects the text to go on like this source, after its first `length` tokens."""
+        """Expects the context to go on like this source, after its first `length` tokens."""
         self._anchor = 0, length
 
     def find(self, proposed: Sequence[int]) -> Match:
-        """Returns the best match for the text and then `proposed`. A call with no `proposed`, which
-        comes first in each step, also indexes what is new."""
+        """Returns the best match for the context and then `proposed`. A call with no `proposed`,
+        which comes first in each step, also indexes what is new."""
         if not proposed:
             self._update_index()
-        suffix = [*self._text[-_LONGEST_MATCH:], *proposed][-_LONGEST_MATCH:]
+        suffix = [*self._context[-_LONGEST_MATCH:], *proposed][-_LONGEST_MATCH:]
         near, anywhere = self._find_near(suffix, len(proposed)), self._find_anywhere(suffix)
         match = near if near.strength >= anywhere.strength else anywhere
         if not proposed and match.strength >= _ANCHORING:
-            self._anchor = match.position, len(self._text)
+            self._anchor = match.position, len(self._context)
         return match
 
     def continuation(self, match: Match, proposed: Sequence[int]) -> Iterator[DraftToken]:
@@ -73,17 +73,17 @@ class Source:
         for step in count():
             position = match.position + step
             if position >= len(tokens):
-                if tokens is not self._text:
+                if tokens is not self._context:
                     return
-                # Past the text's end, the match goes on into its own draft, and so repeats.
+                # Past the context's end, the match goes on into its own draft, and so repeats.
                 position = match.position + step % (len(tokens) + len(proposed) - match.position)
             token = tokens[position] if position < len(tokens) else proposed[position - len(tokens)]
             strength = min(match.strength + step, _LONGEST_MATCH)
             yield DraftToken(token, _CONFIDENCE[strength], self._drafter)
 
     def _update_index(self) -> None:
-        tokens, text = self._tokens, self._text
-        start = max(self._indexed.start - _TOKENS_A_STEP, 0)
+        tokens, context = self._tokens, self._context
+        start = max(self._indexed.start - _TOKENS_PER_STEP, 0)
         for position in range(self._indexed.start - 1, start - 1, -1):
             for key in self._keys_before(position):
                 self._after.setdefault(key, position)
@@ -93,7 +93,7 @@ class Source:
         self._indexed = range(start, len(tokens))
         if self._anchor:
             here, there = self._anchor
-            while there < len(text) and here < len(tokens) and tokens[here] == text[there]:
+            while there < len(context) and here < len(tokens) and tokens[here] == context[there]:
                 here, there = here + 1, there + 1
             self._anchor = here, there
 
@@ -107,7 +107,7 @@ class Source:
             return best
         here, there = self._anchor
         # A reply may open with words of its own before its prediction begins.
-        if len(self._text) - there > _NEAR and here:
+        if len(self._context) - there > _NEAR and here:
             return best
         window = self._tokens[max(here - 1, 0) : here + proposed_count + _NEAR]
         for position, token in enumerate(window, max(here, 1)):
@@ -158,7 +158,7 @@ class Lookup(Drafter):
 
 
 class Prediction(Lookup):
-    """Matches in the text that the caller expects much of the reply to be."""
+    """Matches in what the caller expects much of the reply to be."""
 
     name = "prediction"
 

@@ -49,13 +49,13 @@ class Tally:
         self.trials *= factor
 
 
-# A tally's key is a token's bin, a model drafter's name for all of its tokens, or `_FREE`.
-_FREE = None
+# A tally's key is a token's bin, a model drafter's name for all of its tokens, or `_READY`.
+_READY = None
 _EMPTY = Tally()
 
 
 def _bin(token: DraftToken) -> Hashable:
-    return token.drafter, token.model, token.match, bisect(_CONFIDENCE_BINS, token.confidence)
+    return token.drafter, token.model, token.vote, bisect(_CONFIDENCE_BINS, token.confidence)
 
 
 class AcceptanceRates:
@@ -85,11 +85,11 @@ class AcceptanceRates:
         rate = own.rate(overall.hits / overall.trials)
         deviation = math.sqrt(rate * (1 - rate) / (own.trials + _PRIOR_WEIGHT + 1))
         # With `--draft-min`, a draft takes several passes, which share the one bonus.
-        return min(rate + _OPTIMISM * deviation / max(self._drafting.shortest, 1), 1.0)
+        return min(rate + _OPTIMISM * deviation / max(self._drafting.min_length, 1), 1.0)
 
-    def free_share(self, slot: Slot) -> float:
-        """Returns the share of the reply that matches and remote drafters give, with no pass."""
-        return self._own(slot, _FREE).rate(self._overall[_FREE].rate(0.0))
+    def ready_share(self, slot: Slot) -> float:
+        """Returns the share of the reply that n-grams and remote drafters get right."""
+        return self._own(slot, _READY).rate(self._overall[_READY].rate(0.0))
 
     def tokens_to_come(self, slot: Slot) -> float:
         """Estimates the rest of a reply, from the recent ones that were longer than it is now."""
@@ -110,22 +110,24 @@ class AcceptanceRates:
             tally.scale(_REQUEST_DECAY)
         # A model's token counts as a miss, however right, if `--draft-min` or `--draft-p-min`
         # kept it from being verified: the pass that drafted it was wasted.
-        is_too_short = self._drafting.shortest > 1 and not proposal.verified and len(drafted) > 1
+        is_too_short = (
+            self._drafting.min_length > 1 and not proposal.draft_length and len(drafted) > 1
+        )
         is_wasted = is_too_short and drafted[1].model in self._local
         for each, token in zip(drafted, gained, strict=False):
             hit = each.token == token
             self._add(slot, _bin(each), hit)
             if each.model:
-                is_allowed = each.confidence >= self._drafting.least_confidence
+                is_allowed = each.confidence >= self._drafting.min_confidence
                 self._add(slot, each.model, hit and is_allowed and not is_wasted)
-            is_free = (
+            is_ready = (
                 each.model not in self._local if each.model else each.confidence >= _SURE_MATCH
             )
-            self._add(slot, _FREE, hit and is_free)
+            self._add(slot, _READY, hit and is_ready)
         if not drafted:
-            self._add(slot, _FREE, False)
+            self._add(slot, _READY, False)
 
-    def doubt(self, name: str) -> None:
+    def fade(self, name: str) -> None:
         """Makes a drafter's record light enough for a few new observations to outweigh it."""
         for key, tally in self._overall.items():
             is_its = key == name or (isinstance(key, tuple) and key[0] == name)

@@ -1,4 +1,4 @@
-"""Decides how many tokens to order from each model drafter, and which draft tokens to verify.
+"""Decides how many tokens to ask of each model drafter, and which draft tokens to verify.
 
 `CostPlanner` aims at the most tokens a second over the whole batch. It prices time at the rate that
 the worker has lately reached. A plan with no drafts is always among those that it compares.
@@ -14,7 +14,7 @@ from worker.speculation.drafters.base import Drafter, Price
 from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.planning.probe import Probe
 from worker.speculation.planning.search import ABSENT, PassPrices, Plans, Table, table_of
-from worker.speculation.proposal import Batch, Proposal
+from worker.speculation.proposal import DraftBatch, Proposal
 
 # How many more tokens a proposal is imagined to get. One is too few: where the cost curve has
 # steps, a token may pay only together with those after it.
@@ -23,25 +23,25 @@ _SPEEDUP_DECAY = 0.95
 # A new batch size costs a new graph. After n steps at one size, that cost is spread over n times
 # this share of steps, since the new size may hold as long. Otherwise a poor size might stay.
 _RESIZE_SPREAD = 0.25
-_MOST_STOPS = 24  # the times at which drafting might stop, of those that are compared
+_MAX_CUTOFFS = 24  # drafting times that are compared
 _NO_PRICE = Price(0.0, 0.0)
 
 Prices = Mapping[Proposal, Price]
 
 
-class Order(NamedTuple):
+class Ask(NamedTuple):
     """The arguments of `Drafter.draft`."""
 
     wanted: dict[Proposal, int]
-    patience: float = 0.0
+    timeout: float = 0.0
 
 
 class Planner(Protocol):
-    least_survival: float  # a token with less chance to be accepted is not worth proposing
+    min_survival: float  # a token with less chance to be accepted is not worth proposing
 
-    def begin_step(self, batch: Batch) -> None: ...
+    def begin_step(self, batch: DraftBatch) -> None: ...
 
-    def orders(self, drafter: Drafter, ask_prices: Callable[[], Prices]) -> Iterator[Order]:
+    def asks(self, drafter: Drafter, ask_prices: Callable[[], Prices]) -> Iterator[Ask]:
         """Yields what a drafter should draft next, again after each round, while that pays."""
 
     def to_verify(self) -> list[int]:
@@ -51,45 +51,45 @@ class Planner(Protocol):
 class FixedPlanner:
     """Drafts and verifies all that the limits allow. It never waits for a remote drafter."""
 
-    least_survival = 0.0
+    min_survival = 0.0
 
-    def __init__(self, shortest: int) -> None:
-        self._shortest = shortest
+    def __init__(self, min_length: int) -> None:
+        self._min_length = min_length
 
-    def begin_step(self, batch: Batch) -> None:
+    def begin_step(self, batch: DraftBatch) -> None:
         self._batch = batch
 
-    def orders(self, drafter: Drafter, ask_prices: Callable[[], Prices]) -> Iterator[Order]:
+    def asks(self, drafter: Drafter, ask_prices: Callable[[], Prices]) -> Iterator[Ask]:
         while drafter.kind == "local":
-            left = self._batch.room - sum(each.prefix_length for each in self._batch.proposals)
+            left = self._batch.room - sum(each.stem_length for each in self._batch.proposals)
             if not (growing := list(ask_prices())[: max(left, 0)]):
                 return
-            yield Order({each: each.limit - each.prefix_length for each in growing})
+            yield Ask({each: each.limit - each.stem_length for each in growing})
 
     def to_verify(self) -> list[int]:
         counts, room = [], self._batch.room
         for proposal in self._batch.proposals:
             count = min(len(proposal.survival), room)
-            counts.append(count if count >= self._shortest else 0)
+            counts.append(count if count >= self._min_length else 0)
             room -= counts[-1]
         return counts
 
 
 class CostPlanner:
-    least_survival = 0.03
+    min_survival = 0.03
 
-    def __init__(self, costs: CostCurve, rates: AcceptanceRates, shortest: int) -> None:
+    def __init__(self, costs: CostCurve, rates: AcceptanceRates, min_length: int) -> None:
         self._costs = costs
         self._rates = rates
-        self._shortest = shortest
-        self._lookahead = max(_LOOKAHEAD, shortest)
+        self._min_length = min_length
+        self._lookahead = max(_LOOKAHEAD, min_length)
         self._probes: dict[str, Probe] = {}
         # By number of requests: recent tokens, and those that plain decoding gives in that time.
         self._recent: dict[int, tuple[float, float]] = {}
         self._last_size = self._steps_at_size = 0
 
-    def begin_step(self, batch: Batch) -> None:
-        contexts = [proposal.slot.cells for proposal in batch.proposals]
+    def begin_step(self, batch: DraftBatch) -> None:
+        contexts = [proposal.slot.n_past for proposal in batch.proposals]
         size = min(batch.requests, self._costs.max_batch_size)
         per_request = sum(contexts) / len(contexts) * self._costs.per_decode_cell
         # The tokens a second of decoding with no drafts, once all prompts are prefilled.
@@ -97,25 +97,25 @@ class CostPlanner:
         self._batch, self._pass = batch, self._price_pass(batch, contexts)
         self._drafting_seconds = 0.0
 
-    def orders(self, drafter: Drafter, ask_prices: Callable[[], Prices]) -> Iterator[Order]:
+    def asks(self, drafter: Drafter, ask_prices: Callable[[], Prices]) -> Iterator[Ask]:
         is_first = True
-        while (prices := ask_prices()) and (order := self._best_order(drafter, prices, is_first)):
-            ordered = [prices[proposal] for proposal in order.wanted]
-            self._drafting_seconds += min(price.first_seconds for price in ordered)
-            self._drafting_seconds += sum(price.token_seconds for price in ordered)
+        while (prices := ask_prices()) and (ask := self._best_ask(drafter, prices, is_first)):
+            asked = [prices[proposal] for proposal in ask.wanted]
+            self._drafting_seconds += min(price.first_seconds for price in asked)
+            self._drafting_seconds += sum(price.token_seconds for price in asked)
             is_first = False
-            yield order
+            yield ask
         if is_first and drafter.kind == "local":
             if drafter.name not in self._probes:
                 self._probes[drafter.name] = Probe(drafter, self._rates)
             if probed := self._probes[drafter.name].choose(prices, float(self._pass.by_size[0])):
-                yield Order({probed: 1})
+                yield Ask({probed: 1})
 
     def to_verify(self) -> list[int]:
         batch, prices = self._batch, self._pass
         rows = [proposal.survival for proposal in batch.proposals]
-        table = table_of(rows, max(1, self._shortest, *map(len, rows)))
-        plan = Plans(table[None], prices, self._shortest).counts(0)
+        table = table_of(rows, max(1, self._min_length, *map(len, rows)))
+        plan = Plans(table[None], prices, self._min_length).counts(0)
         counts: list[int] = plan.tolist()
 
         tokens = sum(1 + sum(row[:count]) for row, count in zip(rows, counts, strict=True))
@@ -130,10 +130,10 @@ class CostPlanner:
         self._last_size = size
         return counts
 
-    def _price_pass(self, batch: Batch, contexts: list[int]) -> PassPrices:
+    def _price_pass(self, batch: DraftBatch, contexts: list[int]) -> PassPrices:
         """A pass that prefills would run anyway, so the replies pay only what they add to it."""
-        costs, streams = self._costs, len(contexts)
-        plain_size = batch.prefill_tokens + streams
+        costs, decoding = self._costs, len(contexts)
+        plain_size = batch.prefill_tokens + decoding
         room = min(batch.room, sum(proposal.limit for proposal in batch.proposals))
         curve = costs.by_size if batch.prefill_tokens else costs.optimistic_by_size
         by_size = curve[plain_size : plain_size + room + 1] + (
@@ -146,59 +146,61 @@ class CostPlanner:
         tokens, plain_tokens = self._recent.get(batch.requests, (1.0, 1.0))
         rate = self._plain_rate * (max(tokens / plain_tokens, 1.0) if plain_tokens else 1.0)
         # Time is worth no more than these proposals could give if they were all accepted.
-        least_a_token = float((by_size / np.arange(streams, streams + len(by_size))).min())
-        if not batch.prefill_tokens and rate * least_a_token > 1:
-            rate = 1 / least_a_token
+        best_per_token = float((by_size / np.arange(decoding, decoding + len(by_size))).min())
+        if not batch.prefill_tokens and rate * best_per_token > 1:
+            rate = 1 / best_per_token
         per_token = np.array(contexts, np.float64)[:, None] * costs.per_attended_cell
         return PassPrices(rate, by_size, per_token)
 
-    def _best_order(self, drafter: Drafter, prices: Prices, is_first: bool) -> Order | None:
-        """Compares verifying what there is with drafting on, until each of the times at which a
-        further token would be there. Returns the tokens that the best of those plans verifies."""
+    def _best_ask(self, drafter: Drafter, prices: Prices, is_first: bool) -> Ask | None:
+        """Picks the drafting time with the best net gain, and returns the tokens to draft in it.
+
+        Each cutoff is a time at which one more token would be ready. It gets a table with the
+        tokens that are ready by then, and `Plans` finds what verifying the best of them gains."""
         proposals, rate = self._batch.proposals, self._pass.rate
-        known, rounds, hoped = self._outlook(drafter, prices)
-        first, step, each, lag = np.array([prices.get(p, _NO_PRICE) for p in proposals]).T[
+        known, rounds, expected = self._forecast(drafter, prices)
+        first, step, added, last = np.array([prices.get(p, _NO_PRICE) for p in proposals]).T[
             ..., None
         ]
-        worth = hoped - rate * each
+        worth = expected - rate * added
         is_better = (worth > known) & (rounds <= self._lookahead)
-        due = np.where(is_better, first + (rounds - 1) * step, np.inf)
-        if not (times := sorted(set(due[is_better].tolist()))):
+        ready_at = np.where(is_better, first + (rounds - 1) * step, np.inf)
+        if not (times := sorted(set(ready_at[is_better].tolist()))):
             return None
-        stops = np.array([-1.0, *times[:: 1 + len(times) // _MOST_STOPS]])  # the first is at once
+        cutoffs = np.array([-1.0, *times[:: 1 + len(times) // _MAX_CUTOFFS]])  # -1 drafts nothing
 
         plans = Plans(
-            np.where(due <= stops[:, None, None], worth, known), self._pass, self._shortest
+            np.where(ready_at <= cutoffs[:, None, None], worth, known), self._pass, self._min_length
         )
-        best = int((plans.gains - rate * np.maximum(stops, 0)).argmax())
+        best = int((plans.gains - rate * np.maximum(cutoffs, 0)).argmax())
         if not best:
             return None
         counts = plans.counts(best)
-        is_used = (due <= stops[best]) & (np.arange(due.shape[1]) < counts[:, None])
+        is_used = (ready_at <= cutoffs[best]) & (np.arange(ready_at.shape[1]) < counts[:, None])
         wanted = np.where(is_used, rounds, 0).max(axis=1)
         growing = np.flatnonzero(wanted)
-        patience = float(plans.gains[best] - plans.gains[0]) / rate
-        saving = patience - float(stops[best])
+        timeout = float(plans.gains[best] - plans.gains[0]) / rate
+        saving = timeout - float(cutoffs[best])
         if is_first:
-            saving -= float(lag[growing, 0] @ hoped[growing, counts[growing] - 1])
+            saving -= float(last[growing, 0] @ expected[growing, counts[growing] - 1])
         if saving <= 0 or not len(growing):
             return None
-        order, counts_now = Order({}, patience), plans.counts(0).tolist()
+        ask, counts_now = Ask({}, timeout), plans.counts(0).tolist()
         for index in growing.tolist():
             proposal = proposals[index]
             if self._repays_catch_up(drafter, proposal, saving / len(growing), counts_now[index]):
-                order.wanted[proposal] = int(wanted[index])
-        return order if order.wanted else None
+                ask.wanted[proposal] = int(wanted[index])
+        return ask if ask.wanted else None
 
-    def _outlook(self, drafter: Drafter, prices: Prices) -> tuple[Table, Table, Table]:
+    def _forecast(self, drafter: Drafter, prices: Prices) -> tuple[Table, Table, Table]:
         """Returns three tables. For each position they hold: its survival now, the rounds of
         drafting that would reach it, and its survival then, at the drafter's usual acceptance."""
         proposals = self._batch.proposals
-        width = max(max(len(p.survival), p.prefix_length + 1 + self._lookahead) for p in proposals)
+        width = max(max(len(p.survival), p.stem_length + 1 + self._lookahead) for p in proposals)
         known = table_of([proposal.survival for proposal in proposals], width)
         start, limit, alive, chance = np.array(
             [
-                (p.prefix_length, p.limit, p.prefix_survival, p.chances[drafter.name])
+                (p.stem_length, p.limit, p.stem_survival, p.chances[drafter.name])
                 if p in prices
                 else (0, 0, 0, 0)
                 for p in proposals
@@ -212,13 +214,13 @@ class CostPlanner:
     def _repays_catch_up(
         self, drafter: Drafter, proposal: Proposal, saving: float, verified: int
     ) -> bool:
-        """Returns whether the rest of a reply repays a drafter's prefill of its text. The drafter
-        would save `saving` seconds in a step that verifies `verified` tokens without it."""
+        """Returns whether the rest of a reply repays a drafter's prefill of its context. The
+        drafter would save `saving` seconds in a step that verifies `verified` tokens without it."""
         slot = proposal.slot
         if not drafter.catch_up_seconds(slot):
             return True
         to_come = self._rates.tokens_to_come(slot)
-        # It saves nothing on the tokens that come free, and must process them all the same.
-        free = to_come * self._rates.free_share(slot)
-        steps = (to_come - free) / (1 + sum(proposal.survival[:verified]))
-        return drafter.catch_up_seconds(slot, round(free)) < saving * steps
+        # It saves nothing on the tokens that others get right, and must process them all the same.
+        ready = to_come * self._rates.ready_share(slot)
+        steps = (to_come - ready) / (1 + sum(proposal.survival[:verified]))
+        return drafter.catch_up_seconds(slot, round(ready)) < saving * steps

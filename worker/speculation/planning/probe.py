@@ -12,7 +12,7 @@ from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.proposal import Proposal
 
 _SHARE_OF_TIME = 0.01
-# Probes come in bursts, since the model must first catch up with the slot's text.
+# Probes come in bursts, since the model must first catch up with the slot's context.
 _BURST_STEPS = 8
 
 
@@ -24,11 +24,11 @@ class Probe:
         self._slot: Slot | None = None
         self._steps_left = 0
 
-    def choose(self, prices: Mapping[Proposal, Price], step_seconds: float) -> Proposal | None:
+    def choose(self, prices: Mapping[Proposal, Price], pass_seconds: float) -> Proposal | None:
         """Returns the proposal to probe. Call it once in each step that leaves the model unused."""
-        self._budget_seconds += _SHARE_OF_TIME * step_seconds
+        self._budget_seconds += _SHARE_OF_TIME * pass_seconds
         # After other draft tokens, a probe would be tested only if those were all accepted.
-        candidates = {each.slot: each for each in prices if not each.prefix_length}
+        candidates = {each.slot: each for each in prices if not each.stem_length}
         if not candidates:
             return None
         slot, catch_up_seconds = self._slot, self._drafter.catch_up_seconds
@@ -42,7 +42,7 @@ class Probe:
                 return None
             self._budget_seconds -= cost
             self._slot, self._steps_left = slot, _BURST_STEPS
-            self._rates.doubt(self._drafter.name)
+            self._rates.fade(self._drafter.name)
         if not catch_up_seconds(slot):
             self._steps_left -= 1
         return candidates[slot]

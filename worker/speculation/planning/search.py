@@ -38,19 +38,19 @@ class Plans:
     The tokens of all slots are ranked together, and every batch size is tried, since the cost curve
     has steps. A token is worth less than the one before it, so the best always form prefixes."""
 
-    def __init__(self, tables: Table, prices: PassPrices, shortest: int) -> None:
+    def __init__(self, tables: Table, prices: PassPrices, min_length: int) -> None:
         count, self._slots, self._width = tables.shape
         worth = tables - prices.rate * prices.token_seconds
-        if shortest > 1:
-            # A draft's first `shortest` tokens get equal worth, so that they rank together.
-            worth[:, :, :shortest] = worth[:, :, :shortest].mean(axis=2, keepdims=True)
+        if min_length > 1:
+            # A draft's first `min_length` tokens get equal worth, so that they rank together.
+            worth[:, :, :min_length] = worth[:, :, :min_length].mean(axis=2, keepdims=True)
         worth = worth.reshape(count, -1)
         self._ranking = np.argsort(-worth, axis=1, kind="stable")[:, : len(prices.by_size) - 1]
         gains = np.zeros((count, self._ranking.shape[1] + 1))
         np.cumsum(worth[np.arange(count)[:, None], self._ranking], axis=1, out=gains[:, 1:])
         gains -= prices.rate * prices.by_size[: gains.shape[1]]
-        if shortest > 1:  # no plan may end within such a group
-            gains[:, 1:][self._ranking % self._width < shortest - 1] = ABSENT
+        if min_length > 1:  # no plan may end within such a group
+            gains[:, 1:][self._ranking % self._width < min_length - 1] = ABSENT
         self._sizes = gains.argmax(axis=1)
         self.gains: Table = gains.max(axis=1)
 

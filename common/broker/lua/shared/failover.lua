@@ -3,7 +3,7 @@
 -- `deaths` counts the workers that died while running a request, and `strikes` those since its last
 -- token. A quarantined request shares no worker with another that has yet to produce a token there,
 -- so that the next crash is blamed on the right one. An isolated request always runs alone.
-local QUARANTINE_STRIKES, MOST_STRIKES, ISOLATION_DEATHS, MOST_DEATHS = 2, 4, 7, 10
+local QUARANTINE_STRIKES, MAX_STRIKES, ISOLATION_DEATHS, MAX_DEATHS = 2, 4, 7, 10
 
 local function has_no_new_token(request)
   return number(request.completion_tokens) == number(request.tokens_at_claim)
@@ -28,7 +28,7 @@ local function hand_over(request, worker_died)
   local has_job = call('HEXISTS', rq_key('job', request.id), 'data') == 1
   if request.cancelled or not (has_job and can_fail_over(request.queue)) then
     return give_up(request, 'worker_lost')
-  elseif strikes >= MOST_STRIKES or deaths >= MOST_DEATHS then
+  elseif strikes >= MAX_STRIKES or deaths >= MAX_DEATHS then
     return give_up(request, 'crashes_workers')
   end
   end_lease(request.id, request.worker, request.queue)

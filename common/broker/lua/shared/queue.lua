@@ -61,17 +61,17 @@ local function find_place(queue, lane, stride)
     local last_here, tail = find_lane(rq_key('queue', each), lane)
     last, tails[each] = math.max(last, last_here), tail
   end
-  local turn, ahead, follower = math.max(current, last) + stride, 0, nil
+  local turn, ahead, next_id = math.max(current, last) + stride, 0, nil
   for each, tail in pairs(tails) do
     local behind = 0
     while behind < #tail and tail[behind + 1].turn > turn do behind = behind + 1 end
-    if each == queue and behind > 0 then follower = tail[behind].id end
+    if each == queue and behind > 0 then next_id = tail[behind].id end
     -- Jobs that no worker can do must not use up the queue's bound for other jobs.
     if each == queue or next(workers_of(each)) then
       ahead = ahead + call('LLEN', rq_key('queue', each)) - behind
     end
   end
-  return turn, ahead, follower, current
+  return turn, ahead, next_id, current
 end
 
 local function mark_queued(request)

@@ -1,6 +1,6 @@
 -- A request's readers. A request with none is cancelled: at once, or after the grace it asked for.
 
--- A silent gateway loses its readers after this long, and their requests after twice that at least.
+-- A silent gateway loses its readers after this long. Their requests get at least as long again.
 local GATEWAY_LEASE_SECONDS = 5
 
 local function renew_gateway(gateway)

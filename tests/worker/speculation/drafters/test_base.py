@@ -30,9 +30,9 @@ class Oracle(Drafter):
     def price(self, proposals):
         return dict.fromkeys(proposals, Price(self.seconds, self.seconds))
 
-    def draft(self, wanted, patience):
+    def draft(self, wanted, timeout):
         self.passes += 1
-        picks = {each: babble(each.slot.tokens + each.prefix).argmax() for each in wanted}
+        picks = {each: babble(each.slot.tokens + each.stem).argmax() for each in wanted}
         return {each: DraftToken(int(pick), 0.9, self.name) for each, pick in picks.items()}
 
     def release(self, slot):

@@ -58,7 +58,7 @@ def test_a_batch_size_that_costs_more_than_a_larger_one_is_avoided():
     def cost(size):
         return 0.3 if size == 3 else 0.06 + 0.04 * size
 
-    rig = Rig(draft=right_sometimes(babble, 0.7), speculate="auto", cost=cost, longest=2)
+    rig = Rig(draft=right_sometimes(babble, 0.7), speculate="auto", cost=cost, max_length=2)
     rig.run(job(max_tokens=200))
     assert draft_lengths(rig) == {0, 1}
 
@@ -95,21 +95,21 @@ def draft_lengths(rig):
 @pytest.mark.parametrize("speculate", ["auto", 6])
 def test_a_draft_is_within_its_bounds_or_empty(speculate):
     def lengths(**bounds):
-        rig = Rig(draft=right_sometimes(babble, 0.8), speculate=speculate, longest=6, **bounds)
+        rig = Rig(draft=right_sometimes(babble, 0.8), speculate=speculate, max_length=6, **bounds)
         rig.run(job("a", b"a", 200), job("b", b"b", 150))
         return draft_lengths(rig)
 
     assert lengths() & {1, 2, 3, 4}
-    assert {0} < lengths(shortest=5) <= {0, 5, 6}
+    assert {0} < lengths(min_length=5) <= {0, 5, 6}
 
 
 def test_a_shortest_draft_that_cannot_pay_leaves_plain_decoding():
     draft = right_sometimes(babble, 0.4)
-    assert seconds(draft, speculate="auto", shortest=12) < 1.04 * seconds()
+    assert seconds(draft, speculate="auto", min_length=12) < 1.04 * seconds()
 
 
 @pytest.mark.parametrize("speculate", ["auto", 6])
-def test_a_token_below_the_least_confidence_is_not_verified(speculate):
+def test_a_token_below_the_min_confidence_is_not_verified(speculate):
     def right_but_unsure_at_every_third(context):
         return perfect(babble)(context) / (1 if len(context) % 3 else 6)
 
@@ -119,7 +119,7 @@ def test_a_token_below_the_least_confidence_is_not_verified(speculate):
         rig.run(job(max_tokens=100))
         return max(draft_lengths(rig))
 
-    assert longest(least_confidence=0.9) == 2 < longest()
+    assert longest(min_confidence=0.9) == 2 < longest()
 
 
 @pytest.mark.parametrize(("period", "shortest"), [(1, 0), (3, 4)])
@@ -127,7 +127,7 @@ def test_a_right_draft_that_the_bounds_keep_forbidding_is_given_up(period, short
     def draft(context):
         return perfect(babble)(context) / (1 if len(context) % period else 5)
 
-    bounded = seconds(draft, speculate="auto", least_confidence=0.75, shortest=shortest)
+    bounded = seconds(draft, speculate="auto", min_confidence=0.75, min_length=shortest)
     assert bounded < 1.04 * seconds()
 
 

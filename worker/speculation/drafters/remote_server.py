@@ -1,6 +1,6 @@
-"""What a worker has learnt of one remote drafter: how quick it is, how busy, and how often right.
+"""What a worker has learnt of one draft server: how quick it is, how busy, and how often right.
 
-The drafter reports its speed and load. The worker checks the speed against its own waits, and
+The server reports its speed and load. The worker checks the speed against its own waits, and
 measures the rest.
 """
 
@@ -12,16 +12,16 @@ _SAMPLE_WEIGHT = 0.2
 # A sample of the round trip counts as at most twice the average plus this, so a stall does little.
 _JITTER_SECONDS = 0.005
 _LONGEST_ROUND_TRIP = 10.0  # a longer one comes from a garbled time stamp
-# The time that late tokens have added to a drafter's step shrinks by this factor in each step, so
-# that a drafter which was once slow is tried again.
+# The time that late tokens have added to a server's step shrinks by this factor in each step, so
+# that a server which was once slow is tried again.
 _OVERRUN_DECAY = 0.995
-_TOKENS_A_REQUEST = 4  # in a drafter's batch, which extends several branches of each request
+_TOKENS_PER_REQUEST = 4  # in a server's batch, which extends several branches of each request
 _USELESS_RATE = 0.15
-# With each report of a drafter that has no request of ours, its record shrinks by this factor.
+# With each report of a server that has no request of ours, its record shrinks by this factor.
 _IDLE_DECAY = 0.95
 
 
-class Peer:
+class Server:
     def __init__(self, report: DrafterReport, now: float) -> None:
         self.report = report
         self.heard_at = now
@@ -29,7 +29,7 @@ class Peer:
         self.requests = 0  # of this worker
         self.is_late = False  # a wait for it timed out, and it has sent nothing since
         self.hits = Tally()  # whether its tokens were right, verified or not
-        self.deliveries = Tally()  # whether it had a token at hand when a step began
+        self.deliveries = Tally()  # whether it had a token ready when a step began
         self._others_requests = report.requests
         self._overrun = MovingAverage(_SAMPLE_WEIGHT)  # of its steps, beyond what it reports
 
@@ -48,9 +48,11 @@ class Peer:
         return self.report.step_seconds + self._overrun.value
 
     @property
-    def seconds_a_hit(self) -> float:
+    def seconds_per_hit(self) -> float:
         """The time for a right token, if it were given one more request."""
-        seconds = self.response_seconds(_TOKENS_A_REQUEST * (self._others_requests + self.requests))
+        seconds = self.response_seconds(
+            _TOKENS_PER_REQUEST * (self._others_requests + self.requests)
+        )
         return seconds / (self.hits.rate(PRIOR_RATE) * self.deliveries.rate(1.0))
 
     def response_seconds(self, more_tokens: int) -> float:
@@ -77,7 +79,7 @@ class Peer:
     def on_message(self, round_trip: float, now: float) -> None:
         self.heard_at, self.is_late = max(now, self.heard_at), False
         if 0 <= round_trip <= _LONGEST_ROUND_TRIP:
-            self.round_trip.add(round_trip, most_rise=self.round_trip.value + _JITTER_SECONDS)
+            self.round_trip.add(round_trip, max_rise=self.round_trip.value + _JITTER_SECONDS)
 
     def on_wait(self, lateness: float) -> None:
         """Takes how much later than expected a token came."""
