@@ -39,6 +39,7 @@ class WhileConnected(Response):
 
     Starlette lets a handler run on after a disconnect, and ends it before a stream begins. This
     one covers a request from tokenizing to its last byte, so one `finally` sees every ending.
+    A disconnect also follows the last byte, so only `finally` is sure to run after `respond`.
     """
 
     def __init__(self, handler: Callable[[Respond], Coroutine[Any, Any, None]]) -> None:

@@ -106,10 +106,8 @@ class DraftServer:
             try:
                 self._roster = now, (roster := self._broker.beat(report))
                 self._redis_seconds = min(self._engine.pool.clock() - now, wire.LEASE_SECONDS)
-                delay, has_failed = (
-                    0.0 if self._models.update(roster.cards) else wire.BEAT_SECONDS,
-                    False,
-                )
+                delay = 0.0 if self._models.update(roster.cards) else wire.BEAT_SECONDS
+                has_failed = False
             except redis.RedisError as error:
                 if not has_failed:
                     log.warning("a heartbeat failed: %s", error)

@@ -1,4 +1,4 @@
-"""Divides one step's batch among decoding slots, their drafts and waiting prompts. It is pure."""
+"""A pure function that divides a step's batch among decoding slots, their drafts and prompts."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

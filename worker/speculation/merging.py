@@ -28,17 +28,16 @@ def likelier_match(
 def agreed(drafted: DraftToken, match: DraftToken, credited: str) -> DraftToken:
     """Joins a model's token and an equal match, as independent evidence."""
     confidence = 1 - (1 - drafted.confidence) * (1 - match.confidence)
-    return DraftToken(drafted.token, confidence, credited, drafted.drafter, "agreed")
+    return DraftToken(drafted.token, confidence, credited, drafted.model, "agreed")
 
 
 def winner(chance_of: ChanceOf, drafted: DraftToken, match: DraftToken) -> DraftToken:
     """Picks between a model's token and a different match, which must not be certain."""
-    model, ours, theirs = drafted.drafter, drafted.confidence, match.confidence
+    ours, theirs = drafted.confidence, match.confidence
     not_both = 1 - ours * theirs  # each confidence becomes conditional on this
-    token = DraftToken(drafted.token, ours * (1 - theirs) / not_both, model, model, "disagreed")
+    token = drafted._replace(confidence=ours * (1 - theirs) / not_both, vote="disagreed")
     # The model is judged by its record, so that false confidence cannot outvote a good match.
     if (chance := chance_of(token)) >= theirs * (1 - chance):
         return token
-    return DraftToken(
-        match.token, theirs * (1 - ours) / not_both, match.drafter, model, "disagreed"
-    )
+    confidence = theirs * (1 - ours) / not_both
+    return DraftToken(match.token, confidence, match.drafter, drafted.model, "disagreed")

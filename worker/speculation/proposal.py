@@ -7,12 +7,12 @@ from worker.slots.slot import Slot
 
 
 class DraftToken(NamedTuple):
-    """A drafter gives the first three fields, and the speculator adds the others."""
+    """A drafter gives the first three fields. The speculator fills in the others."""
 
     token: int
     confidence: float  # the drafter's own, from 0 to 1; a match has 1 only if a grammar forces it
     drafter: str  # the name of the drafter that gets the credit
-    model: str | None = None  # the name of the model drafter that had a say, if one did
+    model: str | None = None  # the model that had a say, if one did: see `Drafter.model_for`
     # What a match said at this position, beside that model. Each case is calibrated apart.
     vote: Literal["none", "agreed", "disagreed"] = "none"
 

@@ -29,9 +29,10 @@ class Speculator:
         self._drafters = drafters
         self._matchers = [drafter for drafter in drafters if drafter.kind == "match"]
         self._models = [drafter for drafter in drafters if drafter.kind != "match"]
+        self._local = [drafter for drafter in drafters if drafter.kind == "local"]
         self._ranks = {drafter.name: rank for rank, drafter in enumerate(drafters)}
         self._drafting = drafting
-        self._rates = AcceptanceRates(drafting, self._models)
+        self._rates = AcceptanceRates(drafting, {drafter.name for drafter in self._local})
         self._planner: Planner = (
             FixedPlanner(drafting.min_length)
             if drafting.is_fixed
@@ -88,21 +89,23 @@ class Speculator:
         limit = min(self._drafting.max_length, slot.remaining - 1, room)
         if slot.sampler.constraint and not slot.sampler.constraint.allows_drafts:
             limit = 0
-        names = [drafter.name for drafter in self._models if drafter.serves(slot)]
-        proposal = Proposal(slot, limit, {name: self._rates.of_model(slot, name) for name in names})
+        proposal = Proposal(slot, limit, chances={})
+        for drafter in self._models:
+            if model := drafter.model_for(slot):
+                proposal.chances[drafter.name] = self._rates.of_model(slot, model)
         self._add_ready_tokens(proposal)
         return proposal
 
     def _prices(self, drafter: Drafter) -> Mapping[Proposal, Price]:
-        """Returns a drafter's prices for the proposals that no later drafter would serve sooner."""
+        """Returns a drafter's prices. A remote one is not waited for where a local one would give a
+        right token sooner."""
         prices = _ask_prices(drafter, self._proposals.values())
-        for later in self._models[self._models.index(drafter) + 1 :] if prices else ():
-            for proposal, price in _ask_prices(later, prices).items():
+        for local in self._local if drafter.kind == "remote" else ():
+            for proposal, price in _ask_prices(local, prices).items():
                 seconds = price.first_seconds + price.token_seconds
-                if (
-                    seconds + later.catch_up_seconds(proposal.slot)
-                    <= prices[proposal].first_seconds
-                ):
+                seconds += local.catch_up_seconds(proposal.slot)
+                wait, chances = prices[proposal].first_seconds, proposal.chances
+                if seconds * chances[drafter.name] <= wait * chances[local.name]:
                     del prices[proposal]
         return prices
 
@@ -152,10 +155,9 @@ class Speculator:
         self, proposal: Proposal, drafted: DraftToken, match: DraftToken | None
     ) -> None:
         """Adds a model's token, or the match's at that position if that is the better one."""
-        if match is None:
-            best = DraftToken(drafted.token, drafted.confidence, drafted.drafter, drafted.drafter)
-        elif match.confidence == 1:
-            best = match
+        drafted = DraftToken(*drafted[:3], drafted.model or drafted.drafter)
+        if match is None or match.confidence == 1:
+            best = match or drafted
         elif match.token == drafted.token:
             credited = min(drafted.drafter, match.drafter, key=self._ranks.__getitem__)
             best = merging.agreed(drafted, match, credited)

@@ -33,9 +33,10 @@ class Drafter(Protocol):
         They may be lazy and endless. In each step, the first call for a slot has no `after`."""
         return ()
 
-    def serves(self, slot: Slot) -> bool:
-        """Returns whether a model can draft for this slot at present."""
-        return True
+    def model_for(self, slot: Slot) -> str | None:
+        """Names the model that would draft for this slot, or returns None if none can. Acceptance
+        is learnt for each name apart. A drafter with several puts it in `DraftToken.model` too."""
+        return self.name
 
     def price(self, proposals: Sequence[Proposal]) -> Mapping[Proposal, Price]:
         """Returns what it would cost to extend each proposal. It omits those that it cannot."""

@@ -55,8 +55,8 @@ class DraftModel(Drafter):
             step = self._costs.seconds(1)
             self._skipped = {slot for slot in decoding if self.catch_up_seconds(slot) > step}
 
-    def serves(self, slot: Slot) -> bool:
-        return slot in self._sequences
+    def model_for(self, slot: Slot) -> str | None:
+        return self.name if slot in self._sequences else None
 
     def price(self, proposals: Sequence[Proposal]) -> dict[Proposal, Price]:
         """Takes a pass's time as a straight line over the number of slots in it."""
@@ -117,9 +117,8 @@ class DraftModel(Drafter):
             if count := min(lags[proposal], room):
                 context, sequence = proposal.slot.tokens, self._sequences[proposal.slot]
                 start = sequence.length
-                tokens = (
-                    context[start : start + count] + proposal.stem[max(start - len(context), 0) :]
-                )
+                tokens = context[start : start + count]
+                tokens += proposal.stem[max(start - len(context), 0) :]
                 tokens = within_vocabulary(tokens[:count], self._shared_ids)
                 feeds[proposal] = Feed(sequence, tokens, outputs=int(count == lags[proposal]))
                 room -= count

@@ -108,8 +108,9 @@ class RemoteDrafters(Drafter):
         for slot, assignment in self._assignments.items():
             self._advance(slot, assignment)
 
-    def serves(self, slot: Slot) -> bool:
-        return slot in self._assignments and not self._assignments[slot].server.is_useless
+    def model_for(self, slot: Slot) -> str | None:
+        each = self._assignments.get(slot)
+        return each.server.model if each and not each.server.is_useless else None
 
     def propose(self, slot: Slot, after: Sequence[int]) -> Iterable[DraftToken]:
         if not (assignment := self._assignments.get(slot)):
@@ -182,7 +183,7 @@ class RemoteDrafters(Drafter):
 
     def _chain(self, assignment: _Assignment, key: _ContextKey) -> Iterator[DraftToken]:
         while found := assignment.tokens.get(key):
-            yield DraftToken(*found, self.name)
+            yield DraftToken(*found, self.name, assignment.server.model)
             key = key.then(found[:1])
 
     def _next_token(self, proposal: Proposal) -> DraftToken | None:
@@ -192,8 +193,8 @@ class RemoteDrafters(Drafter):
         if assignment.awaited == assignment.key_after(proposal):
             return max(assignment.expected_at - self._clock(), 0.0)
         # The server must first process the stem's tokens that other drafters gave.
-        unseen = sum(each.model != self.name for each in proposal.tokens[: proposal.stem_length])
-        return assignment.server.response_seconds(unseen)
+        server, stem = assignment.server, proposal.tokens[: proposal.stem_length]
+        return server.response_seconds(sum(each.model != server.model for each in stem))
 
     def _ask(self, wanted: Mapping[Proposal, int], now: float) -> None:
         """Asks for the tokens that the servers are not already working on."""

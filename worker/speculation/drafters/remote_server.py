@@ -24,6 +24,7 @@ _IDLE_DECAY = 0.95
 class Server:
     def __init__(self, report: DrafterReport, now: float) -> None:
         self.report = report
+        self.model = f"remote {report.model}"  # servers of one model share its acceptance rates
         self.heard_at = now
         self.round_trip = MovingAverage(_SAMPLE_WEIGHT, report.redis_seconds)
         self.requests = 0  # of this worker
@@ -71,8 +72,7 @@ class Server:
         self._others_requests = max(report.requests - self.requests, 0)
         if not self.requests:  # with no request, a bad record could never improve otherwise
             self.is_late = False
-            usual = self.round_trip.value
-            self.round_trip.value = _IDLE_DECAY * usual + (1 - _IDLE_DECAY) * report.redis_seconds
+            self.round_trip.add(report.redis_seconds)
             for tally in (self.hits, self.deliveries):
                 tally.scale(_IDLE_DECAY)
 

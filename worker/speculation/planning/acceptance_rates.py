@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from worker.config import Drafting
 from worker.slots.slot import Slot
-from worker.speculation.drafters.base import Drafter
 from worker.speculation.proposal import DraftToken, Proposal
 
 # Until there is evidence, a draft model is taken to be as good as a usual small one.
@@ -49,7 +48,7 @@ class Tally:
         self.trials *= factor
 
 
-# A tally's key is a token's bin, a model drafter's name for all of its tokens, or `_READY`.
+# A tally's key is a token's bin, a model's name for all of its tokens, or `_READY`.
 _READY = None
 _EMPTY = Tally()
 
@@ -61,13 +60,10 @@ def _bin(token: DraftToken) -> Hashable:
 class AcceptanceRates:
     """Every chance here is that of one token, given that the tokens before it were accepted."""
 
-    def __init__(self, drafting: Drafting, models: Sequence[Drafter]) -> None:
+    def __init__(self, drafting: Drafting, local_models: set[str]) -> None:
         self._drafting = drafting
-        self._local = {drafter.name for drafter in models if drafter.kind == "local"}
+        self._local = local_models
         self._overall = defaultdict[Hashable, Tally](Tally)
-        for drafter in models:
-            # This prior is entered as evidence, so that it fades: a useless model must reach zero.
-            self._overall[drafter.name] = Tally(PRIOR_RATE * _PRIOR_WEIGHT, _PRIOR_WEIGHT)
         self._by_request = defaultdict[Slot, dict[Hashable, Tally]](lambda: defaultdict(Tally))
         self._reply_lengths = deque[float](maxlen=_REMEMBERED_REPLIES)
 
@@ -82,6 +78,8 @@ class AcceptanceRates:
         draft pass, and is then corrected. One that is too low stops the drafting, and so stays.
         """
         overall, own = self._overall[name], self._own(slot, name)
+        if not overall.trials:  # a prior that fades like evidence, so a useless model reaches zero
+            overall.hits, overall.trials = PRIOR_RATE * _PRIOR_WEIGHT, _PRIOR_WEIGHT
         rate = own.rate(overall.hits / overall.trials)
         deviation = math.sqrt(rate * (1 - rate) / (own.trials + _PRIOR_WEIGHT + 1))
         # With `--draft-min`, a draft takes several passes, which share the one bonus.
@@ -110,20 +108,16 @@ class AcceptanceRates:
             tally.scale(_REQUEST_DECAY)
         # A model's token counts as a miss, however right, if `--draft-min` or `--draft-p-min`
         # kept it from being verified: the pass that drafted it was wasted.
-        is_too_short = (
-            self._drafting.min_length > 1 and not proposal.draft_length and len(drafted) > 1
-        )
-        is_wasted = is_too_short and drafted[1].model in self._local
+        is_unused = len(drafted) > 1 and not proposal.draft_length
+        is_wasted = is_unused and self._drafting.min_length > 1 and drafted[1].model in self._local
         for each, token in zip(drafted, gained, strict=False):
             hit = each.token == token
             self._add(slot, _bin(each), hit)
             if each.model:
                 is_allowed = each.confidence >= self._drafting.min_confidence
                 self._add(slot, each.model, hit and is_allowed and not is_wasted)
-            is_ready = (
-                each.model not in self._local if each.model else each.confidence >= _SURE_MATCH
-            )
-            self._add(slot, _READY, hit and is_ready)
+            is_sure = each.model is not None or each.confidence >= _SURE_MATCH
+            self._add(slot, _READY, hit and is_sure and each.model not in self._local)
         if not drafted:
             self._add(slot, _READY, False)
 

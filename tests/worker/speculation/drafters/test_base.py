@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.processes import metric_total
-from tests.support.scripted import Rig, babble, flat_cost, job, says
+from tests.support.scripted import Rig, babble, flat_cost, job, perfect, says
 from worker.speculation.drafters.base import Drafter, Price
 from worker.speculation.proposal import DraftToken
 
@@ -79,3 +79,21 @@ def test_the_planner_uses_a_new_model_for_all_slots_only_if_its_price_pays(secon
         assert accepted(rig, "oracle") > max(160, 1.5 * oracle.passes)
     else:
         assert oracle.passes == 0
+
+
+class Useless(Oracle):
+    def draft(self, wanted, timeout):
+        return dict.fromkeys(wanted, DraftToken(0, 0.9, self.name))
+
+
+@pytest.mark.parametrize("kind", ["local", "remote"])
+@pytest.mark.parametrize("speculate", ["auto", 4])
+def test_a_quick_and_useless_new_model_does_not_displace_the_draft_model(kind, speculate):
+    def seconds(*more):
+        rig = Rig(draft=perfect(babble), speculate=speculate, cost=flat_cost, more_drafters=more)
+        rig.run(job(max_tokens=300))
+        return rig.clock.now
+
+    useless = Useless(0.001)
+    useless.kind = kind
+    assert seconds(useless) < 1.1 * seconds()
