@@ -207,6 +207,7 @@ _MESSAGES = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(_MESSAGES.map(pack) | st.binary(), max_size=8))
 def test_no_message_changes_the_text(alone, messages):

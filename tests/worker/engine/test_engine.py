@@ -225,6 +225,7 @@ def test_logits_that_are_not_numbers_fail_only_their_request():
     assert "finite" in rig.results["n"].ending.message
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.lists(
