@@ -49,6 +49,6 @@ def test_a_cost_measurement_is_used_in_place_of_a_new_one(release, tmp_path):
 
 def test_a_pair_measurement_is_read_whole(release):
     for sample in samples(release, "pairs/*.json"):
-        released, saved = json.loads(sample.read_text()), store.read(sample, ranking._Kept)
+        released, saved = json.loads(sample.read_text()), store.read(sample, ranking._Stored)
         assert saved.format == ranking.FORMAT
         assert without_additions(msgspec.to_builtins(saved), released) == released

@@ -89,7 +89,7 @@ def test_a_decode_loop_that_hangs_gives_up_its_requests_and_exits(
     wait_for(lambda: gateway.state_of(stream.id) == "running")
     start_worker()
     assert stream.finish().finish_reason == "length"
-    assert (stuck.process.wait(), "no step has ended" in stuck.output) == (1, True)
+    assert (stuck.process.wait(), "a step has hung" in stuck.output) == (1, True)
 
 
 def test_a_request_that_crashes_workers_fails_alone(start_gateway, undisturbed, spawn_worker):

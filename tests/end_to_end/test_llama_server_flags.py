@@ -82,7 +82,7 @@ def test_a_line_with_a_long_context_and_cache_reuse_takes_effect(run_line):
 
 def test_a_line_with_an_alias_batch_sizes_and_devices_takes_effect(run_line):
     server = run_line(THIRD)
-    pool = r"8 threads, 32768 KV cells \(K q8_0, V q8_0\), flash attention on, 256 rows"
+    pool = r"8 threads, 32768 KV cells \(K q8_0, V q8_0\), flash attention on, 256 tokens a batch"
     assert_logged(server, f"target: .*{pool}", f"draft model: .*{pool}", "propose 4 to 10 tokens")
     assert [model["id"] for model in server.get("/v1/models")["data"]] == ["coder"]
     assert defaults(server)["top_k"] == 4
