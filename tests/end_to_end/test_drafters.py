@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from common.broker import scripts
 from common.protocol.drafts import DrafterMessage, Run, digest_of, pack
-from tests.support.processes import Process, Server, free_port, run_paceline
+from tests.support.processes import SMALL_BATCHES, Process, Server, free_port, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.scripted_worker import ScriptedWorker, start_drafter
 from tests.support.waiting import wait_for
@@ -162,7 +162,7 @@ def test_the_line_that_up_prints_brings_a_real_drafter(
 ):
     port = free_port()
     flags = ("-m", medium_model, "-t", "1", "--speculate", "3", "--cache-dir", tmp_path)
-    server = Server("up", *flags, "--share-redis", f"127.0.0.1:{port}")
+    server = Server("up", *flags, *SMALL_BATCHES, "--share-redis", f"127.0.0.1:{port}")
     cleanup.callback(server.close)
     words = shlex.split(server.wait_for_line(r"  paceline (drafter .*) -m DRAFT.gguf\n")[1])
     password = re.search(r"//:(\w{32})@", words[-1])[1]
@@ -176,7 +176,7 @@ def test_the_line_that_up_prints_brings_a_real_drafter(
     with pytest.raises(redis.exceptions.NoPermissionError):
         redis.Redis.from_url(words[-1]).config_get("dir")
 
-    process = Process(*words, "-m", small_model, "-t", "1")
+    process = Process(*words, "-m", small_model, "-t", "1", *SMALL_BATCHES)
     cleanup.callback(process.close)
     wait_for(lambda: fleet(server, "drafters") == 1, 100)
     # Asked only for the months, the model is all but tied between a list and a refusal.

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.conftest import SMALL
-from tests.support.processes import Process
+from tests.support.processes import SMALL_BATCHES, Process
 from tests.support.requests import CHAT, Resumed, Stream, chat, refusal, user
 from tests.support.waiting import wait_for
 
@@ -189,7 +189,8 @@ def test_a_real_reply_is_the_same_after_its_worker_is_killed(broker, start_gatew
 
     def start():
         exact = ("-m", f"{SMALL}:F32", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "512")
-        worker = Process("worker", *exact, "--speculate", "2", "--redis-url", broker.url)
+        others = ("--speculate", "2", "--redis-url", broker.url, *SMALL_BATCHES)
+        worker = Process("worker", *exact, *others)
         cleanup.callback(worker.close)
         worker.wait_for_line("serves")
         return worker

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.processes import Server, free_port, run_paceline
+from tests.support.processes import SMALL_BATCHES, Server, free_port, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.shards import split_gguf
 from worker.backend.llama import devices
@@ -46,7 +46,8 @@ def run_line(up, medium_model, small_model):
             "DEVICE": gpus[-1] if gpus else "none",
             "10,6": "10" if len(gpus) == 1 else "10,6",
         }
-        server = up(*(values.get(word, word) for word in line.split()))
+        # A line that sets its own batch size overrides this, since the last flag wins.
+        server = up(*SMALL_BATCHES, *(values.get(word, word) for word in line.split()))
         assert server.url == f"http://127.0.0.1:{port}"
         reply = Stream(server, chat(f"Repeat this exactly: {PASSAGE}", max_tokens=20)).finish()
         assert "quick brown fox" in reply.text

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from benchmarks.structured import SCHEMAS, check_reply
-from tests.support.processes import Server, run_paceline
+from tests.support.processes import SMALL_BATCHES, Server, run_paceline
 from tests.support.requests import user
 from tests.support.tools import TOOLS, WEATHER
 
@@ -31,7 +31,8 @@ class Answer(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def server(medium_model, small_model):
-    server = Server("up", "-m", medium_model, "-md", small_model, "--speculate", "3", "--temp", "0")
+    models = ("-m", medium_model, "-md", small_model)
+    server = Server("up", *models, "--speculate", "3", "--temp", "0", *SMALL_BATCHES)
     yield server
     server.close()
 
@@ -119,7 +120,7 @@ def test_a_last_assistant_message_is_continued(claude):
 
 
 def test_logprobs_agree_with_and_without_a_draft(server, medium_model, cleanup):
-    plain = Server("up", "-m", medium_model, "--speculate", "off", "--temp", "0")
+    plain = Server("up", "-m", medium_model, "--speculate", "off", "--temp", "0", *SMALL_BATCHES)
     cleanup.callback(plain.close)
     options = {"model": "any", "messages": user("List the days of the week."), "max_tokens": 24}
     replies = [
@@ -144,7 +145,7 @@ def test_sampled_replies_match_their_schemas_under_ones_own_template(
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     )
     (path := tmp_path / "é.jinja").write_text(f"\ufeff{source}<|im_start|>assistant\n\n")
-    server = Server("up", "-m", small_model, "--chat-template-file", path)
+    server = Server("up", "-m", small_model, "--chat-template-file", path, *SMALL_BATCHES)
     cleanup.callback(server.close)
     assert (
         server.http.post("/apply-template", json={"messages": user("x")})

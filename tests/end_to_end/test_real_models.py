@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.processes import Server, run_paceline
+from tests.support.processes import SMALL_BATCHES, Server, run_paceline
 from tests.support.requests import Stream, chat, user
 from tests.support.waiting import wait_for
 
@@ -14,7 +14,8 @@ STORY = "Tell me a long story about a lighthouse."
 
 @pytest.fixture(scope="module")
 def server(medium_model, small_model):
-    server = Server("up", "-m", medium_model, "-md", small_model, "-a", "smol", "--speculate", "3")
+    models = ("-m", medium_model, "-md", small_model)
+    server = Server("up", *models, "-a", "smol", "--speculate", "3", *SMALL_BATCHES)
     yield server
     server.close()
 

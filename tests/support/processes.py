@@ -22,6 +22,8 @@ from tests.support.waiting import DEADLINE_SECONDS, wait_for
 
 PACELINE = [sys.executable, "-m", "paceline"]
 ROOT = Path(__file__).parents[2]
+# A starting worker times a pass at each batch size, and a real model's large ones take seconds.
+SMALL_BATCHES = ("--ubatch-size", "32")
 
 
 def find_program(*names):

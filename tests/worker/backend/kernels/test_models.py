@@ -17,7 +17,7 @@ from common.model_file.vocabulary import Vocabulary
 from tests.conftest import SMALL, pull_model
 from tests.support.architectures import WITH_EXPERTS, write_gguf
 from tests.support.checkpoints import model_config
-from tests.support.processes import ROOT, Server, environment, run_paceline
+from tests.support.processes import ROOT, SMALL_BATCHES, Server, environment, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.waiting import wait_for
 from worker.backend.kernels import build
@@ -124,8 +124,9 @@ def test_without_the_library_a_server_runs_on_llama_cpp_and_says_so_once(
     shutil.copytree(ROOT / "worker", tmp_path / "worker", ignore=shutil.ignore_patterns("*.so"))
     if content:
         (tmp_path / build.LIBRARY.relative_to(ROOT)).write_bytes(content)
-    variables = {"PYTHONPATH": str(tmp_path)}
-    server = Server("up", "-m", small_model, "--speculate", "off", variables=variables)
+    variables = {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    flags = ("-m", small_model, "--speculate", "off", *SMALL_BATCHES)
+    server = Server("up", *flags, variables=variables)
     cleanup.callback(server.close)
     assert Stream(server, chat(max_tokens=5, ignore_eos=True)).finish().finish_reason == "length"
     (line,) = re.findall("CPU kernels: .*", server.output)
