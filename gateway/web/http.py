@@ -16,13 +16,19 @@ class JsonResponse(JSONResponse):
         return msgspec.json.encode(content)
 
 
+class _EventStream(EventSourceResponse):
+    async def _send_with_timeout(self, send: Send, message: Message) -> None:
+        """Skips the library's cancel scope for each event, since no send timeout is set."""
+        await send(message)
+
+
 def event_stream(
     frames: AsyncIterator[bytes],
     headers: dict[str, str],
     keep_alive_seconds: float,  # 0 sends none
     keep_alive: Any = b":\n\n",  # bytes, since some clients stall on a comment that has any text
 ) -> Response:
-    response = EventSourceResponse(
+    response = _EventStream(
         frames, headers=headers, ping=keep_alive_seconds, ping_message_factory=lambda: keep_alive
     )
     del response.headers["Connection"]  # uvicorn decides whether a connection stays open

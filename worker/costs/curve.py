@@ -140,7 +140,7 @@ class CostCurve:
         """The largest batch size whose pass after `context` cells takes at most `seconds`."""
         curve = self.by_size + context * self.per_attended_cell * self._sizes
         seconds -= context * self.per_context_cell
-        return max(int(np.searchsorted(curve, seconds, side="right")) - 1, 0)
+        return max(int(curve.searchsorted(seconds, side="right")) - 1, 0)
 
     def observe(self, load: Load, seconds: float) -> None:
         """Updates the estimates with the measured time of one pass."""

@@ -152,7 +152,7 @@ class Engine:
         return CacheSummary(self._cache.hashes(), token_seconds, turnover)
 
     def _running(self) -> list[Slot]:
-        return [slot for slot in self._slots.values() if slot.state is State.RUNNING]
+        return [slot for slot in self._slots.values() if slot.sequence]
 
     def _plan(self, running: list[Slot]) -> StepPlan:
         prefills = self._admission.begin_prefills(running)
@@ -165,16 +165,13 @@ class Engine:
         self, running: list[Slot], plan: StepPlan, feeds: dict[Slot, Feed]
     ) -> dict[Slot, Logits]:
         """Runs the step's one pass of the target."""
-        size = sum(len(feed.tokens) for feed in feeds.values())
-        context = sum(feed.sequence.length for feed in feeds.values()) // len(feeds)
+        size = sum([len(feed.tokens) for feed in feeds.values()])
         self._cache.make_room(size)
-        self._speculator.begin_pass(running, self._pool.costs.seconds(size, context))
+        self._speculator.begin_pass(running, size)
         logits = self._pool.run(list(feeds.values()))
-        prefilling = [each.slot for each in plan.prefills]
-        self._admission.end_prefills(slot for slot in prefilling if slot in feeds)
-        self._skips = {
-            slot: self._skips.get(slot, 0) + 1 for slot in prefilling if slot not in feeds
-        }
+        if prefilling := [each.slot for each in plan.prefills]:
+            self._admission.end_prefills(slot for slot in prefilling if slot in feeds)
+        self._skips = {s: self._skips.get(s, 0) + 1 for s in prefilling if s not in feeds}
         return dict(zip(feeds, logits, strict=True))
 
     def _commit(self, logits: dict[Slot, Logits], drafts: Drafts) -> int:

@@ -59,7 +59,7 @@ class KvAdmission:
             log.info("the KV pool is full: preempting %s", preempted[-1].job.id)
             self._close(preempted[-1], keep=True)
             self._uses[preempted[-1]] = _CacheUse(was_preempted=True)
-        for slot in ranked:
+        for slot in [slot for slot in ranked if not slot.sequence]:
             if slot.state is State.FOLLOWING:
                 self._check_leader(slot)
             # No request overtakes one that lacks cells, so a long one cannot starve.
@@ -67,14 +67,14 @@ class KvAdmission:
                 break
         return preempted
 
-    def begin_prefills(self, slots: Iterable[Slot]) -> list[Prefill]:
+    def begin_prefills(self, running: Iterable[Slot]) -> list[Prefill]:
         """Returns the prompts that the next pass may prefill, in the order of the slots.
 
         Call it just before that pass: it moves the reused chunks that a prompt has reached, and
         llama.cpp completes such a shift only in a pass."""
         prefills: dict[Slot, Prefill] = {}
-        for slot in slots:
-            if slot.sequence and not slot.is_decoding:
+        for slot in running:
+            if not slot.is_decoding:
                 use = self._uses[slot]
                 self._splice(slot, use)
                 next_chunk = use.parked.next_position if use.parked else None

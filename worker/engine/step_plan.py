@@ -79,5 +79,6 @@ def _batch_size(first: Prefill, decoding: Sequence[Slot], pool: KvPool) -> int:
 def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:
     """Returns a slot's next `count` tokens and its draft. Logits start at its newest token."""
     assert slot.sequence is not None
-    tokens = slot.tokens[slot.n_past : slot.n_past + count] + [each.token for each in draft]
-    return Feed(slot.sequence, tokens, outputs=1 + len(draft) if count == slot.uncomputed else 0)
+    start = slot.n_past
+    tokens = slot.tokens[start : start + count] + [each.token for each in draft]
+    return Feed(slot.sequence, tokens, 1 + len(draft) if start + count == len(slot.tokens) else 0)

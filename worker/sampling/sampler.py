@@ -85,7 +85,7 @@ class Sampler:
         if not math.isfinite(logits[best]):
             return np.array([best]), np.array([-math.inf])
         if sampling.temperature == 0:
-            ids = np.flatnonzero(logits >= logits[best] - _CONFIDENCE_MARGIN)
+            ids = (logits >= logits[best] - _CONFIDENCE_MARGIN).nonzero()[0]
             scores = logits[ids].astype(np.float64)
         else:
             noise = Gumbel(sampling.seed, len(tokens) + len(proposed))

@@ -79,21 +79,21 @@ class Slot:
 
     @property
     def remaining(self) -> int:
-        return self.job.max_tokens - self.generated
+        return self.job.max_tokens + len(self.job.prompt) - len(self.tokens)
 
     @property
     def n_past(self) -> int:
         """Its tokens that are in the target's KV cache."""
-        return self.sequence.length if self.sequence else 0
+        return len(self.sequence.tokens) if self.sequence else 0
 
     @property
     def uncomputed(self) -> int:
         """Its tokens that have no KV cell yet. While it decodes, that is only the newest."""
-        return len(self.tokens) - self.n_past
+        return len(self.tokens) - (len(self.sequence.tokens) if self.sequence else 0)
 
     @property
     def is_decoding(self) -> bool:
-        return self.sequence is not None and self.generated > 0 and self.uncomputed == 1
+        return self.uncomputed == 1 and self.generated > 0
 
     def append(self, token: int) -> str:
         """Adds a token to the reply, and returns the text that is now safe to send."""

@@ -31,7 +31,7 @@ class Speculator:
         self._models = [drafter for drafter in drafters if drafter.kind != "match"]
         self._local = [drafter for drafter in drafters if drafter.kind == "local"]
         self._ranks = {drafter.name: rank for rank, drafter in enumerate(drafters)}
-        self._drafting = drafting
+        self._drafting, self._costs = drafting, costs
         self._rates = AcceptanceRates(drafting, {drafter.name for drafter in self._local})
         self._planner: Planner = (
             FixedPlanner(drafting.min_length)
@@ -64,10 +64,14 @@ class Speculator:
             proposal.draft_length = count
         return {slot: each.tokens[: each.draft_length] for slot, each in self._proposals.items()}
 
-    def begin_pass(self, running: Sequence[Slot], seconds: float) -> None:
-        drafts = {slot: self._proposals.get(slot) for slot in running}
-        for drafter in self._drafters:
-            drafter.begin_pass(drafts, seconds)
+    def begin_pass(self, running: Sequence[Slot], batch_size: int) -> None:
+        """Tells the drafters what the target is about to verify, and how long that should take."""
+        if self._drafters:
+            drafts = {slot: self._proposals.get(slot) for slot in running}
+            context = sum([slot.n_past for slot in running]) // len(running)
+            seconds = self._costs.seconds(batch_size, context)
+            for drafter in self._drafters:
+                drafter.begin_pass(drafts, seconds)
 
     def observe(self, slot: Slot, gained: Sequence[int]) -> None:
         """Learns from the tokens that the slot has just gained."""
@@ -169,7 +173,7 @@ class Speculator:
     def _append(self, proposal: Proposal, tokens: Iterable[DraftToken]) -> None:
         """Appends tokens, up to the first that could not be verified or is not worth it."""
         slot, survival = proposal.slot, proposal.survival
-        trusted = max([_MIN_TRUSTED, *proposal.chances.values()])
+        trusted = max((_MIN_TRUSTED, *proposal.chances.values()))
         alive = survival[-1] if survival else 1.0
         for each in tokens:
             proposal.tokens.append(each)

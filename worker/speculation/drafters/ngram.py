@@ -83,13 +83,14 @@ class Source:
 
     def _update_index(self) -> None:
         tokens, context = self._tokens, self._context
-        start = max(self._indexed.start - _TOKENS_PER_STEP, 0)
-        for position in range(self._indexed.start - 1, start - 1, -1):
+        after, first, last = self._after, self._indexed.start, self._indexed.stop
+        start = max(first - _TOKENS_PER_STEP, 0)
+        for position in range(first - 1, start - 1, -1):
             for key in self._keys_before(position):
-                self._after.setdefault(key, position)
-        for position in range(self._indexed.stop, len(tokens)):
+                after.setdefault(key, position)
+        for position in range(last, len(tokens)):
             for key in self._keys_before(position):
-                self._after[key] = position
+                after[key] = position
         self._indexed = range(start, len(tokens))
         if self._anchor:
             here, there = self._anchor

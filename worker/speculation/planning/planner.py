@@ -178,7 +178,7 @@ class CostPlanner:
         counts = plans.counts(best)
         is_used = (ready_at <= cutoffs[best]) & (np.arange(ready_at.shape[1]) < counts[:, None])
         wanted = np.where(is_used, rounds, 0).max(axis=1)
-        growing = np.flatnonzero(wanted)
+        growing = wanted.nonzero()[0]
         timeout = float(plans.gains[best] - plans.gains[0]) / rate
         saving = timeout - float(cutoffs[best])
         if is_first:

@@ -45,9 +45,9 @@ class Plans:
             # A draft's first `min_length` tokens get equal worth, so that they rank together.
             worth[:, :, :min_length] = worth[:, :, :min_length].mean(axis=2, keepdims=True)
         worth = worth.reshape(count, -1)
-        self._ranking = np.argsort(-worth, axis=1, kind="stable")[:, : len(prices.by_size) - 1]
+        self._ranking = (-worth).argsort(axis=1, kind="stable")[:, : len(prices.by_size) - 1]
         gains = np.zeros((count, self._ranking.shape[1] + 1))
-        np.cumsum(worth[np.arange(count)[:, None], self._ranking], axis=1, out=gains[:, 1:])
+        worth[np.arange(count)[:, None], self._ranking].cumsum(axis=1, out=gains[:, 1:])
         gains -= prices.rate * prices.by_size[: gains.shape[1]]
         if min_length > 1:  # no plan may end within such a group
             gains[:, 1:][self._ranking % self._width < min_length - 1] = ABSENT
