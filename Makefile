@@ -14,7 +14,7 @@ run: setup
 	@exec $(BIN)/paceline up $(ARGS)
 
 # The tests start hundreds of Python processes, and each would compile its modules again.
-unexport PYTHONDONTWRITEBYTECODE
+test test-quick: export PYTHONDONTWRITEBYTECODE =
 
 # Four processes keep two cores busy, because many tests wait for a lease or a deadline to pass.
 test: .venv/dev.installed redis
