@@ -145,8 +145,8 @@ class GatewayBroker:
             raise RequestError(message, status=429, code="too_many_readers", retry_after=1)
         return msgspec.json.decode(record, type=StoredRequest, strict=False) if record else None
 
-    async def leave(self, request_id: str, reader: str) -> None:
-        await self._run("leave", id=request_id, reader=reader)
+    async def leave(self, request_ids: list[str], reader: str) -> None:
+        await self._run("leave", ids=request_ids, reader=reader)
 
     async def cancel(self, request_id: str) -> None:
         await self._run("cancel", id=request_id)

@@ -7,7 +7,7 @@ and is read whenever a message is seen, or suspected, to be missing.
 import asyncio
 import logging
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
@@ -108,8 +108,7 @@ class Relay:
         finally:
             self.readers -= 1
             with anyio.CancelScope(shield=True):
-                for buffer in reader:
-                    await self._detach(buffer)
+                await self._detach(reader)
 
     def attach(self, buffer: EventBuffer) -> None:
         """Starts delivering to a buffer. Call it once Redis has registered the buffer's reader."""
@@ -167,19 +166,19 @@ class Relay:
         if is_subscribed:
             self._unsubscribed_checks = 0
 
-    async def _detach(self, buffer: EventBuffer) -> None:
+    async def _detach(self, reader: Reader) -> None:
         """Tells Redis that a reader has gone: now, or when Redis is back."""
-        if buffer in (attached := self._buffers.get(buffer.request_id, [])):
-            attached.remove(buffer)
-            if not attached:
-                del self._buffers[buffer.request_id]
-        if buffer.has_ending:
-            return
-        if not self._broker.down_since:
+        for buffer in reader:
+            if buffer in (attached := self._buffers.get(buffer.request_id, [])):
+                attached.remove(buffer)
+                if not attached:
+                    del self._buffers[buffer.request_id]
+        unfinished = [buffer for buffer in reader if not buffer.has_ending]
+        if unfinished and not self._broker.down_since:
             with suppress(RedisError):
-                await self._broker.leave(buffer.request_id, buffer.reader_id)
+                await self._broker.leave([each.request_id for each in unfinished], reader.id)
                 return
-        self._unsent_leaves.add(buffer)
+        self._unsent_leaves.update(unfinished)
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
         now = time.monotonic()
@@ -203,9 +202,12 @@ class Relay:
         return (each for group in self._buffers.values() for each in group if not each.is_closed)
 
     async def _check_readers(self) -> None:
-        for buffer in list(self._unsent_leaves):
-            await self._broker.leave(buffer.request_id, buffer.reader_id)
-            self._unsent_leaves.discard(buffer)
+        unsent = defaultdict[str, list[EventBuffer]](list)
+        for buffer in self._unsent_leaves:
+            unsent[buffer.reader_id].append(buffer)
+        for reader_id, buffers in unsent.items():
+            await self._broker.leave([each.request_id for each in buffers], reader_id)
+            self._unsent_leaves.difference_update(buffers)
         if not self._buffers:
             return
         lately = time.monotonic() - _WATCH_SECONDS / 2

@@ -1,5 +1,6 @@
 """A queued request's reply, as its dialect reads it. Each of its choices is a job of its own."""
 
+import dataclasses
 import hashlib
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -167,9 +168,7 @@ class Reply:
                     yield step
         except RequestError as error:
             # A copy, since one error may end many requests.
-            self.error = RequestError(
-                error.message, status=error.status, code=error.code, request_id=self.id
-            )
+            self.error = dataclasses.replace(error, request_id=self.id)
             raise self.error from None
 
     async def gather(self) -> list[list[Step]]:

@@ -138,7 +138,7 @@ def test_a_draining_worker_takes_what_another_hands_over_and_nothing_new(fleet):
 
 def test_a_grace_that_ran_out_while_redis_was_down_is_renewed_once(fleet):
     fleet.enqueue("a", reader_grace=30)
-    fleet.run(fleet.gateway.leave("a", fleet.reader))
+    fleet.run(fleet.gateway.leave(["a"], fleet.reader))
     for state in ("queued", "finished"):
         fleet.redis.zincrby("paceline:unread", -60, "a")
         fleet.worker("w")
