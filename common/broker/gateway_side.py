@@ -19,7 +19,15 @@ from common.protocol.capabilities import queue_for
 from common.protocol.card import ModelCard
 from common.protocol.defaults import RETENTION_SECONDS
 from common.protocol.drafts import DrafterReport, read_from_drafter
-from common.protocol.messages import Event, Job, WorkerReport, decode_event, encode, read_report
+from common.protocol.messages import (
+    Event,
+    Job,
+    WorkerFault,
+    WorkerReport,
+    decode_event,
+    encode,
+    read_report,
+)
 
 State = Literal["preparing", "queued", "running", "finished"]
 Priority = Literal["interactive", "background"]
@@ -86,6 +94,7 @@ class Fleet:
     waiting: Counter[str]  # jobs by model
     loading: set[str]  # models
     other_versions: int  # workers that speak another protocol version
+    faults: list[WorkerFault]  # of the last five minutes, oldest first
     # The rest is there only if metrics were asked for.
     longest_wait: dict[str, float]  # the age in seconds of each model's oldest waiting job
     metrics: dict[str, str]  # Prometheus text by worker
@@ -183,7 +192,8 @@ class GatewayBroker:
                 ]
 
     async def fleet(self, *, with_metrics: bool = False) -> Fleet:
-        entries, queues, loading, usage, reports = await self._run("fleet", metrics=with_metrics)
+        result = await self._run("fleet", metrics=with_metrics)
+        entries, queues, loading, usage, reports, faults = result
         workers = [(worker, text) for data, text in entries if (worker := read_report(data))]
         waiting, longest_wait = Counter[str](), dict[str, float]()
         for name, count, seconds in queues:
@@ -200,6 +210,7 @@ class GatewayBroker:
             waiting=waiting,
             loading={model.decode() for model in loading},
             other_versions=len(entries) - len(workers),
+            faults=[msgspec.json.decode(fault, type=WorkerFault) for fault in faults],
             longest_wait=longest_wait,
             metrics={worker.name: text.decode() for worker, text in workers},
             key_tokens=key_tokens,

@@ -19,6 +19,7 @@ KEYS = {
     "prefix_hashes": "paceline:marks:%s",  # set: hashes of the prefixes that a worker has cached
     "card": "paceline:card:%s",  # a packed model card
     "loading": "paceline:loading",  # sorted set: models that are being loaded, by deadline
+    "faults": "paceline:faults",  # sorted set: recent `WorkerFault`s, by when each expires
     "turn": "paceline:turn:%s",  # a queue's current turn (see queue.lua), while it has jobs
     "gateways": "paceline:gateways",  # sorted set: gateways with readers, by the end of their lease
     "reading": "paceline:reading:%s",  # set: "REQUEST READER" for each reader of a gateway

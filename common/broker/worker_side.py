@@ -13,7 +13,16 @@ from common.broker import rq_records, scripts
 from common.protocol.capabilities import CAPABILITIES
 from common.protocol.card import ModelCard
 from common.protocol.defaults import WORKER_LEASE_SECONDS
-from common.protocol.messages import CacheSummary, Event, SlotReport, Tokens, WorkerReport, encode
+from common.protocol.messages import (
+    CacheSummary,
+    Event,
+    SlotReport,
+    Tokens,
+    Weights,
+    WorkerFault,
+    WorkerReport,
+    encode,
+)
 
 _BEATS_PER_LEASE = 4
 # A worker whose lease has expired keeps its requests if it is back within this many heartbeats.
@@ -22,6 +31,7 @@ _COMEBACK_BEATS = 1.5
 BALANCING_SECONDS = 0.02
 # How often a worker announces that it is loading a model, and how long each announcement holds.
 _ANNOUNCE_SECONDS, _ANNOUNCEMENT_SECONDS = 1.0, 10.0
+_FAULT_SECONDS = 300  # for which the fleet shows a worker's fault
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -72,8 +82,10 @@ class WorkerBroker:
         name: str,
         card: ModelCard,
         lease_seconds: float = WORKER_LEASE_SECONDS,
+        weights: Weights | None = None,
     ) -> None:
         self.name = name
+        self.weights = weights
         self.beat_seconds = lease_seconds / _BEATS_PER_LEASE
         self.is_draining = False
         self.takes_drafts = False
@@ -172,6 +184,7 @@ class WorkerBroker:
             slots=slots,
             is_draining=self.is_draining,
             takes_drafts=self.takes_drafts,
+            weights=self.weights,
         )
         is_short_of_cells = any(slot.state == "paused" for slot in slots)
         return {
@@ -183,6 +196,13 @@ class WorkerBroker:
     def _run(self, script: str, arguments: dict[str, Any], *binary: bytes) -> Any:
         identity = {"worker": self.name, "queue": self._queue, "lease": self._lease_seconds}
         return self._scripts[script](args=[encode(identity | arguments), *binary])
+
+
+def record_fault(client: redis.Redis, fault: WorkerFault) -> None:
+    """Leaves a note of why a worker is not serving, if Redis can be reached."""
+    arguments = {"fault": encode(fault).decode(), "seconds": _FAULT_SECONDS}
+    with suppress(redis.RedisError):
+        client.register_script(scripts.source("fault"))(args=[encode(arguments)])
 
 
 @contextmanager

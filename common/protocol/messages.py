@@ -163,6 +163,22 @@ class CacheSummary(msgspec.Struct, frozen=True):
     turnover_seconds: float = 0.0  # until a slot comes free, when all are busy
 
 
+class Weights(msgspec.Struct, frozen=True):
+    """Which weights a worker runs. Copies of the same files have the same hashes."""
+
+    label: str  # for people: the names of the files
+    model_hash: str  # shared by all quantizations of a model, with the same adapters
+    exact_hash: str
+
+
+class WorkerFault(msgspec.Struct, frozen=True):
+    """Why a worker refused to start, or took itself out of the fleet."""
+
+    name: str
+    model: str
+    cause: str
+
+
 class WorkerReport(Message, frozen=True, kw_only=True):
     """What a worker serves and how its slots stand."""
 
@@ -172,6 +188,7 @@ class WorkerReport(Message, frozen=True, kw_only=True):
     slots: list[SlotReport]
     is_draining: bool = False
     takes_drafts: bool = False  # from remote drafters
+    weights: Weights | None = None  # workers of older releases publish none
 
 
 def read_report(data: bytes) -> WorkerReport | None:

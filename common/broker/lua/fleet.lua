@@ -1,5 +1,6 @@
 -- Returns the workers' reports; {model, length, longest wait} for each queue that has jobs; the
--- models being loaded; and with `metrics`, the API keys' token counts and the drafters' reports.
+-- models being loaded; with `metrics`, the API keys' token counts and the drafters' reports; and
+-- the recent faults of workers.
 local queues, ours = {}, rq_key('queue', QUEUE_PREFIX)
 for _, queue_key in ipairs(call('SMEMBERS', RQ_KEY.queues)) do
   local newest = string.sub(queue_key, 1, #ours) == ours and call('LINDEX', queue_key, -1)
@@ -19,4 +20,5 @@ for _, name in ipairs(args.metrics and call('ZRANGEBYSCORE', KEY.drafters, now, 
   drafters[#drafters + 1] = call('GET', key('drafter', name)) or nil
 end
 local usage = args.metrics and call('HGETALL', KEY.usage) or {}
-return {worker_reports(args.metrics), queues, loading, usage, drafters}
+local faults = call('ZRANGEBYSCORE', KEY.faults, now, '+inf')
+return {worker_reports(args.metrics), queues, loading, usage, drafters, faults}
