@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from common.broker.refusals import refusal_of
 from common.errors import RequestError
 from gateway.auth.guard import Guard
 from gateway.dialects.anthropic import replies as anthropic
@@ -22,7 +23,7 @@ from gateway.dialects.openai import replies as openai
 from gateway.dialects.openai.routes import OpenAiRoutes
 from gateway.dialects.responses import replies as responses
 from gateway.dialects.responses.routes import ResponsesRoutes
-from gateway.generation.relay import redis_unavailable
+from gateway.generation.redis_health import redis_unavailable
 from gateway.generation.request_log import log_refusal
 from gateway.generation.service import Service
 from gateway.page import page_routes
@@ -89,8 +90,9 @@ def _explain(request: Request, cause: Exception) -> RequestError:
             message = f"{detail}: {request.method} {request.scope['path'][:200]}"
             return RequestError(message, status=status, code="unknown_route")
         case RedisError():
-            log.warning("Redis failed: %s", cause)
-            return redis_unavailable()
+            if not refusal_of(cause):  # `RedisHealth` logs a refusal once, not for each request
+                log.warning("Redis failed: %s", cause)
+            return redis_unavailable(cause)
         case ClientDisconnect():
             return RequestError("The body ended early.")
     return RequestError("The gateway failed; see its log.", status=500, code="internal_error")

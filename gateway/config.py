@@ -33,6 +33,7 @@ class Limits:
 @dataclass(frozen=True, kw_only=True)
 class GatewayConfig:
     redis_url: str = field(repr=False)
+    default_model: str | None
     keep_alive_seconds: float
     sampling_defaults: dict[str, float]  # only those that the operator set
     max_tokens: int | None

@@ -76,6 +76,7 @@ class Timeouts:
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     model_name: str
+    aliases: tuple[str, ...] = ()
     target: ModelConfig
     draft: ModelConfig | None
     drafting: Drafting | None  # None for no speculation

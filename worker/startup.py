@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from common.host.memory import available_bytes
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.vocabulary import Vocabulary
@@ -65,7 +67,8 @@ def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     is_stretched = any(value > 0 for _, value in config.target.rope)
     longest = target.cells if is_stretched else target.trained_length or target.cells
     limit = min(target.cells, longest)
-    return parts, ModelCard.of(config.model_name, header, limit, config.chat_template)
+    card = ModelCard.of(config.model_name, header, limit, config.chat_template)
+    return parts, msgspec.structs.replace(card, aliases=config.aliases)
 
 
 def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:

@@ -14,6 +14,7 @@ import msgspec
 import redis.asyncio
 
 from common.broker import rq_records, scripts
+from common.broker.refusals import refusal_of
 from common.errors import RequestError
 from common.protocol.capabilities import queue_for
 from common.protocol.card import ModelCard
@@ -68,6 +69,12 @@ class RequestRecord(msgspec.Struct, frozen=True):
 class StoredRequest(RequestRecord, frozen=True):
     view: str = ""
     others: str = ""
+    # For the log. The times are on Redis's clock, and older workers record only `queued_at`.
+    earlier_workers: str = ""  # those that it was taken from, with spaces between
+    first_queued_at: float | None = None  # if it has been queued again since
+    queued_at: float | None = None
+    claimed_at: float | None = None
+    tokens_at_claim: int = 0
 
 
 class Cursor(NamedTuple):
@@ -114,6 +121,7 @@ class GatewayBroker:
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
         names = ("reserve", "enqueue", "follow", "leave", "cancel", "status", "watch", "fleet")
         self._scripts = {name: client.register_script(scripts.source(name)) for name in names}
+        self._scripts["check"] = client.register_script(scripts.source("check"))
 
     def new_reader(self) -> str:
         return f"{self._name}/{next(self._readers)}"
@@ -217,6 +225,10 @@ class GatewayBroker:
             drafters=sorted(drafters, key=lambda drafter: drafter.name),
         )
 
+    async def check(self) -> None:
+        """Raises the error with which Redis would refuse a request, at any stage of it."""
+        await self._run("check", commands=scripts.data_commands())
+
     async def card(self, card_id: str) -> ModelCard | None:
         packed = await self._call(lambda: self._client.get(scripts.key("card", card_id)))
         return ModelCard.unpack(packed) if packed else None
@@ -248,9 +260,10 @@ class GatewayBroker:
                 raise redis.ConnectionError("the calls ahead of this one have failed")
             try:
                 result = await call()
-            except redis.RedisError:
+            except redis.RedisError as error:
                 self._failures += 1
-                self.down_since = self.down_since or time.monotonic()
+                # A Redis that refuses a call is up, and may well take the next.
+                self.down_since = None if refusal_of(error) else self.down_since or time.monotonic()
                 raise
         self.down_since = None
         return result

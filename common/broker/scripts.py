@@ -1,6 +1,8 @@
 """Paceline's Redis keys, and the Lua scripts' source with those keys filled in."""
 
+import functools
 import json
+import re
 from importlib import resources
 
 import redis
@@ -30,6 +32,7 @@ KEYS = {
     "served": "paceline:served:%s",
     "drafters": "paceline:drafters",  # sorted set: remote drafters, by the end of their lease
     "drafter": "paceline:drafter:%s",  # a drafter's report; exists while it lives
+    "absent": "paceline:absent",  # never exists, so a write to it tests Redis and changes nothing
     # Channels
     "drafter_reports": "paceline:drafter-news:%s",  # to all workers of one database
     "to_drafter": "paceline:letters:%s",  # a `WorkerMessage`
@@ -62,6 +65,20 @@ _ENDINGS: dict[str, Ending] = {
 # The files of lua/shared, which every script includes. Each uses only those before it.
 _SHARED = ("base", "leases", "queue", "events", "failover", "readers", "affinity")
 
+# At its maxmemory, Redis refuses a script whose first write could take memory, and lets any other
+# run to its end. So a first write that changes nothing decides: new requests are refused, while
+# open ones can still be written, read and stopped, which is what frees memory.
+_FIRST_WRITES = {
+    **dict.fromkeys(("check", "reserve", "enqueue"), "call('SET', KEY.absent, '', 'XX')"),
+    **dict.fromkeys(
+        (
+            *("follow", "leave", "cancel", "watch"),
+            *("heartbeat", "claim", "commit", "retire", "fault", "drafter_beat"),
+        ),
+        "call('DEL', KEY.absent)",
+    ),
+}
+
 
 def key(kind: str, name: str) -> str:
     return KEYS[kind] % name
@@ -87,8 +104,18 @@ def source(script: str) -> str:
     folder = resources.files(__package__) / "lua"
     parts = [f"local {name} = {_as_lua(value)}" for name, value in constants.items()]
     parts += [(folder / "shared" / f"{part}.lua").read_text() for part in _SHARED]
+    parts.append(_FIRST_WRITES.get(script, ""))
     body = (folder / f"{script}.lua").read_text()
     return "\n".join([*parts, "local result = (function()", body, "end)() publish() return result"])
+
+
+@functools.cache
+def data_commands() -> list[str]:
+    """Returns the commands on keys and channels that Paceline sends, read from its scripts."""
+    folder = resources.files(__package__) / "lua"
+    files = [each for each in (*folder.iterdir(), *(folder / "shared").iterdir()) if each.is_file()]
+    called = {name for each in files for name in re.findall(r"call\('(\w+)'", each.read_text())}
+    return sorted(called - {"PUBSUB", "TIME"} | {"SUBSCRIBE"})
 
 
 def _as_lua(value: object) -> str:

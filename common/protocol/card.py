@@ -29,6 +29,7 @@ class ModelCard(Message, frozen=True, kw_only=True):
     recommended_sampling: dict[str, int | float]
     header: bytes
     tool_template: str | None = None  # some models have a second one, for requests with tools
+    aliases: tuple[str, ...] = ()  # other names that reach the model
 
     @classmethod
     def of(

@@ -11,6 +11,8 @@ from redis import RedisError
 from common.broker.gateway_side import Fleet, GatewayBroker
 from common.errors import RequestError
 from common.protocol.card import ModelCard
+from gateway.config import GatewayConfig
+from gateway.generation.redis_health import RedisHealth
 from gateway.generation.retry import Retry
 from gateway.prompt.pool import EncoderPool
 
@@ -26,15 +28,20 @@ class ServedModel(NamedTuple):
 
 class Catalog:
     def __init__(
-        self, broker: GatewayBroker, retry: Retry, encoders: EncoderPool, patience: float
+        self,
+        broker: GatewayBroker,
+        health: RedisHealth,
+        retry: Retry,
+        encoders: EncoderPool,
+        config: GatewayConfig,
     ) -> None:
-        """Requests wait for a model until `patience` seconds after its last worker was seen."""
         self.started_at = int(time.time())
         self.models: dict[str, ServedModel] = {}
         self._broker = broker
         self._retry = retry
         self._encoders = encoders
-        self._patience = patience
+        self._health = health
+        self._patience = config.limits.worker_patience
         self._cards: dict[str, ModelCard] = {}
         self._present: set[str] = set()  # served, loading or draining
         self._loading: set[str] = set()
@@ -87,6 +94,8 @@ class Catalog:
         return served
 
     async def _find(self, name: str | None) -> tuple[str, ServedModel | None]:
+        if self._health.refusal:  # otherwise a replica would look like a fleet with no workers
+            await self._health.check()
         if time.monotonic() - self._refreshed_at > _FRESH_SECONDS and not self._is_certain(name):
             self._refreshed_at = time.monotonic()
             try:

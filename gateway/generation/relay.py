@@ -15,9 +15,11 @@ import anyio
 from redis import RedisError
 
 from common.broker.gateway_side import Cursor, Delivery, GatewayBroker, StreamState
+from common.broker.refusals import MEMORY
 from common.errors import RequestError
 from common.protocol.messages import Event, Tokens
 from gateway.config import Limits
+from gateway.generation.redis_health import RedisHealth, redis_unavailable
 
 _WATCH_SECONDS = 0.5
 _RECONNECT_SECONDS = 0.2
@@ -25,10 +27,6 @@ _RECONNECT_SECONDS = 0.2
 _WATCH_BATCH = 100
 
 log = logging.getLogger(__name__)
-
-
-def redis_unavailable() -> RequestError:
-    return RequestError("The gateway cannot reach Redis.", status=503, code="redis_unavailable")
 
 
 def request_lost(message: str = "The request was lost from Redis.") -> RequestError:
@@ -86,8 +84,9 @@ class Reader(list[EventBuffer]):
 
 
 class Relay:
-    def __init__(self, broker: GatewayBroker, limits: Limits) -> None:
+    def __init__(self, broker: GatewayBroker, health: RedisHealth, limits: Limits) -> None:
         self.readers = 0
+        self._health = health
         self._broker = broker
         self._limits = limits
         self._buffers: dict[str, list[EventBuffer]] = {}
@@ -138,13 +137,15 @@ class Relay:
             self._watch_now.clear()
             try:
                 await self._check_readers()
+                if self._buffers and self._health.refusal not in (None, MEMORY):
+                    await self._health.check()  # Redis may refuse only what workers write
                 last_success = time.monotonic()
             except RedisError as error:
                 is_too_long = time.monotonic() - last_success > self._limits.redis_patience
                 if is_too_long and (buffers := list(self._open_buffers())):
                     log.warning("ending %d requests: %s", len(buffers), error)
                     for buffer in buffers:
-                        buffer.fail(redis_unavailable())
+                        buffer.fail(redis_unavailable(error))
 
     async def catch_up(self, buffers: Sequence[EventBuffer]) -> None:
         """Fetches the events that the buffers lack, and fails those whose request is lost."""

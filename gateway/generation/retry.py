@@ -1,4 +1,4 @@
-"""Repeats a call to Redis during an outage, for up to `--redis-patience`."""
+"""Repeats a call to Redis during an outage, for up to `--redis-patience`. A refusal is final."""
 
 import asyncio
 import time
@@ -10,6 +10,7 @@ import anyio
 from redis import RedisError
 
 from common.broker.gateway_side import GatewayBroker
+from common.broker.refusals import refusal_of
 from gateway.config import Limits
 from gateway.generation.drain import Drain, shutting_down
 
@@ -34,8 +35,8 @@ class Retry:
                 # A call is never cancelled: its effect would be unknown, and so not undone.
                 with anyio.CancelScope(shield=True):
                     return await call(*arguments)
-            except RedisError:
-                if time.monotonic() - since >= self._limits.redis_patience:
+            except RedisError as error:
+                if refusal_of(error) or time.monotonic() - since >= self._limits.redis_patience:
                     raise
             await self.pause()
 

@@ -14,6 +14,7 @@ from gateway.generation.catalog import Catalog
 from gateway.generation.drain import Drain
 from gateway.generation.preprocessor import Preprocessor
 from gateway.generation.records import Records
+from gateway.generation.redis_health import RedisHealth
 from gateway.generation.relay import Relay
 from gateway.generation.retry import Retry
 from gateway.generation.submitter import Submitter
@@ -28,10 +29,11 @@ class Service:
         self.metrics = metrics = GatewayMetrics()
         self._broker = broker = GatewayBroker(connect_async(config.redis_url))
         self._encoders = EncoderPool()
-        self._relay = relay = Relay(broker, limits)
+        self.redis_health = health = RedisHealth(broker)
+        self._relay = relay = Relay(broker, health, limits)
         self.drain = drain = Drain(relay)
         retry, admission = Retry(broker, drain, limits), Admission(limits)
-        self.catalog = catalog = Catalog(broker, retry, self._encoders, limits.worker_patience)
+        self.catalog = catalog = Catalog(broker, health, retry, self._encoders, config)
         self.preprocessor = Preprocessor(config, admission, catalog, self._encoders)
         self.records = Records(broker, retry, relay, metrics)
         self.submitter = Submitter(
@@ -45,6 +47,7 @@ class Service:
             async with anyio.create_task_group() as tasks:
                 for loop in (relay.listen, relay.watch, self.catalog.watch, self.keys.watch):
                     tasks.start_soon(loop)
+                tasks.start_soon(self.redis_health.watch)
                 yield
                 tasks.cancel_scope.cancel()
         finally:

@@ -39,6 +39,7 @@ class FleetRoutes:
     async def _health(self, request: Request) -> Response:
         """Whether a request could be served"""
         self._service.drain.refuse_if_begun()
+        await self._service.redis_health.check()
         catalog = self._service.catalog
         if not await catalog.refresh():
             raise catalog.no_worker()

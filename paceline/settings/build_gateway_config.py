@@ -19,6 +19,7 @@ def gateway_config(arguments: Namespace) -> GatewayConfig:
     given = {name: getattr(settings, name) for name in _SAMPLING}
     return GatewayConfig(
         redis_url=resolve(RedisSettings, arguments).url,
+        default_model=settings.default_model,
         keep_alive_seconds=settings.keep_alive,
         sampling_defaults={name: value for name, value in given.items() if value is not None},
         max_tokens=settings.max_tokens,

@@ -29,8 +29,16 @@ _Overrides = tuple[tuple[str, str], ...]
 
 
 def model_name(settings: WorkerSettings) -> str:
-    alias = settings.alias
-    return _as_text(alias) if alias else name_of(settings.reference or DEFAULT_TARGET)
+    return model_names(settings)[0]
+
+
+def model_names(settings: WorkerSettings) -> list[str]:
+    """Returns the model's name and then its aliases. The whole of -a is one of them, since clients
+    of release 0.2 know the model by that, commas and all."""
+    if not settings.alias:
+        return [name_of(settings.reference or DEFAULT_TARGET)]
+    whole = _as_text(settings.alias)
+    return list(dict.fromkeys(filter(None, [*map(str.strip, whole.split(",")), whole])))
 
 
 def name_of(reference: str) -> str:
@@ -68,6 +76,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
         check_pair(GgufHeader.read(target.path), GgufHeader.read(draft.path))
     return WorkerConfig(
         model_name=model_name(settings),
+        aliases=tuple(model_names(settings)[1:]),
         target=target,
         draft=draft,
         drafting=drafting,

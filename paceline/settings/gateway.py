@@ -27,6 +27,12 @@ class GatewaySettings:
     port: int = setting(
         "--port", "PORT", values.port, "the port; 0 picks a free one", default="8080"
     )
+    default_model: str | None = setting(
+        "--default-model",
+        "NAME",
+        not_empty,
+        "the model for requests that name none, or an unknown one",
+    )
     log_prompts: bool = switch("--log-prompts", "put each request's prompt in its log line")
     keep_alive: float = setting(
         "--sse-keep-alive --sse-ping-interval",

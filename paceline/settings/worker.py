@@ -44,7 +44,12 @@ class WorkerSettings(TuningSettings):
         not_empty,
         "a draft model on Hugging Face, in place of -md",
     )
-    alias: str | None = setting("-a --alias", "NAME", not_empty, "the model's name in the API")
+    alias: str | None = setting(
+        "-a --alias",
+        "NAME,NAME",
+        not_empty,
+        "the model's name in the API, and any others that reach it",
+    )
     chat_template_file: Path | None = setting(
         "--chat-template-file", "FILE", values.path, "a Jinja template, in place of the model's"
     )

@@ -1,6 +1,5 @@
 """A draft server as a process. One thread receives, drafts and sends; another sends heartbeats."""
 
-import logging
 import signal
 import threading
 from contextlib import suppress
@@ -11,6 +10,7 @@ from redis.client import PubSub
 
 from common.broker.drafter_side import DrafterBroker, Roster
 from common.broker.publisher import Publisher
+from common.broker.refusals import OutageLog
 from common.model_file.gguf_header import GgufHeader
 from common.protocol import drafts as wire
 from worker.draft_server.compatibility import Compatibility
@@ -19,8 +19,6 @@ from worker.draft_server.engine import DraftEngine
 _LISTEN_SECONDS = 0.25
 _RETRY_SECONDS = 0.2
 
-log = logging.getLogger(__name__)
-
 
 class DraftServer:
     def __init__(self, engine: DraftEngine, header: GgufHeader, client: redis.Redis) -> None:
@@ -28,6 +26,7 @@ class DraftServer:
         self._broker = DrafterBroker(client, engine.name)
         self._publisher = Publisher(client)
         self._models = Compatibility(header, self._broker.card)
+        self._outage = OutageLog()
         self._stopped = threading.Event()
         self._crash: Exception | None = None
         self._redis_seconds = 0.0
@@ -41,19 +40,14 @@ class DraftServer:
     def run(self) -> None:
         beats = threading.Thread(target=self._keep_beating, daemon=True)
         beats.start()
-        is_down = False
         try:
             while not self._stopped.is_set():
                 try:
                     with self._broker.subscribe() as subscription:
-                        if is_down:
-                            log.info("Redis is back")
-                        is_down = False
                         self._serve(subscription, self._engine.pool.clock())
                 except redis.RedisError as error:
-                    if not is_down:
-                        log.warning("lost Redis, and will keep trying: %s", error)
-                    is_down, self._status = True, None
+                    self._outage.failed(error)
+                    self._status = None
                     self._stopped.wait(_RETRY_SECONDS)
                 self._engine.keep_only((), float("inf"))
         finally:
@@ -97,7 +91,7 @@ class DraftServer:
 
     def _beat(self) -> None:
         """Sends heartbeats only while the loop turns, so that a hung server counts as gone."""
-        report, delay, has_failed = None, 0.0, False
+        report, delay = None, 0.0
         while not self._stopped.wait(delay):
             status, now, delay = self._status, self._engine.pool.clock(), _RETRY_SECONDS
             if not status or now - status[0] > wire.LEASE_SECONDS:
@@ -107,11 +101,9 @@ class DraftServer:
                 self._roster = now, (roster := self._broker.beat(report))
                 self._redis_seconds = min(self._engine.pool.clock() - now, wire.LEASE_SECONDS)
                 delay = 0.0 if self._models.update(roster.cards) else wire.BEAT_SECONDS
-                has_failed = False
+                self._outage.succeeded()
             except redis.RedisError as error:
-                if not has_failed:
-                    log.warning("a heartbeat failed: %s", error)
-                has_failed = True
+                self._outage.failed(error)
         if report:
             with suppress(redis.RedisError):
                 self._broker.beat(replace(report, serves=[]), lease=0)

@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from redis import RedisError
 
+from common.broker.refusals import OutageLog
 from common.broker.worker_side import BALANCING_SECONDS, WorkerBroker
 from common.protocol.defaults import STALL_SECONDS
 from common.protocol.messages import CacheSummary, Event, Failed, Job, SlotReport
@@ -159,7 +160,7 @@ class Link:
                 self._draft_channel.close()
 
     def _exchange_until_done(self) -> None:
-        is_down, delay = False, 0.0
+        outage, delay = OutageLog(), 0.0
         while True:
             self._has_work.wait(min(delay, self._leave_by - time.monotonic()))
             self._has_work.clear()
@@ -168,14 +169,11 @@ class Link:
             try:
                 delay = self._exchange()
             except RedisError as error:
-                if not is_down:
-                    log.warning("lost Redis, and will keep trying: %s", error)
-                is_down, delay, self._next_beat = True, 0.0, 0.0
+                outage.failed(error)
+                delay, self._next_beat = 0.0, 0.0
                 time.sleep(min(_RETRY_SECONDS, self._broker.beat_seconds / 2))
                 continue
-            if is_down:
-                log.info("Redis is back")
-                is_down = False
+            outage.succeeded()
 
     def _is_done(self) -> bool:
         is_relieved = self._successor_beats > 1 or not self._ledger.attempts

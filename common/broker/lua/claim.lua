@@ -62,7 +62,7 @@ end
 
 local function take(request)
   leave_queue(request)
-  save(request, {state = 'running', worker = worker, grace = args.grace,
+  save(request, {state = 'running', worker = worker, grace = args.grace, claimed_at = now,
     attempt = number(request.attempt) + 1, tokens_at_claim = number(request.completion_tokens)})
   call('HDEL', key('request', request.id), 'unserved_at', 'passed_at')
   call('HSET', rq_key('job', request.id),

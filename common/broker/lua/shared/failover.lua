@@ -34,6 +34,8 @@ local function hand_over(request, worker_died)
   end_lease(request.id, request.worker, request.queue)
   save(request,
     {strikes = strikes, deaths = deaths, failovers = number(request.failovers) + 1, turn = 0})
+  save(request, {first_queued_at = request.first_queued_at or request.queued_at,
+    earlier_workers = (request.earlier_workers or '') .. ' ' .. request.worker})
   call('HSET', rq_key('job', request.id), 'status', 'queued')
   call('LPUSH', rq_key('queue', request.queue), request.id)
   mark_queued(request)
