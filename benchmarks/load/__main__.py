@@ -18,6 +18,7 @@ _CASES = {
     "memory": cases.memory,
     "stalled-readers": cases.stalled_readers,
     "redis-cost": cases.redis_cost,
+    "redis-capacity": cases.redis_capacity,
 }
 _FILES = 4096
 

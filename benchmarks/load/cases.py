@@ -123,6 +123,26 @@ async def redis_cost(gguf: Path) -> None:
     print(f"a request of one token: {1e6 * cost:.0f} µs")
 
 
+async def redis_capacity(gguf: Path) -> None:
+    """Measures the steps that one core of Redis carries, while it serves six full workers."""
+    workers, slots, seconds = 6, 32, 8
+    for step_seconds in (0.04, 0.02, 0.01):
+        with paced_fleet(gguf, [Workers(_MODEL, workers, slots, step_seconds)]) as fleet:
+            tokens = round((seconds + 5) / step_seconds)
+            opened = [await open_stream(fleet.url, _MODEL, tokens) for _ in range(workers * slots)]
+            await asyncio.sleep(2)
+            cpu, events = fleet.redis_cpu_seconds(), _events_written(fleet)
+            await asyncio.sleep(seconds)
+            cpu, steps = fleet.redis_cpu_seconds() - cpu, (_events_written(fleet) - events) / slots
+            await _finish(opened)
+        pace = f"{1000 * step_seconds:.0f} ms steps ({steps / seconds:.0f} a second)"
+        print(f"{pace}: {1e6 * cpu / steps:.0f} µs each, or {steps / cpu:.0f} a second for a core")
+
+
+def _events_written(fleet: Fleet) -> int:
+    return int(fleet.redis.info("commandstats")["cmdstat_xadd"]["calls"])
+
+
 def _event_bytes(fleet: Fleet) -> int:
     names = fleet.redis.keys("paceline:events:*")
     return sum(fleet.redis.memory_usage(name, samples=0) or 0 for name in names)

@@ -34,21 +34,29 @@ _ANNOUNCE_SECONDS, _ANNOUNCEMENT_SECONDS = 1.0, 10.0
 _FAULT_SECONDS = 300  # for which the fleet shows a worker's fault
 
 
-class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+class Entry(msgspec.Struct, frozen=True):
     """An event and its number in a request's stream, which counts from 1."""
 
     id: str
     number: int
-    event: str
+    event: bytes
     tokens: int | None = None
     outcome: str | None = None  # of a final event: its finish reason, or "error"
 
     @classmethod
     def of(cls, request_id: str, number: int, event: Event) -> "Entry":
-        payload = encode(event).decode()
+        payload = encode(event)
         if isinstance(event, Tokens):
             return cls(request_id, number, payload, tokens=len(event.ids))
         return cls(request_id, number, payload, outcome=getattr(event, "reason", "error"))
+
+
+def _run_of(entries: list[Entry]) -> list[Any]:
+    """Describes a request's consecutive entries, as commit.lua takes them."""
+    if not entries:
+        return []
+    run = [entries[0].number, [entry.tokens for entry in entries if not entry.outcome]]
+    return [*run, entries[-1].outcome] if entries[-1].outcome else run
 
 
 class ClaimedJob(NamedTuple):
@@ -143,14 +151,20 @@ class WorkerBroker:
         self, entries: Sequence[Entry], attempts: Mapping[str, int], slots: list[SlotReport]
     ) -> CommitResult:
         """Writes events, slots and the cache summary. `attempts` must have every held request."""
-        arguments = {"entries": entries, "held": attempts, **self._report(slots)}
+        by_request: dict[str, list[Entry]] = {request_id: [] for request_id in attempts}
+        for entry in entries:
+            by_request[entry.id].append(entry)
+        runs = [[name, attempts[name], *_run_of(its)] for name, its in by_request.items()]
+        events = [entry.event for its in by_request.values() for entry in its]
+        arguments = {"runs": runs, **self._report(slots)}
+        report = arguments.pop("report")  # outside the JSON, Redis need not unescape it
         hashes, known = self.cache_summary.hashes, self._hashes_in_redis
         if known is None:
             arguments |= {"new_hashes": hashes, "resets_hashes": True}
         elif hashes is not known:
             arguments |= {"new_hashes": hashes - known, "lost_hashes": known - hashes}
         self._hashes_in_redis = None
-        to_cancel, cancel_seconds, behind = self._run("commit", arguments)
+        to_cancel, cancel_seconds, behind = self._run("commit", arguments, report, *events)
         self._hashes_in_redis = hashes
         return CommitResult(
             [name.decode() for name in to_cancel],

@@ -21,6 +21,7 @@ from common.protocol.messages import CacheSummary, Event, Failed, Job, SlotRepor
 from worker.link.draft_channel import RedisDraftChannel
 from worker.link.inbox import Inbox
 from worker.link.ledger import Ledger
+from worker.link.outbox import Outbox, Status
 from worker.link.watchdog import Watchdog
 from worker.metrics import WorkerMetrics
 
@@ -45,6 +46,7 @@ class Link:
     ) -> None:
         """`on_stall` is called once a stalled decode loop's requests have been handed over."""
         self.inbox = Inbox()
+        self._outbox = Outbox(slots)
         self._draft_channel = draft_channel
         broker.takes_drafts = draft_channel is not None
         self._broker = broker
@@ -62,11 +64,6 @@ class Link:
 
         # Written by other threads, under the lock.
         self._lock = threading.Lock()
-        self._outbox: list[tuple[str, Event]] = []
-        self._slots = slots
-        self._cache_summary = CacheSummary()
-        self._wants_jobs = True
-        self._loops = 0
         self._leave_by = math.inf
         self._has_failed = False
 
@@ -90,12 +87,8 @@ class Link:
         *,
         wants_jobs: bool,
     ) -> None:
-        with self._lock:
-            self._outbox += events
-            self._slots, self._cache_summary = slots, cache_summary
-            self._wants_jobs = wants_jobs
-            self._loops += 1
-        self._has_work.set()
+        if self._outbox.put(events, Status(slots, cache_summary, wants_jobs), time.monotonic()):
+            self._has_work.set()
 
     def drain(self, seconds: float) -> None:
         """Stops taking new jobs, and leaves the fleet as soon as other workers can take its
@@ -181,7 +174,7 @@ class Link:
 
     def _is_stalled(self) -> bool:
         has_work = not self.inbox.is_idle
-        return self._watchdog.is_stalled(time.monotonic(), self._loops, has_work=has_work)
+        return self._watchdog.is_stalled(time.monotonic(), self._outbox.loops, has_work=has_work)
 
     def _exchange(self) -> float:
         """Sends the heartbeat, commit and claim that are due. Returns the seconds until more is."""
@@ -189,15 +182,17 @@ class Link:
             self._broker.is_draining, self._next_beat = True, 0.0
         if time.monotonic() >= self._next_beat:
             self._beat()
-        self._flush()
+        if self._ledger.unconfirmed or not self._outbox.is_holding(time.monotonic()):
+            self._flush()
+        due_at = min(self._next_beat, self._outbox.due_at)
         if self._room() and self._queue_may_have_jobs.is_set():
             self._queue_may_have_jobs.clear()
             self.inbox.fill(self._claim)
             if self._room() and self._queue_may_have_jobs.is_set():
-                return BALANCING_SECONDS
+                due_at = min(due_at, time.monotonic() + BALANCING_SECONDS)
         if self._ledger.unconfirmed or self._is_done():
             return 0.0
-        return self._next_beat - time.monotonic()
+        return due_at - time.monotonic()
 
     def _beat(self) -> None:
         now = time.monotonic()
@@ -214,14 +209,12 @@ class Link:
         self._queue_may_have_jobs.set()
 
     def _room(self) -> int:
-        if self._successor_beats or not self._wants_jobs:
+        if self._successor_beats or not self._outbox.status.wants_jobs:
             return 0
-        return len(self._slots) - len(self._ledger.attempts)
+        return len(self._reported) - len(self._ledger.attempts)
 
     def _flush(self) -> None:
-        with self._lock:
-            events, self._outbox, slots = self._outbox, [], self._slots
-            self._broker.cache_summary = self._cache_summary
+        events, (slots, self._broker.cache_summary, _) = self._outbox.take()
         ledger = self._ledger
         for request_id, event in events:
             ledger.add(request_id, event)

@@ -8,7 +8,7 @@ local worker_key = rq_key('worker', worker)
 if ARGV[2] then call('SET', key('card', args.card_id), ARGV[2]) end
 if call('EXPIRE', key('card', args.card_id), OPEN_SECONDS) == 0 then return nil end
 
-write_report()
+write_report(args.report)
 call('EXPIRE', key('prefix_hashes', worker), OPEN_SECONDS)
 call('HSET', key('report', worker),
   'metrics', args.metrics, 'role', args.role, 'capabilities', args.capabilities)

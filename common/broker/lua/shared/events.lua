@@ -15,11 +15,12 @@ local function publish()
   end
 end
 
-local function append(request, event, tokens)
-  local id, count = request.id, request.last_event + 1
+-- Appends an event. The caller saves `last_event`, once for all the events that it appends.
+local function append(request, event)
+  local id, count = request.id, string.format('%d', request.last_event + 1)
   call('XADD', key('events', id), count .. '-0', 'event', event)
-  save(request, {last_event = count, completion_tokens = number(request.completion_tokens) + tokens})
-  if count == 1 then renew_expiry(request) end
+  request.last_event = request.last_event + 1
+  if request.last_event == 1 then renew_expiry(request) end
 
   local line = id .. ' ' .. count .. ' ' .. event
   -- A gateway of release 0.1 lists no readers, and takes only one event in a message.
@@ -58,7 +59,7 @@ end
 -- Ends a request; nothing else does. Its job, and so its prompt, leaves Redis here.
 local function finish(request, event, outcome)
   local id = request.id
-  append(request, event, 0)
+  append(request, event)
   if request.state == 'queued' then
     leave_queue(request)
   elseif request.state == 'running' then
@@ -74,7 +75,7 @@ local function finish(request, event, outcome)
     call('EXPIRE', KEY.usage, USAGE_SECONDS)
   end
   remove_from_indexes(request)
-  save(request, {state = 'finished', outcome = outcome})
+  save(request, {state = 'finished', outcome = outcome, last_event = request.last_event})
   call('DEL', rq_key('job', id))
   local seconds = math.max(request.retention or RETENTION_SECONDS, number(request.reader_grace))
   call('EXPIRE', key('request', id), math.ceil(seconds))

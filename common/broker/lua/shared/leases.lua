@@ -45,9 +45,9 @@ local function peers_of(worker, queue)
   return peers
 end
 
-local function write_report()
+local function write_report(report)
   call('HSET', key('report', args.worker),
-    'report', args.report, 'capacity', args.capacity, 'turnover', args.turnover)
+    'report', report, 'capacity', args.capacity, 'turnover', args.turnover)
 end
 
 local function unregister(worker_key, queue)
