@@ -4,6 +4,7 @@ It keeps its own copy of every sequence and checks each call as llama.cpp would,
 the KV accounts fails a test, or changes the text.
 """
 
+import functools
 import time
 import zlib
 from collections import defaultdict
@@ -56,7 +57,12 @@ def sure_of(token, size=SIZE):
 
 def babble(context, size=SIZE, salt=0):
     """Endless lower-case letters that depend on every token of the context."""
-    rng = np.random.default_rng([salt, zlib.crc32(np.array(context, np.int32).tobytes())])
+    return _random_letters(zlib.crc32(np.array(context, np.int32).tobytes()), size, salt).copy()
+
+
+@functools.lru_cache(maxsize=2**14)  # a draft and its target ask about the same contexts
+def _random_letters(seed, size, salt):
+    rng = np.random.default_rng([salt, seed])
     logits = np.full(size, -30, np.float32)
     logits[ord("a") : ord("z") + 1] = rng.normal(0, 3, 26)
     return logits
