@@ -40,3 +40,18 @@ def test_a_stored_chat_is_shown_whole_and_goes_on_with_the_stored_settings(
     settings = {"model": MODEL_NAME, "temperature": 0, "max_tokens": 24, "top_k": 7, "top_p": 0.9}
     assert body.items() >= (settings | {"min_p": 0.01, "repeat_penalty": 1.1, "seed": 3}).items()
     assert sent.value.headers["authorization"] == f"Bearer {UNNAMED_KEY}"
+
+    # The chat has now been saved in today's format.
+    page.reload()
+    page.get_by_role("button", name="Origins", exact=True).click()
+    for index, text in enumerate([*texts, "Go on"]):
+        expect(page.locator("article.user, article.assistant .content").nth(index)).to_have_text(
+            text
+        )
+    for index, text in enumerate(recorded["figures"]):
+        expect(page.locator(".figures").nth(index)).to_have_text(text)
+    (key,) = (key for key in recorded["storage"] if ".chat." in key)
+    saved = json.loads(page.evaluate("key => localStorage[key]", key))
+    assert saved["version"] == 2
+    for old, new in zip(messages, saved["messages"], strict=False):
+        assert new.items() >= old.items()

@@ -1,6 +1,6 @@
 // Calls to the gateway. Every failure becomes an error whose message a person can read.
 
-const POLL_TIMEOUT_MS = 10_000;
+const TIMEOUT_MS = 10_000;
 
 export class ApiError extends Error {
   constructor(message, status = 0, code = null) {
@@ -10,10 +10,12 @@ export class ApiError extends Error {
 
   // Whether only the connection failed, so that the request may still be running.
   get isTransient() {
-    if (this.code) return ["gateway_shutdown", "redis_unavailable"].includes(this.code);
-    return this.status === 0 || this.status >= 500;
+    if (this.status) return this.status === 429 || this.status > 500;
+    return !this.code || ["gateway_shutdown", "redis_unavailable"].includes(this.code);
   }
 }
+
+export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 // `crypto.randomUUID` exists only on localhost and over HTTPS.
 export function randomId() {
@@ -26,21 +28,26 @@ export class Api {
     this.currentKey = currentKey;
   }
 
-  get = async (path) => (await this.#fetch(path)).json();
+  get = async (path, timeoutMs = TIMEOUT_MS) => (await this.#fetch(path, { signal: AbortSignal.timeout(timeoutMs) })).json();
 
-  stop = (id) => this.#fetch(`v1/requests/${id}/stop`, { method: "POST" });
+  isHealthy = () => this.get("health").then(() => true, () => false);
+
+  // If the browser has no free connection, Stop gets the next one. It is sent even if the tab closes.
+  stop = (id) => this.#fetch(`v1/requests/${id}/stop`, { method: "POST", priority: "high", keepalive: true });
 
   // `chat` and `resume` resolve to the reply's chunks, once the request is queued.
   chat = (body, signal) => this.#stream("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
 
-  resume = (id, eventId, signal) => this.#stream(`v1/requests/${id}/events?last_event_id=${eventId}`, { signal });
+  // With a cache, the browser would hold back one tab's request until another's equal one had ended.
+  resume = (id, eventId, signal) =>
+    this.#stream(`v1/requests/${id}/events?last_event_id=${eventId}`, { signal, cache: "no-store", priority: "low" });
 
   #stream = async (path, options) => chunksOf(await this.#fetch(path, options));
 
   async #fetch(path, options = {}) {
     const headers = options.body ? { "Content-Type": "application/json" } : {};
     if (this.currentKey()) headers.Authorization = `Bearer ${this.currentKey()}`;
-    const signal = options.signal ?? AbortSignal.timeout(POLL_TIMEOUT_MS);
+    const signal = options.signal ?? AbortSignal.timeout(TIMEOUT_MS);
     const response = await fetch(path, { ...options, headers, signal }).catch(() => null);
     if (!response) throw new ApiError("The server cannot be reached.");
     if (response.ok) return response;

@@ -1,119 +1,178 @@
-// A conversation: its messages, and the reply under way if there is one.
+// A conversation: what can be done to it, the replies under way in it, and its saving.
 
-import { randomId } from "./api.js";
-import { Reply } from "./reply.js";
-import { deleteChat, saveChat } from "./store.js";
+import { Draft } from "./draft.js";
+import { messagesOf } from "./migrate.js";
+import { newReply, Reply } from "./reply.js";
+import { storedChats } from "./store.js";
+import { isUnderWay, Tree } from "./tree.js";
 
 const SAVE_EVERY_MS = 1000;
+export const NO_TEXT = "The model ended its reply without writing anything.";
 
 export class Chat {
-  reply = null;
-  isSaved = true;
-  #replaced = null; // while regenerating, the earlier reply
-  #isRetired = false;
+  tree = new Tree();
+  replies = new Map(); // by message, those that this tab is reading
+  failure = null; // an error that left no message behind to show it
+  isOpen = false;
+  updated = 0;
+  whyUnsaved = "";
+  #storedIds = new Set();
   #savedAt = 0;
 
-  constructor(onChange, { id = randomId(), updated = 0, messages = [] } = {}) {
-    Object.assign(this, { onChange, id, updated, messages });
+  // `onEnd` is called with the chat and any error, when a reply that this tab was reading has ended.
+  constructor(id, { api, settings, onChange, onEnd }) {
+    Object.assign(this, { id, api, settings, onChange, onEnd, draft: new Draft(id) });
+    this.#mergeStored();
   }
 
   get title() {
-    return this.messages[0]?.content.trim().slice(0, 80) ?? "";
+    return (this.tree.shown[0]?.content ?? this.draft.text).trim().slice(0, 80);
   }
 
-  // Sends a message, and resolves to the server's refusal or null. A refused message is removed
-  // from the chat, since every later turn would be refused too.
-  async send(text, api, settings) {
-    const message = { role: "user", content: text };
-    this.messages.push(message);
-    const error = await this.#requestReply(api, settings);
-    if (!(error?.status >= 400 && error.status < 500)) return null;
-    this.messages.splice(this.messages.indexOf(message));
+  get isBusy() {
+    return this.tree.all.some(isUnderWay);
+  }
+
+  send() {
+    const content = this.draft.text;
+    this.draft.setText("");
+    this.#ask(this.tree.add(this.tree.shown.at(-1), { role: "user", content }));
+  }
+
+  // Sends the edit of a message as a new version of it.
+  sendEdit(message) {
+    const content = this.draft.edits[message.id];
+    this.draft.setEdit(message, null);
+    this.#ask(this.tree.add(this.tree.parentOf(message), { role: "user", content }));
+  }
+
+  regenerate(message) {
+    const question = this.tree.parentOf(message);
+    if (!message.content && !this.tree.childrenOf(message).length) this.tree.delete([message]);
+    this.#ask(question);
+  }
+
+  choose(message) {
+    this.tree.choose(message);
     this.save();
-    return error;
   }
 
-  // Replaces the last reply. If the new one has no text, keeps the old and resolves to the error.
-  async regenerate(api, settings) {
-    const earlier = this.messages.pop();
-    this.#replaced = earlier.content ? earlier : null;
-    const error = await this.#requestReply(api, settings);
-    return this.messages.includes(earlier) ? error : null;
-  }
-
-  // What this tab needs, beside the saved chat, to resume the reply after a reload.
-  get bookmark() {
-    const { id, eventId, message } = this.reply;
-    const isSaved = this.#messagesToKeep().includes(message);
-    return { id, eventId, count: this.messages.length, length: message.content.length, isSaved };
-  }
-
-  async resume(api, bookmark) {
-    const last = this.messages.at(-1);
-    const isAsLeft = !bookmark.isSaved || (!last.finish && last.content.length === bookmark.length);
-    if (this.messages.length !== bookmark.count || !isAsLeft) return;
-    this.messages.pop();
-    this.#replaced = bookmark.isSaved ? null : last;
-    await this.#receive(api, (reply) => reply.resume(bookmark, bookmark.isSaved ? last : undefined));
-  }
-
-  stop() {
-    this.reply?.stop();
-    this.#endReply();
-  }
-
-  // Stops this tab's copy of the chat, and keeps it from writing to storage again.
-  retire() {
-    this.#isRetired = true;
-    this.stop();
+  // Deletes a user's message and the replies to it. Later turns and its other versions stay.
+  deleteTurn(message) {
+    const { tree } = this;
+    const turn = [message, ...tree.childrenOf(message).filter(({ role }) => role === "assistant")];
+    const next = tree.shown.slice(tree.shown.indexOf(message)).find((each) => !turn.includes(each));
+    tree.delete(turn);
+    if (next) tree.choose(next);
+    this.draft.setEdit(message, null);
+    this.failure = null;
+    this.save();
   }
 
   delete() {
-    this.retire();
-    deleteChat(this.id);
+    this.#mergeStored();
+    this.stop();
+    this.tree.delete(this.tree.all);
+    this.draft.clear();
+    this.failure = null;
+    this.save();
   }
 
-  save() {
-    if (this.#isRetired) return;
-    this.#savedAt = Date.now();
-    const { id, updated } = this;
-    const messages = this.#messagesToKeep();
-    if (messages.length) this.isSaved = saveChat({ id, updated, messages });
-    else deleteChat(id);
+  stop() {
+    this.follow();
+    for (const [message, reply] of this.replies) {
+      if (!isUnderWay(message)) continue;
+      reply.stop();
+      this.#dropIfEmptyVersion(message);
+    }
+    this.save();
+  }
+
+  // Starts to read the replies that another tab, or an earlier load of the page, has begun.
+  follow(isWanted = () => true) {
+    for (const message of this.tree.all) {
+      if (isUnderWay(message) && !this.replies.has(message) && isWanted(message.request.id)) this.#read(message, false);
+    }
+  }
+
+  requestFor(message) {
+    const messages = promptOf(this.tree.before(message), this.settings.get("system"));
+    return { ...this.settings.requestFields, messages };
+  }
+
+  onProgress() {
+    if (Date.now() - this.#savedAt > SAVE_EVERY_MS) this.save();
     this.onChange();
   }
 
-  #requestReply(api, settings) {
-    const messages = promptOf(this.messages, settings.get("system"));
+  // Takes in another tab's change, and writes back whatever of this tab's it has overwritten.
+  load() {
+    // The page of version 1 changes messages in place, which cannot be merged.
+    if (storedChats.read(this.id)?.version === 1 && !this.whyUnsaved) this.tree = new Tree();
+    if (this.tree.isAheadOf(this.#mergeStored())) this.save();
+    if (this.isOpen) this.follow();
+    this.onChange();
+  }
+
+  save() {
+    this.#mergeStored();
+    this.#savedAt = Date.now();
+    const record = this.tree.shown.length ? { id: this.id, updated: this.updated, messages: this.tree.all } : null;
+    this.whyUnsaved = storedChats.write(record, this.id);
+    if (!this.whyUnsaved) this.#storedIds = new Set(record?.messages.map(({ id }) => id));
+    this.onChange();
+  }
+
+  #mergeStored() {
+    if (storedChats.isNewer(this.id)) return this.tree.all;
+    const record = storedChats.read(this.id);
+    const messages = messagesOf(record);
+    // A record that has gone was deleted in another tab.
+    if (!record) this.tree.delete(this.tree.all.filter(({ id }) => this.#storedIds.has(id)));
+    this.tree.merge(messages, (message) => this.replies.has(message));
+    this.#storedIds = new Set(messages.map(({ id }) => id));
+    this.updated = Math.max(this.updated, record?.updated ?? 0);
+    for (const [message, reply] of this.replies) if (message.isDeleted || message.finish === "abort") reply.stop();
+    return messages;
+  }
+
+  #ask(question) {
+    this.failure = null;
     this.updated = Date.now();
-    return this.#receive(api, (reply) => reply.run({ ...settings.requestFields, messages }));
-  }
-
-  async #receive(api, start) {
-    const reply = new Reply(api, () => {
-      if (Date.now() - this.#savedAt > SAVE_EVERY_MS) this.save();
-      this.onChange();
-    });
-    const ending = start(reply);
-    this.reply = reply;
-    this.messages.push(reply.message);
+    this.#read(this.tree.add(question, newReply()), true);
     this.save();
-    const error = await ending;
-    if (this.reply === reply) this.#endReply();
-    else this.save(); // it was stopped, and its timings have come since
-    return error;
   }
 
-  #messagesToKeep() {
-    const keepsEarlier = this.#replaced && !this.reply.message.content;
-    return keepsEarlier ? [...this.messages.slice(0, -1), this.#replaced] : this.messages;
-  }
-
-  #endReply() {
-    if (!this.reply) return;
-    this.messages = this.#messagesToKeep();
-    this.reply = this.#replaced = null;
+  async #read(message, isNew) {
+    const reply = new Reply(message, this);
+    this.replies.set(message, reply);
+    const error = await reply.read(isNew);
+    this.replies.delete(message);
+    const wasStopped = message.finish === "abort";
+    if (this.#dropIfEmptyVersion(message)) this.failure = wasStopped ? null : (error ?? new Error(NO_TEXT));
+    else if (error?.isRefusal && this.tree.parentOf(message)?.role === "user") this.#takeBack(message, error);
     this.save();
+    this.onEnd(this, error);
+  }
+
+  // A regenerated reply that ends with no text gives way to the earlier one. Returns whether it did.
+  #dropIfEmptyVersion(message) {
+    const isDropped = message.content === "" && this.tree.versionsOf(message).length > 1 && !this.tree.childrenOf(message).length;
+    if (isDropped) this.tree.delete([message]);
+    return isDropped;
+  }
+
+  // Moves a refused message back to where it was typed, since every later turn would be refused too.
+  #takeBack(reply, error) {
+    const { tree, draft } = this;
+    const question = tree.parentOf(reply);
+    const { content } = question;
+    const versions = tree.versionsOf(question);
+    tree.delete([question, reply]);
+    const edited = tree.shown.find((message) => versions.includes(message));
+    if (edited) draft.setEdit(edited, content);
+    else draft.setText([content, draft.text].filter(Boolean).join("\n\n"));
+    this.failure = error;
   }
 }
 

@@ -2,6 +2,8 @@
 
 export const byId = (id) => document.getElementById(id);
 
+export const isTouch = matchMedia("(pointer: coarse)");
+
 export function element(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -26,6 +28,26 @@ export function patch(parent, wanted) {
 function patchText(node, text) {
   if (!text.startsWith(node.data)) node.data = text;
   else if (text !== node.data) node.appendData(text.slice(node.length));
+}
+
+// Shows a node with this text, or hides it if there is none.
+export function showText(node, text) {
+  patch(node, [new Text(text)]);
+  node.hidden = !text;
+}
+
+// Has a screen reader say this.
+export function say(text) {
+  byId("announcer").textContent = text;
+}
+
+// Returns whether a key press sends a message, and if so keeps it from starting a new line.
+export function sendsMessage(event) {
+  // Safari ends an input method's composition just before the Enter that confirms it.
+  const isComposing = event.isComposing || event.keyCode === 229;
+  const sends = event.key === "Enter" && !event.shiftKey && !isComposing && !isTouch.matches;
+  if (sends) event.preventDefault();
+  return sends;
 }
 
 export async function copy(text, button) {

@@ -1,5 +1,6 @@
 // The side panel that shows every slot of every worker. It polls only while it can be seen.
 
+import { pause } from "./api.js";
 import { byId, element, patch } from "./dom.js";
 
 const POLL_MS = 500;
@@ -8,11 +9,15 @@ const STATES = { idle: "Free", prompt: "Processing a prompt", decode: "Writing",
 export async function followFleet(api) {
   for (;;) {
     if (!byId("fleet").hidden && !document.hidden) {
-      const failure = (error) => [element("p", { class: "error" }, error.message)];
-      patch(byId("workers"), await api.get("slots").then(fleetParts, failure));
+      patch(byId("workers"), await api.get("slots").then(fleetParts, failureParts));
     }
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    await pause(POLL_MS);
   }
+}
+
+function failureParts({ status, message }) {
+  if (status === 401) return [element("p", { class: "hint" }, "Enter the key to see the fleet.")];
+  return [element("p", { class: "error" }, message)];
 }
 
 function fleetParts(slots) {

@@ -1,25 +1,32 @@
 // Joins the parts of the page, and turns what the user does into calls on the open chat.
 
-import { Api } from "./api.js";
-import { Chat } from "./chat.js";
-import { byId, element, patch } from "./dom.js";
+import { Api, pause, randomId } from "./api.js";
+import { Chat, NO_TEXT } from "./chat.js";
+import { drawComposer, focusInput, setUpComposer } from "./composer.js";
+import { byId, element, patch, say, showText } from "./dom.js";
 import { followFleet } from "./fleet.js";
+import { KeyPrompt } from "./key.js";
 import { setUpPanels, uncoverChat } from "./panels.js";
 import { Settings } from "./settings.js";
-import { leaveBookmarks, loadChat, loadChats, onChangeInOtherTab, takeBookmarks } from "./store.js";
+import { attempt, storedChats, storedDrafts } from "./store.js";
+import { announce, hasReader, joinTabs } from "./tabs.js";
 import { Transcript } from "./transcript.js";
 
-const NOT_SAVED = "This chat is not being saved: the browser's storage is full or turned off. Deleting old chats may help.";
+const HEALTH_POLL_MS = 1000;
 
-const input = byId("message");
-const isTouch = matchMedia("(pointer: coarse)");
-const settings = new Settings(redraw);
+const settings = new Settings({ onChange: redraw, onKeyChange: () => keyPrompt.check() });
 const api = new Api(() => settings.get("apiKey"));
-const transcript = new Transcript(() => follow(current.regenerate(api, settings)));
-const chats = new Map(loadChats().map((record) => [record.id, new Chat(redraw, record)]));
+const keyPrompt = new KeyPrompt(api, settings, focusInput);
+const transcript = new Transcript({ draw, beginTurn });
+const chats = new Map();
 let current;
-let notice = "";
+let isServerBack = false; // since the outage that the open chat shows
 let frame = 0;
+
+function chatWith(id) {
+  if (!chats.has(id)) chats.set(id, new Chat(id, { api, settings, onChange: redraw, onEnd }));
+  return chats.get(id);
+}
 
 // However fast tokens come, the page is drawn once a frame.
 function redraw() {
@@ -32,101 +39,108 @@ function draw() {
   const showsOrigins = Boolean(settings.get("showsOrigins"));
   byId("toggle-origins").ariaPressed = String(showsOrigins);
   byId("legend").hidden = !showsOrigins;
-  if (!current.reply && document.activeElement === byId("stop")) focusInput();
-  byId("send").hidden = Boolean(current.reply);
-  byId("stop").hidden = !current.reply;
-  const problem = notice || (current.isSaved ? "" : NOT_SAVED);
-  patch(byId("notice"), [new Text(problem)]);
-  byId("notice").hidden = !problem;
-  const listed = [...chats.values()].filter((chat) => chat.messages.length);
-  patch(byId("chat-list"), listed.sort((a, b) => b.updated - a.updated).map(chatLine));
-  transcript.draw(current, showsOrigins);
+  drawComposer(current);
+  showText(byId("notice"), problems().filter(Boolean).join("\n"));
+  const timeOf = (chat) => chat.updated || chat.draft.updated;
+  const listed = [...chats.values()].filter((chat) => chat.title).sort((a, b) => timeOf(b) - timeOf(a));
+  patch(byId("chat-list"), listed.map(chatLine));
+  transcript.draw(current, { showsOrigins, isServerBack });
+}
+
+const whyUnsaved = (chat) => chat.whyUnsaved || chat.draft.whyUnsaved;
+
+function problems() {
+  const unsaved = [current, ...chats.values()].find(whyUnsaved);
+  const name = unsaved === current ? "This chat" : `“${unsaved?.title}”`;
+  return [current.failure?.message, unsaved && `${name} is not being saved: ${whyUnsaved(unsaved)}`, ...settings.problems];
 }
 
 function chatLine(chat) {
   const title = { class: "plain title", "data-open": chat.id, "aria-current": chat === current, dir: "auto" };
   const remove = { class: "plain", "data-delete": chat.id, "aria-label": `Delete “${chat.title}”` };
-  return element("li", {}, element("button", title, chat.title), element("button", remove, "×"));
+  const state = chat.isBusy ? "Writing" : chat.draft.text.trim() && "Draft";
+  const hint = element("span", { class: "hint" }, state);
+  return element("li", {}, element("button", title, chat.title), hint, element("button", remove, "×"));
 }
 
 // The address names the open chat, so a reload comes back to it.
 function open(id) {
-  current = chats.get(id) ?? new Chat(redraw);
-  chats.set(current.id, current);
+  if (current) current.isOpen = false;
+  current = chats.get(id) ?? chatWith(randomId());
+  current.isOpen = true;
+  current.follow();
+  announce();
   history.replaceState(null, "", `#${current.id}`);
-  notice = "";
+  isServerBack = false;
   draw();
   transcript.scrollToEnd();
 }
 
-// On a phone, the focus would bring up the keyboard over the reply.
-function focusInput() {
-  if (!isTouch.matches) input.focus();
-}
-
-function setInput(text) {
-  if (input.value !== text) input.value = text;
-  input.style.height = "0";
-  input.style.height = `${input.scrollHeight + input.offsetHeight - input.clientHeight}px`;
-}
-
-// Shows a turn that has begun. If it is refused, `text` goes back into the input.
-async function follow(turn, text) {
-  const chat = current;
-  notice = byId("announcer").textContent = "";
+function beginTurn() {
+  settings.dismissProblem();
+  say("");
   draw();
   transcript.scrollToEnd();
   focusInput();
-  const error = await turn;
-  if (error) {
-    open(chat.id);
-    notice = error.message;
-    setInput([text, input.value].filter(Boolean).join("\n\n"));
-    if (error.status === 401) settings.open(api, "apiKey");
-  } else if (chat === current && !chat.reply) {
-    const last = chat.messages.at(-1);
-    byId("announcer").textContent = last?.error ?? last?.content ?? "";
+}
+
+function onEnd(chat, error) {
+  const last = chat.tree.shown.at(-1);
+  if (error) isServerBack = false;
+  if (error?.status === 401) {
+    chat.failure = null;
+    keyPrompt.open("The server needs a valid API key.");
+  } else if (error || !last?.content) settings.findModels(api);
+  if (chat !== current || chat.failure || chat.isBusy || !last) return;
+  say(last.error ?? (last.content || (last.finish === "abort" ? "Stopped" : NO_TEXT)));
+}
+
+// An error that says that the server is unavailable is shown only until it is back.
+async function clearOutages() {
+  for (; ; await pause(HEALTH_POLL_MS)) {
+    const chat = current;
+    const showsOutage = chat.failure?.isOutage || (chat.tree.shown.at(-1)?.isOutage && !isServerBack);
+    if (!showsOutage || document.hidden || !(await api.isHealthy())) continue;
+    if (chat.failure?.isOutage) chat.failure = null;
+    isServerBack = true;
+    say("The server is back.");
+    settings.findModels(api);
+    redraw();
   }
-  if (error || !chat.messages.at(-1)?.content) settings.findModels(api);
-  redraw();
 }
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  const text = input.value;
-  if (current.reply || !text.trim()) return;
-  setInput("");
-  follow(current.send(text, api, settings), text);
-});
-input.addEventListener("input", () => setInput(input.value));
-input.addEventListener("keydown", (event) => {
-  // Safari ends an input method's composition just before the Enter that confirms it.
-  const isComposing = event.isComposing || event.keyCode === 229;
-  if (event.key !== "Enter" || event.shiftKey || isComposing || isTouch.matches) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
-});
-
-// Send and Stop take each other's place, so the second half of a double click would undo the first.
-for (const button of [byId("send"), byId("stop")]) {
-  button.addEventListener("click", (event) => {
-    if (event.detail > 1) event.preventDefault();
-  });
+function deleteChat(chat) {
+  chat.delete();
+  // That may have made room for what could not be saved.
+  for (const each of chats.values()) {
+    if (each.whyUnsaved) each.save();
+    if (each.draft.whyUnsaved) each.draft.save();
+  }
+  settings.saveAgain();
+  open(chat === current ? null : current.id);
+  byId("new-chat").focus();
 }
-byId("stop").addEventListener("click", (event) => event.defaultPrevented || current.stop());
+
+setUpComposer({
+  type(text) {
+    current.draft.setText(text);
+    redraw();
+  },
+  send() {
+    if (current.isBusy || !current.draft.text.trim()) return;
+    current.send();
+    beginTurn();
+  },
+  stop: () => current.stop(),
+});
 addEventListener("keydown", (event) => {
-  if (event.key !== "Escape" || event.isComposing || byId("settings").open) return;
-  if (!uncoverChat()) current.stop();
+  if (event.key !== "Escape" || event.isComposing || event.defaultPrevented || byId("settings").open) return;
+  if (!uncoverChat() && current.isBusy) current.stop();
 });
-
 byId("chats").addEventListener("click", ({ target }) => {
   const toDelete = chats.get(target.dataset.delete);
-  if (toDelete && confirm(`Delete “${toDelete.title}”?`)) {
-    toDelete.delete();
-    chats.delete(toDelete.id);
-    open(current.id);
-    byId("new-chat").focus();
-  } else if (target.dataset.open || target.id === "new-chat") {
+  if (toDelete && confirm(`Delete “${toDelete.title}”?`)) deleteChat(toDelete);
+  else if (target.dataset.open || target.id === "new-chat") {
     open(target.dataset.open);
     uncoverChat();
     focusInput();
@@ -138,24 +152,24 @@ byId("toggle-origins").addEventListener("click", () => {
 byId("open-settings").addEventListener("click", () => settings.open(api));
 
 addEventListener("hashchange", () => open(location.hash.slice(1)));
-addEventListener("pagehide", () => {
-  const busy = [...chats.values()].filter((chat) => chat.reply);
-  for (const chat of busy) chat.save();
-  leaveBookmarks(busy.map((chat) => [chat.id, chat.bookmark]));
+addEventListener("beforeunload", (event) => {
+  if ([...chats.values()].some(whyUnsaved)) event.preventDefault();
 });
-addEventListener("pageshow", ({ persisted }) => persisted && takeBookmarks());
-onChangeInOtherTab({
-  // The tab that last sent or deleted wins: a reply under way here stops, and its copy is loaded.
-  chat(id) {
-    chats.get(id)?.retire();
-    chats.set(id, new Chat(redraw, loadChat(id) ?? { id }));
-    current = chats.get(current.id);
-    redraw();
-  },
+addEventListener("pagehide", () => chats.forEach((chat) => chat.replies.size && chat.save()));
+// A page that Back restores from memory has missed what other tabs did meanwhile.
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+storedChats.onChangeInOtherTab((id) => chatWith(id).load());
+storedDrafts.onChangeInOtherTab((id) => {
+  chatWith(id).draft.load();
+  redraw();
 });
 
+// A damaged record must not keep the other chats from opening.
+for (const id of [...storedChats.ids(), ...storedDrafts.ids()]) attempt(() => storedChats.isNewer(id) || chatWith(id));
+byId("newer-chats").hidden = !storedChats.ids().some((id) => storedChats.isNewer(id));
 setUpPanels();
-for (const [id, bookmark] of takeBookmarks()) chats.get(id)?.resume(api, bookmark);
+joinTabs(() => chats.forEach((chat) => chat.follow((id) => !hasReader(id))));
 open(location.hash.slice(1));
-settings.findModels(api);
+keyPrompt.check();
 followFleet(api);
+clearOutages();

@@ -1,52 +1,82 @@
-// One reply under way. It fills in its message, which is stored with the chat:
+// Reads one reply, in any tab and across lost connections. It fills in the reply's message:
 //
-//   content   the text
-//   origins   [origin, length] for each token, in order
-//   figures   firstTokenMs, tokens, tokensPerSecond, drafted, accepted
-//   finish    stop, length, abort or error; absent if the page closed first
-//   error     what went wrong
+//   content    the text
+//   origins    [origin, length] for each token, in order
+//   figures    firstTokenMs, tokens, tokensPerSecond, drafted, accepted
+//   request    id, sentAt, and the eventId that the text has reached
+//   finish     stop, length, abort or error; absent while it is under way
+//   error      what went wrong
+//   isOutage   whether the whole server was unavailable then
 
-import { randomId } from "./api.js";
+import { ApiError, pause, randomId } from "./api.js";
+import { endReading, mayKeepStream, startReading } from "./tabs.js";
+import { isUnderWay } from "./tree.js";
 
-const QUEUE_POLL_MS = 400;
+const STATUS_POLL_MS = 400;
+const QUIET_MS = 3000; // after this long without text, the server is asked, and has as long to answer
 // After Stop, the stream is left open this long for its last chunk, which has the figures.
 const STOP_PATIENCE_MS = 5000;
 // The request outlives its connection by this long, so the page can come back to it.
 const GRACE_SECONDS = 20;
 const RETRY_MS = 500;
+// A reply that may not keep a stream open reads for one turn, and leaves the connection to others.
+const TURN_MS = 200;
+const BETWEEN_TURNS_MS = 1000;
+// A page that finds an unsent request sends it, unless it is older than this.
+const RESEND_WITHIN_MS = 60_000;
+const LOST = "The connection was lost, and the server no longer has the rest of this reply.";
 
-const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+export function newReply() {
+  const request = { id: `chatcmpl-${randomId()}`, eventId: "", sentAt: Date.now() };
+  return { role: "assistant", content: "", origins: [], figures: {}, request };
+}
 
 export class Reply {
-  message = { role: "assistant", content: "", origins: [], figures: {} };
   progress = "Sending…";
-  id = `chatcmpl-${randomId()}`;
-  eventId = "";
+  isReconnecting = false;
+  since = Date.now();
   #connection = new AbortController();
-  #sentAt = performance.now();
-  #isResumed = false; // after a resume, this tab's clock cannot time the reply
+  #isStreaming = false;
+  #isStopped = false;
+  #sentAt = null; // null once this tab's clock cannot time the reply
+  #heardAt = performance.now();
 
-  constructor(api, onChange) {
-    this.api = api;
-    this.onChange = onChange;
+  // `chat` has the `api`, `isOpen`, `requestFor` and `onProgress` that a reply needs.
+  constructor(message, chat) {
+    Object.assign(this, { message, chat, api: chat.api, id: message.request.id });
   }
 
-  // Sends the request and reads the reply. Resolves to the error that ended it, or null.
-  run(fields) {
-    const ours = { stream: true, token_origins: true, request_id: this.id, grace_seconds: GRACE_SECONDS };
-    return this.#end(async () => this.#read(await this.api.chat({ ...fields, ...ours }, this.#connection.signal)));
+  get isWatched() {
+    return this.chat.isOpen && !document.hidden;
   }
 
-  // Like `run`, for a reply that this tab was reading before it loaded the page again.
-  resume({ id, eventId }, message = this.message) {
-    Object.assign(this, { id, eventId, message, progress: "Reconnecting…" });
-    return this.#end(async () => this.#read(await this.#reconnect()));
+  // Reads the reply to its end, after sending its request if it `isNew`. Resolves to the error that
+  // ended it, or null.
+  async read(isNew) {
+    startReading(this);
+    this.#watchStatus();
+    try {
+      await this.#readAcrossConnections(isNew);
+      if (isUnderWay(this.message)) this.message.finish = "stop";
+      return null;
+    } catch (error) {
+      error.isOutage = error.status >= 500 && !(await this.api.isHealthy());
+      if (!isUnderWay(this.message)) return null;
+      Object.assign(this.message, { finish: "error", error: error.message, isOutage: error.isOutage });
+      return error;
+    } finally {
+      this.#connection.abort();
+      endReading(this);
+    }
   }
 
   // Ends the text at once and calls Stop: a mere disconnect frees the slot only after the grace.
   async stop() {
-    this.message.finish ??= "abort";
-    setTimeout(() => this.#connection.abort(), STOP_PATIENCE_MS);
+    if (this.#isStopped) return;
+    this.#isStopped = true;
+    if (isUnderWay(this.message)) this.message.finish = "abort";
+    // A request that still waits for its headers has no figures, and Stop may need its connection.
+    setTimeout(() => this.#connection.abort(), this.#isStreaming ? STOP_PATIENCE_MS : 0);
     // A 404 may mean that Stop has arrived before the request.
     for (const deadline = performance.now() + STOP_PATIENCE_MS; performance.now() < deadline; ) {
       if (await this.api.stop(this.id).catch(() => null)) return;
@@ -54,49 +84,64 @@ export class Reply {
     }
   }
 
-  async #end(read) {
-    this.#followQueue();
-    try {
-      await read();
-    } catch (error) {
-      this.#connection.abort();
-      if (this.message.finish) return null;
-      Object.assign(this.message, { finish: "error", error: error.message });
-      return error;
-    }
-    return null;
+  // Gives up the stream after one turn, if too many are open.
+  shareConnection() {
+    if (!this.#isStreaming || mayKeepStream(this)) return;
+    const connection = this.#connection;
+    setTimeout(() => mayKeepStream(this) || connection.abort("turn"), TURN_MS);
   }
 
-  async #read(chunks) {
-    for (;;) {
+  // It never gives up on a server that cannot be reached: only the server knows how the reply ended.
+  async #readAcrossConnections(mustSend) {
+    const { content, request } = this.message;
+    let mayResend = !content && Date.now() - request.sentAt < RESEND_WITHIN_MS;
+    if (mustSend) this.#sentAt = performance.now();
+    else this.progress = "Connecting…";
+    while (isUnderWay(this.message)) {
+      const isSending = mustSend;
+      mustSend = false;
       try {
+        const chunks = await this.#connect(isSending);
+        mayResend = false;
         for await (const chunk of chunks) this.#take(chunk);
         return;
       } catch (error) {
-        if (!error.isTransient || this.message.finish) throw error;
-        await pause(RETRY_MS);
-        chunks = await this.#reconnect().catch(() => Promise.reject(error));
+        const isTurnOver = this.#connection.signal.reason === "turn";
+        this.#connection.abort();
+        this.#isStreaming = false;
+        this.#sentAt = null;
+        if (error.code === "request_id_in_use") continue; // an earlier try, or another tab's, has arrived
+        if (isSending && error.status) throw Object.assign(error, { isRefusal: error.status < 500 });
+        if (error.status === 404 && !mayResend) throw new ApiError(LOST);
+        if (error.status === 404) mustSend = true;
+        else if (!error.isTransient) throw error;
+        this.isReconnecting = !isTurnOver && !mustSend;
+        this.chat.onProgress();
+        await pause(isTurnOver ? BETWEEN_TURNS_MS : RETRY_MS);
       }
     }
   }
 
-  async #reconnect() {
-    this.#isResumed = true;
-    for (const deadline = performance.now() + 1000 * GRACE_SECONDS; ; await pause(RETRY_MS)) {
-      try {
-        return await this.api.resume(this.id, this.eventId, this.#connection.signal);
-      } catch (error) {
-        if (!error.isTransient || this.message.finish || performance.now() > deadline) throw error;
-      }
-    }
+  async #connect(isSending) {
+    const { signal } = (this.#connection = new AbortController());
+    const ours = { stream: true, token_origins: true, request_id: this.id, grace_seconds: GRACE_SECONDS };
+    const chunks = await (isSending
+      ? this.api.chat({ ...this.chat.requestFor(this.message), ...ours }, signal)
+      : this.api.resume(this.id, this.message.request.eventId, signal));
+    this.#isStreaming = true;
+    this.isReconnecting = false;
+    this.shareConnection();
+    this.chat.onProgress();
+    return chunks;
   }
 
   #take({ choices: [choice], timings, event_id: eventId }) {
     const { message } = this;
-    this.eventId = eventId;
-    if (choice && !message.finish) {
-      if (choice.origins) this.#add(choice.origins);
-      if (choice.finish_reason) message.finish = choice.finish_reason;
+    this.#heardAt = performance.now();
+    if (isUnderWay(message)) {
+      message.request.eventId = eventId;
+      if (choice?.origins) this.#add(choice.origins);
+      if (choice?.finish_reason) message.finish = choice.finish_reason;
     }
     if (timings && message.content) {
       Object.assign(message.figures, {
@@ -105,7 +150,7 @@ export class Reply {
         accepted: timings.draft_n_accepted,
       });
     }
-    this.onChange();
+    this.chat.onProgress();
   }
 
   #add(tokens) {
@@ -116,21 +161,25 @@ export class Reply {
       origins.push([origin, text.length]);
     }
     figures.tokens = origins.length;
-    if (this.#isResumed) return;
+    if (this.#sentAt === null) return;
     const elapsed = performance.now() - this.#sentAt;
     figures.firstTokenMs ??= elapsed;
     const seconds = (elapsed - figures.firstTokenMs) / 1000;
     if (seconds > 0.5) figures.tokensPerSecond = (origins.length - 1) / seconds;
   }
 
-  async #followQueue() {
-    for (;;) {
-      await pause(QUEUE_POLL_MS);
-      if (this.message.content || this.message.finish) return;
-      const status = await this.api.get(`v1/requests/${this.id}`).catch(() => null);
-      if (status?.queue_position) this.progress = `Number ${status.queue_position} in the queue…`;
-      else if (status?.state === "running") this.progress = "Reading the prompt…";
-      this.onChange();
+  // Asks for the request's status while no text comes. That gives its place in the queue, and
+  // reveals a connection that has died without closing.
+  async #watchStatus() {
+    for (await pause(STATUS_POLL_MS); isUnderWay(this.message); await pause(STATUS_POLL_MS)) {
+      const isQuiet = !this.message.content || performance.now() - this.#heardAt > QUIET_MS;
+      if (!isQuiet || !this.isWatched || this.isReconnecting) continue;
+      const askedAt = (this.#heardAt = performance.now());
+      const status = await this.api.get(`v1/requests/${this.id}`, QUIET_MS).catch((error) => error);
+      if (status.status === 0 && this.#isStreaming && this.#heardAt === askedAt) this.#connection.abort();
+      if (status.queue_position) this.progress = `Number ${status.queue_position} in the queue…`;
+      else if (status.state === "running") this.progress = "Reading the prompt…";
+      this.chat.onProgress();
     }
   }
 }

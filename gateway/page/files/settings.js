@@ -1,22 +1,49 @@
 // The settings and their dialog. A field is saved as it is typed, unless it is invalid.
 
-import { byId, element } from "./dom.js";
-import { loadSettings, onChangeInOtherTab, saveSettings } from "./store.js";
+import { byId, element, showText } from "./dom.js";
+import { storedSettings } from "./store.js";
 
 export class Settings {
   #form = byId("settings-form");
   #fields = [...this.#form.elements].filter((field) => field.name);
-  #values = loadSettings();
+  #values = storedSettings.read() ?? {};
   #valuesAtOpen = {};
   #models = [];
+  #whyUnsaved = "";
+  #rejected = ""; // about the invalid values with which the dialog was closed
 
-  constructor(onChange) {
+  constructor({ onChange, onKeyChange }) {
     this.onChange = onChange;
     this.#form.addEventListener("input", ({ target }) => {
       const { name, value, validity } = target;
       this.set(name, validity.valid ? value.trim() : this.#valuesAtOpen[name]);
+      this.#showProblems();
     });
-    onChangeInOtherTab({ settings: () => this.#replace(loadSettings()) });
+    this.#form.addEventListener("submit", (event) => {
+      const invalid = this.#form.querySelector(":invalid");
+      if (invalid) event.preventDefault();
+      invalid?.focus();
+      this.#showProblems();
+    });
+    byId("settings").addEventListener("close", () => {
+      this.#rejected = this.#invalidFields(" was not changed. ").join("\n");
+      if (this.get("apiKey") !== this.#valuesAtOpen.apiKey) onKeyChange();
+      onChange();
+    });
+    storedSettings.onChangeInOtherTab(() => {
+      const key = this.get("apiKey");
+      this.#values = storedSettings.read() ?? this.#values;
+      if (this.get("apiKey") !== key) onKeyChange();
+      onChange();
+    });
+  }
+
+  get problems() {
+    return [this.#rejected, this.#whyUnsaved && `The settings are not being saved: ${this.#whyUnsaved}`];
+  }
+
+  dismissProblem() {
+    this.#rejected = "";
   }
 
   get(name) {
@@ -24,8 +51,13 @@ export class Settings {
   }
 
   set(name, value) {
-    this.#replace({ ...this.#values, [name]: value });
-    saveSettings(this.#values);
+    this.#values = { ...this.#values, [name]: value };
+    this.#whyUnsaved = storedSettings.write(this.#values);
+    this.onChange();
+  }
+
+  saveAgain() {
+    this.#whyUnsaved &&= storedSettings.write(this.#values);
   }
 
   // The number fields have the API's names. An empty one is left to the server.
@@ -36,19 +68,25 @@ export class Settings {
     return { model: this.get("model") || this.#models[0], ...Object.fromEntries(numbers) };
   }
 
-  async open(api, focus) {
+  async open(api) {
     this.#valuesAtOpen = this.#values;
     this.#listModels();
     for (const field of this.#fields) field.value = this.get(field.name) ?? "";
+    this.dismissProblem();
+    this.#showProblems();
     byId("settings").showModal();
-    this.#form.elements[focus]?.focus();
     await this.findModels(api);
   }
 
+  // Resolves to the error if the server gives no list, or else to null.
   async findModels(api) {
-    const list = await api.get("v1/models").catch(() => null);
-    if (list) this.#models = list.data.map((model) => model.id);
-    this.#listModels();
+    try {
+      this.#models = (await api.get("v1/models")).data.map((model) => model.id);
+      this.#listModels();
+      return null;
+    } catch (error) {
+      return error;
+    }
   }
 
   #listModels() {
@@ -60,8 +98,12 @@ export class Settings {
     select.value = chosen;
   }
 
-  #replace(values) {
-    this.#values = values;
-    this.onChange();
+  #invalidFields(separator) {
+    const invalid = this.#fields.filter((field) => !field.validity.valid);
+    return invalid.map((field) => field.labels[0].textContent.trim() + separator + (field.title || field.validationMessage));
+  }
+
+  #showProblems() {
+    showText(byId("settings-error"), [...this.#invalidFields(": "), ...this.problems].filter(Boolean).join("\n"));
   }
 }

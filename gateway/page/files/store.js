@@ -1,13 +1,11 @@
-// What the browser keeps: a record for the settings, and one for each chat, so that tabs do not
-// overwrite each other's. A record of another version is neither read nor replaced.
+// What the browser keeps: a record for the settings, and two for each chat, its messages and its
+// draft. Each has a version. A record of a later version is never read, replaced or removed.
 
-const VERSION = 1;
-const SETTINGS = "paceline.settings";
-const CHAT = "paceline.chat.";
-const BOOKMARKS = "paceline.bookmarks";
+const FULL = "the browser's storage is full or turned off. Deleting old chats may help.";
+const NEWER = "a newer version of this page has taken over. Copy what you need, and reload.";
 
 // Any use of the storage can throw: it may be full or turned off, or hold a damaged record.
-function attempt(action, fallback) {
+export function attempt(action, fallback) {
   try {
     return action();
   } catch {
@@ -15,57 +13,45 @@ function attempt(action, fallback) {
   }
 }
 
-const parse = (key) => attempt(() => JSON.parse(localStorage.getItem(key)), null);
+class Records {
+  constructor(prefix, version) {
+    Object.assign(this, { prefix, version });
+  }
 
-function read(key) {
-  const record = parse(key);
-  return record?.version === VERSION ? record : null;
+  ids() {
+    const keys = attempt(() => Object.keys(localStorage), []);
+    return keys.filter((key) => key.startsWith(this.prefix)).map((key) => key.slice(this.prefix.length));
+  }
+
+  isNewer(id) {
+    return this.#parse(id)?.version > this.version;
+  }
+
+  read(id = "") {
+    const record = this.#parse(id);
+    return record?.version <= this.version ? record : null;
+  }
+
+  // Stores a record, or removes it if `record` is null. Returns why it could not, or "".
+  write(record, id = "") {
+    if (this.isNewer(id)) return NEWER;
+    const failure = record ? FULL : "";
+    return attempt(() => {
+      if (record) localStorage.setItem(this.prefix + id, JSON.stringify({ ...record, version: this.version }));
+      else localStorage.removeItem(this.prefix + id);
+      return "";
+    }, failure);
+  }
+
+  onChangeInOtherTab(listener) {
+    addEventListener("storage", ({ key }) => key?.startsWith(this.prefix) && listener(key.slice(this.prefix.length)));
+  }
+
+  #parse(id) {
+    return attempt(() => JSON.parse(localStorage.getItem(this.prefix + id)), null);
+  }
 }
 
-// Returns false if the storage is full or turned off.
-function write(key, record) {
-  if (parse(key)?.version > VERSION) return false;
-  return attempt(() => {
-    localStorage.setItem(key, JSON.stringify({ ...record, version: VERSION }));
-    return true;
-  }, false);
-}
-
-export const loadSettings = () => read(SETTINGS) ?? {};
-export const saveSettings = (settings) => write(SETTINGS, settings);
-export const saveChat = (chat) => write(CHAT + chat.id, chat);
-
-export function loadChat(id) {
-  const chat = read(CHAT + id);
-  return Array.isArray(chat?.messages) && chat.messages.length ? chat : null;
-}
-
-export function loadChats() {
-  const keys = attempt(() => Object.keys(localStorage), []);
-  return keys.map(chatIdOf).filter(Boolean).map(loadChat).filter(Boolean);
-}
-
-export function deleteChat(id) {
-  if (read(CHAT + id)) localStorage.removeItem(CHAT + id);
-}
-
-// Saves which replies this tab was reading as the page unloaded. Loading it again removes them,
-// so that no other tab, and no duplicate of this one, resumes them. Without storage they stay unfinished.
-export function leaveBookmarks(bookmarks) {
-  attempt(() => sessionStorage.setItem(BOOKMARKS, JSON.stringify({ version: VERSION, bookmarks })));
-}
-
-export function takeBookmarks() {
-  const record = attempt(() => JSON.parse(sessionStorage.getItem(BOOKMARKS)), null);
-  if (record) sessionStorage.removeItem(BOOKMARKS);
-  return record?.version === VERSION ? record.bookmarks : [];
-}
-
-const chatIdOf = (key) => (key?.startsWith(CHAT) ? key.slice(CHAT.length) : null);
-
-export function onChangeInOtherTab({ chat, settings }) {
-  addEventListener("storage", ({ key }) => {
-    if (key === SETTINGS) settings?.();
-    else if (chatIdOf(key)) chat?.(chatIdOf(key));
-  });
-}
+export const storedSettings = new Records("paceline.settings", 1);
+export const storedChats = new Records("paceline.chat.", 2);
+export const storedDrafts = new Records("paceline.draft.", 1);

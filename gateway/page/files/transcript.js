@@ -1,20 +1,24 @@
-// Draws a chat's messages.
+// Draws the open chat's messages, and acts on their buttons.
 
-import { byId, copy, element, patch } from "./dom.js";
-import { renderMarkdown } from "./markdown.js";
+import { byId, copy, element, patch, say, sendsMessage } from "./dom.js";
+import { replyParts, userParts } from "./message.js";
+import { isUnderWay } from "./tree.js";
 
-const ENDINGS = { abort: "Stopped", length: "Cut at the token limit" };
 const FOLLOW_WITHIN_PX = 8;
 
 export class Transcript {
   #root = byId("transcript");
   #scroller = byId("scroller");
-  #messages = [];
-  #drawn = []; // what each article was drawn from
+  #page;
+  #chat;
+  #drawn = []; // for each row, its message and what else it was drawn from
+  #wasReconnecting = false;
   #isFollowing = true; // until the reader scrolls up, and again once they are back at the end
   #lastTop = 0;
 
-  constructor(onRegenerate) {
+  // `page` has `draw`, which draws everything at once, and `beginTurn`.
+  constructor(page) {
+    this.#page = page;
     this.#scroller.addEventListener("scroll", () => {
       const { scrollHeight, scrollTop, clientHeight } = this.#scroller;
       const isAtEnd = scrollHeight - scrollTop - clientHeight < FOLLOW_WITHIN_PX;
@@ -22,33 +26,39 @@ export class Transcript {
       this.#lastTop = scrollTop;
     });
     this.#root.addEventListener("click", ({ target }) => {
-      const index = [...this.#root.children].indexOf(target.closest("article"));
-      const { action } = target.dataset;
-      if (action === "regenerate") onRegenerate();
-      if (action === "copy") copy(this.#messages[index].content, target);
-      if (action === "copy-code") {
-        copy(target.closest(".code").querySelector("code").textContent, target);
+      if (target.dataset.action && target.ariaDisabled !== "true") this.#act(target.dataset.action, target);
+    });
+    this.#root.addEventListener("input", ({ target }) => this.#act("type", target));
+    this.#root.addEventListener("keydown", (event) => {
+      if (!event.target.matches("textarea")) return;
+      if (sendsMessage(event)) this.#act("send-edit", event.target);
+      else if (event.key === "Escape" && !event.isComposing && !this.#chat.isBusy) {
+        event.preventDefault();
+        this.#act("cancel-edit", event.target);
       }
     });
   }
 
-  draw({ messages, reply }, showsOrigins) {
-    this.#messages = messages;
-    this.#drawn = messages.map((message, index) => {
-      const progress = message === reply?.message ? reply.progress : null;
-      const view = { showsOrigins, progress, isLast: index === messages.length - 1 };
-      const { content, figures, finish } = message;
-      const source = [message, JSON.stringify([content.length, figures, finish, view])];
-      if (!source.every((part, at) => part === this.#drawn[index]?.[at])) {
-        const article = this.#root.children[index] ?? this.#root.appendChild(element("article"));
-        const isUser = message.role === "user";
-        Object.assign(article, { className: message.role, dir: isUser ? "auto" : "ltr" });
-        patch(article, isUser ? [new Text(content)] : replyParts(message, view));
+  draw(chat, options) {
+    this.#chat = chat;
+    const { tree, draft, isBusy } = chat;
+    this.#drawn = tree.shown.map((message, index) => {
+      const row = this.#root.children[index] ?? this.#root.appendChild(element("div", { class: "row" }));
+      const view = { ...options, ...viewOf(message, chat), isBusy };
+      const { content, figures, finish, role } = message;
+      const source = JSON.stringify([content.length, figures, finish, view]);
+      if (this.#drawn[index]?.message !== message || this.#drawn[index].source !== source) {
+        patch(row, (role === "user" ? userParts : replyParts)(message, view));
       }
-      return source;
+      const editor = view.isEditing && row.querySelector("textarea");
+      if (editor && editor.value !== draft.edits[message.id]) editor.value = draft.edits[message.id];
+      return { message, source };
     });
-    for (const extra of [...this.#root.children].slice(messages.length)) extra.remove();
-    byId("welcome").hidden = messages.length > 0;
+    for (const extra of [...this.#root.children].slice(tree.shown.length)) extra.remove();
+    byId("welcome").hidden = tree.shown.length > 0;
+    const isReconnecting = Boolean(this.#root.querySelector(".waiting"));
+    if (isReconnecting && !this.#wasReconnecting) say("Reconnecting");
+    this.#wasReconnecting = isReconnecting;
     if (this.#isFollowing) this.scrollToEnd();
   }
 
@@ -56,46 +66,77 @@ export class Transcript {
     this.#isFollowing = true;
     this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
-}
 
-function replyParts(message, { showsOrigins, progress, isLast }) {
-  const { content, error } = message;
-  if (progress && !content) return [element("p", { class: "progress" }, progress)];
-  const body = element("div", { class: "content" });
-  for (const node of showsOrigins ? [tokens(message)] : renderMarkdown(content)) body.append(node);
-  const footer = element(
-    "footer",
-    {},
-    element("span", { class: "hint figures" }, figuresOf(message, progress).join(" · ")),
-    !progress && content && button("copy", "Copy"),
-    !progress && isLast && button("regenerate", error && !content ? "Try again" : "Regenerate"),
-  );
-  return [body, error && element("p", { class: "error" }, error), footer].filter(Boolean);
-}
-
-function button(action, label) {
-  return element("button", { class: "plain", "data-action": action }, label);
-}
-
-// Draws the raw text, coloured by origin: Markdown would hide some tokens and join others.
-function tokens({ content, origins }) {
-  const box = element("div", { class: "tokens" });
-  let start = 0;
-  for (const [origin, length] of origins) {
-    const attributes = { class: `token ${origin}`, title: origin.replace("_", " ") };
-    box.append(element("span", attributes, content.slice(start, (start += length))));
+  #act(action, target) {
+    const chat = this.#chat;
+    const row = target.closest(".row");
+    const { message } = this.#drawn[[...this.#root.children].indexOf(row)];
+    if (message.isDeleted) return; // by another tab, since the last frame
+    switch (action) {
+      case "copy":
+        return copy(message.content, target);
+      case "copy-code":
+        return copy(target.closest(".code").querySelector("code").textContent, target);
+      case "regenerate":
+        chat.regenerate(message);
+        return this.#page.beginTurn();
+      case "previous":
+      case "next":
+        return this.#switchVersion(message, row, action);
+      case "edit":
+        chat.draft.setEdit(message, message.content);
+        return this.#drawAndFocus(row, "textarea");
+      case "type":
+        chat.draft.setEdit(message, target.value);
+        return chat.onChange();
+      case "cancel-edit":
+        if (chat.draft.edits[message.id] !== message.content && !confirm("Discard your changes to this message?")) return;
+        chat.draft.setEdit(message, null);
+        chat.failure = null;
+        return this.#drawAndFocus(row, "[data-action=edit]");
+      case "send-edit":
+        if (chat.isBusy || !chat.draft.edits[message.id].trim()) return;
+        chat.sendEdit(message);
+        return this.#page.beginTurn();
+      case "delete":
+        return this.#deleteTurn(message, row);
+    }
   }
-  return box;
+
+  #switchVersion(message, row, action) {
+    const versions = this.#chat.tree.versionsOf(message);
+    const index = versions.indexOf(message) + (action === "next" ? 1 : -1);
+    this.#chat.choose(versions[index]);
+    this.#drawAndFocus(row, `[data-action=${action}]`);
+    say(`${index + 1} of ${versions.length}: ${versions[index].content}`);
+  }
+
+  #deleteTurn(message, row) {
+    const count = this.#chat.tree.childrenOf(message).length;
+    if (!confirm(`Delete this message and ${count > 1 ? `all ${count} replies to it` : "its reply"}? The rest of the chat stays.`)) return;
+    this.#chat.deleteTurn(message);
+    this.#drawAndFocus(row, "[data-action=edit]");
+    say("The turn was deleted.");
+  }
+
+  // Keeps the focus, and with it the view, at the row that the user is working on.
+  #drawAndFocus(row, selector) {
+    this.#isFollowing = false;
+    this.#page.draw();
+    ((row.isConnected && row.querySelector(selector)) || this.#scroller).focus();
+    if (selector === "textarea") row.scrollIntoView({ block: "nearest" });
+  }
 }
 
-function figuresOf({ figures, finish }, progress) {
-  const { tokens, tokensPerSecond, firstTokenMs, drafted, accepted } = figures;
-  return [
-    finish || progress ? ENDINGS[finish] : "Unfinished",
-    tokens && `${tokens} token${tokens === 1 ? "" : "s"}`,
-    tokensPerSecond && `${tokensPerSecond.toFixed(1)} tokens/s`,
-    firstTokenMs && `first token in ${(firstTokenMs / 1000).toFixed(2)} s`,
-    drafted && `${Math.round((100 * accepted) / drafted)}% of drafts accepted`,
-    drafted === 0 && "nothing drafted",
-  ].filter(Boolean);
+function viewOf(message, { tree, draft, replies }) {
+  const versions = tree.versionsOf(message);
+  const reply = isUnderWay(message) ? (replies.get(message) ?? { progress: "Connecting…" }) : {};
+  return {
+    number: versions.indexOf(message) + 1,
+    count: versions.length,
+    isLast: message === tree.shown.at(-1),
+    isEditing: message.id in draft.edits,
+    progress: reply.progress,
+    isReconnecting: reply.isReconnecting,
+  };
 }

@@ -8,53 +8,20 @@ from functools import partial
 import pytest
 from playwright.sync_api import Error, expect
 
+from tests.end_to_end.browser.actions import (
+    TEN,
+    ask,
+    button,
+    configure,
+    figures,
+    fill_storage,
+    reply,
+    send,
+    shorten_grace,
+)
 from tests.support.processes import Server
 from tests.support.requests import CHAT, Stream, chat
 from tests.support.waiting import wait_for
-
-TEN = "One two three four five six seven eight nine ten."
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def reply(page):
-    return page.locator("article.assistant .content").last
-
-
-def figures(page):
-    return page.locator(".figures").last
-
-
-def send(page, text="Hi"):
-    """Sends a message, and returns the body of the request."""
-    page.get_by_label("Message").fill(text)
-    with page.expect_request(f"**{CHAT}") as sent:
-        page.keyboard.press("Enter")
-    # A route's handler runs only during a call to Playwright, and holds the request until then.
-    sent.value.response()
-    return sent.value.post_data_json
-
-
-def ask(page, text="Hi"):
-    body = send(page, text)
-    expect(button(page, "Regenerate")).to_be_visible()
-    return body
-
-
-def shorten_grace(page):
-    def send_on(route):
-        route.continue_(post_data=route.request.post_data_json | {"grace_seconds": 0.1})
-
-    page.route(f"**{CHAT}", send_on)
-
-
-def configure(page, **fields):
-    button(page, "Settings").click()
-    for name, value in fields.items():
-        page.locator(f"[name={name}]").fill(str(value))
-    button(page, "Done").click()
 
 
 def test_a_real_model_streams_and_stop_and_a_closed_tab_free_its_slot(
@@ -190,9 +157,11 @@ def test_the_page_asks_for_a_key_and_then_works(context, start_gateway, worker):
     worker.say(TEN)
     page = context.new_page()
     page.goto(start_gateway("--api-key", "sesame").url)
+    expect(page.get_by_label("needs an API key")).to_be_focused()
     send(page)
-    page.get_by_label("API key").fill("sesame")
-    button(page, "Done").click()
+    page.get_by_label("needs an API key").fill("sesame")
+    button(page, "Use key").click()
+    expect(page.get_by_label("Message")).to_be_focused()
     ask(page)
     expect(reply(page)).to_have_text(TEN)
 
@@ -291,7 +260,7 @@ def test_turns_and_settings_reach_the_request_and_survive_a_reload(page, start_w
     assert turns == ["Be brief.", "Hello\n  there", "One.", "Again"]
 
 
-def test_regenerate_replaces_the_reply_unless_it_fails(page, gateway, worker):
+def test_regenerate_shows_a_new_reply_unless_it_fails(page, gateway, worker):
     worker.say("First.")
     ask(page)
     worker.say("Second.")
@@ -336,7 +305,7 @@ def test_what_a_proxy_answers_is_made_readable(page, worker, answer, message):
     send(page)
     expect(page.locator("main .error:visible")).to_contain_text(message)
     if answer["status"] == 401:
-        expect(page.get_by_label("API key")).to_be_focused()
+        expect(page.get_by_label("needs an API key")).to_be_focused()
 
 
 def test_chats_are_shared_between_tabs_and_can_be_deleted(page, context, gateway, worker):
@@ -375,7 +344,7 @@ def test_stored_chats_of_version_1_open_and_others_are_left_alone(page):
         "paceline.chat.a": json.dumps(
             {"version": 1, "id": "a", "updated": 1, "messages": messages}
         ),
-        "paceline.chat.b": json.dumps({"version": 2, "id": "b"}),
+        "paceline.chat.b": json.dumps({"version": 3, "id": "b"}),
         "paceline.chat.c": "{",
     }
     page.evaluate("stored => { Object.assign(localStorage, stored) }", stored)
@@ -388,11 +357,7 @@ def test_stored_chats_of_version_1_open_and_others_are_left_alone(page):
 
 
 def test_full_storage_is_reported_and_the_chat_goes_on(page, worker):
-    page.evaluate("""() => {
-        for (let size = 1 << 23; size; size >>= 1) {
-            try { localStorage.setItem(size, "x".repeat(size)) } catch {}
-        }
-    }""")
+    fill_storage(page)
     worker.say("Fine.")
     ask(page)
     expect(reply(page)).to_have_text("Fine.")
