@@ -13,6 +13,7 @@ from tests.end_to_end.browser.actions import (
     figures,
     open_tab,
     send,
+    shorten_grace,
 )
 from tests.support.requests import CHAT, Stream
 from tests.support.waiting import wait_for
@@ -150,3 +151,15 @@ def test_stop_finds_a_free_connection_beside_seven_replies_in_two_tabs(page, sta
     for number in range(6):
         click_in_chats(page, f"Chat {number}")
         expect_messages(page, f"Chat {number}", TEN)
+
+
+def test_a_tab_reopened_after_the_grace_keeps_the_text_and_says_why(page, context, gateway, worker):
+    shorten_grace(page)
+    request_id, url = begin_reply(page, worker), page.url
+    page.close()
+    wait_for(lambda: gateway.state_of(request_id) == "finished")
+    reopened = context.new_page()
+    reopened.goto(url)
+    expect(figures(reopened)).to_contain_text("Interrupted")
+    expect_messages(reopened, "Hi", "One two three four five")
+    expect(reopened.locator("article .error")).to_contain_text("nobody was reading it")
