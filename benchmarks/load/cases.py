@@ -131,16 +131,20 @@ async def redis_capacity(gguf: Path) -> None:
             tokens = round((seconds + 5) / step_seconds)
             opened = [await open_stream(fleet.url, _MODEL, tokens) for _ in range(workers * slots)]
             await asyncio.sleep(2)
-            cpu, events = fleet.redis_cpu_seconds(), _events_written(fleet)
+            cpu, before = fleet.redis_cpu_seconds(), _tokens_written(fleet)
             await asyncio.sleep(seconds)
-            cpu, steps = fleet.redis_cpu_seconds() - cpu, (_events_written(fleet) - events) / slots
+            cpu = fleet.redis_cpu_seconds() - cpu
+            steps = (_tokens_written(fleet) - before) / slots
             await _finish(opened)
         pace = f"{1000 * step_seconds:.0f} ms steps ({steps / seconds:.0f} a second)"
         print(f"{pace}: {1e6 * cpu / steps:.0f} µs each, or {steps / cpu:.0f} a second for a core")
 
 
-def _events_written(fleet: Fleet) -> int:
-    return int(fleet.redis.info("commandstats")["cmdstat_xadd"]["calls"])
+def _tokens_written(fleet: Fleet) -> int:
+    pipeline = fleet.redis.pipeline(transaction=False)
+    for name in fleet.redis.keys("paceline:request:*"):
+        pipeline.hget(name, "completion_tokens")
+    return sum(int(count or 0) for count in pipeline.execute())
 
 
 def _event_bytes(fleet: Fleet) -> int:

@@ -154,7 +154,7 @@ class WorkerBroker:
         by_request: dict[str, list[Entry]] = {request_id: [] for request_id in attempts}
         for entry in entries:
             by_request[entry.id].append(entry)
-        runs = [[name, attempts[name], *_run_of(its)] for name, its in by_request.items()]
+        runs = [[name, str(attempts[name]), *_run_of(its)] for name, its in by_request.items()]
         events = [entry.event for its in by_request.values() for entry in its]
         arguments = {"runs": runs, **self._report(slots)}
         report = arguments.pop("report")  # outside the JSON, Redis need not unescape it

@@ -11,6 +11,9 @@ from common.protocol.messages import CacheSummary, Event, SlotReport, Tokens
 
 # No event waits longer than 25 ms for later steps. This leaves time for the sender to wake up.
 _HOLD_SECONDS = 0.022
+# From this many requests on, a request's steps in one call are joined into one event. That saves
+# Redis and the gateways work. With fewer there is little to save, and each step stays a chunk.
+_JOINING_REQUESTS = 16
 
 
 class Status(NamedTuple):
@@ -47,7 +50,9 @@ class Outbox:
     def take(self) -> tuple[list[tuple[str, Event]], Status]:
         with self._lock:
             events, self._events, self.due_at = self._events, [], math.inf
-            return events, self.status
+            status = self.status
+        requests = len({request_id for request_id, _ in events})
+        return _joined(events) if _JOINING_REQUESTS <= requests < len(events) else events, status
 
     def _may_wait(self, events: list[tuple[str, Event]]) -> bool:
         """Returns whether these are all tokens in mid-reply. A first token or an ending is not."""
@@ -61,3 +66,23 @@ class Outbox:
                 if event.text:
                     self._streaming.add(request_id)
         return may_wait
+
+
+def _joined(events: list[tuple[str, Event]]) -> list[tuple[str, Event]]:
+    """Joins each request's consecutive `Tokens` events."""
+    joined: list[tuple[str, Event]] = []
+    latest: dict[str, int] = {}
+    for request_id, event in events:
+        at = latest.get(request_id)
+        before = None if at is None else joined[at][1]
+        if at is not None and isinstance(before, Tokens) and isinstance(event, Tokens):
+            ids, text = before.ids + event.ids, before.text + event.text
+            logprobs = (before.logprobs or []) + (event.logprobs or []) or None
+            joined[at] = (
+                request_id,
+                Tokens(ids, text, before.origins + event.origins, None, logprobs),
+            )
+        else:
+            latest[request_id] = len(joined)
+            joined.append((request_id, event))
+    return joined

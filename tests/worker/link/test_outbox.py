@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.protocol.messages import CacheSummary, Finished, Tokens
+from common.protocol.messages import CacheSummary, Finished, Logprob, TokenOrigin, Tokens
 from worker.link.outbox import Outbox, Status
 
 STATUS = Status([], CacheSummary(), wants_jobs=True)
@@ -58,3 +58,21 @@ def test_a_first_token_or_an_ending_goes_at_once(event):
 def test_the_first_text_goes_at_once_after_tokens_that_had_none():
     steps = [(0.0, [("a", Tokens([1], ""))]), (0.001, [("a", TOKEN)])]
     assert calls(steps) == [(0.0, [0.0]), (0.001, [0.001])]
+
+
+@pytest.mark.parametrize("requests", [15, 16])
+def test_the_steps_of_many_requests_are_joined_with_nothing_lost(requests):
+    def step(token, text):
+        logprobs = [Logprob(token, text.encode(), -1.0, [])]
+        return Tokens([token], text, [TokenOrigin("target", text)], logprobs=logprobs)
+
+    outbox, names, end = Outbox([]), list(map(str, range(requests))), Finished("stop")
+    first, second = step(1, "a"), step(2, "b")
+    for event in (first, second, end):
+        outbox.put([(name, event) for name in names], STATUS, 0.0)
+    both = Tokens(
+        [1, 2], "ab", first.origins + second.origins, None, first.logprobs + second.logprobs
+    )
+    expected = [both, end] if requests == 16 else [first, second, end]
+    events, _ = outbox.take()
+    assert all([event for name, event in events if name == each] == expected for each in names)

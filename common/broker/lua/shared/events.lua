@@ -15,22 +15,22 @@ local function publish()
   end
 end
 
--- Appends an event. The caller saves `last_event`, once for all the events that it appends.
-local function append(request, event)
-  local id, count = request.id, string.format('%d', request.last_event + 1)
+local function publish_later(gateway, line)
+  local lines = unpublished[gateway] or {}
+  unpublished[gateway] = lines
+  if lines[#lines] ~= line then lines[#lines + 1] = line end
+end
+
+local function append(request, event, tokens)
+  local id, count = request.id, request.last_event + 1
   call('XADD', key('events', id), count .. '-0', 'event', event)
-  request.last_event = request.last_event + 1
-  if request.last_event == 1 then renew_expiry(request) end
+  save(request, {last_event = count, completion_tokens = number(request.completion_tokens) + tokens})
+  if count == 1 then renew_expiry(request) end
 
   local line = id .. ' ' .. count .. ' ' .. event
   -- A gateway of release 0.1 lists no readers, and takes only one event in a message.
   if not request.readers then call('PUBLISH', key('to_gateway', request.gateway), line) end
-  for reader in readers_of(request) do
-    local gateway = gateway_of(reader)
-    local lines = unpublished[gateway] or {}
-    unpublished[gateway] = lines
-    if lines[#lines] ~= line then lines[#lines + 1] = line end
-  end
+  for reader in readers_of(request) do publish_later(gateway_of(reader), line) end
 end
 
 local function events_after(id, count)
@@ -59,7 +59,7 @@ end
 -- Ends a request; nothing else does. Its job, and so its prompt, leaves Redis here.
 local function finish(request, event, outcome)
   local id = request.id
-  append(request, event)
+  append(request, event, 0)
   if request.state == 'queued' then
     leave_queue(request)
   elseif request.state == 'running' then
@@ -75,7 +75,7 @@ local function finish(request, event, outcome)
     call('EXPIRE', KEY.usage, USAGE_SECONDS)
   end
   remove_from_indexes(request)
-  save(request, {state = 'finished', outcome = outcome, last_event = request.last_event})
+  save(request, {state = 'finished', outcome = outcome})
   call('DEL', rq_key('job', id))
   local seconds = math.max(request.retention or RETENTION_SECONDS, number(request.reader_grace))
   call('EXPIRE', key('request', id), math.ceil(seconds))
