@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NoReturn
 
 import httpx2
@@ -17,7 +18,8 @@ from rich.table import Table
 from rich.text import Text
 
 from common.broker.connection import connect, connect_async
-from common.broker.gateway_side import Fleet, GatewayBroker
+from common.broker.gateway_side import GatewayBroker
+from common.broker.refusals import REFUSALS, Refusal, explain, refusal_of
 from common.errors import SetupError
 from common.host.naming import is_on_this_host
 from common.protocol.metrics import PREFIX
@@ -27,12 +29,14 @@ from paceline.settings.values import base_url
 
 _WATCH_SECONDS = 2.0
 _TIMEOUT_SECONDS = 10.0
+_HASH_DIGITS = 8
 
 
 class Snapshot:
     """The fleet's metrics at one moment."""
 
-    def __init__(self, families: Iterable[Metric]) -> None:
+    def __init__(self, families: Iterable[Metric], refusal: Refusal | None = None) -> None:
+        self.refusal = refusal
         self._samples = defaultdict(list)
         for family in families:
             for sample in family.samples:
@@ -43,6 +47,8 @@ class Snapshot:
         self.drafters = self._labels("drafter_requests", "name", "draft_model")
         # The reason says why the model does not use the drafter, and is empty if it does.
         self.pairings = self._labels("drafter_serves", "name", "model", "reason")
+        self.weights = self._labels("worker_weights", "model", "hash", "files", "worker")
+        self.faults = self._labels("worker_fault", "model", "cause", "worker")
 
     def _labels(self, name: str, *keys: str) -> list[tuple[str, ...]]:
         return sorted(tuple(sample.labels[key] for key in keys) for sample in self._samples[name])
@@ -53,36 +59,44 @@ class Snapshot:
 
 def from_gateway(url: str, key: str | None) -> Snapshot:
     url, headers = base_url(url), {"Authorization": f"Bearer {key}"} if key else {}
+    get = partial(httpx2.get, headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=False)
     try:
-        response = httpx2.get(
-            f"{url}/metrics/fleet", headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=False
-        )
+        response, own = get(f"{url}/metrics/fleet"), get(f"{url}/metrics")
     except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
         raise SetupError(f"cannot reach a gateway at {url}: {error}") from None
     if response.status_code == 503 and "redis_unavailable" in response.text:
-        raise SetupError(f"the gateway at {url} cannot reach Redis")
+        cause = next((each.message for each in REFUSALS if each.message in response.text), None)
+        problem = f"cannot use Redis: {cause}" if cause else "cannot reach Redis"
+        raise SetupError(f"the gateway at {url} {problem}")
     if response.status_code == 401:
         raise SetupError(f"the gateway at {url} wants another key: give --api-key or --metrics-key")
     if response.status_code == 403 and "foreign_site" in response.text:
         raise SetupError(f"the gateway at {url} does not serve that name: see its --allowed-hosts")
     if f"# TYPE {PREFIX}workers" not in response.text:
         raise SetupError(f"{url} is no Paceline gateway: it answered {response.status_code}")
-    return Snapshot(text_string_to_metric_families(response.text))
+    gateway = Snapshot(text_string_to_metric_families(own.text if own.is_success else ""))
+    refusal = next((r for r in REFUSALS if gateway.total("redis_refusal", cause=r.cause)), None)
+    return Snapshot(text_string_to_metric_families(response.text), refusal)
 
 
 def from_redis(url: str) -> Snapshot:
-    async def read() -> Fleet:
-        broker = GatewayBroker(connect_async(url))
+    async def read() -> Snapshot:
+        broker, refusal = GatewayBroker(connect_async(url)), None
         try:
-            return await broker.fleet(with_metrics=True)
+            fleet = await broker.fleet(with_metrics=True)
+            try:
+                await broker.check()
+            except RedisError as error:
+                refusal = refusal_of(error)
+            return Snapshot(FleetCollector(fleet).collect(), refusal)
         finally:
             await broker.close()
 
     connect(url).close()
     try:
-        return Snapshot(FleetCollector(asyncio.run(read())).collect())
+        return asyncio.run(read())
     except RedisError as error:
-        raise SetupError(f"Redis failed: {error}") from None
+        raise SetupError(explain(error)) from None
 
 
 def show(fetch: Callable[[], Snapshot], settings: StatusSettings) -> None:
@@ -119,12 +133,41 @@ def _report(now: Snapshot, before: Snapshot | None) -> RenderableType:
         parts.append(_heading(now, model))
         rows = [_worker_row(now, before, name) for served, name in now.workers if served == model]
         parts += [_table(rows)] if rows else []
+        parts += [*_weights(now, model), *_faults(now, model)]
     parts = parts or [Text("No worker is serving a model.")]
     if now.drafters:
         parts.append(_table([_drafter_row(now, *drafter) for drafter in now.drafters]))
     for name, model, reason in now.pairings:
         parts += [Text(f"{name} is unused by {model}: {reason}")] if reason else []
+    if now.refusal:
+        parts.append(_warning(now.refusal.message))
     return Group(*parts)
+
+
+def _warning(text: str) -> Text:
+    return Text.assemble(("Warning: ", "bold red"), text)
+
+
+def _weights(now: Snapshot, model: str) -> Iterator[Text]:
+    workers = defaultdict(list)
+    for served, digest, files, worker in now.weights:
+        if served == model:
+            workers[f"{files} ({digest[:_HASH_DIGITS]})"].append(worker)
+    for weights, names in workers.items():
+        yield Text(f"  weights {weights}: {', '.join(names)}")
+    if now.total("distinct_weights", model=model) > 1:
+        yield _warning(f"the workers of {model} run different weights, so their replies differ.")
+
+
+def _faults(now: Snapshot, model: str) -> Iterator[Text]:
+    """Yields one line for each cause, since a worker that keeps restarting has many names."""
+    workers = defaultdict(list)
+    for served, cause, worker in now.faults:
+        if served == model:
+            workers[cause].append(worker)
+    for cause, (first, *others) in workers.items():
+        who = f"{first} and {len(others)} more are" if others else f"{first} is"
+        yield _warning(f"{who} sick: {cause}")
 
 
 def _table(rows: list[dict[str, str]]) -> Table:

@@ -11,8 +11,12 @@ from urllib.parse import urlsplit
 import redis
 import redis.asyncio
 from redis.connection import parse_url
+from redis.exceptions import NoPermissionError
 
+from common.broker import scripts
+from common.broker.refusals import PERMISSIONS, UNSUPPORTED, explain, refusal_of
 from common.errors import SetupError
+from common.protocol.messages import encode
 
 TIMEOUT_SECONDS = 5.0
 OLDEST_SERVER = "6.2"
@@ -44,10 +48,10 @@ def connect(url: str) -> redis.Redis:
 
 def connect_for_serving(url: str) -> redis.Redis:
     """Returns a client even if Redis is not up yet, since processes may start in any order.
-    Raises SetupError for a mistake that shows at once, such as a wrong password."""
+    Raises SetupError for a mistake that shows at once, such as a wrong password or ACL."""
     client = _client(url)
     try:
-        _warn_of_eviction(_check(client, url))
+        _check_for_serving(client, url)
     except Unreachable as error:
         log.warning("%s; will keep trying", str(error).rstrip("."))
         threading.Thread(target=_check_once_up, args=(client, url), daemon=True).start()
@@ -100,6 +104,8 @@ def _client(url: str) -> redis.Redis:
 def _check(client: redis.Redis, url: str) -> dict[str, Any]:
     try:
         info: dict[str, Any] = client.info()
+    except NoPermissionError as error:
+        raise _cannot_use(url, explain(error)) from None
     except (redis.RedisError, TypeError) as error:
         # redis-py also reports a refused password or certificate as a connection error.
         # A Sentinel's error names its causes in its text, beside a dump of each client.
@@ -117,11 +123,30 @@ def _check(client: redis.Redis, url: str) -> dict[str, Any]:
     return info
 
 
+def _check_for_serving(client: redis.Redis, url: str) -> None:
+    """Raises SetupError if the server could never serve. A state that may pass gets a warning."""
+    info = _check(client, url)
+    _warn_of_eviction(info)
+    if info.get("cluster_enabled"):
+        raise _cannot_use(url, UNSUPPORTED.message)
+    check = client.register_script(scripts.source("check"))
+    try:
+        check(args=[encode({"commands": scripts.data_commands()})])
+    except redis.RedisError as error:
+        if refusal_of(error) in (PERMISSIONS, UNSUPPORTED):
+            raise _cannot_use(url, explain(error)) from None
+        log.warning("%s", explain(error))
+
+
+def _cannot_use(url: str, cause: str) -> SetupError:
+    return SetupError(f"cannot use {_without_secrets(url)}: {cause}")
+
+
 def _check_once_up(client: redis.Redis, url: str) -> None:
     while True:
         time.sleep(_RETRY_SECONDS)
         try:
-            return _warn_of_eviction(_check(client, url))
+            return _check_for_serving(client, url)
         except Unreachable:
             continue
         except SetupError as error:

@@ -28,7 +28,7 @@ PERMISSIONS = Refusal(
 UNSUPPORTED = Refusal(
     "unsupported",
     "Redis is a cluster, or wants scripts to declare their keys. Paceline needs a single server.",
-    r"(?i:cluster|non local key|same slot)|MovedError|undeclared key|without any input keys",
+    r"(?i:cluster|non local key|same slot|slot not served)|MovedError|undeclared key|without any input keys",
 )
 REFUSALS = (
     MEMORY,
@@ -57,7 +57,7 @@ def refusal_of(error: RedisError) -> Refusal | None:
 def explain(error: RedisError) -> str:
     """Returns the cause of an error and Redis's own words, for a log."""
     refusal = refusal_of(error)
-    return f"{refusal.message} It said: {error}" if refusal else f"lost Redis: {error}"
+    return f"{refusal.message} It said: {error}" if refusal else f"Redis failed: {error}"
 
 
 class OutageLog:

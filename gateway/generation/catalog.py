@@ -1,6 +1,7 @@
 """Which models the fleet serves, learnt from the workers' reports and model cards in Redis."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from contextlib import suppress
@@ -11,6 +12,7 @@ from redis import RedisError
 from common.broker.gateway_side import Fleet, GatewayBroker
 from common.errors import RequestError
 from common.protocol.card import ModelCard
+from common.protocol.messages import WorkerFault
 from gateway.config import GatewayConfig
 from gateway.generation.redis_health import RedisHealth
 from gateway.generation.retry import Retry
@@ -19,6 +21,8 @@ from gateway.prompt.pool import EncoderPool
 _REFRESH_SECONDS = 1.0
 # Requests that wait for a model share a view of the fleet that is at most this old.
 _FRESH_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
 
 
 class ServedModel(NamedTuple):
@@ -42,6 +46,10 @@ class Catalog:
         self._encoders = encoders
         self._health = health
         self._patience = config.limits.worker_patience
+        self._default = config.default_model
+        self._first_model: str | None = None  # the first that this gateway saw served alone
+        self._aliases: dict[str, str] = {}  # they outlast their workers, as clients' settings do
+        self._faults: list[WorkerFault] = []
         self._cards: dict[str, ModelCard] = {}
         self._present: set[str] = set()  # served, loading or draining
         self._loading: set[str] = set()
@@ -70,8 +78,8 @@ class Catalog:
         )
         self._cards = cards
         self.models = {card.name: ServedModel(card_id, card) for card_id, card in ranked}
-        if len(self.models) > 1:
-            self._distinct_names.update(self.models)
+        self._faults = fleet.faults
+        self._learn_names()
         self._distinct_names.update(name for name in fleet.loading if self.models.keys() - {name})
         self._only_other_versions = bool(fleet.other_versions and not fleet.workers)
 
@@ -82,15 +90,31 @@ class Catalog:
         self._present, self._loading = present, fleet.loading
         return self.models
 
+    def _learn_names(self) -> None:
+        kept = {alias: name for alias, name in self._aliases.items() if name not in self.models}
+        cards = sorted(self._cards.values(), key=lambda card: card.name)
+        self._aliases = kept | {alias: card.name for card in cards for alias in card.aliases}
+        if len(self.models) == 1:
+            self._first_model = self._first_model or next(iter(self.models))
+        elif self.models:
+            if not (self._default or self._distinct_names.issuperset(self.models)):
+                log.warning("with several models, an unknown name gets a 404: see --default-model")
+            self._distinct_names.update(self.models)
+
+    def names(self) -> list[str]:
+        """Returns the served models, the default first, since some clients take the first."""
+        default = self._real_name(self._default or self._first_model)
+        return sorted(self.models, key=lambda name: (name != default, name))
+
     async def find(self, name: str | None) -> tuple[str, ServedModel | None]:
         """Returns the name of the model that a request reaches, and the model if it is served."""
         return await self._retry(self._find, name)
 
     async def require(self, name: str | None) -> ServedModel:
         """Like `find`, for a request that does not wait for a model that is loading."""
-        _, served = await self.find(name)
+        found, served = await self.find(name)
         if served is None:
-            raise self.no_worker()
+            raise self.no_worker(found)
         return served
 
     async def _find(self, name: str | None) -> tuple[str, ServedModel | None]:
@@ -110,37 +134,63 @@ class Catalog:
             found = self._resolve(name)
         return found, self.models.get(found)
 
+    def _real_name(self, name: str | None) -> str | None:
+        return name if name is None or name in self.models else self._aliases.get(name, name)
+
+    def _is_expected(self, name: str) -> bool:
+        """Whether a model is served, or is worth waiting for."""
+        return name in self.models or name in self._present or name in self._gone_at
+
+    def _is_known(self, name: str) -> bool:
+        is_faulty = any(fault.model == name for fault in self._faults)
+        return self._is_expected(name) or name in self._distinct_names or is_faulty
+
     def _is_certain(self, name: str | None) -> bool:
-        models = self.models
-        is_another = name in self._distinct_names or name in self._present or name in self._gone_at
-        return name in models or (len(models) == 1 and not is_another)
+        with suppress(RequestError):
+            return self._resolve(name) in self.models
+        return False
 
     def _resolve(self, name: str | None) -> str:
-        """Returns the name of the model that is meant. With one model served, any name means it,
-        except that of a model which is expected or was seen beside it."""
-        models, expected = self.models, self._present | self._gone_at.keys()
-        if name in models or name in expected:
-            return name
-        if name in self._distinct_names:
-            raise RequestError(f"No worker is serving {name}.", status=503, code="no_worker")
-        if len(models) == 1:
-            return next(iter(models))
-        if models:
-            message = f"`model` must be one of: {', '.join(sorted(models))}."
+        """Returns the name of the model that is meant. A known model's name or alias never reaches
+        another. Any other name reaches the default model, or else the only one."""
+        name = self._real_name(name)
+        if name and self._is_known(name):
+            meant = name
+        elif default := self._real_name(self._default):
+            meant = default
+        elif len(self.models) == 1:
+            return next(iter(self.models))
+        elif not name and self._first_model in self.models:
+            return self._first_model
+        elif self.models:
+            message = f"`model` must be one of: {', '.join(sorted(self.models))}."
             raise RequestError(message, param="model", status=404, code="model_not_found")
-        if expected:
+        elif expected := self._present | self._gone_at.keys():
             return min(expected)
-        raise self.no_worker()
+        else:
+            raise self.no_worker()
+        if not self._is_expected(meant):
+            raise self.no_worker(meant)
+        return meant
 
-    def no_worker(self) -> RequestError:
+    def no_worker(self, name: str | None = None) -> RequestError:
+        """Says why a model, or with no name the whole fleet, serves no request."""
+        name = self._real_name(name)
+        name = name if name and self._is_known(name) else self._real_name(self._default)
+        loading = sorted(each for each in self._loading if name in (None, each))
         if self._only_other_versions:
             message = "All workers speak another protocol version than this gateway."
-        elif self._loading:
-            message = f"No worker is ready: {', '.join(sorted(self._loading))} is still loading."
-        elif self._present:
+        elif loading:
+            message = f"No worker is ready: {', '.join(loading)} is still loading."
+        elif any(name in (None, each) for each in self._present):
             message = "No worker takes new requests: all are draining."
+        elif name:
+            message = f"No worker is serving {name}."
         else:
             message = "No worker is serving a model, and none is loading one."
+        latest = {fault.model: fault for fault in self._faults if name in (None, fault.model)}
+        for fault in latest.values():
+            message += f" A worker of {fault.model} failed: {fault.cause.rstrip('.')}."
         return RequestError(message, status=503, code="no_worker")
 
     async def warm(self) -> None:

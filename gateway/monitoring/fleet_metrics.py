@@ -32,6 +32,7 @@ class FleetCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._by_model()
         yield from self._by_worker()
+        yield from self._by_worker_health()
         yield from self._by_drafter()
         yield from self._published()
         tokens = CounterMetricFamily(
@@ -43,15 +44,23 @@ class FleetCollector(Collector):
 
     def _by_model(self) -> Iterator[Metric]:
         workers = Counter(worker.model for worker in self._fleet.workers)
+        sick = Counter(model for model, _ in {(f.model, f.name) for f in self._fleet.faults})
+        hashes = {(w.model, w.weights.exact_hash) for w in self._fleet.workers if w.weights}
         drafters = Counter(m for each in self._fleet.drafters for m in self._served_by(each))
         for name, description, counts in (
             ("workers", "Live workers", workers),
+            ("sick_workers", "Workers that lately refused to start, or took themselves out", sick),
+            (
+                "distinct_weights",
+                "Different weights among live workers",
+                Counter(m for m, _ in hashes),
+            ),
             ("drafters", "Remote drafters that can draft for the model", drafters),
             ("num_requests_waiting", "Jobs in the queue", self._fleet.waiting),
             ("queue_oldest_age_seconds", "The oldest job's wait so far", self._fleet.longest_wait),
         ):
             gauge = _gauge(name, description)
-            for model in sorted({*workers, *self._fleet.waiting}):
+            for model in sorted({*workers, *sick, *self._fleet.waiting}):
                 gauge.add_metric([model], counts.get(model, 0))
             yield gauge
 
@@ -73,6 +82,16 @@ class FleetCollector(Collector):
             cells.add_metric([*labels, "used"], used)
             cells.add_metric([*labels, "free"], worker.slots[0].n_ctx - used)
         yield from (running, slots, cells, cached)
+
+    def _by_worker_health(self) -> Iterator[Metric]:
+        weights = _gauge("worker_weights", "1, with a worker's weights", "worker", "files", "hash")
+        for worker in self._fleet.workers:
+            if its := worker.weights:
+                weights.add_metric([worker.model, worker.name, its.label, its.exact_hash], 1)
+        faults = _gauge("worker_fault", "1, with why a worker is sick", "worker", "cause")
+        for labels in sorted({(each.model, each.name, each.cause) for each in self._fleet.faults}):
+            faults.add_metric(labels, 1)
+        yield from (weights, faults)
 
     def _served_by(self, drafter: DrafterReport) -> set[str]:
         return {worker.model for worker in self._fleet.workers if worker.card_id in drafter.serves}

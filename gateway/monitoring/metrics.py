@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import get_args
 
+from common.broker.refusals import REFUSALS, Refusal
 from common.protocol.messages import FinishReason
 from common.protocol.metrics import Metrics
 
@@ -29,6 +30,9 @@ class GatewayMetrics(Metrics):
         self.resumes = counter("resumes", "Streams that were resumed", "model")
         self._duration = histogram("e2e_request_latency_seconds", "From arrival to end", "model")
         self._requests = counter("requests", "Queued requests that have ended", "model", "outcome")
+        self._redis_refusal = self._gauge(
+            "redis_refusal", "1 while Redis refuses requests for this cause", "cause"
+        )
         for status in _ERROR_STATUSES:
             self.refusals.labels(status)
 
@@ -40,6 +44,10 @@ class GatewayMetrics(Metrics):
             self.resumes.labels(model)
             for outcome in _OUTCOMES:
                 self._requests.labels(model, outcome)
+
+    def show_refusal(self, refusal: Refusal | None) -> None:
+        for each in REFUSALS:
+            self._redis_refusal.labels(each.cause).set(each == refusal)
 
     def count_request(self, model: str, outcome: str, seconds: float) -> None:
         self._requests.labels(model, outcome).inc()

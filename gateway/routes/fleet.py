@@ -54,6 +54,7 @@ class FleetRoutes:
         """This gateway's Prometheus metrics"""
         metrics = self._service.metrics
         metrics.expect(self._service.catalog.models)
+        metrics.show_refusal(self._service.redis_health.refusal)
         return Response(metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _fleet_metrics(self, request: Request) -> Response:

@@ -23,6 +23,50 @@ tests:
             exp_annotations: {summary: The gateway cut cannot reach Redis.}
       - {alertname: PacelineNoWorker, eval_time: 5m, exp_alerts: []}
 
+  - name: a Redis that refuses, even now and then, is named by its cause and not as unreachable
+    interval: 1m
+    input_series:
+      - {series: 'up{job="paceline-gateway", instance="a"}', values: 1x10}
+      - {series: 'up{job="paceline-fleet", instance="a"}', values: 0x10}
+      - {series: 'paceline_redis_refusal{instance="a", cause="permissions"}', values: 1x10}
+      - {series: 'paceline_redis_refusal{instance="b", cause="permissions"}', values: 1x10}
+      - {series: 'paceline_redis_refusal{instance="c", cause="memory"}', values: 0 1 0 1 0 0}
+      - {series: 'paceline_redis_refusal{instance="a", cause="replica"}', values: 0x10}
+    alert_rule_test:
+      - alertname: PacelineRedisRefuses
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, cause: permissions}
+            exp_annotations: {summary: "Redis refuses requests. The cause: permissions."}
+          - exp_labels: {severity: critical, cause: memory}
+            exp_annotations: {summary: "Redis refuses requests. The cause: memory."}
+      - {alertname: PacelineRedisUnreachable, eval_time: 5m, exp_alerts: []}
+
+  - name: a worker that keeps restarting gives one alert, with its cause
+    interval: 1m
+    input_series:
+      - {series: 'paceline_worker_fault{model="chat", worker="a", cause="NaN logits"}', values: 1x4 stale}
+      - {series: 'paceline_worker_fault{model="chat", worker="b", cause="NaN logits"}', values: 1x4 stale}
+    alert_rule_test:
+      - alertname: PacelineWorkerSick
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: chat, cause: NaN logits}
+            exp_annotations: {summary: "A worker of chat is sick: NaN logits"}
+      - {alertname: PacelineWorkerSick, eval_time: 7m, exp_alerts: []}
+
+  - name: weights that differ only during an upgrade are no alert
+    interval: 1m
+    input_series:
+      - {series: 'paceline_distinct_weights{model="chat"}', values: 2x20}
+      - {series: 'paceline_distinct_weights{model="code"}', values: 1x9 2x4 1x5}
+    alert_rule_test:
+      - alertname: PacelineMixedWeights
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: chat}
+            exp_annotations: {summary: The workers of chat run different weights.}
+
   - name: one model loses its workers, and later the other
     interval: 1m
     input_series:

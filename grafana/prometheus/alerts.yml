@@ -9,11 +9,34 @@ groups:
           summary: "The gateway {{ $labels.instance }} does not answer."
 
       - alert: PacelineRedisUnreachable
-        expr: up{job="paceline-fleet"} == 0 and on (instance) up{job="paceline-gateway"} == 1
+        expr: |
+          up{job="paceline-fleet"} == 0 and on (instance) up{job="paceline-gateway"} == 1
+          unless on (instance) paceline_redis_refusal == 1
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "The gateway {{ $labels.instance }} cannot reach Redis."
+
+      # The average also catches a Redis that hovers at its maxmemory.
+      - alert: PacelineRedisRefuses
+        expr: max by (cause) (avg_over_time(paceline_redis_refusal[5m])) > 0.1
+        labels: {severity: critical}
+        annotations:
+          summary: "Redis refuses requests. The cause: {{ $labels.cause }}."
+
+      - alert: PacelineWorkerSick
+        expr: max by (model, cause) (paceline_worker_fault)
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.model }} is sick: {{ $labels.cause }}"
+
+      # An upgrade of the weights mixes them for a while.
+      - alert: PacelineMixedWeights
+        expr: max by (model) (paceline_distinct_weights) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The workers of {{ $labels.model }} run different weights."
 
       - alert: PacelineNoWorker
         expr: max(up{job="paceline-fleet"}) == 1 unless on () paceline_workers > 0

@@ -14,6 +14,10 @@ from paceline.settings.values import base_url
 _TIMEOUT_SECONDS = 900
 
 
+class Refused(SetupError):
+    """The server found fault with the request itself."""
+
+
 @dataclass
 class Sample:
     """The timing of one reply."""
@@ -74,7 +78,8 @@ class Server:
             with self._http.stream("POST", "/v1/chat/completions", json=body) as response:
                 if response.is_error:
                     detail = response.read().decode(errors="replace")[:300]
-                    raise SetupError(f"{self.name} answered {response.status_code}: {detail}")
+                    kind = Refused if response.status_code in (400, 413, 422) else SetupError
+                    raise kind(f"{self.name} answered {response.status_code}: {detail}")
                 self._read_stream(response, sample)
         except (httpx2.HTTPError, ValueError) as error:
             raise SetupError(f"{self.name} failed mid-request: {error}") from None
@@ -94,7 +99,8 @@ class Server:
 
     def _read_chunk(self, chunk: dict[str, Any], sample: Sample) -> None:
         if "error" in chunk:
-            raise SetupError(f"{self.name} reported an error: {chunk['error']}")
+            kind = Refused if "invalid_request_error" in str(chunk["error"]) else SetupError
+            raise kind(f"{self.name} reported an error: {chunk['error']}")
         for choice in chunk.get("choices") or []:
             delta = choice.get("delta") or {}
             if delta.get("content") or delta.get("reasoning_content"):

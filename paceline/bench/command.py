@@ -2,6 +2,7 @@
 so that a drift in the machine's speed falls on all of them alike."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -12,16 +13,19 @@ from rich.table import Table
 from rich.text import Text
 from tqdm import tqdm
 
-from paceline.bench.client import Server
+from common.errors import SetupError
+from paceline.bench.client import Refused, Sample, Server
 from paceline.bench.figures import Figures, Ratio, Round, summarize
-from paceline.bench.workload import Fields, read_workload
+from paceline.bench.workload import Fields, read_lines
 from paceline.settings.clients import BenchSettings
 
 
 def run_bench(urls: list[str], settings: BenchSettings) -> None:
-    prompts = read_workload(settings.workload)
+    prompts = list(read_lines(settings.workload).items())
     prompts = list(islice(cycle(prompts), settings.requests or len(prompts)))
-    bodies = [_body(fields, seed, settings) for seed, fields in enumerate(prompts)]
+    bodies = [
+        (place, _body(fields, seed, settings)) for seed, (place, fields) in enumerate(prompts)
+    ]
     key = settings.api_keys[0] if settings.api_keys else None
     servers = [Server(url, settings.model_name, key) for url in urls]
     for number, server in enumerate(servers):
@@ -39,13 +43,21 @@ def run_bench(urls: list[str], settings: BenchSettings) -> None:
         for number, group in enumerate(tqdm(groups, unit="round", leave=False, disable=None)):
             first = number % len(servers)
             for server in servers[first:] + servers[:first]:
-                rounds[server].append(Round(list(clients.map(server.time_reply, group))))
+                rounds[server].append(Round(list(clients.map(partial(_time, server), group))))
 
     figures = summarize({server.name: rounds[server] for server in servers})
     if settings.json:
         print(msgspec.json.format(msgspec.json.encode(figures)).decode())
     else:
         Console().print(_table(figures))
+
+
+def _time(server: Server, line: tuple[str, dict[str, Any]]) -> Sample:
+    place, body = line
+    try:
+        return server.time_reply(body)
+    except Refused as error:
+        raise SetupError(f"{place} was refused: {error}") from None
 
 
 def _body(fields: Fields, seed: int, settings: BenchSettings) -> dict[str, Any]:

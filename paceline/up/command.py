@@ -5,14 +5,14 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from common.broker.connection import connect
+from common.broker.connection import connect, connect_for_serving
 from common.errors import SetupError
 from gateway.auth.keys import KeyRing
 from gateway.server import bind
 from paceline.memory_report import make_plan
 from paceline.pair.auto_draft import with_best_draft
 from paceline.settings.build_gateway_config import gateway_config
-from paceline.settings.build_worker_config import worker_config
+from paceline.settings.build_worker_config import model_name, worker_config
 from paceline.settings.flags import given_as_variables, resolve
 from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
 from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
@@ -39,7 +39,8 @@ def run_up(arguments: Namespace) -> None:
         raise SetupError("--share-redis is for the Redis that `up` starts: leave out --redis-url")
     sharing = share(*own.share_redis, cache, worker) if own.share_redis else None
     if redis_url:
-        connect(redis_url).close()
+        connect(redis_url).close()  # unlike its children, `up` does not wait for Redis
+        connect_for_serving(redis_url).close()
     else:
         find_redis_server()
 
@@ -49,6 +50,7 @@ def run_up(arguments: Namespace) -> None:
     for group in (WorkerSettings, *gateways, DrainSettings, CacheSettings, LogSettings):
         variables |= given_as_variables(group, arguments)
     variables["PACELINE_CONFIG"] = ""  # the file's settings are variables by now
+    variables["PACELINE_DEFAULT_MODEL"] = gateway.default_model or model_name(worker)
     variables |= _joint_choices(workers, cache)
     drain = resolve(DrainSettings, arguments).drain_timeout
     stack = Stack(listener, redis_url, sharing, os.environ | variables, drain)

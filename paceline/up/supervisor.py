@@ -48,7 +48,7 @@ class Child:
 
 class Supervisor:
     def __init__(self, drain_seconds: float) -> None:
-        """After a SIGTERM, each child may take this long to finish its work."""
+        """After a SIGTERM or SIGHUP, each child may take this long to finish its work."""
         self._drain_seconds = drain_seconds
 
     def __enter__(self) -> Self:
@@ -72,6 +72,10 @@ class Supervisor:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if self._interrupts:
+            name = signal.Signals(self._interrupts[0]).name
+            when = f"once open replies end, or in {self._drain_seconds:g} s"
+            log.info("got %s: stopping %s", name, when if self._is_draining() else "now")
         # Children stop in stages, so that each can use those it depends on while it shuts down.
         for stage in sorted({child.stage for child in self._children}):
             processes = [child.process for child in self._children if child.stage == stage]
@@ -101,8 +105,8 @@ class Supervisor:
             self._wait(self._restart_exited(self._children))
 
     def _is_draining(self) -> bool:
-        """Whether to let children finish: after one SIGTERM, and no other signal."""
-        return self._interrupts == [signal.SIGTERM]
+        """Whether to let children finish: after one SIGTERM or SIGHUP, and no other signal."""
+        return self._interrupts in ([signal.SIGTERM], [signal.SIGHUP])
 
     def _stop(self, processes: list[subprocess.Popen[bytes]], number: int, seconds: float) -> None:
         deadline = time.monotonic() + seconds
