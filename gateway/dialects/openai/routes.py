@@ -3,6 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from common.protocol.card import ModelCard
 from gateway.dialects.fields import Json
 from gateway.dialects.openai.replies import FORMATTERS
 from gateway.dialects.openai.requests import ChatBody, CompletionBody, parse_chat, parse_completion
@@ -41,19 +42,20 @@ class OpenAiRoutes:
     async def _models(self, request: Request) -> Response:
         """The models that live workers serve"""
         served = await self._service.catalog.refresh()
-        models = [self._entry(name, served[name].card.context_limit) for name in sorted(served)]
+        models = [self._entry(served[name].card) for name in self._service.catalog.names()]
         return JsonResponse({"object": "list", "data": models})
 
     async def _model(self, request: Request) -> Response:
         """The model that this name reaches"""
         card = (await self._service.catalog.require(request.path_params["name"])).card
-        return JsonResponse(self._entry(card.name, card.context_limit))
+        return JsonResponse(self._entry(card))
 
-    def _entry(self, name: str, context_limit: int) -> Json:
+    def _entry(self, card: ModelCard) -> Json:
         return {
-            "id": name,
+            "id": card.name,
+            "aliases": card.aliases,
             "object": "model",
             "created": self._service.catalog.started_at,
             "owned_by": "paceline",
-            "max_model_len": context_limit,
+            "max_model_len": card.context_limit,
         }

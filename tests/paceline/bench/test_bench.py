@@ -12,7 +12,9 @@ from paceline.bench.figures import Round, paired_ratio, summarize
 from paceline.bench.workload import read_workload
 from paceline.settings import flags
 from paceline.settings.clients import BenchSettings
+from tests.support.processes import Server, run_paceline
 from tests.support.requests import user
+from tests.support.scripted_worker import ScriptedWorker
 
 
 def test_figures_come_from_the_clients_times():
@@ -81,3 +83,32 @@ def test_a_bad_workload_names_its_line(tmp_path, text, message):
     (tmp_path / "w.jsonl").write_text(text)
     with pytest.raises(SetupError, match=message):
         read_workload(tmp_path / "w.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"messages": [{"content": "a"}]}', "role"),
+        ('{"messages": [{"role": "robot", "content": "a"}]}', "must be one of"),
+        ('{"messages": [{"role": "user", "content": 5}]}', "content"),
+        ('{"prompt": "a", "response_format": "json"}', "response_format"),
+        ('{"prompt": "\\ud800"}', "surrogate"),
+        ('{"prompt": "a", "response_format": {"x": NaN}}', "JSON"),
+    ],
+)
+def test_a_line_that_no_server_would_take_is_refused_before_any_request(tmp_path, line, cause):
+    (tmp_path / "w.jsonl").write_text(f'{{"prompt": "a"}}\n\n{line}')
+    with pytest.raises(SetupError, match=f"line 3.*{cause}"):
+        read_workload(tmp_path / "w.jsonl")
+
+
+def test_a_line_that_only_the_server_refuses_is_named(redis_server, small_model, tmp_path, cleanup):
+    gateway = Server("gateway", "--redis-url", redis_server.url)
+    cleanup.callback(gateway.close)
+    cleanup.callback(ScriptedWorker(redis_server.url, small_model).start().stop)
+    gateway.wait_for_workers(1)
+    (tmp_path / "w.jsonl").write_text(json.dumps({"prompt": "word " * 3000}))
+    done = run_paceline("bench", gateway.url, "--workload", tmp_path / "w.jsonl")
+    assert done.returncode == 2
+    assert "w.jsonl, line 1 was refused" in done.stderr
+    assert "context_length_exceeded" in done.stderr
