@@ -163,7 +163,7 @@ def _faults(now: Snapshot, model: str) -> Iterator[Text]:
     """Yields one line for each cause, since a worker that keeps restarting has many names."""
     workers = defaultdict(list)
     for served, cause, worker in now.faults:
-        if served == model:
+        if served == model and cause:
             workers[cause].append(worker)
     for cause, (first, *others) in workers.items():
         who = f"{first} and {len(others)} more are" if others else f"{first} is"

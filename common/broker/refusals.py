@@ -28,7 +28,8 @@ PERMISSIONS = Refusal(
 UNSUPPORTED = Refusal(
     "unsupported",
     "Redis is a cluster, or wants scripts to declare their keys. Paceline needs a single server.",
-    r"(?i:cluster|non local key|same slot|slot not served)|MovedError|undeclared key|without any input keys",
+    r"(?i:cluster|non local key|same slot|slot not served)"
+    r"|MovedError|undeclared key|without any input keys",
 )
 REFUSALS = (
     MEMORY,

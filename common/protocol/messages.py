@@ -89,6 +89,7 @@ class Timings(msgspec.Struct, frozen=True, kw_only=True):
     prediction_accepted: int = 0
     # Tokens that other workers wrote. The times and counts above leave them out.
     inherited: int = 0
+    failovers: int = 0
     cached: int = 0  # prompt tokens that came from the cache, and needed no prefill
 
 

@@ -11,7 +11,7 @@ from common.broker.gateway_side import GatewayBroker, StoredRequest
 from gateway.auth.keys import Caller
 from gateway.generation.relay import EventBuffer, Relay
 from gateway.generation.reply import Reply, View
-from gateway.generation.request_log import log_reply
+from gateway.generation.request_log import log_resume
 from gateway.generation.retry import Retry
 from gateway.monitoring.metrics import GatewayMetrics
 from gateway.request import request_not_found
@@ -63,7 +63,7 @@ class Records:
                 yield reply
             finally:
                 if is_resume:
-                    log_reply("resume", reply, caller, time.monotonic() - arrived_at)
+                    log_resume(reply, caller, time.monotonic() - arrived_at)
 
     async def _join(self, buffer: EventBuffer) -> StoredRequest:
         """Registers a reader of one choice, once that choice has been queued."""

@@ -47,6 +47,7 @@ class Choice:
         self.completion_tokens = self.reasoning_tokens = 0
         self.digest = 0  # of the text so far
         self.has_new_line = False
+        self.first_token_at: float | None = None
         self.last_token_at: float | None = None
         self.ending: Finished | None = None
         self._parser = ReplyParser(view.syntax) if view.syntax else None
@@ -190,5 +191,5 @@ class Reply:
                 first_token.observe(self.first_token_seconds)
             elif choice.last_token_at is not None:
                 inter_token.observe(now - choice.last_token_at)
-            choice.last_token_at = now
+            choice.first_token_at, choice.last_token_at = choice.first_token_at or now, now
         return step

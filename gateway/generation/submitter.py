@@ -22,7 +22,7 @@ from gateway.generation.drain import Drain
 from gateway.generation.preprocessor import Preprocessor
 from gateway.generation.relay import EventBuffer, Reader, Relay
 from gateway.generation.reply import Reply, View
-from gateway.generation.request_log import log_reply
+from gateway.generation.request_log import RequestLog
 from gateway.generation.retry import Retry
 from gateway.monitoring.metrics import GatewayMetrics
 from gateway.request import GenerationRequest
@@ -52,9 +52,12 @@ class Submitter:
             message = f"This key may have {limit} open requests, and each choice counts as one."
             raise RequestError(message, param="n")
         ids = [caller.stored_id(request.id), *(f"choice-{token_hex(16)}" for _ in range(count - 1))]
-        async with self._relay.reader(ids) as reader:
+        prompts = request.prompts if self._config.log_prompts else []
+        log = RequestLog(self._broker, request.id, caller, prompts)
+        async with log, self._relay.reader(ids) as reader:
             with self._admission.enter(caller):
                 reply = await self._queue(request, view, caller, reader)
+            log.queued(reply)
             reply.time_tokens(self._metrics, arrived_at)
             try:
                 with self._metrics.open_requests.labels(reply.model).track_inprogress():
@@ -62,8 +65,6 @@ class Submitter:
             finally:
                 seconds = time.monotonic() - arrived_at
                 self._metrics.count_request(reply.model, reply.outcome, seconds)
-                prompts = request.prompts if self._config.log_prompts else []
-                log_reply("request", reply, caller, seconds, prompts)
 
     async def _queue(
         self, request: GenerationRequest, view: View, caller: Caller, reader: Reader
@@ -93,7 +94,7 @@ class Submitter:
         served = None
         while not (served or buffer.has_ending):
             if buffer.error or time.monotonic() > deadline:
-                raise buffer.error or self._catalog.no_worker()
+                raise buffer.error or self._catalog.no_worker(name)
             await self._retry.pause()
             _, served = await self._catalog.find(name)
         return served

@@ -85,10 +85,11 @@ class FleetCollector(Collector):
 
     def _by_worker_health(self) -> Iterator[Metric]:
         weights = _gauge("worker_weights", "1, with a worker's weights", "worker", "files", "hash")
+        faults = _gauge("worker_fault", "1 if a worker is sick, and why", "worker", "cause")
         for worker in self._fleet.workers:
+            faults.add_metric([worker.model, worker.name, ""], 0)
             if its := worker.weights:
                 weights.add_metric([worker.model, worker.name, its.label, its.exact_hash], 1)
-        faults = _gauge("worker_fault", "1, with why a worker is sick", "worker", "cause")
         for labels in sorted({(each.model, each.name, each.cause) for each in self._fleet.faults}):
             faults.add_metric(labels, 1)
         yield from (weights, faults)

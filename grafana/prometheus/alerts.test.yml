@@ -46,6 +46,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'paceline_worker_fault{model="chat", worker="a", cause="NaN logits"}', values: 1x4 stale}
+      - {series: 'paceline_worker_fault{model="chat", worker="well"}', values: 0x9}
       - {series: 'paceline_worker_fault{model="chat", worker="b", cause="NaN logits"}', values: 1x4 stale}
     alert_rule_test:
       - alertname: PacelineWorkerSick

@@ -25,7 +25,7 @@ groups:
           summary: "Redis refuses requests. The cause: {{ $labels.cause }}."
 
       - alert: PacelineWorkerSick
-        expr: max by (model, cause) (paceline_worker_fault)
+        expr: max by (model, cause) (paceline_worker_fault) == 1
         labels: {severity: warning}
         annotations:
           summary: "A worker of {{ $labels.model }} is sick: {{ $labels.cause }}"

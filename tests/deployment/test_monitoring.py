@@ -11,6 +11,7 @@ import httpx2
 import pytest
 import yaml
 
+from common.protocol.messages import Weights
 from tests.support.processes import ROOT, Process, RedisServer, Server, find_program, free_port
 from tests.support.requests import CHAT, Stream, chat
 from tests.support.scripted_worker import ScriptedWorker, start_drafter
@@ -78,6 +79,7 @@ def prometheus(small_model, tmp_path_factory):
         redis = start(RedisServer())
         gateways = [start(Server("gateway", "--redis-url", redis.url)) for _ in range(2)]
         workers = [start(ScriptedWorker(redis.url, small_model).start())]
+        workers[0].broker.weights = Weights("scripted.gguf", "model", "exact")
         start(start_drafter(redis.url, small_model)).wait_for_line("drafting for")
         prometheus = start(Prometheus(tmp_path_factory.mktemp("prometheus"), gateways))
         wait_for(lambda: prometheus.values("paceline_workers") == [1, 1])

@@ -17,6 +17,7 @@ from common.protocol.messages import Event, Finished, Job, Tokens, decode_event,
 class _History:
     queue_seconds: float
     inherited: int  # events of earlier attempts
+    failovers: int
     digest: int = 0
     entries: list[Entry] = field(default_factory=list)
 
@@ -30,7 +31,9 @@ class Ledger:
     def open(self, request_id: str, claimed: ClaimedJob) -> Job:
         """Holds a claimed request. Raises ValueError for a bad job, which is held until it ends."""
         self.attempts[request_id] = claimed.attempt
-        history = self._histories[request_id] = _History(claimed.queue_seconds, len(claimed.events))
+        history = self._histories[request_id] = _History(
+            claimed.queue_seconds, len(claimed.events), claimed.failovers
+        )
         written = []
         for event in map(decode_event, claimed.events):
             if isinstance(event, Tokens):
@@ -44,7 +47,9 @@ class Ledger:
             history.digest = extend_digest(history.digest, event.text)
             event = replace(event, digest=history.digest)
         elif isinstance(event, Finished):
-            timings = replace(event.timings, queue_seconds=history.queue_seconds)
+            timings = replace(
+                event.timings, queue_seconds=history.queue_seconds, failovers=history.failovers
+            )
             event = replace(event, timings=timings, digest=history.digest)
         entry = Entry.of(request_id, history.inherited + len(history.entries) + 1, event)
         history.entries.append(entry)
