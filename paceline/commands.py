@@ -57,6 +57,7 @@ def worker(arguments: Namespace) -> None:
     from paceline.settings.build_worker_config import model_name, worker_config
     from worker.config import Timeouts
     from worker.main import run_worker
+    from worker.model_files import ModelFiles
     from worker.startup import load
 
     settings, cache = resolve(WorkerSettings, arguments), resolve(CacheSettings, arguments).cache
@@ -64,9 +65,11 @@ def worker(arguments: Namespace) -> None:
     client = connect_for_serving(resolve(RedisSettings, arguments).url)
     with loading(client, model_name(settings)):
         config = with_best_draft(worker_config(settings, cache), [settings], cache)
-        parts, card = load(planned(config, settings))
+        config = planned(config, settings)
+        files = ModelFiles(config.target)
+        parts, card = load(config)
     timeouts = Timeouts(lease=settings.lease, stall=settings.stall_timeout, drain=drain)
-    run_worker(parts, card, client, timeouts)
+    run_worker(parts, card, client, timeouts, files)
 
 
 def drafter(arguments: Namespace) -> None:

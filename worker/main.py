@@ -14,11 +14,13 @@ from common.broker.worker_side import WorkerBroker
 from common.host.naming import new_name
 from common.protocol.card import ModelCard
 from common.protocol.defaults import STALL_SECONDS
+from worker.backend.output_check import DamagedModelError
 from worker.config import Timeouts
 from worker.engine.assembly import build_engine
 from worker.engine.engine import EngineParts
 from worker.link.draft_channel import RedisDraftChannel
 from worker.link.link import Link
+from worker.model_files import ModelFiles
 
 # The longest that the link's threads can keep the decode loop waiting for the GIL. Python's own
 # 5 ms is a whole pass on a GPU.
@@ -35,12 +37,12 @@ class Worker:
         parts: EngineParts,
         broker: WorkerBroker,
         stall_seconds: float = STALL_SECONDS,
-        on_stall: Callable[[], None] = lambda: None,
+        on_fault: Callable[[], None] = lambda: None,
     ) -> None:
         metrics = parts.metrics
         channel = RedisDraftChannel(broker, metrics.remote_garbled.inc) if parts.drafting else None
         self.engine = build_engine(parts, channel)
-        self.link = Link(broker, self.engine.report(), metrics, stall_seconds, on_stall, channel)
+        self.link = Link(broker, self.engine.report(), metrics, stall_seconds, on_fault, channel)
 
     def serve(self) -> None:
         """Runs the decode loop until the link's inbox is closed."""
@@ -58,6 +60,8 @@ class Worker:
                 if not (jobs or cancels or engine.is_idle):
                     engine.step()
                 self._report()
+        except DamagedModelError as error:
+            link.quit(link.find_fault() or str(error))
         except BaseException:
             link.close(has_failed=True)
             raise
@@ -72,16 +76,28 @@ class Worker:
 
 
 def run_worker(
-    parts: EngineParts, card: ModelCard, client: redis.Redis, timeouts: Timeouts
+    parts: EngineParts,
+    card: ModelCard,
+    client: redis.Redis,
+    timeouts: Timeouts,
+    files: ModelFiles | None = None,
 ) -> None:
-    """Serves until a signal drains the worker, or until its decode loop hangs."""
-    broker = WorkerBroker(client, new_name(), card, timeouts.lease)
+    """Serves until a signal drains the worker, or until it hangs or finds its model damaged."""
+    broker = WorkerBroker(
+        client, new_name(), card, timeouts.lease, files.weights if files else None
+    )
     # A thread that hangs in native code can be stopped only by ending the process.
-    worker = Worker(parts, broker, timeouts.stall, on_stall=lambda: os._exit(1))
-    _drain_on_signals(worker.link, timeouts.drain)
+    worker = Worker(parts, broker, timeouts.stall, on_fault=lambda: os._exit(1))
+    if files:
+        worker.link.find_fault = files.change
+    _leave_on_signals(worker.link, timeouts.drain)
     log.info("%s serves %s in %d slots", broker.name, card.name, parts.slot_count)
     tune_interpreter()
-    worker.serve()
+    try:
+        worker.serve()
+    except Exception as error:
+        broker.record_fault(f"it crashed with {type(error).__name__}")
+        raise
 
 
 def tune_interpreter() -> None:
@@ -90,20 +106,26 @@ def tune_interpreter() -> None:
     gc.freeze()  # a full collection would walk all that start-up made, in the middle of a step
 
 
-def _drain_on_signals(link: Link, seconds: float) -> None:
+def _leave_on_signals(link: Link, seconds: float) -> None:
     """Gives running requests `seconds` after SIGTERM, and none after SIGINT or a second signal."""
     # Python runs a handler only after the pass under way, but writes to this pipe at once.
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
-    signal.set_wakeup_fd(wake)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    # A pass gets SIGBUS if its mapped file is truncated. With a handler it retries without end,
+    # which lets the link say why and hand the requests over before it ends the process.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGBUS):
         signal.signal(number, lambda *_: None)
 
     def listen() -> None:
-        if os.read(signals, 1)[0] == signal.SIGTERM:
-            link.drain(seconds)
-            log.info("draining, for at most %g s", seconds)
-            os.read(signals, 1)
-        link.drain(0)
+        is_first = True
+        while (number := os.read(signals, 1)[0]) != signal.SIGBUS:
+            if is_first and number == signal.SIGTERM:
+                link.drain(seconds)
+                log.info("draining, for at most %g s", seconds)
+            else:
+                link.drain(0)
+            is_first = False
+        link.quit(link.find_fault() or "its memory or a mapped file cannot be read (SIGBUS)")
 
     threading.Thread(target=listen, daemon=True).start()

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,10 +13,12 @@ import msgspec
 
 from common.host.memory import available_bytes
 from common.model_file.gguf_header import GgufHeader
+from common.model_file.samples import SampledModel
 from common.model_file.vocabulary import Vocabulary
 from common.protocol.card import ModelCard
 from common.protocol.messages import TAGS
 from worker.backend.llama.model import LlamaModel
+from worker.backend.output_check import DamagedModelError, check_output
 from worker.backend.protocol import Limits
 from worker.config import Drafting, ModelConfig, WorkerConfig
 from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, calibrate
@@ -39,7 +42,7 @@ log = logging.getLogger(__name__)
 
 def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     header = GgufHeader.read(config.target.path)
-    target = LlamaModel(config.target)
+    target = load_checked(config.target, header)
     drafting = _possible_drafting(config.drafting, target.memory.limits)
     draft = _load_draft(config, target) if drafting else None
     log.info("target: %s", describe_model(config.target, target))
@@ -69,6 +72,21 @@ def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     limit = min(target.cells, longest)
     card = ModelCard.of(config.model_name, header, limit, config.chat_template)
     return parts, msgspec.structs.replace(card, aliases=config.aliases)
+
+
+def load_checked(config: ModelConfig, header: GgufHeader | None = None) -> LlamaModel:
+    """Loads a model, unless its files are damaged or its output is not numbers."""
+    with ExitStack() as on_failure:
+        model = on_failure.enter_context(closing(LlamaModel(config)))
+        for path in (config.path, *(path for path, _ in config.adapters)):
+            sampled = SampledModel(path, header if path == config.path else None)
+            if tensor := sampled.damaged_tensor():
+                raise DamagedModelError(
+                    f"{path} is damaged: {tensor} has values that are not numbers; fetch it again"
+                )
+        check_output(model, str(config.path))
+        on_failure.pop_all()
+    return model
 
 
 def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:
@@ -128,7 +146,11 @@ def _explain_caching(config: WorkerConfig, host: HostTier, limits: Limits) -> No
 def _load_draft(config: WorkerConfig, target: LlamaModel) -> LlamaModel | None:
     if config.draft is None:
         return None
-    draft = LlamaModel(replace(config.draft, cells=config.draft.cells or target.cells))
+    try:
+        draft = load_checked(replace(config.draft, cells=config.draft.cells or target.cells))
+    except DamagedModelError as error:
+        log.warning("the draft model is not used: %s", error)
+        return None
     if draft.memory.limits.is_recurrent:
         log.warning("the draft model is not used: it %s", RECURRENT)
         draft.close()

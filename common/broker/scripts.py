@@ -22,6 +22,7 @@ KEYS = {
     "card": "paceline:card:%s",  # a packed model card
     "loading": "paceline:loading",  # sorted set: models that are being loaded, by deadline
     "faults": "paceline:faults",  # sorted set: recent `WorkerFault`s, by when each expires
+    "declined": "paceline:declined:%s",  # hash: a worker's declined requests, with their lengths
     "turn": "paceline:turn:%s",  # a queue's current turn (see queue.lua), while it has jobs
     "gateways": "paceline:gateways",  # sorted set: gateways with readers, by the end of their lease
     "reading": "paceline:reading:%s",  # set: "REQUEST READER" for each reader of a gateway
@@ -54,6 +55,11 @@ _ENDINGS: dict[str, Ending] = {
         "worker_lost", "The worker that was writing this reply has gone, and no other took over."
     ),
     "crashes_workers": Failed("worker_lost", "Every worker that took this request died."),
+    "no_fit_worker": Failed(
+        "worker_lost",
+        "No worker can go on with this reply: those that are left run another model or adapter "
+        "under the same name, or have already failed it.",
+    ),
     "no_worker": Failed("no_worker", "No worker is left to serve this model."),
     "no_worker_with": Failed("no_worker", _LACKING),
     "worker_lost_with": Failed("worker_lost", _LACKING),
@@ -63,7 +69,7 @@ _ENDINGS: dict[str, Ending] = {
 }
 
 # The files of lua/shared, which every script includes. Each uses only those before it.
-_SHARED = ("base", "leases", "queue", "events", "failover", "readers", "affinity")
+_SHARED = ("base", "leases", "queue", "events", "failover", "takers", "readers", "affinity")
 
 # At its maxmemory, Redis refuses a script whose first write could take memory, and lets any other
 # run to its end. So a first write that changes nothing decides: new requests are refused, while

@@ -1,5 +1,6 @@
 """What a worker does in Redis: register, claim jobs, and commit events."""
 
+import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,11 +11,14 @@ import redis
 from redis.client import PubSub
 
 from common.broker import rq_records, scripts
+from common.errors import SetupError
+from common.host.naming import new_name
 from common.protocol.capabilities import CAPABILITIES
 from common.protocol.card import ModelCard
 from common.protocol.defaults import WORKER_LEASE_SECONDS
 from common.protocol.messages import (
     CacheSummary,
+    Declined,
     Event,
     SlotReport,
     Tokens,
@@ -31,6 +35,7 @@ _COMEBACK_BEATS = 1.5
 BALANCING_SECONDS = 0.02
 # How often a worker announces that it is loading a model, and how long each announcement holds.
 _ANNOUNCE_SECONDS, _ANNOUNCEMENT_SECONDS = 1.0, 10.0
+_PATIENCE_SECONDS = 20.0  # for which a handed-over request waits for a worker that may take it
 _FAULT_SECONDS = 300  # for which the fleet shows a worker's fault
 
 
@@ -41,14 +46,15 @@ class Entry(msgspec.Struct, frozen=True):
     number: int
     event: bytes
     tokens: int | None = None
-    outcome: str | None = None  # of a final event: its finish reason, or "error"
+    outcome: str | None = None  # of a final event: its finish reason, "error" or "declined"
 
     @classmethod
     def of(cls, request_id: str, number: int, event: Event) -> "Entry":
         payload = encode(event)
         if isinstance(event, Tokens):
             return cls(request_id, number, payload, tokens=len(event.ids))
-        return cls(request_id, number, payload, outcome=getattr(event, "reason", "error"))
+        outcome = "declined" if isinstance(event, Declined) else getattr(event, "reason", "error")
+        return cls(request_id, number, payload, outcome=outcome)
 
 
 def _run_of(entries: list[Entry]) -> list[Any]:
@@ -81,6 +87,9 @@ class CommitResult(NamedTuple):
 class Heartbeat(NamedTuple):
     has_successor: bool  # for a draining worker: another could take its requests
     is_subscribed: bool
+    served_elsewhere: int  # requests that it declined, and another with the same weights served
+    # At its first heartbeat: the labels of its peers' other weights, and if they are of its model.
+    other_weights: dict[str, bool]
 
 
 class WorkerBroker:
@@ -94,7 +103,10 @@ class WorkerBroker:
     ) -> None:
         self.name = name
         self.weights = weights
+        self._weights = {"weights": weights} if weights else {}  # Lua takes JSON's null as true
         self.beat_seconds = lease_seconds / _BEATS_PER_LEASE
+        self.patience_seconds = _PATIENCE_SECONDS
+        self._has_joined = False
         self.is_draining = False
         self.takes_drafts = False
         self.capabilities = set(CAPABILITIES)  # published with each heartbeat
@@ -122,12 +134,18 @@ class WorkerBroker:
             "role": "draining" if self.is_draining else "serving",
             "capabilities": " ".join(self.capabilities),
             "record": self._record | {"last_heartbeat": rq_records.timestamp()},
+            "patience": self.patience_seconds,
+            "lists_other_weights": bool(self.weights) and not self._has_joined,
+            **self._weights,
         }
         result = self._run("heartbeat", arguments)
-        *flags, hash_count = result or self._run("heartbeat", arguments, self._packed_card)
+        result = result or self._run("heartbeat", arguments, self._packed_card)
+        has_successor, is_subscribed, served_elsewhere, others, hash_count = result
+        self._has_joined = True
         if hash_count != len(self._hashes_in_redis or ()):
             self._hashes_in_redis = None
-        return Heartbeat(*map(bool, flags))
+        other_weights = {label.decode(): bool(is_same_model) for label, is_same_model in others}
+        return Heartbeat(bool(has_successor), bool(is_subscribed), served_elsewhere, other_weights)
 
     def claim(self, room: int, held: Collection[str]) -> Claim:
         arguments = {
@@ -139,6 +157,7 @@ class WorkerBroker:
             "beat": self.beat_seconds,
             "token_seconds": self.cache_summary.token_seconds,
             "timestamp": rq_records.timestamp(),
+            **self._weights,
         }
         jobs, ask_again = self._run("claim", arguments)
         claimed = {
@@ -175,6 +194,9 @@ class WorkerBroker:
     def retire(self, *, has_failed: bool = False) -> None:
         """Unregisters, and hands all requests over. A failure counts towards their quarantine."""
         self._run("retire", {"has_failed": has_failed})
+
+    def record_fault(self, cause: str) -> None:
+        record_fault(self.client, WorkerFault(self.name, self._model, cause))
 
     def subscribe(self, on_draft: Callable[[bytes], None] | None = None) -> PubSub:
         """Subscribes to cancels, whose message is a request id, and to new jobs, whose message is
@@ -214,6 +236,9 @@ class WorkerBroker:
 
 def record_fault(client: redis.Redis, fault: WorkerFault) -> None:
     """Leaves a note of why a worker is not serving, if Redis can be reached."""
+    # Health shows the cause to anyone, so files are named without their folders.
+    cause = re.sub(r"(?<!\S)\S*/(?=\S+\.gguf)", "", fault.cause).encode(errors="replace").decode()
+    fault = msgspec.structs.replace(fault, cause=cause)
     arguments = {"fault": encode(fault).decode(), "seconds": _FAULT_SECONDS}
     with suppress(redis.RedisError):
         client.register_script(scripts.source("fault"))(args=[encode(arguments)])
@@ -221,7 +246,8 @@ def record_fault(client: redis.Redis, fault: WorkerFault) -> None:
 
 @contextmanager
 def loading(client: redis.Redis, model: str) -> Iterator[None]:
-    """Announces that a model is loading, so that its requests wait rather than fail."""
+    """Announces that a model is loading, so that its requests wait rather than fail. If the
+    worker refuses to start, it leaves a note of why."""
     announce, done = client.register_script(scripts.source("announce")), threading.Event()
 
     def keep_announcing() -> None:
@@ -233,5 +259,8 @@ def loading(client: redis.Redis, model: str) -> Iterator[None]:
     threading.Thread(target=keep_announcing, daemon=True).start()
     try:
         yield
+    except SetupError as error:
+        record_fault(client, WorkerFault(new_name(), model, f"it refused to start: {error}"))
+        raise
     finally:
         done.set()

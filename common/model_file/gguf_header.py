@@ -9,9 +9,9 @@ import math
 import mmap
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFReader, GGUFValueType
@@ -58,11 +58,20 @@ class _Cursor:
         return list(np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist())
 
 
+class TensorInfo(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    kind: int  # a `GGMLQuantizationType`
+    start: int  # in the file
+    size: int  # in bytes; 0 for a type that the gguf package does not know
+
+
 @dataclass(frozen=True)
 class GgufHeader:
     """A model's metadata. `entries` holds each value as it is stored, its type included."""
 
     entries: Mapping[str, bytes]
+    tensors: tuple[TensorInfo, ...] = field(default=(), compare=False)
 
     @classmethod
     def read(cls, path: Path) -> "GgufHeader":
@@ -101,11 +110,12 @@ class GgufHeader:
             start = cursor.offset
             cursor.typed_value()
             entries[key] = data[start : cursor.offset]
-        header = cls(entries)
-        tensor_bytes = max((_tensor_end(cursor) for _ in range(tensor_count)), default=0)
-        alignment = header.get("general.alignment") or GGUF_DEFAULT_ALIGNMENT
-        padding = -cursor.offset % alignment if tensor_count else 0
-        return header, cursor.offset + padding + tensor_bytes
+        tensors = [_read_tensor(cursor) for _ in range(tensor_count)]
+        alignment = cls(entries).get("general.alignment") or GGUF_DEFAULT_ALIGNMENT
+        data_start = cursor.offset + -cursor.offset % alignment
+        tensors = [each._replace(start=data_start + each.start) for each in tensors]
+        end = max((each.start + each.size for each in tensors), default=cursor.offset)
+        return cls(entries, tuple(tensors)), end
 
     def get(self, key: str, default: Any = None) -> Any:
         return _Cursor(self.entries[key]).typed_value() if key in self.entries else default
@@ -141,12 +151,12 @@ class GgufHeader:
         return hashlib.sha256(b"".join(values)).hexdigest()[:12]
 
 
-def _tensor_end(cursor: _Cursor) -> int:
-    """Reads one tensor's description, and returns where its data ends in the data section."""
-    cursor.string()
-    elements = math.prod(cursor.number(8) for _ in range(cursor.number(4)))
+def _read_tensor(cursor: _Cursor) -> TensorInfo:
+    """Reads one tensor's description, whose start counts from that of the data section."""
+    name = cursor.string()
+    shape = tuple(cursor.number(8) for _ in range(cursor.number(4)))
     kind, offset = cursor.number(4), cursor.number(8)
     # llama.cpp may know types that the gguf package does not, and checks those itself.
     sizes: Mapping[Any, tuple[int, int]] = GGML_QUANT_SIZES
     block_elements, block_bytes = sizes.get(kind, (1, 0))
-    return offset + elements // block_elements * block_bytes
+    return TensorInfo(name, shape, kind, offset, math.prod(shape) // block_elements * block_bytes)

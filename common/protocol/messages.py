@@ -136,6 +136,11 @@ class Failed(Message, frozen=True, tag="failed"):
     message: str
 
 
+class Declined(Failed, frozen=True, tag="failed"):
+    """A failure that may be the worker's own, so that another worker should try the request.
+    If none can, readers get it as any other `Failed`."""
+
+
 Ending = Finished | Failed
 Event = Tokens | Ending
 

@@ -207,7 +207,10 @@ def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> M
         # -ts refers to the target's devices.
         tensor_split=None if own_devices else settings.tensor_split,
         placement=replace(
-            target.placement, overrides=overrides, main_gpu=0 if own_devices else settings.main_gpu
+            target.placement,
+            overrides=overrides,
+            main_gpu=0 if own_devices else settings.main_gpu,
+            is_mapped=False,  # or a write to a mere draft model's file could crash the worker
         ),
         threads=settings.draft_threads or target.threads,
         batch_threads=settings.draft_threads or target.batch_threads,

@@ -38,6 +38,9 @@ class ScriptedMemory:
         while cells and cells[-1].position >= length:
             self._let_go(cells.pop())
 
+    def clear(self):
+        assert not self.used, "a sequence was still open"
+
     def drop_before(self, sequence, position):
         cells = self.held[sequence]
         while cells and cells[0].position < position:

@@ -42,6 +42,9 @@ class Memory(Protocol):
     def truncate(self, sequence: int, length: int) -> None:
         """Drops a sequence's cells from position `length` on."""
 
+    def clear(self) -> None:
+        """Drops all sequences and zeroes the cells, since even a free cell's NaN can spread."""
+
     def drop_before(self, sequence: int, position: int) -> None: ...
 
     def share(self, source: int, target: int, start: int, end: int) -> None:

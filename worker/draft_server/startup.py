@@ -6,18 +6,17 @@ from pathlib import Path
 from common.errors import SetupError
 from common.host.naming import new_name
 from worker.backend.llama import kernels
-from worker.backend.llama.model import LlamaModel
 from worker.config import ModelConfig
 from worker.costs.calibration import FINE_SIZES
 from worker.draft_server.engine import DraftEngine
 from worker.kv.cache import PrefixCache
-from worker.startup import RECURRENT, describe_model, measured_pool
+from worker.startup import RECURRENT, describe_model, load_checked, measured_pool
 
 log = logging.getLogger(__name__)
 
 
 def load(config: ModelConfig, model_name: str, slots: int, costs_folder: Path) -> DraftEngine:
-    model = LlamaModel(config)
+    model = load_checked(config)
     if model.memory.limits.is_recurrent:
         raise SetupError(f"{config.path} cannot draft: it {RECURRENT}")
     log.info("draft model: %s", describe_model(config, model))

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from common.protocol.messages import (
     CacheSummary,
+    Declined,
     Ending,
     Event,
     Failed,
@@ -22,6 +23,7 @@ from common.protocol.messages import (
     TokenOrigin,
     Tokens,
 )
+from worker.backend.output_check import check_output
 from worker.backend.protocol import Logits
 from worker.config import Caching, Drafting
 from worker.costs.average import MovingAverage
@@ -69,6 +71,7 @@ class Engine:
         self._slots: dict[str, Slot] = {}  # by request id, oldest first
         self._compiling: dict[Slot, futures.Future[Constraint]] = {}
         self._skips: dict[Slot, int] = {}  # steps in a row that had no room for a prompt
+        self._suspects: list[Slot] = []  # see `_isolate`; only the first of them runs
         self._request_seconds = MovingAverage(0.1)  # how long a request holds its slot
         self._events: list[tuple[str, Event]] = []
 
@@ -101,7 +104,10 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         """Ends a request, and frees its slot and KV cells before the next step."""
         if slot := self._slots.get(request_id):
+            is_on_trial = slot in self._suspects[:1]
             self._end(slot, Finished("abort", slot.timings(self._clock())))
+            if is_on_trial:  # the next suspect must not be blamed for this one's cells
+                self._cache.clear()
             self._rebalance()
 
     def step(self) -> None:
@@ -114,9 +120,8 @@ class Engine:
         started_at = self._clock()
 
         plan = self._plan(running)
-        drafts = self._speculator.propose(
-            plan.decoding, plan.draft_room, plan.prefill_tokens, len(running)
-        )
+        room = 0 if self._suspects else plan.draft_room  # a suspect is judged by its own tokens
+        drafts = self._speculator.propose(plan.decoding, room, plan.prefill_tokens, len(running))
         feeds = plan.feeds(drafts)
         logits = self._run(running, plan, feeds)
         model_seconds = self._clock() - started_at
@@ -178,14 +183,41 @@ class Engine:
         """Verifies each draft and extends its reply. Returns how many tokens the replies gained."""
         # Scanning logits flushes the CPU's cache, so all of that comes before the bookkeeping.
         verdicts = {slot: verify(slot, rows, drafts.get(slot, [])) for slot, rows in logits.items()}
-        gained = 0
+        gained, declined = 0, None
         for slot, verdict in verdicts.items():
             if isinstance(verdict, Failed):
-                self._end(slot, verdict)
+                declined = verdict if isinstance(verdict, Declined) else declined
+                if verdict is not declined or self._suspects:
+                    self._end(slot, verdict)
             elif verdict.picks:  # a prompt gives none before its last chunk
                 gained += self._extend_reply(slot, verdict, drafts.get(slot, []))
+                if self._suspects:
+                    self._acquit(slot)
+        if declined:
+            self._isolate()
         self._rebalance()
         return gained
+
+    def _isolate(self) -> None:
+        """Finds the cause of logits that are not finite. Attention spreads one request's NaN to
+        others, so the pool is cleared. If the model then fails its check, this raises. Otherwise
+        each running request is a suspect, and runs alone until it gains a token or fails."""
+        running = self._running()
+        self._suspects += running
+        for slot in running:
+            self._preempt(slot)
+        self._cache.clear()
+        check_output(self._pool.model)
+
+    def _acquit(self, slot: Slot) -> None:
+        if slot is self._suspects[0]:
+            del self._suspects[0]
+            if self._suspects:
+                self._preempt(slot)
+
+    def _preempt(self, slot: Slot) -> None:
+        self._admission.preempt(slot)
+        self._speculator.release(slot)
 
     def _extend_reply(self, slot: Slot, verdict: Verdict, draft: list[DraftToken]) -> int:
         """Appends and emits the picked tokens, up to a stop. Returns how many."""
@@ -237,7 +269,10 @@ class Engine:
         self._admission.release(slot, has_failed=isinstance(ending, Failed))
         self._speculator.release(slot)
         del self._slots[slot.job.id]
-        if held := slot.text.flush():
+        if slot in self._suspects:
+            self._suspects.remove(slot)
+        # The worker that takes a declined request over will send the text that is held back.
+        if not isinstance(ending, Declined) and (held := slot.text.flush()):
             self._emit(slot, [], [held])
         self._events.append((slot.job.id, ending))
 
@@ -250,7 +285,9 @@ class Engine:
 
     def _rebalance(self) -> None:
         """Preempts and starts requests, after anything that changes the use of the KV pool."""
-        for preempted in self._admission.rebalance(list(self._slots.values())):
+        for preempted in self._admission.rebalance(
+            self._suspects[:1] or list(self._slots.values())
+        ):
             self._speculator.release(preempted)
             self.metrics.preemptions.inc()
         self.metrics.host_bytes.set(self._cache.host.size)

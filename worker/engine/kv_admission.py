@@ -57,8 +57,7 @@ class KvAdmission:
         while self.spare_cells(slots) < 0:
             preempted.append(next(slot for slot in reversed(ranked) if slot.sequence))
             log.info("the KV pool is full: preempting %s", preempted[-1].job.id)
-            self._close(preempted[-1], keep=True)
-            self._uses[preempted[-1]] = _CacheUse(was_preempted=True)
+            self.preempt(preempted[-1])
         for slot in [slot for slot in ranked if not slot.sequence]:
             if slot.state is State.FOLLOWING:
                 self._check_leader(slot)
@@ -66,6 +65,11 @@ class KvAdmission:
             if slot.state is State.NEEDS_CELLS and not self._start(slot, slots):
                 break
         return preempted
+
+    def preempt(self, slot: Slot) -> None:
+        """Moves a running request's cells to the prompt cache. It starts again in `rebalance`."""
+        self._close(slot, keep=True)
+        self._uses[slot] = _CacheUse(was_preempted=True)
 
     def begin_prefills(self, running: Iterable[Slot]) -> list[Prefill]:
         """Returns the prompts that the next pass may prefill, in the order of the slots.

@@ -116,6 +116,13 @@ class PrefixCache:
             self._remove(sequence)
         self.host.forget(self.pool, scope)
 
+    def clear(self) -> None:
+        """Forgets all that is cached, and zeroes the pool. No request may be running."""
+        saved = self.host.entries(self.pool)
+        for scope in {each.scope for each in self._cached.values()} | {s.scope for s in saved}:
+            self.forget(scope)
+        self.pool.model.memory.clear()
+
     def cached_in(self, scope: str) -> list[KvSequence]:
         return [sequence for sequence, entry in self._cached.items() if entry.scope == scope]
 

@@ -30,6 +30,12 @@ _LISTEN_SECONDS = 1.0
 _METRICS_SECONDS = 1.0
 # A draining worker must see a successor twice, this far apart, as that may be about to drain too.
 _SUCCESSOR_SECONDS = 0.08
+# A worker leaves once others, with the same weights, have served this many requests that it failed.
+_MAX_SERVED_ELSEWHERE = 3
+
+_OTHER_WEIGHTS = "workers of the same model name run %s, "
+_OTHER_QUANTIZATION = _OTHER_WEIGHTS + "another quantization: replies will depend on the worker"
+_OTHER_MODEL = _OTHER_WEIGHTS + "another model or adapter: a begun reply cannot fail over to them"
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +47,19 @@ class Link:
         slots: list[SlotReport],
         metrics: WorkerMetrics,
         stall_seconds: float = STALL_SECONDS,
-        on_stall: Callable[[], None] = lambda: None,
+        on_fault: Callable[[], None] = lambda: None,
         draft_channel: RedisDraftChannel | None = None,
     ) -> None:
-        """`on_stall` is called once a stalled decode loop's requests have been handed over."""
+        """`on_fault` is called once a stalled or sick worker's requests have been handed over."""
         self.inbox = Inbox()
         self._outbox = Outbox(slots)
         self._draft_channel = draft_channel
         broker.takes_drafts = draft_channel is not None
         self._broker = broker
         self._metrics = metrics
-        self._on_stall = on_stall
+        self._on_fault = on_fault
+        self.find_fault: Callable[[], str | None] = lambda: None  # asked before each commit
+        self._fault: str | None = None
         self._has_work = threading.Event()
         self._queue_may_have_jobs = threading.Event()
         self._must_resubscribe = threading.Event()
@@ -97,6 +105,11 @@ class Link:
             self._leave_by = min(self._leave_by, time.monotonic() + seconds)
         self._has_work.set()
 
+    def quit(self, cause: str) -> None:
+        """Leaves the fleet at once, as a worker whose output cannot be trusted."""
+        self._fault = self._fault or cause
+        self.drain(0)
+
     def close(self, *, has_failed: bool = False) -> None:
         self._has_failed |= has_failed
         self.drain(0)
@@ -136,16 +149,17 @@ class Link:
     def _run_sender(self) -> None:
         try:
             self._exchange_until_done()
-            if is_stalled := self._is_stalled():
-                log.error(
-                    "a step has hung for %.0f s: handing over all requests, and exiting",
-                    self._watchdog.waited,
-                )
+            if self._is_stalled():
+                self.quit(f"a step has hung for {self._watchdog.waited:.0f} s")
+            if fault := self._fault:
+                log.error("%s: handing over all requests, and exiting", fault)
+                self._broker.record_fault(fault)
             with suppress(RedisError):  # then the lease runs out, to the same effect
-                self._flush()
-                self._broker.retire(has_failed=self._has_failed or is_stalled)
-            if is_stalled:
-                self._on_stall()
+                if not fault:  # or else the next worker writes the unsent tokens again
+                    self._flush()
+                self._broker.retire(has_failed=self._has_failed or bool(fault))
+            if fault:
+                self._on_fault()
         finally:
             self._closed.set()
             self.inbox.close()
@@ -204,17 +218,25 @@ class Link:
         self._successor_beats = self._successor_beats + 1 if beat.has_successor else 0
         if self._successor_beats == 1:
             self._next_beat = min(self._next_beat, now + _SUCCESSOR_SECONDS)
+        if beat.served_elsewhere >= _MAX_SERVED_ELSEWHERE:
+            self.quit(f"it failed {beat.served_elsewhere} requests that other workers then served")
+        for label, is_same_model in beat.other_weights.items():
+            log.warning(_OTHER_QUANTIZATION if is_same_model else _OTHER_MODEL, label)
         if not beat.is_subscribed:
             self._must_resubscribe.set()
         self._queue_may_have_jobs.set()
 
     def _room(self) -> int:
-        if self._successor_beats or not self._outbox.status.wants_jobs:
+        if self._fault or self._successor_beats or not self._outbox.status.wants_jobs:
             return 0
         return len(self._reported) - len(self._ledger.attempts)
 
     def _flush(self) -> None:
         events, (slots, self._broker.cache_summary, _) = self._outbox.take()
+        # Asked after the events were taken, so none is sent that changed weights have computed.
+        if fault := self.find_fault():
+            self.quit(fault)
+            return
         ledger = self._ledger
         for request_id, event in events:
             ledger.add(request_id, event)

@@ -43,7 +43,7 @@ class Sampler:
         if not math.isfinite(logits[best]):
             if self.constraint:
                 raise GrammarError("every token that it allows here is banned")
-            raise ValueError("the model gave no token a finite score")
+            raise ValueError("no token has a finite score after the bans, bias and penalties")
         if sampling.temperature == 0:
             return best
         noise = Gumbel(sampling.seed, len(tokens) + len(proposed))

@@ -11,7 +11,7 @@ class NoMemory:
     def _ignore(self, *arguments: object, **keywords: object) -> None:
         pass
 
-    truncate = drop_before = share = shift = restore = _ignore
+    truncate = clear = drop_before = share = shift = restore = _ignore
 
     def min_position(self, sequence: int) -> int:
         return 0

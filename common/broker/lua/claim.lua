@@ -64,6 +64,10 @@ local function take(request)
   leave_queue(request)
   save(request, {state = 'running', worker = worker, grace = args.grace, claimed_at = now,
     attempt = number(request.attempt) + 1, tokens_at_claim = number(request.completion_tokens)})
+  if args.weights then
+    save(request, {model_hash = args.weights.model_hash, exact_hash = args.weights.exact_hash,
+      weights_attempt = request.attempt})
+  end
   call('HDEL', key('request', request.id), 'unserved_at', 'passed_at')
   call('HSET', rq_key('job', request.id),
     'status', 'started', 'worker_name', worker, 'started_at', args.timestamp)
@@ -72,20 +76,39 @@ local function take(request)
   add_to_result(request)
 end
 
+-- A begun reply waits this long for a worker with the very weights that began it.
+local SAME_WEIGHTS_SECONDS = 1
+
+-- Returns the peers that compete for a job, or nil if this worker must leave it to others.
+local function rivals_for(request, peers)
+  if not request.failovers then return peers end
+  if not may_take(worker, request) then return nil end
+  local takers, same = takers_among(peers, request), {}
+  local _, exact_hash = weights_of_reply(request)
+  for _, peer in ipairs(exact_hash and takers or {}) do
+    if select(2, weights_of(peer)) == exact_hash then same[#same + 1] = peer end
+  end
+  if exact_hash and select(2, weights_of(worker)) == exact_hash then return same end
+  if #same == 0 or now - request.queued_at > SAME_WEIGHTS_SECONDS then return takers end
+end
+
 -- After leaving this many jobs to peers, the worker takes the next one wherever that is cached.
 local MAX_PASSED = 16
 local passed, deferred, turn, ask_again = 0, {}, 0, false
 while #jobs < args.room do
   local request, cursor = next_job()
   if not request then break end
+  local rivals = rivals_for(request, cursor.peers)
   if request.state ~= 'queued' or request.queue ~= cursor.queue then
     leave_queue({id = request.id, queue = cursor.queue})
+  elseif not rivals then
+    cursor.passed = cursor.passed + 1
   elseif held[request.id] or must_refuse(request) then
     -- A job that was taken from this worker can come back once it has left its old slot.
     ask_again = ask_again or held[request.id]
     break
   else
-    local peers = passed < MAX_PASSED and cursor.peers or {}
+    local peers = passed < MAX_PASSED and rivals or {}
     local seconds, is_for_prefix = defer_seconds(request, worker, peers, deferred)
     if seconds > 0 then
       ask_again = ask_again or not is_for_prefix or seconds < args.beat

@@ -32,7 +32,8 @@ local function write(id, attempt, at, first, token_counts, outcome)
       table.insert(behind, {id, request.last_event})
     else
       for i = known + 1, #token_counts do append(request, ARGV[at + i - 1], token_counts[i]) end
-      if outcome then finish(request, ARGV[at + #token_counts], outcome) end
+      local end_with = outcome == 'declined' and decline or finish
+      if outcome then end_with(request, ARGV[at + #token_counts], outcome) end
       if outcome and request.cancelled then
         table.insert(cancel_seconds, seconds_since(request.cancelled_at))
       end

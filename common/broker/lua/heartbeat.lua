@@ -12,6 +12,7 @@ write_report(args.report)
 call('EXPIRE', key('prefix_hashes', worker), OPEN_SECONDS)
 call('HSET', key('report', worker),
   'metrics', args.metrics, 'role', args.role, 'capabilities', args.capabilities)
+for field, value in pairs(args.weights or {}) do call('HSET', key('report', worker), field, value) end
 call('PEXPIRE', key('report', worker), lease_ms)
 call('SET', key('served', queue), 1, 'EX', SERVED_SECONDS)
 
@@ -23,6 +24,7 @@ call('SADD', RQ_KEY.queues, rq_key('queue', queue))
 update_rq_state(worker)
 for _, each in ipairs(waiting_queues(queue)) do
   call('EXPIRE', key('turn', each), OPEN_SECONDS)
+  end_stranded_requests(each, args.patience)
   -- `rq info`, and gateways that know no capabilities, look here for a side queue's workers.
   if can_serve(worker, each) then call('SADD', rq_key('queue_workers', each), worker_key) end
 end
@@ -55,7 +57,15 @@ end_unread_requests()
 local has_successor = args.role == 'draining' and can_fail_over(queue)
   and #peers_of(worker, queue) > 0
 for _, request in ipairs(has_successor and requests_of(worker, queue) or {}) do
-  if request.queue ~= queue and #peers_of(worker, request.queue) == 0 then has_successor = false end
+  if #takers_among(peers_of(worker, request.queue), request) == 0 then has_successor = false end
+end
+
+local other_weights = {}
+for _, peer in ipairs(args.lists_other_weights and peers_of(worker, queue) or {}) do
+  local label, exact_hash = unpack(call('HMGET', key('report', peer), 'label', 'exact_hash'))
+  if label and exact_hash ~= args.weights.exact_hash then
+    table.insert(other_weights, {label, weights_of(peer) == args.weights.model_hash and 1 or 0})
+  end
 end
 return {has_successor and 1 or 0, has_subscriber(key('cancels', worker)),
-  call('SCARD', key('prefix_hashes', worker))}
+  count_served_elsewhere(worker), other_weights, call('SCARD', key('prefix_hashes', worker))}

@@ -45,6 +45,10 @@ class LlamaMemory:
         if self.limits.is_recurrent:
             (self._rolled_back.add if length else self._rolled_back.discard)(sequence)
 
+    def clear(self) -> None:
+        llama_cpp.llama_memory_clear(self._memory, True)
+        self._rolled_back.clear()
+
     def drop_before(self, sequence: int, position: int) -> None:
         self._remove(sequence, 0, position)
 

@@ -1,0 +1,30 @@
+"""Checks that a model computes numbers: at start-up, and after a request got none from it."""
+
+import numpy as np
+
+from common.errors import SetupError
+from worker.backend.protocol import Logits, Model, Span
+
+_PROBE_TOKENS = 4
+
+
+class DamagedModelError(SetupError):
+    """A model's weights, or the device that runs them, cannot be trusted."""
+
+
+def is_usable(row: Logits) -> bool:
+    """Whether a row has a finite best logit, and no NaN. Some models mask tokens with -inf."""
+    return bool(np.isfinite(row.max()))
+
+
+def check_output(model: Model, name: str = "the model") -> None:
+    """Runs a few fixed tokens through a model whose KV cache is empty."""
+    count = min(_PROBE_TOKENS, model.max_batch_size, model.cells)
+    # The first and the last ids are often special, with embeddings that were never trained.
+    tokens = [model.vocabulary_size * (at + 1) // (2 * count) for at in range(count)]
+    is_sound = is_usable(model.decode([Span(0, 0, tokens, 1)])[0])
+    model.memory.truncate(0, 0)
+    if not is_sound:
+        raise DamagedModelError(
+            f"{name} gives logits that are not finite: its weights are damaged, or its device fails"
+        )
