@@ -4,7 +4,7 @@ from worker.config import Drafting
 from worker.engine.engine import Engine, EngineParts
 from worker.speculation.drafters.base import Drafter
 from worker.speculation.drafters.model import DraftModel
-from worker.speculation.drafters.ngram import Lookup, Prediction
+from worker.speculation.drafters.ngram import FallbackLookup, Lookup, Prediction
 from worker.speculation.drafters.remote import DraftChannel, RemoteDrafters
 from worker.speculation.speculator import Speculator
 
@@ -21,12 +21,13 @@ def _drafters(
 ) -> list[Drafter]:
     """Models draft in this order, and the earlier drafter gets the credit for a shared token."""
     pool = parts.target.pool
+    model = DraftModel(parts.draft, pool) if parts.draft else None
     drafters = [
         Prediction(),  # first, since a caller is told how much of its prediction was used
         RemoteDrafters(channel, pool, parts.metrics) if channel else None,
-        DraftModel(parts.draft, pool) if parts.draft else None,
+        model,
         # A fixed length is for comparing with other servers, so lookup does not help a model there.
-        None if drafting.is_fixed and parts.draft else Lookup(),
+        FallbackLookup(model) if drafting.is_fixed and model else Lookup(),
         *parts.more_drafters,
     ]
     return [drafter for drafter in drafters if drafter is not None]

@@ -158,6 +158,17 @@ class Lookup(Drafter):
         return Source(slot.tokens, slot.tokens, self.name)
 
 
+class FallbackLookup(Lookup):
+    """Matches only for requests that a draft model cannot serve, as when they outgrow its pool."""
+
+    def __init__(self, model: Drafter) -> None:
+        super().__init__()
+        self._model = model
+
+    def propose(self, slot: Slot, after: Sequence[int]) -> Iterable[DraftToken]:
+        return () if self._model.model_for(slot) else super().propose(slot, after)
+
+
 class Prediction(Lookup):
     """Matches in what the caller expects much of the reply to be."""
 
