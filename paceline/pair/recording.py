@@ -27,7 +27,7 @@ from worker.kv.pool import Feed, KvPool
 from worker.sampling.sampler import Sampler
 from worker.simulation.traces import Recording, Trace
 from worker.speculation.pairing import within_vocabulary
-from worker.startup import RECURRENT, load_worker_vocabulary
+from worker.startup import RECURRENT, load_checked, load_worker_vocabulary
 
 _DRAFT_SIZES, _DRAFT_OUTPUTS = (1, 2, 4, 8, 16, 64), 64
 _DRAFT_ROUNDS = 9
@@ -65,9 +65,20 @@ class Recorder:
 
     def __init__(self, config: WorkerConfig, jobs: Sequence[Job], seconds: float) -> None:
         """Has the target generate its replies, as far as it gets in so many seconds."""
-        self._jobs, target, deadline = jobs, config.target, time.monotonic() + seconds
-        slots = min(target.sequences, len(jobs))
-        self._model = LlamaModel(replace(target, sequences=slots + 1, caches_prompts=False))
+        self._jobs, deadline = jobs, time.monotonic() + seconds
+        self._drafts: dict[str, tuple[list[Trace], Stopwatch]] = {}
+        slots = min(config.target.sequences, len(jobs))
+        self._model = load_checked(
+            replace(config.target, sequences=slots + 1, caches_prompts=False)
+        )
+        try:
+            self._record(config, slots, deadline)
+        except BaseException:
+            self.close()
+            raise
+
+    def _record(self, config: WorkerConfig, slots: int, deadline: float) -> None:
+        jobs, target = self._jobs, config.target
         if self._model.memory.limits.is_recurrent:
             raise SetupError(f"no speed-up can be foreseen for the target: it {RECURRENT} freely")
         pool, self.watch = self._timed(
@@ -83,7 +94,6 @@ class Recorder:
         self._replies = [(job, replies[job.id]) for job in jobs if len(replies[job.id]) > 1]
         if not self._replies:
             raise SetupError("the target wrote no reply of over one token; do the prompts fit -c?")
-        self._drafts: dict[str, tuple[list[Trace], Stopwatch]] = {}
 
     def close(self) -> None:
         self._model.close()
@@ -94,7 +104,7 @@ class Recorder:
         config = replace(
             config, cells=cells, sequences=2, max_outputs=_DRAFT_OUTPUTS, caches_prompts=False
         )
-        with closing(LlamaModel(config)) as model:
+        with closing(load_checked(config)) as model:
             if model.memory.limits.is_recurrent:
                 raise SetupError(f"it {RECURRENT}")
             pool, watch = self._timed(model, _DRAFT_SIZES, 1)

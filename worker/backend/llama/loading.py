@@ -106,6 +106,7 @@ def open_context(
             f"cannot make a KV pool of {cells} cells for {config.path}: {take_llama_error()}"
         )
     if not (llama_cpp.llama_get_memory(context) and llama_cpp.llama_model_has_decoder(model)):
+        llama_cpp.llama_free(context)
         raise SetupError(f"{config.path} is not a model that generates text")
     return context, shape
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import llama_cpp
@@ -26,12 +27,22 @@ def setup_of(config: ModelConfig) -> str:
 
 class LlamaModel:
     def __init__(self, config: ModelConfig) -> None:
+        self._allocated = ExitStack()
+        try:
+            self._load(config)
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self, config: ModelConfig) -> None:
         self._model = loading.load_weights(config)
+        self._allocated.callback(llama_cpp.llama_model_free, self._model)
         vocab = llama_cpp.llama_model_get_vocab(self._model)
         assert vocab is not None
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.trained_length: int = llama_cpp.llama_model_n_ctx_train(self._model)
         self._context, shape = loading.open_context(self._model, config)
+        self._allocated.callback(llama_cpp.llama_free, self._context)
         if config.adapters:
             loading.apply_adapters(self._model, self._context, config)
         self.cells, self.max_batch_size, self.max_outputs, ids = shape
@@ -97,8 +108,7 @@ class LlamaModel:
         llama_cpp.llama_synchronize(self._context)
 
     def close(self) -> None:
-        llama_cpp.llama_free(self._context)
-        llama_cpp.llama_model_free(self._model)
+        self._allocated.close()
 
 
 class _Batch:

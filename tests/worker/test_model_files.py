@@ -1,0 +1,102 @@
+"""Which weights a file holds, whether they are damaged, and that a failed load frees them."""
+
+import shutil
+from pathlib import Path
+
+import gguf
+import psutil
+import pytest
+
+from common.errors import SetupError
+from common.model_file.samples import SampledModel
+from common.protocol.messages import Job
+from paceline.pair.recording import Recorder
+from tests.support.architectures import WITH_EXPERTS, write_gguf
+from tests.support.checkpoints import model_config
+from tests.support.damage import spoil
+from tests.support.shards import split_gguf
+from tests.worker.backend.test_tuning import write_adapter
+from worker.backend.llama.quantize import quantize
+from worker.backend.output_check import DamagedModelError
+from worker.config import Caching, Placement, WorkerConfig
+from worker.model_files import ModelFiles
+from worker.startup import load_checked
+
+
+@pytest.fixture
+def copy(tiny_model, tmp_path):
+    return Path(shutil.copy(tiny_model, tmp_path / "copy.gguf"))
+
+
+def hashes(path, **options):
+    weights = ModelFiles(model_config(path, **options)).weights
+    return weights.model_hash, weights.exact_hash
+
+
+def is_loaded(path):
+    return str(path) in {each.path for each in psutil.Process().memory_maps()}
+
+
+def test_copies_and_shards_are_the_same_weights(tiny_model, copy, tmp_path):
+    split_gguf(tiny_model, tmp_path, 3)
+    assert hashes(tiny_model) == hashes(copy) == hashes(next(tmp_path.glob("*00001-of*")))
+
+
+@pytest.mark.parametrize("quant", ["F16", "BF16", "Q8_0", "Q4_K_M", "IQ4_XS"])
+def test_a_quantization_is_the_same_model_and_its_damage_is_found(tiny_model, tmp_path, quant):
+    quantize(tiny_model, path := tmp_path / "q.gguf", quant)
+    (model, exact), (original_model, original_exact) = hashes(path), hashes(tiny_model)
+    assert (model, exact != original_exact) == (original_model, True)
+    assert SampledModel(path).damaged_tensor() is None
+    for name in ("blk.1.ffn_down.weight", "token_embd.weight"):
+        assert SampledModel(spoil(path, name)).damaged_tensor() == name
+
+
+def test_a_fine_tune_is_another_model(tiny_model, copy):
+    (norm,) = [t for t in gguf.GGUFReader(copy, "r+").tensors if t.name == "output_norm.weight"]
+    norm.data[5] += 0.001
+    assert hashes(copy)[0] != hashes(tiny_model)[0]
+
+
+def test_an_adapter_and_its_scale_make_another_model(tiny_model, tmp_path):
+    write_adapter(adapter := tmp_path / "adapter.gguf")
+    scaled = [hashes(tiny_model, adapters=((adapter, scale),))[0] for scale in (0.0, 0.5, 1.0)]
+    assert (scaled[0], len(set(scaled))) == (hashes(tiny_model)[0], 3)
+
+
+@pytest.mark.parametrize("kind", WITH_EXPERTS)
+def test_every_healthy_architecture_passes_the_check(tiny_model, tmp_path, kind):
+    write_gguf(path := tmp_path / "model.gguf", kind, tiny_model)
+    model = load_checked(model_config(path))
+    assert is_loaded(path)
+    model.close()
+    assert not is_loaded(path)
+
+
+@pytest.mark.parametrize("repacks", [True, False])
+def test_damage_between_the_samples_is_found_in_the_output(tiny_model, tmp_path, repacks):
+    quantize(tiny_model, path := tmp_path / "q.gguf", "Q8_0")
+    spoil(path, "blk.0.ffn_down.weight", size=128)
+    with pytest.raises(DamagedModelError, match="not finite"):
+        load_checked(model_config(path, placement=Placement(repacks=repacks)))
+    assert not is_loaded(path)
+
+
+def test_a_model_whose_context_cannot_be_made_is_freed(copy):
+    with pytest.raises(SetupError, match="needs a token in the batch"):
+        load_checked(model_config(copy, batch_size=2))
+    assert not is_loaded(copy)
+
+
+def test_a_ranking_that_fails_frees_the_target(copy, tmp_path):
+    config = WorkerConfig(
+        model_name="tiny",
+        target=model_config(copy, threads=1, batch_size=8),
+        draft=None,
+        drafting=None,
+        caching=Caching(),
+        costs_folder=tmp_path,
+    )
+    with pytest.raises(SetupError, match="wrote no reply"):
+        Recorder(config, [Job(id="0", prompt=[5] * 40, max_tokens=1)], 10)
+    assert not is_loaded(copy)
