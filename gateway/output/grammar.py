@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from common.errors import RequestError
 from gateway.output.parser import PARAMETER_END
-from gateway.output.schema import json_rule
+from gateway.output.schema import json_rule, too_many_optional
 from gateway.output.syntax import CallStyle, Syntax
 from gateway.request import Format, Tool, Tools
 
@@ -24,6 +24,7 @@ _MISTRAL_ID = "/[a-zA-Z0-9]{9}/"
 _PYTHON_TAG = "<|python_tag|>"
 _LLAMA_STARTS = ('{"name": "', '{"type": "function", "name": "')
 _DEFINITIONS = ("$defs", "definitions")
+_COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
 _BARE_KEYWORDS = {"type", "description", "title", "default", "enum", "minLength", "maxLength"}
 
 
@@ -136,7 +137,9 @@ class _Writer:
         properties, required = schema.get("properties", {}), schema.get("required", [])
         is_listed = isinstance(properties, dict) and isinstance(required, list)
         is_map = not properties and schema.get("additionalProperties")
-        if not is_listed or is_map or schema.keys() & {"anyOf", "oneOf", "allOf", "$ref"}:
+        if (problem := too_many_optional(schema)) and tool.is_strict:
+            raise _bad("tools", f"in {tool.name}, {problem}")
+        if problem or not is_listed or is_map or schema.keys() & _COMBINING:
             return self._any_xml_parameters(tool)
         end = _text(f"{PARAMETER_END}\n")
         for key, its in properties.items():

@@ -16,6 +16,9 @@ _ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
 _PLAIN_EMAIL = r"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
 # With one spacing, the text between two values is forced, and a model cannot loop on whitespace.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance's parser keeps four items for each optional property that may come next, and a worker
+# allows 10,000. Validation does not find that out, and a worker only after seconds of compiling.
+_MAX_OPTIONAL = 2500
 
 
 def json_rule(schema: Any, *, is_lenient: bool = False, has_patterns: bool = True) -> str:
@@ -24,6 +27,8 @@ def json_rule(schema: Any, *, is_lenient: bool = False, has_patterns: bool = Tru
     if not isinstance(schema, dict):
         raise ValueError("a schema must be an object")
     nodes = list(_nodes(schema))
+    if problem := next(filter(None, map(too_many_optional, nodes)), None):
+        raise ValueError(problem)
     can_close = not any(map(_combines_objects, nodes))
     for node in nodes:
         if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
@@ -37,6 +42,15 @@ def json_rule(schema: Any, *, is_lenient: bool = False, has_patterns: bool = Tru
         if can_close and _lists_its_properties(node):
             node["additionalProperties"] = False  # or a model would make up more
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": is_lenient}})
+
+
+def too_many_optional(node: dict[str, Any]) -> str | None:
+    """Returns the problem if an object has more optional properties than a worker can follow."""
+    properties, required = node.get("properties"), node.get("required")
+    names = set(properties) if isinstance(properties, dict) else set()
+    count = len(names.difference(map(str, required if isinstance(required, list) else ())))
+    problem = f"an object has {count} optional properties, and may have {_MAX_OPTIONAL}"
+    return problem if count > _MAX_OPTIONAL else None
 
 
 def _nodes(node: Any) -> Iterator[dict[str, Any]]:

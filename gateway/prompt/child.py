@@ -10,7 +10,8 @@ import sys
 import msgspec
 from msgspec.structs import replace
 
-from common.errors import RequestError, SetupError
+from common.errors import RequestError
+from common.protocol.card import ModelCard
 from gateway.output.grammar import constrain
 from gateway.output.syntax import CallStyle, Syntax
 from gateway.prompt import tasks
@@ -28,21 +29,26 @@ def main() -> None:
             return  # the gateway died while it wrote
         call = msgspec.json.decode(body, type=Call)
         result: Result | Refusal
+        # SIGALRM ends the process even inside native code, and even if the gateway is gone.
+        signal.setitimer(signal.ITIMER_REAL, call.seconds)
         try:
             if call.card and call.card_id not in encoders:
-                encoders[call.card_id] = PromptEncoder(call.card)
-            # SIGALRM ends the process even inside native code, and even if the gateway is gone.
-            signal.setitimer(signal.ITIMER_REAL, call.seconds)
+                encoders[call.card_id] = _load(call.card)
             result = run_task(call.task, encoders[call.card_id])
         except RequestError as error:
             result = Refusal(error.message, error.param, error.code)
         except (RecursionError, UnicodeEncodeError) as error:
             result = refusal(call.task, f"cannot be prepared: {error}")
-        except SetupError as error:
-            sys.exit(f"paceline: {error}")
         signal.setitimer(signal.ITIMER_REAL, 0)
         sys.stdout.buffer.write(frame(result))
         sys.stdout.buffer.flush()
+
+
+def _load(card: ModelCard) -> PromptEncoder:
+    try:
+        return PromptEncoder(card)
+    except Exception as error:  # a damaged header can cause any kind
+        raise RequestError(str(error)) from None
 
 
 def run_task(task: tasks.Task, encoder: PromptEncoder) -> Result:

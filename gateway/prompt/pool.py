@@ -1,6 +1,7 @@
 """Runs prompt encoding in child processes. A crash or an endless template costs one request."""
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from common.errors import RequestError
 from common.protocol.card import ModelCard
@@ -15,6 +17,9 @@ from gateway.prompt.tasks import LENGTH_BYTES, Call, Describe, Refusal, Result, 
 
 TIME_LIMIT_SECONDS = 5.0
 CHILDREN = 2
+_LOAD_SECONDS = 60.0  # for a vocabulary
+
+log = logging.getLogger(__name__)
 
 _decode = msgspec.json.Decoder[Result | Refusal](Result | Refusal).decode
 
@@ -27,12 +32,21 @@ class _Child:
     async def run(self, call: Call) -> Result | Refusal:
         if self._process is None or self._process.returncode is not None:
             self._process, self._cards = await _spawn(), set()
+        if call.card and call.card_id not in self._cards:
+            # Loading is a call of its own, so that its failure is never blamed on a prompt.
+            loaded = await self._exchange(replace(call, task=Describe(), seconds=_LOAD_SECONDS))
+            if isinstance(loaded, Refusal):
+                problem = f"The gateway cannot load the vocabulary of {call.card.name}"
+                log.error("%s: %s", problem, loaded.message)
+                return Refusal(f"{problem}; see its log.", None, "vocabulary_error", 500)
+            self._cards.add(call.card_id)
+        return await self._exchange(replace(call, card=None))
+
+    async def _exchange(self, call: Call) -> Result | Refusal:
         process = self._process
+        assert process is not None
         assert process.stdin is not None
         assert process.stdout is not None
-        if call.card_id in self._cards:
-            call = msgspec.structs.replace(call, card=None)
-        self._cards.add(call.card_id)
         try:
             process.stdin.write(frame(call))
             length = int.from_bytes(await process.stdout.readexactly(LENGTH_BYTES))
@@ -72,7 +86,9 @@ class EncoderPool:
         exchange.add_done_callback(lambda _: self._idle.put_nowait(child))
         result = await asyncio.shield(exchange)
         if isinstance(result, Refusal):
-            raise RequestError(result.message, param=result.param, code=result.code)
+            raise RequestError(
+                result.message, param=result.param, status=result.status, code=result.code
+            )
         return result
 
     async def warm(self, card_id: str, card: ModelCard) -> None:

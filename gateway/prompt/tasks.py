@@ -58,6 +58,7 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     message: str
     param: str | None
     code: str = "invalid_request"
+    status: int = 400
 
 
 def refusal(task: Task, problem: str) -> Refusal:
@@ -69,6 +70,8 @@ def refusal(task: Task, problem: str) -> Refusal:
             return Refusal(f"The prompt {problem}", prompt.param)
         case Prediction():
             return Refusal(f"The prediction {problem}", "prediction")
+        case Describe():
+            return Refusal(f"The vocabulary {problem}", None)
     return Refusal(f"The text {problem}", "tokens" if isinstance(task, Detokenize) else "content")
 
 

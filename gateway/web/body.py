@@ -1,6 +1,7 @@
 """Reads a request's JSON, within limits that keep one body from stalling every stream."""
 
 import codecs
+import re
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +14,8 @@ MAX_BODY_BYTES = 8 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 2**18
 
+_GZIP_MAGIC = b"\x1f\x8b"
+_OBJECT_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*["}]')
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 # An opening bracket counts 2, and a closing one 0: one more than it changes the depth by.
 _STEPS = bytes.maketrans(b"[{]}", b"\2\2\0\0")
@@ -25,6 +28,7 @@ async def read_json_object(request: Request) -> dict[str, Any]:
     async for chunk in request.stream():
         body += chunk
         _check_size(len(body))
+    _check_encoding(body, request.headers.get("content-encoding", "").strip().lower())
     _check_structure(bytes(body))
     try:
         return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
@@ -36,6 +40,14 @@ def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         limit = MAX_BODY_BYTES // 2**20
         raise RequestError(f"The body is over {limit} MiB.", status=413, code="body_too_large")
+
+
+def _check_encoding(body: bytearray, encoding: str) -> None:
+    """Refuses a compressed body. Plain JSON passes under any label, such as a mistaken `utf-8`."""
+    encoding = "gzip" if body.startswith(_GZIP_MAGIC) else encoding
+    if encoding not in ("", "identity") and not _OBJECT_START.match(body):
+        message = f"`Content-Encoding: {encoding[:40]}` is not supported: send the JSON as it is."
+        raise RequestError(message, status=415, code="unsupported_encoding")
 
 
 def _check_structure(body: bytes) -> None:
