@@ -20,6 +20,7 @@ from benchmarks.processes import private_redis
 from benchmarks.replay.simulate import GPU_DRAFT, GPU_TARGET
 from common.broker.connection import connect, connect_async
 from common.broker.gateway_side import GatewayBroker, RequestOptions
+from common.broker.submission import Bounds, Submission
 from common.broker.worker_side import WorkerBroker
 from common.host.naming import new_name
 from common.model_file.gguf_header import GgufHeader
@@ -131,7 +132,7 @@ async def _time_jobs(
         await broker.reserve(
             job.id, broker.new_reader(), card.name, RequestOptions(reader_grace=300)
         )
-        await broker.enqueue(job, card, "interactive", len(jobs))
+        await broker.enqueue(Submission.of([job], card), Bounds(len(jobs)))
     wall, cpu = time.perf_counter(), time.process_time()
     loop.start()
     for job in reversed(jobs):

@@ -29,6 +29,7 @@ from gateway.generation.service import Service
 from gateway.page import page_routes
 from gateway.routes.fleet import FleetRoutes
 from gateway.routes.requests import RequestRoutes
+from gateway.web.held_bytes import HeldBytes
 from gateway.web.http import JsonResponse
 from gateway.web.openapi import describe, get
 
@@ -66,7 +67,7 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
     )
     app = Starlette(
         routes=[*operations, get("/openapi.json", openapi), *page_routes()],
-        middleware=[guard],
+        middleware=[guard, Middleware(HeldBytes, limit=service.config.limits.held_bytes)],
         exception_handlers=dict.fromkeys(handled, respond),
     )
     if not access.cors_origins:

@@ -21,7 +21,10 @@ class Access:
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     queue_length: int
+    held_bytes: int  # by one key's requests, in Redis and in each gateway
+    stored_bytes: int  # by one key's stored responses
     # The rest are seconds.
+    read_timeout: float
     longest_wait: float | None  # in the queue
     worker_patience: float
     redis_patience: float

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from common.broker.gateway_side import Priority
+from common.broker.submission import Priority
 from common.errors import RequestError
 from common.protocol.card import ModelCard
 from common.protocol.defaults import FALLBACK_SAMPLING
@@ -127,6 +127,7 @@ class GenerationRequest:
     cache_prompt: bool = True
     grace_seconds: float = 0.0  # how long it keeps running with no reader
     retention: float = 0.0  # seconds, used if it exceeds --retention
+    conversation: bytes = b""  # to store for `retention` seconds, once the request is queued
 
     def to_job(
         self,

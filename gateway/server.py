@@ -20,6 +20,7 @@ from common.errors import SetupError
 from gateway.app import create_app
 from gateway.config import GatewayConfig
 from gateway.generation.service import Service
+from gateway.web.connection import connection_class
 
 _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 3
@@ -36,7 +37,7 @@ class _Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 create_app(service, is_loopback=is_loopback),
-                http="httptools",
+                http=connection_class(service.config.limits.read_timeout),
                 ws="none",
                 lifespan="off",
                 log_config=None,

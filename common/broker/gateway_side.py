@@ -13,16 +13,15 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import redis.asyncio
 
-from common.broker import rq_records, scripts
+from common.broker import scripts
 from common.broker.refusals import refusal_of
+from common.broker.submission import Bounds, NoRoom, Priority, Submission
 from common.errors import RequestError
-from common.protocol.capabilities import queue_for
 from common.protocol.card import ModelCard
 from common.protocol.defaults import RETENTION_SECONDS
 from common.protocol.drafts import DrafterReport, read_from_drafter
 from common.protocol.messages import (
     Event,
-    Job,
     WorkerFault,
     WorkerReport,
     decode_event,
@@ -31,13 +30,16 @@ from common.protocol.messages import (
 )
 
 State = Literal["preparing", "queued", "running", "finished"]
-Priority = Literal["interactive", "background"]
 
 # An API key's background jobs get one turn for every eight interactive ones: see queue.lua.
 _STRIDES: dict[Priority, int] = {"interactive": 1, "background": 8}
 # Calls beyond this many wait on a semaphore, because redis-py's pool would raise when full.
 _CALLS_AT_ONCE = 32
 _MAX_READERS = 16
+_SCRIPTS = (
+    *("reserve", "enqueue", "follow", "leave", "cancel", "remove"),
+    *("status", "watch", "fleet", "check"),
+)
 
 
 class RequestOptions(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -119,9 +121,7 @@ class GatewayBroker:
         self._name = secrets.token_hex(8)
         self._readers = itertools.count(1)
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
-        names = ("reserve", "enqueue", "follow", "leave", "cancel", "status", "watch", "fleet")
-        self._scripts = {name: client.register_script(scripts.source(name)) for name in names}
-        self._scripts["check"] = client.register_script(scripts.source("check"))
+        self._scripts = {name: client.register_script(scripts.source(name)) for name in _SCRIPTS}
 
     def new_reader(self) -> str:
         return f"{self._name}/{next(self._readers)}"
@@ -129,30 +129,32 @@ class GatewayBroker:
     async def reserve(
         self, request_id: str, reader: str, model: str, options: RequestOptions
     ) -> Literal["reserved", "in_use", "over_limit"]:
+        """Reserves an id, and with it those of `options.others`."""
         result = await self._run(
             "reserve", id=request_id, reader=reader, model=model, options=options
         )
         return result.decode()  # type: ignore[no-any-return]
 
-    async def enqueue(
-        self, job: Job, card: ModelCard, priority: Priority, max_ahead: int, view: str = ""
-    ) -> float | None:
-        """Queues a reserved request's job, or if the queue is too long, returns the seconds until
-        a place is likely to be free. A `view` replaces the one in its `RequestOptions`."""
-        family = job.family if job.family != job.id else None
-        queue = queue_for(job, card.queue)
-        seconds = await self._run(
+    async def enqueue(self, submission: Submission, bounds: Bounds) -> NoRoom | None:
+        """Queues all jobs of a reserved request, or none if that would pass a bound."""
+        families = submission.families
+        refusal = await self._run(
             "enqueue",
-            *rq_records.job_record(job, queue),
-            id=job.id,
-            queue=queue,
-            model=card.name,
-            prompt_tokens=len(job.prompt),
-            stride=_STRIDES[priority],
-            max_ahead=max_ahead,
-            **{name: text for name, text in (("view", view), ("family", family)) if text},
+            submission.conversation,
+            *(item for each in families for item in (*each.fields, each.head, *each.tails)),
+            families=[
+                {"ids": it.ids, "prompt_tokens": it.prompt_tokens, "field_items": len(it.fields)}
+                for it in families
+            ],
+            queue=submission.queue,
+            model=submission.model,
+            stride=_STRIDES[submission.priority],
+            bytes=submission.size,
+            bounds=bounds,
+            store_milliseconds=math.ceil(1000 * submission.store_seconds),
+            **({"view": submission.view} if submission.view else {}),
         )
-        return None if seconds is None else float(seconds)
+        return NoRoom(refusal[0].decode(), float(refusal[1])) if refusal else None
 
     async def follow(self, request_id: str, reader: str) -> StoredRequest | None:
         """Returns a request's record, and adds a reader unless it is still being prepared."""
@@ -233,18 +235,13 @@ class GatewayBroker:
         packed = await self._call(lambda: self._client.get(scripts.key("card", card_id)))
         return ModelCard.unpack(packed) if packed else None
 
-    async def store(self, request_id: str, conversation: bytes, seconds: float) -> None:
-        key, milliseconds = scripts.key("conversation", request_id), math.ceil(1000 * seconds)
-        await self._call(lambda: self._client.set(key, conversation, px=milliseconds))
-
     async def stored(self, request_id: str) -> bytes | None:
         key = scripts.key("conversation", request_id)
         return await self._call(lambda: self._client.get(key))  # type: ignore[no-any-return]
 
     async def remove(self, request_id: str) -> None:
         """Deletes what is left of a request that has ended."""
-        keys = [scripts.key(kind, request_id) for kind in ("request", "events", "conversation")]
-        await self._call(lambda: self._client.delete(*keys))
+        await self._run("remove", id=request_id)
 
     async def close(self) -> None:
         await self._client.aclose()

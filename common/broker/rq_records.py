@@ -9,7 +9,9 @@ import os
 import platform
 import socket
 import zlib
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import msgspec
 import rq.job
@@ -53,13 +55,32 @@ def timestamp() -> str:
     return utcformat(datetime.now(UTC))
 
 
-def job_record(job: Job, queue: str) -> list[str | bytes | int]:
-    """The fields and values of a queued job's hash, in one flat list."""
-    now = timestamp()
+class JobRecords(NamedTuple):
+    """The hashes of the queued jobs of one prompt. A job's `data` is `head` and its own tail."""
+
+    ids: list[str]
+    prompt_tokens: int
+    fields: list[str | int]  # all the others, with their values, in one flat list
+    head: bytes
+    tails: list[bytes]
+
+
+def job_records(jobs: Sequence[Job], queue: str) -> JobRecords:
+    """Writes jobs that differ only in id and sampling. What they share is compressed once."""
+    job, now = jobs[0], timestamp()
+    shared = msgspec.structs.asdict(job)
+    del shared["id"], shared["sampling"]
     if needs_of(job):
-        job = msgspec.structs.replace(job, version=EXTENDED_JOB_VERSION)
-    fields: dict[str, str | bytes | int] = {
-        "data": zlib.compress(encode([_FUNCTION, None, [job], {}]), 1),
+        shared["version"] = EXTENDED_JOB_VERSION
+    compressor = zlib.compressobj(1)
+    head = compressor.compress(encode([_FUNCTION, None, [shared]]).removesuffix(b"}]]"))
+    head += compressor.flush(zlib.Z_SYNC_FLUSH)
+    tails = []
+    for each in jobs:
+        own = compressor if each is jobs[-1] else compressor.copy()
+        text = b',"id":%b,"sampling":%b}],{}]' % (encode(each.id), encode(each.sampling))
+        tails.append(own.compress(text) + own.flush())
+    fields: dict[str, str | int] = {
         "origin": queue,
         # RQ's default description would hold the arguments, and so the prompt.
         "description": f"{len(job.prompt)} prompt tokens",
@@ -70,7 +91,8 @@ def job_record(job: Job, queue: str) -> list[str | bytes | int]:
     }
     if job.cache_scope is not None:
         fields[PREFIX_HASHES_FIELD] = " ".join(prefix_hashes(job.cache_scope, job.prompt))
-    return [item for pair in fields.items() for item in pair]
+    flat = [item for pair in fields.items() for item in pair]
+    return JobRecords([each.id for each in jobs], len(job.prompt), flat, head, tails)
 
 
 def read_job(data: bytes) -> Job:

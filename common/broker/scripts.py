@@ -28,6 +28,8 @@ KEYS = {
     "reading": "paceline:reading:%s",  # set: "REQUEST READER" for each reader of a gateway
     "unread": "paceline:unread",  # sorted set: requests with no reader, by the end of their grace
     "open": "paceline:open:%s",  # set: the open requests of an API key
+    "account": "paceline:account:%s",  # hash: an API key's bytes by request (see accounts.lua)
+    "account_due": "paceline:account:due:%s",  # sorted set: those requests, by when to measure them
     "usage": "paceline:usage",  # hash: tokens by "prompt KEY" and "completion KEY"
     # Exists while a queue has a worker, and a little longer. Gateways of release 0.1 need it.
     "served": "paceline:served:%s",
@@ -69,7 +71,10 @@ _ENDINGS: dict[str, Ending] = {
 }
 
 # The files of lua/shared, which every script includes. Each uses only those before it.
-_SHARED = ("base", "leases", "queue", "events", "failover", "takers", "readers", "affinity")
+_SHARED = (
+    *("base", "leases", "queue", "events", "failover"),
+    *("takers", "readers", "affinity", "accounts"),
+)
 
 # At its maxmemory, Redis refuses a script whose first write could take memory, and lets any other
 # run to its end. So a first write that changes nothing decides: new requests are refused, while

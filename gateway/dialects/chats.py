@@ -5,13 +5,12 @@ from typing import Any
 
 import msgspec
 
-from gateway.dialects.fields import invalid, required, unsupported_type
+from gateway.dialects.fields import MAX_TOOLS, invalid, required, unsupported_type
 from gateway.request import Format, TemplateMessage, Tool, Tools
 
 ROLES = {"developer": "system", **{r: r for r in ("system", "user", "assistant", "tool")}}
 
 _TOOL_NAME = re.compile(r'[^\s"\\<>[\]{}\x00-\x1f\x7f]{1,128}')
-_MAX_TOOLS = 512
 _RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 
 
@@ -90,8 +89,8 @@ def toolset(
     tools: list[Tool], names: list[str | None], *, is_required: bool, is_parallel: bool
 ) -> Tools | None:
     known = {each.name for each in tools}
-    if len(tools) > _MAX_TOOLS or len(known) < len(tools):
-        raise invalid("tools", f"takes up to {_MAX_TOOLS} tools, each with a name of its own")
+    if len(tools) > MAX_TOOLS or len(known) < len(tools):
+        raise invalid("tools", f"takes up to {MAX_TOOLS} tools, each with a name of its own")
     if not known.issuperset(names) or (is_required and not tools):
         raise invalid("tool_choice", "asks for a tool that is not in `tools`")
     allowed = sorted(known.intersection(names))

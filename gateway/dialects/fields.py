@@ -10,7 +10,15 @@ from common.errors import RequestError
 
 Json = dict[str, Any]
 MAX_ITEMS = 4096  # of a list or object, and of all messages' parts together
+MAX_TOOLS = 512
+MAX_STOPS = 64
 
+# The lower limits are checked later, since entries that are ignored do not count against them.
+_LONGEST_LISTS = {
+    **dict.fromkeys(["messages", "input", "input_extra", "system", "logit_bias"], MAX_ITEMS),
+    **dict.fromkeys(["stop", "stop_sequences"], MAX_STOPS),
+    "tools": MAX_TOOLS,
+}
 _Shape = TypeVar("_Shape")
 
 
@@ -30,9 +38,9 @@ def parse(body: Json, shape: type[_Shape], unsupported: Json | None = None) -> _
         if body.get(name) is not None and body[name] not in harmless:
             raise invalid(name, "is not supported", "unsupported")
     # Long lists are refused before they are converted, which would stall every stream.
-    for name in ("messages", "input", "input_extra", "system", "tools", "stop", "logit_bias"):
+    for name, limit in _LONGEST_LISTS.items():
         if isinstance(body.get(name), list | dict) and len(body[name]) > MAX_ITEMS:
-            raise invalid(name, f"takes up to {MAX_ITEMS} entries")
+            raise invalid(name, f"takes up to {limit} entries")
     for name in ("messages", "input", "prediction"):
         holders = body[name] if isinstance(body.get(name), list) else [body.get(name)]
         if _count_parts(holders) > MAX_ITEMS:

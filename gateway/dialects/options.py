@@ -8,13 +8,12 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from common.broker.gateway_side import Priority
 from common.broker.scripts import LONGEST_GRACE_SECONDS
-from gateway.dialects.fields import Content, invalid, text_of
+from common.broker.submission import Priority
+from gateway.dialects.fields import MAX_STOPS, Content, invalid, text_of
 from gateway.generation.reply import View
 from gateway.request import MAX_CHOICES, REQUEST_ID, Format, GenerationRequest, Prediction, Prompt
 
-_MAX_STOPS = 64
 _LONGEST_STOP = 1024
 
 # Options that would change the result and are not supported, with the values that change nothing.
@@ -140,8 +139,8 @@ def max_tokens(options: Options) -> int | None:
 
 def stops(stop: Stops, param: str) -> list[str]:
     texts = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
-    if len(texts) > _MAX_STOPS or any(len(text) > _LONGEST_STOP for text in texts):
-        raise invalid(param, f"takes up to {_MAX_STOPS} strings of {_LONGEST_STOP} characters")
+    if len(texts) > MAX_STOPS or any(len(text) > _LONGEST_STOP for text in texts):
+        raise invalid(param, f"takes up to {MAX_STOPS} strings of {_LONGEST_STOP} characters")
     return texts
 
 

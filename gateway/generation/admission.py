@@ -1,10 +1,12 @@
-"""Limits how many requests of one key may wait for Redis, a model or the tokenizer."""
+"""Limits how many choices of one key may wait for Redis, a model or the tokenizer, and words the
+refusals of requests for which there is no room."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from common.broker.submission import Bounds, NoRoom, Submission
 from common.errors import RequestError
 from gateway.auth.keys import Caller
 from gateway.config import Limits
@@ -12,26 +14,58 @@ from gateway.config import Limits
 _LONGEST_RETRY_AFTER = 60
 # However short the queue may be, a burst this large can be tokenized for free slots.
 _LOWEST_LIMIT = 256
-
-
-def queue_full(limit: int, seconds: float = 0.0) -> RequestError:
-    message = f"The queue is full: {limit} requests are ahead of this one."
-    retry_after = min(max(math.ceil(seconds), 1), _LONGEST_RETRY_AFTER)
-    return RequestError(message, status=429, code="queue_full", retry_after=retry_after)
+# Redis does nothing else while it copies one request's jobs.
+_LARGEST_SUBMISSION = 64 * 2**20
 
 
 class Admission:
     def __init__(self, limits: Limits) -> None:
+        self.bounds = Bounds(limits.queue_length, limits.held_bytes, limits.stored_bytes)
         self._limit = max(limits.queue_length, _LOWEST_LIMIT)
         self._waiting = Counter[str | None]()
 
     @contextmanager
-    def enter(self, caller: Caller) -> Iterator[None]:
+    def enter(self, caller: Caller, choices: int = 1) -> Iterator[None]:
         """Counts a request as waiting until the block ends, or refuses it if too many are."""
         if self._waiting[caller.scope] >= self._limit:
-            raise queue_full(self._limit)
-        self._waiting[caller.scope] += 1
+            raise _queue_full(self._limit)
+        self._waiting[caller.scope] += choices
         try:
             yield
         finally:
-            self._waiting[caller.scope] -= 1
+            self._waiting[caller.scope] -= choices
+
+    def check_size(self, submission: Submission) -> None:
+        """Refuses a request that would not fit however long it waited."""
+        allowed = self.bounds.stored if submission.conversation else self.bounds.requests
+        if submission.size > (limit := min(allowed, _LARGEST_SUBMISSION)):
+            message = (
+                f"The request would take over {limit >> 20} MiB of Redis. "
+                "Each choice has its own copy of the prompt, prediction and grammar."
+            )
+            raise RequestError(message, status=413, code="request_too_large")
+
+    def refusal(self, no_room: NoRoom) -> RequestError:
+        if no_room.bound == "queue":
+            return _queue_full(self.bounds.ahead, no_room.seconds)
+        if no_room.bound == "stored":
+            message = (
+                f"This key's stored responses fill its {self.bounds.stored >> 20} MiB "
+                "(--max-stored). Delete some, wait until they expire, or send `store: false`."
+            )
+            return _try_later(message, "storage_limit", no_room.seconds)
+        message = (
+            f"This key's open requests and retained replies fill its {self.bounds.requests >> 20} "
+            "MiB of Redis (--max-held)."
+        )
+        return _try_later(message, "memory_limit", no_room.seconds)
+
+
+def _queue_full(limit: int, seconds: float = 0.0) -> RequestError:
+    message = f"The queue is full: {limit} requests are ahead of this one."
+    return _try_later(message, "queue_full", seconds)
+
+
+def _try_later(message: str, code: str, seconds: float) -> RequestError:
+    retry_after = min(max(math.ceil(seconds), 1), _LONGEST_RETRY_AFTER)
+    return RequestError(message, status=429, code=code, retry_after=retry_after)

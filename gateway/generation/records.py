@@ -32,14 +32,14 @@ class Records:
         others = [await self._retry(self._broker.status, each) for each in first.others.split()]
         return [first, *filter(None, others)]
 
+    async def view(self, request_id: str, caller: Caller) -> View:
+        return _view_of((await self.status(request_id, caller))[0])
+
     async def cancel(self, request_id: str, caller: Caller) -> None:
         await self._retry(self._broker.cancel, caller.stored_id(request_id))
 
     async def delete(self, request_id: str, caller: Caller) -> None:
         await self._retry(self._broker.remove, caller.stored_id(request_id))
-
-    async def store_input(self, request_id: str, caller: Caller, data: bytes, ttl: float) -> None:
-        await self._retry(self._broker.store, caller.stored_id(request_id), data, ttl)
 
     async def stored_input(self, request_id: str, caller: Caller) -> bytes | None:
         return await self._retry(self._broker.stored, caller.stored_id(request_id))
@@ -55,9 +55,8 @@ class Records:
             reader.add(first.others.split())
             records = [first, *[await self._join(buffer) for buffer in reader[1:]]]
             await self._retry(self._relay.catch_up, reader)
-            view = msgspec.json.decode(first.view or "{}", type=View)
             lengths = [record.prompt_tokens for record in records]
-            reply = Reply(request_id, first.model, view, lengths, reader)
+            reply = Reply(request_id, first.model, _view_of(first), lengths, reader)
             self._metrics.resumes.labels(first.model).inc(is_resume)
             try:
                 yield reply
@@ -74,3 +73,7 @@ class Records:
                 return record
             await self._retry.pause()
         raise request_not_found()
+
+
+def _view_of(record: StoredRequest) -> View:
+    return msgspec.json.decode(record.view or "{}", type=View)

@@ -1,22 +1,24 @@
-"""Queues a request: reserves its ids, has it tokenized, and enqueues a job for each choice."""
+"""Queues a request: reserves its ids, has it tokenized, and enqueues all its choices at once."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
 from secrets import token_hex
 
+import anyio
 from msgspec.structs import replace
 
-from common.broker.gateway_side import GatewayBroker, Priority, RequestOptions
+from common.broker.gateway_side import GatewayBroker, RequestOptions
+from common.broker.submission import Submission
 from common.errors import RequestError
 from common.protocol.card import ModelCard
 from common.protocol.messages import Job, encode
 from gateway.auth.keys import Caller
 from gateway.config import GatewayConfig
-from gateway.generation.admission import Admission, queue_full
+from gateway.generation.admission import Admission
 from gateway.generation.catalog import Catalog, ServedModel
 from gateway.generation.drain import Drain
 from gateway.generation.preprocessor import Preprocessor
@@ -27,8 +29,14 @@ from gateway.generation.retry import Retry
 from gateway.monitoring.metrics import GatewayMetrics
 from gateway.request import GenerationRequest
 
+# A call to Redis cannot be cancelled once it has begun, so requests wait for their turn before
+# that, where a hang-up still ends them.
+_CALLS_AT_ONCE = 8
+# A job with more tokens and grammar characters is packed on a thread, so that no stream stalls.
+_LARGEST_INLINE_PACKING = 2**14
 
-@dataclass
+
+@dataclasses.dataclass
 class Submitter:
     _config: GatewayConfig
     _broker: GatewayBroker
@@ -39,6 +47,10 @@ class Submitter:
     _admission: Admission
     _catalog: Catalog
     _preprocessor: Preprocessor
+
+    def __post_init__(self) -> None:
+        self._turns = anyio.Semaphore(_CALLS_AT_ONCE, fast_acquire=True)
+        self._packers = anyio.CapacityLimiter(2)  # more would only contend for the GIL
 
     @asynccontextmanager
     async def submit(
@@ -55,7 +67,7 @@ class Submitter:
         prompts = request.prompts if self._config.log_prompts else []
         log = RequestLog(self._broker, request.id, caller, prompts)
         async with log, self._relay.reader(ids) as reader:
-            with self._admission.enter(caller):
+            with self._admission.enter(caller, count):
                 reply = await self._queue(request, view, caller, reader)
             log.queued(reply)
             reply.time_tokens(self._metrics, arrived_at)
@@ -84,7 +96,7 @@ class Submitter:
             if early:
                 early.cancel()  # which also keeps asyncio from logging an error that it ended with
         view = replace(view, syntax=syntax)
-        await self._enqueue(jobs, served.card, request.priority, view, reader)
+        await self._enqueue(request, jobs, served.card, view, reader)
         lengths = [len(job.prompt) for job in jobs]
         return Reply(request.id, served.card.name, view, lengths, reader, jobs[0])
 
@@ -102,38 +114,51 @@ class Submitter:
     async def _reserve(
         self, request: GenerationRequest, view: View, caller: Caller, model: str, reader: Reader
     ) -> None:
-        """Reserves each choice's id, the first one last: a Stop that finds it then finds all."""
-        (first, *others), reserve = reader, self._broker.reserve
-        for buffer in (*others, first):
-            options = RequestOptions(
-                view=encode(view).decode() if buffer is first else "",
-                others=" ".join(each.request_id for each in others) if buffer is first else "",
-                retention=max(self._config.limits.retention, request.retention),
-                reader_grace=request.grace_seconds,
-                longest_wait=self._config.limits.longest_wait,
-                scope=caller.scope,
-                key_name=caller.name,
-                limit=caller.limit,
-            )
-            status = await self._retry(reserve, buffer.request_id, reader.id, model, options)
-            if status == "over_limit":
-                text = f"This key may have {caller.limit} open requests at once."
-                raise RequestError(text, status=429, code="concurrency_limit", retry_after=1)
-            if status == "in_use":
-                text = f"`request_id` {request.id} is in use."
-                raise RequestError(text, param="request_id", status=409, code="request_id_in_use")
+        first, *others = (buffer.request_id for buffer in reader)
+        options = RequestOptions(
+            view=encode(view).decode(),
+            others=" ".join(others),
+            retention=max(self._config.limits.retention, request.retention),
+            reader_grace=request.grace_seconds,
+            longest_wait=self._config.limits.longest_wait,
+            scope=caller.scope,
+            key_name=caller.name,
+            limit=caller.limit,
+        )
+        async with self._turns:
+            status = await self._retry(self._broker.reserve, first, reader.id, model, options)
+        if status == "over_limit":
+            text = f"This key may have {caller.limit} open requests at once."
+            raise RequestError(text, status=429, code="concurrency_limit", retry_after=1)
+        if status == "in_use":
+            text = f"`request_id` {request.id} is in use."
+            raise RequestError(text, param="request_id", status=409, code="request_id_in_use")
+        for buffer in reader:
             self._relay.attach(buffer)
 
     async def _enqueue(
-        self, jobs: list[Job], card: ModelCard, priority: Priority, view: View, reader: Reader
+        self,
+        request: GenerationRequest,
+        jobs: list[Job],
+        card: ModelCard,
+        view: View,
+        reader: Reader,
     ) -> None:
-        limit = self._config.limits.queue_length
-        new_view = encode(view).decode() if view.syntax else ""
-        for job, buffer in zip(jobs, reader, strict=True):
-            if buffer.error:
-                raise buffer.error
-            wait = await self._retry(self._broker.enqueue, job, card, priority, limit, new_view)
-            if wait is not None:
-                raise queue_full(limit, wait)
+        pack = partial(Submission.of, jobs, card, request.priority)
+        size = len(jobs[0].prompt) + len(jobs[0].prediction) + len(jobs[0].grammar or "")
+        is_quick = len(jobs) == 1 and size <= _LARGEST_INLINE_PACKING
+        submission = dataclasses.replace(
+            pack() if is_quick else await anyio.to_thread.run_sync(pack, limiter=self._packers),
+            view=encode(view).decode() if view.syntax else "",
+            conversation=request.conversation,
+            store_seconds=request.retention,
+        )
+        self._admission.check_size(submission)
+        async with self._turns:  # which raises at once if the client has gone
+            if error := next((buffer.error for buffer in reader if buffer.error), None):
+                raise error
+            no_room = await self._retry(self._broker.enqueue, submission, self._admission.bounds)
+        if no_room:
+            raise self._admission.refusal(no_room)
+        for buffer in reader:
             buffer.is_queued = True
-            limit, new_view = 2**31, ""  # once the first choice is in, the others follow it

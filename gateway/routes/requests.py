@@ -11,6 +11,7 @@ from gateway.generation import streams
 from gateway.generation.service import Service
 from gateway.generation.streams import Formatter, Position
 from gateway.request import REQUEST_ID, request_not_found
+from gateway.web.held_bytes import refuse_if_full
 from gateway.web.http import JsonResponse, Respond, WhileConnected, event_stream
 from gateway.web.openapi import get, post
 
@@ -62,6 +63,7 @@ def resume(
     echo: dict[str, Any],
 ) -> Response:
     """Streams the rest of the reply whose id is in the path."""
+    refuse_if_full(request)
 
     async def handle(respond: Respond) -> None:
         async with service.records.follow(id_of(request), request.user) as reply:

@@ -35,6 +35,9 @@ def gateway_config(arguments: Namespace) -> GatewayConfig:
         ),
         limits=Limits(
             queue_length=admission.max_queue,
+            held_bytes=admission.max_held * 2**20,
+            stored_bytes=admission.max_stored * 2**20,
+            read_timeout=admission.read_timeout,
             longest_wait=admission.max_wait or None,
             worker_patience=admission.worker_patience,
             redis_patience=admission.redis_patience,

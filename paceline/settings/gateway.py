@@ -132,7 +132,7 @@ class AdmissionSettings:
         "--max-queue",
         "N",
         size,
-        "a request that would have N ahead of it gets a 429",
+        "a request that would have N choices ahead of it gets a 429",
         default="1024",
     )
     max_wait: float = setting(
@@ -141,6 +141,27 @@ class AdmissionSettings:
         seconds,
         "how long a request may wait for a slot or a loading model; 0 for no limit",
         default="600",
+    )
+    max_held: int = setting(
+        "--max-held",
+        "MIB",
+        size,
+        "the memory that one key's requests and retained replies may take, in Redis or a gateway",
+        default="512",
+    )
+    max_stored: int = setting(
+        "--max-stored",
+        "MIB",
+        size,
+        "the memory that one key's stored responses may take in Redis",
+        default="256",
+    )
+    read_timeout: float = setting(
+        "--read-timeout",
+        "SECONDS",
+        number(float, 0.1, 10**7),
+        "how long a client may take over a request's headers, or pause in its body",
+        default="30",
     )
     worker_patience: float = setting(
         "--worker-patience",

@@ -24,7 +24,7 @@ _HANG_SECONDS = 90
 _FAULT_SECONDS = (0.3, 1.0, 3.0, 6.0)
 _REQUEST_KEYS = ("paceline:request:", "paceline:events:")
 # These keys belong to no request, and expire once the fleet has gone.
-_FLEET_KEYS = ("paceline:card:", "paceline:served:", "paceline:gateways")
+_FLEET_KEYS = ("paceline:card:", "paceline:served:", "paceline:gateways", "paceline:account:")
 
 
 @dataclass

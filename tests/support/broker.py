@@ -6,6 +6,7 @@ from rq.serializers import JSONSerializer
 from common.broker.connection import connect_async
 from common.broker.gateway_side import Cursor, GatewayBroker, RequestOptions
 from common.broker.scripts import key
+from common.broker.submission import Bounds, Submission
 from common.broker.worker_side import Entry, WorkerBroker
 from common.model_file.gguf_header import GgufHeader
 from common.protocol.card import ModelCard
@@ -35,7 +36,10 @@ class Fleet:
         )
 
     def submit(self, each, priority="interactive", max_ahead=1000):
-        return self.run(self.gateway.enqueue(each, CARD, priority, max_ahead))
+        """Returns the seconds to wait if the queue is full, and else None."""
+        submission = Submission.of([each], CARD, priority)
+        no_room = self.run(self.gateway.enqueue(submission, Bounds(max_ahead)))
+        return no_room and no_room.seconds
 
     def enqueue(self, *ids, priority="interactive", **options):
         for request_id in ids:

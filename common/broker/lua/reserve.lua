@@ -1,28 +1,36 @@
--- Reserves a request's id for its first reader, so that it can be stopped while its prompt is still
--- being prepared. Returns 'reserved', 'in_use' or 'over_limit'.
-local request, options = load(args.id), args.options
-if request.state then
-  local _, is_listed = other_readers(request, args.reader)
+-- Reserves the ids of all of a request's choices, or of none, for its first reader. It can then be
+-- stopped while its prompt is still being prepared. Returns 'reserved', 'in_use' or 'over_limit'.
+local first, options = load(args.id), args.options
+if first.state then
+  local _, is_listed = other_readers(first, args.reader)
   return is_listed and 'reserved' or 'in_use'
 end
+local ids = {args.id}
+for id in string.gmatch(options.others or '', '%S+') do ids[#ids + 1] = id end
 
 if options.scope then
   local open_key = key('open', options.scope)
-  local function is_at_limit() return options.limit and call('SCARD', open_key) >= options.limit end
-  if is_at_limit() then
+  local function is_over_limit()
+    return options.limit and call('SCARD', open_key) + #ids > options.limit
+  end
+  if is_over_limit() then
     for _, id in ipairs(call('SMEMBERS', open_key)) do
       local state = call('HGET', key('request', id), 'state')
       if not state or state == 'finished' then call('SREM', open_key, id) end
     end
-    if is_at_limit() then return 'over_limit' end
+    if is_over_limit() then return 'over_limit' end
   end
-  call('SADD', open_key, args.id)
+  call('SADD', open_key, unpack(ids))
 end
 
-if next(options) then save(request, options) end
-save(request, {version = PROTOCOL_VERSION, state = 'preparing', model = args.model, last_event = 0,
-  gateway = gateway_of(args.reader), readers = ''})
-add_reader(request, args.reader)
-call('DEL', key('events', args.id))
-renew_expiry(request)
+for _, id in ipairs(ids) do
+  local request = {id = id}
+  if next(options) then save(request, options) end
+  options.view, options.others = nil, nil -- only the first choice has these
+  save(request, {version = PROTOCOL_VERSION, state = 'preparing', model = args.model,
+    last_event = 0, gateway = gateway_of(args.reader), readers = ''})
+  add_reader(request, args.reader)
+  call('DEL', key('events', id))
+  renew_expiry(request)
+end
 return 'reserved'

@@ -22,6 +22,7 @@ from gateway.generation.reply import View
 from gateway.request import ChatPrompt, TemplateMessage
 
 _UNSUPPORTED = UNSUPPORTED | {"conversation": (), "prompt": (), "n": (1,)}
+_LARGEST_METADATA = 64 * 2**10  # bytes of JSON; OpenAI's 16 pairs fit, in any script
 _ECHOED = (
     *("instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning"),
     *("temperature", "top_p", "text", "tools", "tool_choice", "parallel_tool_calls"),
@@ -75,6 +76,8 @@ class ResponsesBody(Options, kw_only=True):
 
 def parse_body(body: dict[str, Any]) -> ResponsesBody:
     given = parse(body, ResponsesBody, _UNSUPPORTED)
+    if len(msgspec.json.encode(body.get("metadata"))) > _LARGEST_METADATA:
+        raise invalid("metadata", f"may take up to {_LARGEST_METADATA >> 10} KiB as JSON")
     # Agents list OpenAI's hosted tools beside their functions, and work if those are dropped.
     functions = [tool for tool in given.tools if tool.type in (None, "function")]
     return replace(given, tools=functions) if functions else given
@@ -104,9 +107,13 @@ def messages_of(items: list[Item]) -> list[TemplateMessage]:
 
 
 def parse_response(
-    given: ResponsesBody, messages: list[TemplateMessage], retention: float
+    given: ResponsesBody,
+    messages: list[TemplateMessage],
+    conversation: bytes = b"",
+    retention: float = 0.0,
 ) -> ParsedRequest:
-    """Builds the request. `messages` are the whole conversation but its instructions."""
+    """Builds the request. `messages` are the whole conversation but its instructions.
+    `conversation` is what to store of it, for `retention` seconds."""
     if given.instructions and messages and messages[0]["role"] == "system":
         text = f"{given.instructions}\n\n{messages[0]['content']}"  # many templates take only one
         messages = [messages[0] | {"content": text}, *messages[1:]]
@@ -129,6 +136,7 @@ def parse_response(
         View(form="response"),
         chats.openai_format(given.text.format if given.text else None, "text.format"),
         logprobs=given.top_logprobs if wants_logprobs else None,
+        conversation=conversation,
         retention=retention,
     )
 

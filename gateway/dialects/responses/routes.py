@@ -6,13 +6,14 @@ from starlette.responses import Response
 from gateway.dialects.fields import Json, invalid
 from gateway.dialects.responses.replies import FORMATTERS, response_so_far
 from gateway.dialects.responses.requests import ResponsesBody, echo_of, parse_body, parse_response
-from gateway.dialects.responses.store import Store
+from gateway.dialects.responses.store import Store, pack_conversation
 from gateway.dialects.serving import serve
 from gateway.generation.reply import Reply
 from gateway.generation.service import Service
 from gateway.generation.streams import Position
 from gateway.routes.requests import id_of, resume
 from gateway.web.body import read_json_object
+from gateway.web.held_bytes import refuse_if_full
 from gateway.web.http import JsonResponse
 from gateway.web.openapi import delete, get, post
 
@@ -37,12 +38,12 @@ class ResponsesRoutes:
         given = parse_body(body := await read_json_object(request))
         store = Store(self._service, request.user)
         messages, is_stored = await store.messages(given), given.store and store.seconds > 0
-        parsed = parse_response(given, messages, store.seconds if is_stored else 0.0)
+        echo = echo_of(body, given) | {"store": is_stored}
+        conversation = pack_conversation(messages, echo) if is_stored else b""
+        parsed = parse_response(given, messages, conversation, store.seconds if is_stored else 0.0)
 
         async def once_queued(reply: Reply) -> None:
-            reply.echo = echo_of(body, given) | {"store": is_stored}
-            if is_stored:
-                await store.save(reply.id, messages, reply.echo)
+            reply.echo = echo
 
         formatter = FORMATTERS["response"]
         formatter = formatter._replace(whole=_queued) if given.background else formatter
@@ -51,12 +52,13 @@ class ResponsesRoutes:
     async def _count(self, request: Request) -> Response:
         """The tokens of a response request's prompt"""
         given, caller = parse_body(await read_json_object(request)), request.user
-        parsed = parse_response(given, await Store(self._service, caller).messages(given), 0.0)
+        parsed = parse_response(given, await Store(self._service, caller).messages(given))
         count = await self._service.preprocessor.count_tokens(parsed.generation, caller)
         return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
 
     async def _retrieve(self, request: Request) -> Response:
         """A response as it stands, or with `?stream=true`, its events after `starting_after`"""
+        refuse_if_full(request)
         store, response_id = Store(self._service, request.user), id_of(request)
         echo = await store.echo(response_id)
         if request.query_params.get("stream", "").lower() != "true" or request.method == "HEAD":
@@ -75,7 +77,7 @@ class ResponsesRoutes:
     async def _cancel(self, request: Request) -> Response:
         """Stops a response, and returns it"""
         store, response_id = Store(self._service, request.user), id_of(request)
-        await self._service.records.cancel(response_id, request.user)
+        await store.cancel(response_id)
         echo = await store.echo(response_id)
         return JsonResponse(await store.response(response_id, echo, waits=True))
 

@@ -17,6 +17,7 @@ from gateway.dialects.responses import replies
 from gateway.dialects.responses.requests import Item, ResponsesBody, messages_of
 from gateway.generation.service import Service
 from gateway.request import REQUEST_ID, TemplateMessage, request_not_found
+from gateway.web.body import MAX_BODY_BYTES
 
 FORMAT = 1
 _MAX_REFERRED = 512  # responses, by one request
@@ -28,14 +29,19 @@ class _Conversation(msgspec.Struct, frozen=True):
     echo: dict[str, Any]
 
 
+def pack_conversation(messages: list[TemplateMessage], echo: Json) -> bytes:
+    return encode(_Conversation(FORMAT, messages, echo))
+
+
 class Store:
     def __init__(self, service: Service, caller: Caller) -> None:
         self.seconds = service.config.limits.storing
         self._records, self._caller = service.records, caller
 
-    async def save(self, response_id: str, messages: list[TemplateMessage], echo: Json) -> None:
-        data = encode(_Conversation(FORMAT, messages, echo))
-        await self._records.store_input(response_id, self._caller, data, self.seconds)
+    async def cancel(self, response_id: str) -> None:
+        if (await self._records.view(response_id, self._caller)).form != "response":
+            raise request_not_found()
+        await self._records.cancel(response_id, self._caller)
 
     async def remove(self, response_id: str) -> None:
         if (await self.response(response_id, {}))["status"] == "in_progress":
@@ -72,6 +78,7 @@ class Store:
             output = await self._output(previous, "previous_response_id")
             earlier = conversation.messages + messages_of(list(output.values()))
         items, outputs = [], dict[str, dict[str | None, Item]]()
+        referred_bytes = 0
         for index, item in enumerate(given.items):
             if item.kind == "item_reference":
                 path, response_id = f"input[{index}].id", (item.id or "").split("_", 2)[-1]
@@ -82,6 +89,9 @@ class Store:
                 if item.id not in outputs[response_id]:
                     raise self._gone(path)
                 item = outputs[response_id][item.id]
+                # A short reference may name a long item, and may be repeated.
+                if (referred_bytes := referred_bytes + len(encode(item))) > MAX_BODY_BYTES:
+                    raise invalid("input", f"may refer to {MAX_BODY_BYTES >> 20} MiB of items")
             items.append(item)
         return earlier + messages_of(items)
 

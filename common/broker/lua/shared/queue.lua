@@ -52,8 +52,8 @@ local function find_lane(queue_key, lane)
   return 0, tail
 end
 
--- Returns a new job's turn, how many of the model's jobs are ahead of it, the id of the job just
--- behind it in `queue`, and the current turn.
+-- Returns a new job's turn, how many of the model's jobs are ahead of it, the jobs behind it in
+-- `queue`, last first, and the current turn.
 local function find_place(queue, lane, stride)
   local current, last, tails = 0, 0, {}
   for _, each in ipairs(waiting_queues(queue)) do
@@ -61,17 +61,17 @@ local function find_place(queue, lane, stride)
     local last_here, tail = find_lane(rq_key('queue', each), lane)
     last, tails[each] = math.max(last, last_here), tail
   end
-  local turn, ahead, next_id = math.max(current, last) + stride, 0, nil
+  local turn, ahead = math.max(current, last) + stride, 0
   for each, tail in pairs(tails) do
     local behind = 0
     while behind < #tail and tail[behind + 1].turn > turn do behind = behind + 1 end
-    if each == queue and behind > 0 then next_id = tail[behind].id end
+    for i = #tail, behind + 1, -1 do tail[i] = nil end
     -- Jobs that no worker can do must not use up the queue's bound for other jobs.
     if each == queue or next(workers_of(each)) then
       ahead = ahead + call('LLEN', rq_key('queue', each)) - behind
     end
   end
-  return turn, ahead, next_id, current
+  return turn, ahead, tails[queue] or {}, current
 end
 
 local function mark_queued(request)

@@ -1,0 +1,54 @@
+"""A request's jobs, packed for the one call that queues them all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal, NamedTuple, Self
+
+import msgspec
+
+from common.broker.rq_records import JobRecords, job_records
+from common.protocol.capabilities import queue_for
+from common.protocol.card import ModelCard
+from common.protocol.messages import Job
+
+Priority = Literal["interactive", "background"]
+
+
+class Bounds(msgspec.Struct, frozen=True):
+    """What an API key may have in Redis when it queues a request."""
+
+    ahead: int  # jobs ahead of the new ones
+    requests: int = 2**53  # bytes, of open requests and retained replies
+    stored: int = 2**53  # bytes, of stored responses
+
+
+class NoRoom(NamedTuple):
+    bound: Literal["queue", "requests", "stored"]
+    seconds: float  # until there may be room
+
+
+@dataclass(frozen=True)
+class Submission:
+    model: str
+    queue: str
+    families: list[JobRecords]  # one for each prompt
+    priority: Priority = "interactive"
+    view: str = ""  # replaces the one in its `RequestOptions`
+    conversation: bytes = b""  # the input of a response that is to be stored
+    store_seconds: float = 0.0
+
+    @classmethod
+    def of(cls, jobs: Sequence[Job], card: ModelCard, priority: Priority = "interactive") -> Self:
+        """Packs jobs. Its time grows with the prompts, and hardly with their choices."""
+        queue = queue_for(jobs[0], card.queue)
+        families = groupby(jobs, lambda job: job.family or job.id)
+        return cls(
+            card.name, queue, [job_records([*each], queue) for _, each in families], priority
+        )
+
+    @property
+    def size(self) -> int:
+        """The bytes that it adds to Redis."""
+        jobs = sum(len(each.head) + len(tail) for each in self.families for tail in each.tails)
+        return jobs + len(self.view) + len(self.conversation)
