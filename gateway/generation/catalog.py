@@ -188,10 +188,14 @@ class Catalog:
             message = f"No worker is serving {name}."
         else:
             message = "No worker is serving a model, and none is loading one."
-        latest = {fault.model: fault for fault in self._faults if name in (None, fault.model)}
-        for fault in latest.values():
-            message += f" A worker of {fault.model} failed: {fault.cause.rstrip('.')}."
-        return RequestError(message, status=503, code="no_worker")
+        return RequestError(message + self.causes(name), status=503, code="no_worker")
+
+    def causes(self, name: str | None) -> str:
+        """Returns a sentence to append for the latest fault of a model, or of each model."""
+        latest = {fault.model: fault.cause for fault in self._faults if name in (None, fault.model)}
+        return "".join(
+            f" A worker of {model} failed: {cause.rstrip('.')}." for model, cause in latest.items()
+        )
 
     async def warm(self) -> None:
         for card_id, card in list(self.models.values()):

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -109,6 +109,7 @@ class Reply:
         pairs = enumerate(zip(prompt_lengths, reader, strict=True))
         self.choices = [Choice(index, length, buffer, view) for index, (length, buffer) in pairs]
         self.echo: dict[str, Any] = {}  # what a dialect repeats of the request
+        self.causes: Callable[[str], str] = lambda model: ""  # why a model's workers have gone
         self.first_token_seconds: float | None = None
         self.error: RequestError | None = None
         self.failed_choice: Choice | None = None  # None if the error is this reader's alone
@@ -182,7 +183,9 @@ class Reply:
     def _take(self, choice: Choice, event: Event) -> Step:
         if isinstance(event, Failed):
             self.failed_choice = choice
-            raise RequestError(event.message, status=_STATUS.get(event.code, 503), code=event.code)
+            is_unserved = event.code in ("no_worker", "worker_lost")
+            message = event.message + (self.causes(self.model) if is_unserved else "")
+            raise RequestError(message, status=_STATUS.get(event.code, 503), code=event.code)
         step = choice.take(event)
         if step.tokens.ids and self._histograms:
             now, (first_token, inter_token) = time.monotonic(), self._histograms

@@ -70,6 +70,7 @@ class Submitter:
             with self._admission.enter(caller, count):
                 reply = await self._queue(request, view, caller, reader)
             log.queued(reply)
+            reply.causes = self._catalog.causes
             reply.time_tokens(self._metrics, arrived_at)
             try:
                 with self._metrics.open_requests.labels(reply.model).track_inprogress():

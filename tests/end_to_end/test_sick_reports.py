@@ -3,7 +3,7 @@
 from common.broker.worker_side import record_fault
 from common.protocol.messages import Weights, WorkerFault
 from tests.support.processes import run_paceline
-from tests.support.requests import CHAT, chat, refusal
+from tests.support.requests import CHAT, Stream, chat, refusal
 from tests.support.waiting import wait_for
 
 CAUSE = 'its "logits" are [bold]NaN'
@@ -26,6 +26,16 @@ def test_a_sick_worker_is_named_wherever_its_model_is_missed(broker, gateway, st
     start_worker()  # of another model, which must not answer in its place
     assert gateway.http.get("/health").status_code == 200
     assert CAUSE in gateway.http.post(CHAT, json=chat(model="chat")).json()["error"]["message"]
+
+
+def test_an_open_request_learns_why_its_last_worker_left(broker, gateway, start_worker):
+    worker = start_worker(name="last")
+    worker.hold()
+    stream = Stream(gateway, chat(model="last"))
+    record_fault(broker.client, WorkerFault(worker.name, "last", CAUSE))
+    gateway.http.get("/health")
+    worker.link.close()
+    assert CAUSE in stream.finish().error["message"]
 
 
 def test_status_shows_weights_and_warns_when_one_name_has_several(gateway, start_worker):
