@@ -15,7 +15,7 @@ import redis.asyncio
 
 from common.broker import scripts
 from common.broker.refusals import refusal_of
-from common.broker.submission import Bounds, NoRoom, Priority, Submission
+from common.broker.submission import UNBOUNDED, Bounds, NoRoom, Priority, Submission
 from common.errors import RequestError
 from common.protocol.card import ModelCard
 from common.protocol.defaults import RETENTION_SECONDS
@@ -127,11 +127,21 @@ class GatewayBroker:
         return f"{self._name}/{next(self._readers)}"
 
     async def reserve(
-        self, request_id: str, reader: str, model: str, options: RequestOptions
-    ) -> Literal["reserved", "in_use", "over_limit"]:
+        self,
+        request_id: str,
+        reader: str,
+        model: str,
+        options: RequestOptions,
+        max_bytes: int = UNBOUNDED,
+    ) -> Literal["reserved", "in_use", "over_limit", "no_room"]:
         """Reserves an id, and with it those of `options.others`."""
         result = await self._run(
-            "reserve", id=request_id, reader=reader, model=model, options=options
+            "reserve",
+            id=request_id,
+            reader=reader,
+            model=model,
+            options=options,
+            max_bytes=max_bytes,
         )
         return result.decode()  # type: ignore[no-any-return]
 

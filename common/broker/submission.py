@@ -13,14 +13,15 @@ from common.protocol.card import ModelCard
 from common.protocol.messages import Job
 
 Priority = Literal["interactive", "background"]
+UNBOUNDED = 2**53  # the largest count that Lua holds exactly
 
 
 class Bounds(msgspec.Struct, frozen=True):
     """What an API key may have in Redis when it queues a request."""
 
     ahead: int  # jobs ahead of the new ones
-    requests: int = 2**53  # bytes, of open requests and retained replies
-    stored: int = 2**53  # bytes, of stored responses
+    requests: int = UNBOUNDED  # bytes, of open requests and retained replies
+    stored: int = UNBOUNDED  # bytes, of stored responses
 
 
 class NoRoom(NamedTuple):

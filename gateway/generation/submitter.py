@@ -3,16 +3,17 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from secrets import token_hex
+from typing import TypeVar
 
 import anyio
 from msgspec.structs import replace
 
 from common.broker.gateway_side import GatewayBroker, RequestOptions
-from common.broker.submission import Submission
+from common.broker.submission import NoRoom, Submission
 from common.errors import RequestError
 from common.protocol.card import ModelCard
 from common.protocol.messages import Job, encode
@@ -34,6 +35,8 @@ from gateway.request import GenerationRequest
 _CALLS_AT_ONCE = 8
 # A job with more tokens and grammar characters is packed on a thread, so that no stream stalls.
 _LARGEST_INLINE_PACKING = 2**14
+
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass
@@ -126,8 +129,11 @@ class Submitter:
             key_name=caller.name,
             limit=caller.limit,
         )
-        async with self._turns:
-            status = await self._retry(self._broker.reserve, first, reader.id, model, options)
+        max_bytes = self._admission.bounds.requests
+        reserve = partial(self._broker.reserve, first, reader.id, model, options, max_bytes)
+        status = await self._call_in_turn(reserve)
+        if status == "no_room":
+            raise self._admission.refusal(NoRoom("requests", 1))
         if status == "over_limit":
             text = f"This key may have {caller.limit} open requests at once."
             raise RequestError(text, status=429, code="concurrency_limit", retry_after=1)
@@ -155,11 +161,18 @@ class Submitter:
             store_seconds=request.retention,
         )
         self._admission.check_size(submission)
-        async with self._turns:  # which raises at once if the client has gone
-            if error := next((buffer.error for buffer in reader if buffer.error), None):
-                raise error
-            no_room = await self._retry(self._broker.enqueue, submission, self._admission.bounds)
-        if no_room:
+        if error := next((buffer.error for buffer in reader if buffer.error), None):
+            raise error
+        enqueue = partial(self._broker.enqueue, submission, self._admission.bounds)
+        if no_room := await self._call_in_turn(enqueue):
             raise self._admission.refusal(no_room)
         for buffer in reader:
             buffer.is_queued = True
+
+    async def _call_in_turn(self, call: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Calls Redis, unless the client has gone by the time that it is this call's turn."""
+        async with self._turns:
+            if not self._broker.down_since:
+                return await self._retry(call)
+        # In an outage, turns would make each request sit through the timeouts of all before it.
+        return await self._retry(call)

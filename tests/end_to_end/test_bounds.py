@@ -51,7 +51,7 @@ def test_nothing_is_queued_for_clients_that_left_while_redis_was_slow(
     finally:
         broker.process.send_signal(signal.SIGCONT)
     assert Stream(gateway, chat(max_tokens=1)).finish().is_done
-    assert gateway.metric("/metrics", "requests_total") == 1
+    assert wait_for(lambda: gateway.metric("/metrics", "requests_total")) == 1
     assert len(worker.target.passes) == 1
 
 

@@ -101,3 +101,12 @@ def test_a_slow_upload_a_long_stream_and_a_kept_connection_outlast_the_timeout(
     worker.release()
     assert answer(upload) == (200, None)
     assert stream.finish().finish_reason == "length"
+
+
+def test_a_few_pipelined_requests_are_answered_and_a_flood_is_not(connect):
+    def count_answers(requests):
+        last = LIVEZ.replace(b"Host", b"Connection: close\r\nHost")
+        with connect(LIVEZ * (requests - 1) + last).makefile("rb") as received:
+            return received.read().count(b"HTTP/1.1 200")
+
+    assert [count_answers(64), count_answers(200)] == [64, 0]

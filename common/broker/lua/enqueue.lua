@@ -53,5 +53,4 @@ for _, family in ipairs(args.families) do
   at = data_at + #family.ids + 1
 end
 advance_turn(args.queue, current_turn) -- a queue that was empty has no copy of it yet
-keep_account(account,
-  number(first.longest_wait) + LONGEST_OPEN_SECONDS + (first.retention or RETENTION_SECONDS))
+keep_account(account, first)

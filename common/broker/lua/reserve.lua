@@ -1,10 +1,12 @@
 -- Reserves the ids of all of a request's choices, or of none, for its first reader. It can then be
--- stopped while its prompt is still being prepared. Returns 'reserved', 'in_use' or 'over_limit'.
+-- stopped while its prompt is still being prepared. Returns 'reserved', 'in_use', 'over_limit',
+-- or 'no_room' if its key's requests take more than `max_bytes` already.
 local first, options = load(args.id), args.options
 if first.state then
   local _, is_listed = other_readers(first, args.reader)
   return is_listed and 'reserved' or 'in_use'
 end
+if wait_for_room(account_of(options, 'requests'), 0, args.max_bytes) then return 'no_room' end
 local ids = {args.id}
 for id in string.gmatch(options.others or '', '%S+') do ids[#ids + 1] = id end
 

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 from msgspec.structs import replace
 
+from common.broker.gateway_side import RequestOptions
 from common.broker.rq_records import read_job
 from common.broker.submission import Bounds, Submission
 from common.protocol.messages import Finished, Tokens
@@ -88,3 +89,13 @@ def test_a_reply_counts_until_it_expires(fleet, conversation, bound):
     wait_for(lambda: submit(fleet, choices("b", 1), bounds, conversation) is None)
     assert fleet.status("a0") is None
     assert fleet.redis.zrange(f"paceline:account:due:{bound}:", 0, -1) == [b"b0"]
+
+
+def test_requests_that_are_stopped_before_the_queue_count_too(fleet):
+    def reserve_in(max_bytes):
+        call = fleet.gateway.reserve("b", fleet.reader, CARD.name, RequestOptions(), max_bytes)
+        return fleet.run(call)
+
+    reserve(fleet, choices("a", 10))
+    fleet.run(fleet.gateway.cancel("a0"))
+    assert [reserve_in(5_000), reserve_in(50_000)] == ["no_room", "reserved"]

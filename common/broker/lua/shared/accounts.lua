@@ -40,10 +40,12 @@ local function charge(account, id)
   call('ZADD', due, now + seconds, id)
 end
 
--- Keeps an account for at least this long.
-local function keep_account(account, seconds)
+-- Keeps an account for as long as a request may wait, run on unread, and be retained.
+local function keep_account(account, request)
+  local seconds = number(request.longest_wait) + LONGEST_OPEN_SECONDS
+    + (request.retention or RETENTION_SECONDS)
   for _, name in ipairs({key('account', account), key('account_due', account)}) do
-    if call('TTL', name) < seconds then call('EXPIRE', name, math.ceil(seconds)) end
+    if call('PTTL', name) < 1000 * seconds then call('EXPIRE', name, math.ceil(seconds)) end
   end
 end
 
