@@ -38,11 +38,11 @@ def _version(file: int) -> tuple[int, int]:
 
 
 def _identify(config: ModelConfig) -> Weights:
+    model = SampledModel(config.path)
     adapters = [(path, scale) for path, scale in config.adapters if scale]
     applied = sorted(f"{SampledModel(path).hashes()[1]} {scale:g}" for path, scale in adapters)
     model_hash, exact_hash = (
-        hashlib.sha256(repr((each, applied)).encode()).hexdigest()[:12]
-        for each in SampledModel(config.path).hashes()
+        hashlib.sha256(repr((each, applied)).encode()).hexdigest()[:12] for each in model.hashes()
     )
-    label = " + ".join([config.path.name, *(f"{path.name} at {s:g}" for path, s in adapters)])
+    label = " + ".join([model.label, *(f"{path.name} at {s:g}" for path, s in adapters)])
     return Weights(label.encode(errors="replace").decode(), model_hash, exact_hash)

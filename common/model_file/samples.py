@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType, dequantize
 from numpy.typing import NDArray
 
 from common.model_file.gguf_header import GgufHeader, TensorInfo
@@ -15,6 +15,7 @@ from common.model_file.shards import shards_of
 
 _HASHED_BYTES = 4096  # of each tensor
 _NAME_KEYS = ("general.architecture", "general.name", "general.finetune", "adapter.lora.alpha")
+_FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
 _STRIDE_BYTES = 32 * 1024  # between the blocks that are checked for damage
 _SCAN_SECONDS = 3.0  # reached only by a huge file, or one that is no longer in the page cache
 
@@ -26,6 +27,14 @@ class SampledModel:
             shard: header if header and shard == path else GgufHeader.read(shard)
             for shard in shards_of(path)
         }
+
+    @property
+    def label(self) -> str:
+        """The file's name, with the model's and its quantization, since many are model.gguf."""
+        path, header = next(iter(self._headers.items()))
+        quant = _FILE_TYPES.get(header.get("general.file_type"), "")
+        about = f"{header.get('general.name', '')} {quant}".strip()
+        return f"{path.name} ({about})" if about else path.name
 
     def hashes(self) -> tuple[str, str]:
         """Returns a hash that all quantizations of this model share, and one that only copies do.

@@ -1,6 +1,7 @@
 """Which weights a file holds, whether they are damaged, and that a failed load frees them."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import gguf
@@ -9,16 +10,22 @@ import pytest
 
 from common.errors import SetupError
 from common.model_file.samples import SampledModel
-from common.protocol.messages import Job
+from common.protocol.messages import Declined, Job
 from paceline.pair.recording import Recorder
 from tests.support.architectures import WITH_EXPERTS, write_gguf
 from tests.support.checkpoints import model_config
 from tests.support.damage import spoil
+from tests.support.scripted import BYTES, Driver, FakeClock, job
 from tests.support.shards import split_gguf
 from tests.worker.backend.test_tuning import write_adapter
 from worker.backend.llama.quantize import quantize
 from worker.backend.output_check import DamagedModelError
 from worker.config import Caching, Placement, WorkerConfig
+from worker.costs.curve import CostCurve
+from worker.engine.assembly import build_engine
+from worker.engine.engine import EngineParts
+from worker.kv.cache import PrefixCache
+from worker.kv.pool import KvPool
 from worker.model_files import ModelFiles
 from worker.startup import load_checked
 
@@ -47,6 +54,7 @@ def test_a_quantization_is_the_same_model_and_its_damage_is_found(tiny_model, tm
     quantize(tiny_model, path := tmp_path / "q.gguf", quant)
     (model, exact), (original_model, original_exact) = hashes(path), hashes(tiny_model)
     assert (model, exact != original_exact) == (original_model, True)
+    assert SampledModel(path).label == f"q.gguf (checkpoint {quant})"
     assert SampledModel(path).damaged_tensor() is None
     for name in ("blk.1.ffn_down.weight", "token_embd.weight"):
         assert SampledModel(spoil(path, name)).damaged_tensor() == name
@@ -80,6 +88,25 @@ def test_damage_between_the_samples_is_found_in_the_output(tiny_model, tmp_path,
     with pytest.raises(DamagedModelError, match="not finite"):
         load_checked(model_config(path, placement=Placement(repacks=repacks)))
     assert not is_loaded(path)
+
+
+@pytest.mark.parametrize("flash_attention", ["on", "off"])
+def test_damage_that_one_token_meets_fails_no_other_request(copy, flash_attention):
+    def replies(*jobs):
+        with closing(load_checked(model_config(copy, flash_attention=flash_attention))) as model:
+            pool = KvPool(model, CostCurve({1: 0.001, 8: 0.002}, model.max_batch_size), FakeClock())
+            parts = EngineParts(target=PrefixCache(pool), vocabulary=BYTES, slot_count=4)
+            driver = Driver(build_engine(parts))
+            driver.run(*jobs)
+            return driver.results
+
+    good = [job(name, name.encode() * 70, max_tokens=4, ignore_eos=True) for name in "ab"]
+    expected = replies(*good)
+    (table,) = [t for t in gguf.GGUFReader(copy, "r+").tensors if t.name == "token_embd.weight"]
+    table.data[ord("!"), 1] = float("nan")
+    results = replies(good[0], job("bad", b"x!x"), good[1])
+    assert isinstance(results["bad"].ending, Declined)
+    assert [results[name].ids for name in "ab"] == [expected[name].ids for name in "ab"]
 
 
 def test_a_model_whose_context_cannot_be_made_is_freed(copy):

@@ -68,7 +68,7 @@ local function take(request)
     save(request, {model_hash = args.weights.model_hash, exact_hash = args.weights.exact_hash,
       weights_attempt = request.attempt})
   end
-  call('HDEL', key('request', request.id), 'unserved_at', 'passed_at')
+  call('HDEL', key('request', request.id), 'unserved_at', 'passed_at', 'stranded_at')
   call('HSET', rq_key('job', request.id),
     'status', 'started', 'worker_name', worker, 'started_at', args.timestamp)
   lease(request, args.lease)

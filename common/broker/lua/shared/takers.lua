@@ -70,11 +70,16 @@ local function end_stranded_requests(queue, patience)
     local id = call('LINDEX', rq_key('queue', queue), index)
     local request = id and call('HEXISTS', key('request', id), 'failovers') == 1 and load(id)
     if not request then return end
-    local has_hope = number(call('ZSCORE', KEY.loading, request.model)) > now
-    for worker in pairs(workers_of(queue)) do has_hope = has_hope or may_take(worker, request) end
-    local since = math.max(number(request.queued_at), number(request.hoped_at))
-    if has_hope then save(request, {hoped_at = now}) end
-    if request.state == 'queued' and not has_hope and now - since > patience then
+    -- With no worker at all, it is for the gateway to end the request.
+    local workers = workers_of(queue)
+    local has_hope = not next(workers) or number(call('ZSCORE', KEY.loading, request.model)) > now
+    for worker in pairs(workers) do has_hope = has_hope or may_take(worker, request) end
+    if has_hope then
+      call('HDEL', key('request', id), 'stranded_at')
+    elseif not request.stranded_at then
+      save(request, {stranded_at = now})
+    end
+    if request.state == 'queued' and not has_hope and now - request.stranded_at > patience then
       give_up(request, 'no_fit_worker')
     else
       index = index + 1
