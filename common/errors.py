@@ -7,6 +7,10 @@ class SetupError(Exception):
     """A command cannot go on. The message is one line that names the cause."""
 
 
+class DamagedModelError(SetupError):
+    """A model's weights, or the device that runs them, cannot be trusted."""
+
+
 @dataclass(eq=False)
 class RequestError(Exception):
     """A request cannot be served."""

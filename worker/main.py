@@ -11,10 +11,10 @@ from collections.abc import Callable
 import redis
 
 from common.broker.worker_side import WorkerBroker
+from common.errors import DamagedModelError
 from common.host.naming import new_name
 from common.protocol.card import ModelCard
 from common.protocol.defaults import STALL_SECONDS
-from worker.backend.output_check import DamagedModelError
 from worker.config import Timeouts
 from worker.engine.assembly import build_engine
 from worker.engine.engine import EngineParts

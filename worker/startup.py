@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from common.errors import DamagedModelError
 from common.host.memory import available_bytes
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.samples import SampledModel
@@ -18,7 +19,7 @@ from common.model_file.vocabulary import Vocabulary
 from common.protocol.card import ModelCard
 from common.protocol.messages import TAGS
 from worker.backend.llama.model import LlamaModel
-from worker.backend.output_check import DamagedModelError, check_output
+from worker.backend.output_check import check_output
 from worker.backend.protocol import Limits
 from worker.config import Drafting, ModelConfig, WorkerConfig
 from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, calibrate

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFReader, GGUFValueType
 
-from common.errors import SetupError
+from common.errors import DamagedModelError, SetupError
 
 # "first" if a tokenizer puts its leading space only before a whole text, not after control tokens.
 PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
@@ -84,13 +84,13 @@ class GgufHeader:
                     header, needed = cls._parse(data)
                     size = len(data)
         except EOFError:
-            raise SetupError(f"{path} is truncated: it ends inside its header") from None
+            raise DamagedModelError(f"{path} is truncated: it ends inside its header") from None
         except ValueError as error:
             raise SetupError(f"{path} is not a usable GGUF file: {error}") from None
         except OSError as error:
             raise SetupError(f"cannot read {path}: {error.strerror}") from None
         if size < needed:
-            raise SetupError(f"{path} is truncated: it has {size:,} of {needed:,} bytes")
+            raise DamagedModelError(f"{path} is truncated: it has {size:,} of {needed:,} bytes")
         return header
 
     @classmethod

@@ -1,11 +1,12 @@
 """Builds the config that a worker or a drafter runs with, and fetches the models that it names."""
 
+import logging
 import math
 import os
 from dataclasses import replace
 from pathlib import Path
 
-from common.errors import RequestError, SetupError
+from common.errors import DamagedModelError, RequestError, SetupError
 from common.host.cores import usable_cores
 from common.model_file.gguf_header import GgufHeader
 from gateway.prompt.template import ChatTemplate
@@ -26,6 +27,8 @@ _MAX_DRAFTER_SEQUENCES = 128
 _DRAFTER_OUTPUTS = 128
 
 _Overrides = tuple[tuple[str, str], ...]
+
+log = logging.getLogger(__name__)
 
 
 def model_name(settings: WorkerSettings) -> str:
@@ -72,8 +75,13 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     )
     draft = None
     if draft_source and drafting:
-        draft = draft_config(settings, target, pull(draft_source, cache, settings))
-        check_pair(GgufHeader.read(target.path), GgufHeader.read(draft.path))
+        target_header = GgufHeader.read(target.path)
+        try:
+            draft_path = pull(draft_source, cache, settings)
+            check_pair(target_header, GgufHeader.read(draft_path))
+            draft = draft_config(settings, target, draft_path)
+        except DamagedModelError as error:
+            log.warning("the draft model is not used: %s", error)
     return WorkerConfig(
         model_name=model_name(settings),
         aliases=tuple(model_names(settings)[1:]),

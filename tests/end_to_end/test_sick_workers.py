@@ -94,9 +94,11 @@ def test_sixty_requests_succeed_beside_workers_whose_files_are_damaged(
     assert complete(gateway) == expected
 
 
-def test_a_damaged_draft_model_costs_only_the_speed_up(gateway, start_real, tiny_model, copy):
-    worker = start_real(tiny_model, "-md", spoil(copy, FFN))
-    worker.wait_for_line("(?s)the draft model is not used: .*copy.gguf is damaged.*serves tiny")
+@pytest.mark.parametrize("fate", ["damaged", "truncated"])
+def test_a_damaged_draft_model_costs_only_the_speed_up(gateway, start_real, tiny_model, copy, fate):
+    spoil(copy, FFN) if fate == "damaged" else os.truncate(copy, copy.stat().st_size // 2)
+    worker = start_real(tiny_model, "-md", copy)
+    worker.wait_for_line(f"(?s)the draft model is not used: .*copy.gguf is {fate}.*serves tiny")
     gateway.wait_for_workers(1)
     assert complete(gateway)
 

@@ -8,7 +8,7 @@ import gguf
 import psutil
 import pytest
 
-from common.errors import SetupError
+from common.errors import DamagedModelError, SetupError
 from common.model_file.samples import SampledModel
 from common.protocol.messages import Declined, Job
 from paceline.pair.recording import Recorder
@@ -19,7 +19,6 @@ from tests.support.scripted import BYTES, Driver, FakeClock, job
 from tests.support.shards import split_gguf
 from tests.worker.backend.test_tuning import write_adapter
 from worker.backend.llama.quantize import quantize
-from worker.backend.output_check import DamagedModelError
 from worker.config import Caching, Placement, WorkerConfig
 from worker.costs.curve import CostCurve
 from worker.engine.assembly import build_engine

@@ -2,14 +2,10 @@
 
 import numpy as np
 
-from common.errors import SetupError
+from common.errors import DamagedModelError
 from worker.backend.protocol import Logits, Model, Span
 
 _PROBE_TOKENS = 4
-
-
-class DamagedModelError(SetupError):
-    """A model's weights, or the device that runs them, cannot be trusted."""
 
 
 def is_usable(row: Logits) -> bool:

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from common.errors import DamagedModelError
 from common.protocol.messages import Declined, Failed
 from tests.support.scripted import SIZE, Rig, babble, job, says
-from worker.backend.output_check import DamagedModelError
 
 NAN = np.full(SIZE, np.nan, np.float32)
 POISON = ord("!")
