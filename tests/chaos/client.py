@@ -16,9 +16,10 @@ _RETRY_SECONDS = 0.1
 class Client:
     def __init__(self, case, http, urls, rng):
         self.case = case
-        self.text = ""
-        self.ending = None  # a finish reason, an error, or "left"
-        self.resumes = 0
+        self.texts = [""] * len(case.texts)
+        self.ending = None  # the last choice's finish reason, an error, "left" or "hung up"
+        self._reasons = [None] * len(case.texts)
+        self.resumes = self.refusals = 0
         self._http, self._urls, self._rng = http, urls, rng
         self._chunks = 0
         self._last_event_id = "0"
@@ -27,14 +28,21 @@ class Client:
 
     @property
     def is_correct(self):
-        if self.ending in ("stop", "length"):
-            return self.text == self.case.text
-        was_cancelled = self.ending == "left" or (self.ending == "abort" and self._stopping)
-        # Stop flushes the text that was held back, which may be the beginning of a stop string.
-        texts = (self.case.text + stop[:-1] for stop in STOPS)
-        return bool(was_cancelled) and any(text.startswith(self.text) for text in texts)
+        may_be_cut = self.ending in ("left", "hung up")
+        for text, expected, reason in zip(self.texts, self.case.texts, self._reasons, strict=True):
+            if reason in ("stop", "length"):
+                is_right = text == expected
+            else:
+                # Stop flushes the text that was held back, which may begin a stop string.
+                is_prefix = any((expected + stop[:-1]).startswith(text) for stop in STOPS)
+                is_right = is_prefix and (may_be_cut or (reason == "abort" and self._stopping))
+            if not is_right:
+                return False
+        return True
 
     async def run(self):
+        if self.case.action == "hang up":
+            await self._hang_up()
         while self.ending is None:
             with suppress(httpx2.TransportError):
                 async with self._open() as response:
@@ -43,6 +51,17 @@ class Client:
                 await asyncio.sleep(_RETRY_SECONDS)
         if self._stopping:
             await self._stopping
+
+    async def _hang_up(self):
+        """Sends the request, and closes the connection while the gateway is still queueing it."""
+        body, url = json.dumps(self.case.body).encode(), httpx2.URL(self._url(""))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: {url.host}:{url.port}\r\n"
+        with suppress(OSError):
+            _, writer = await asyncio.open_connection(url.host, url.port)
+            writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+            await asyncio.sleep(self._rng.uniform(0, 0.02))
+            writer.close()
+        self.ending = "hung up"
 
     def _url(self, path):
         return self._rng.choice(self._urls) + path
@@ -63,6 +82,8 @@ class Client:
             self._is_accepted = True
         elif response.status_code == 404 and not self._chunks:  # it never reached the queue
             self._is_accepted = False
+        elif "maxmemory" in error["message"]:
+            self.refusals += 1
         elif error["code"] not in ("gateway_shutdown", "no_worker") or self._chunks:
             self._fail(error)
         return None
@@ -81,8 +102,10 @@ class Client:
         if "error" in chunk:
             return self._fail(chunk["error"])
         (choice,) = chunk["choices"]
-        self.text += choice["text"]
-        self.ending, self._last_event_id = choice["finish_reason"], chunk["event_id"]
+        self.texts[choice["index"]] += choice["text"]
+        self._reasons[choice["index"]] = choice["finish_reason"]
+        self.ending = choice["finish_reason"] if all(self._reasons) else None
+        self._last_event_id = chunk["event_id"]
         self._chunks += 1
         if self._chunks == self.case.chunks_before_cancel and self.ending is None:
             if self.case.action == "stop":

@@ -2,13 +2,19 @@
 
 import asyncio
 import signal
+import subprocess
 import sys
-from contextlib import asynccontextmanager
+import tempfile
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
+from tests.chaos.model import WORKERS
 from tests.chaos.proxy import RedisProxy
 from tests.support.processes import PACELINE, ROOT, Process, RedisServer, free_port
 
-GATEWAYS, WORKERS = 2, 3
+GATEWAYS = 2
+_SCRIPTED = [sys.executable, "-m", "tests.chaos.model"]
+_SICK_SECONDS = 5  # for a sick worker to get a request, and take itself out
 
 
 async def _freeze(process, seconds):
@@ -20,7 +26,7 @@ async def _freeze(process, seconds):
 
 
 class Member:
-    """A gateway or worker that is started again when it ends, as a service manager would."""
+    """A process of the fleet that is started again when it ends, as a service manager would."""
 
     FAULTS = ("SIGKILL", "SIGSTOP", "SIGTERM", "cut off", "silenced")
 
@@ -55,9 +61,30 @@ class Member:
             await asyncio.to_thread(process.close)
 
 
+class Worker(Member):
+    FAULTS = (*Member.FAULTS, "sickened")
+
+    def __init__(self, proxy, command, sickness_file):
+        super().__init__("worker", proxy, [*command, str(sickness_file)], " serves ")
+        self._sickness_file = sickness_file
+        self.exits_when_sick = 0
+
+    async def inject(self, fault, seconds):
+        if fault != "sickened":
+            return await super().inject(fault, seconds)
+        self._sickness_file.touch()
+        with suppress(subprocess.TimeoutExpired):
+            status = await asyncio.to_thread(self._current.process.wait, _SICK_SECONDS)
+            assert status != 0, self._current.output
+            self.exits_when_sick += 1
+        await self.stop()
+        self._sickness_file.unlink()
+        return await self.start()
+
+
 class FaultyRedis:
     kind = "Redis"
-    FAULTS = ("stalled", "cut off", "restarted")
+    FAULTS = ("stalled", "cut off", "restarted", "full")
 
     def __init__(self):
         self.server = RedisServer("--appendonly", "yes", "--appendfsync", "always")
@@ -74,6 +101,10 @@ class FaultyRedis:
             await _freeze(self.server.process, seconds)
         elif fault == "cut off":
             await asyncio.gather(*(proxy.cut(seconds) for proxy in self.proxies))
+        elif fault == "full":
+            await asyncio.to_thread(self.server.client.config_set, "maxmemory", 1)
+            await asyncio.sleep(seconds)
+            await asyncio.to_thread(self.server.client.config_set, "maxmemory", 0)
         else:
             self.server.kill()
             await asyncio.sleep(seconds)
@@ -92,10 +123,15 @@ class Fleet:
         self.urls.append(f"http://127.0.0.1:{port}")
         await self._add(Member("gateway", proxy, command, "listening on"))
 
-    async def add_worker(self, model_path):
+    async def add_worker(self, model_path, number, folder):
         proxy = await self.redis.add_proxy()
-        command = [sys.executable, "-m", "tests.chaos.model", proxy.url, str(model_path)]
-        await self._add(Member("worker", proxy, command, " serves "))
+        command = [*_SCRIPTED, proxy.url, str(model_path), str(number)]
+        await self._add(Worker(proxy, command, Path(folder, f"sick-{number}")))
+
+    async def add_drafter(self, model_path):
+        proxy = await self.redis.add_proxy()
+        command = [*_SCRIPTED, proxy.url, str(model_path)]
+        await self._add(Member("drafter", proxy, command, "drafting for|waiting for workers"))
 
     async def _add(self, member):
         self.members.append(member)
@@ -107,9 +143,10 @@ class Fleet:
 
 @asynccontextmanager
 async def running_fleet(model_path):
-    fleet = Fleet()
+    fleet, folder = Fleet(), tempfile.TemporaryDirectory()
     try:
-        await asyncio.gather(*(fleet.add_worker(model_path) for _ in range(WORKERS)))
+        workers = [fleet.add_worker(model_path, n, folder.name) for n in range(len(WORKERS))]
+        await asyncio.gather(*workers, fleet.add_drafter(model_path))
         for _ in range(GATEWAYS):
             await fleet.add_gateway()
         yield fleet
@@ -120,3 +157,4 @@ async def running_fleet(model_path):
             for proxy in fleet.redis.proxies:
                 proxy.close()
             fleet.redis.server.close()
+            folder.cleanup()

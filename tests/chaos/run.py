@@ -14,8 +14,9 @@ import httpx2
 
 from tests.chaos.cases import GRACE_SECONDS, make_case
 from tests.chaos.client import SILENCE_SECONDS, Client
-from tests.chaos.fleet import WORKERS, FaultyRedis, Member, running_fleet
-from tests.chaos.model import SLOTS, Chatter
+from tests.chaos.fleet import FaultyRedis, Member, Worker, running_fleet
+from tests.chaos.model import WORKERS, Chatter
+from tests.support.processes import metric_total
 
 _CLIENTS = 32  # more than there are slots, so faults find requests in the queue too
 _FAULTS_AT_ONCE = 2
@@ -24,7 +25,14 @@ _HANG_SECONDS = 90
 _FAULT_SECONDS = (0.3, 1.0, 3.0, 6.0)
 _REQUEST_KEYS = ("paceline:request:", "paceline:events:")
 # These keys belong to no request, and expire once the fleet has gone.
-_FLEET_KEYS = ("paceline:card:", "paceline:served:", "paceline:gateways", "paceline:account:")
+_FLEET_KEYS = (
+    "paceline:card:",
+    "paceline:served:",
+    "paceline:gateways",
+    "paceline:drafters",
+    "paceline:faults",
+    "paceline:account:",
+)
 
 
 @dataclass
@@ -33,6 +41,9 @@ class Report:
     endings: Counter = field(default_factory=Counter)
     resumed: int = 0
     handed_over: int = 0
+    refused_for_memory: int = 0
+    sick_exits: int = 0
+    has_remote_drafts: bool = False
     longest_seconds: float = 0.0
     problems: list = field(default_factory=list)
 
@@ -47,6 +58,7 @@ async def run_chaos(model_path, *, requests, faults, seed):
     ):
         clients = [Client(case, http, fleet.urls, random.Random(case.id)) for case in cases]
         await _run_clients_and_faults(clients, _plan(fleet, faults, rng), fleet, report)
+        report.sick_exits = sum(getattr(each, "exits_when_sick", 0) for each in fleet.members)
         report.problems += await _leftovers(fleet, http)
     return report
 
@@ -54,7 +66,8 @@ async def run_chaos(model_path, *, requests, faults, seed):
 def _plan(fleet, count, rng):
     """Returns (part, fault, seconds) for each fault. Every kind comes once before any repeats."""
     kinds = [("Redis", fault) for fault in FaultyRedis.FAULTS]
-    kinds += itertools.product(("worker", "gateway"), Member.FAULTS)
+    kinds += [("worker", fault) for fault in Worker.FAULTS]
+    kinds += itertools.product(("gateway", "drafter"), Member.FAULTS)
     faults = []
     while len(faults) < count:
         faults += rng.sample(kinds, len(kinds))
@@ -66,13 +79,18 @@ def _plan(fleet, count, rng):
 
 
 async def _run_clients_and_faults(clients, plan, fleet, report):
-    """Starts a share of the clients before each fault, so that no fault finds the fleet idle."""
+    """Starts some clients just before each fault and some just after, so it meets both kinds."""
     client_limit, fault_limit = asyncio.Semaphore(_CLIENTS), asyncio.Semaphore(_FAULTS_AT_ONCE)
     locks = defaultdict(asyncio.Lock)
 
     async def serve(client):
         await _serve(client, report)
         client_limit.release()
+
+    async def start(some):
+        for client in some:
+            await client_limit.acquire()
+            tasks.create_task(serve(client))
 
     async def inject(part, fault, seconds):
         await part.inject(fault, seconds)
@@ -81,15 +99,15 @@ async def _run_clients_and_faults(clients, plan, fleet, report):
         fault_limit.release()
 
     async with asyncio.TaskGroup() as tasks:
-        counting = tasks.create_task(_count_handovers(fleet.redis.server, report))
+        counting = tasks.create_task(_watch_fleet(fleet.redis.server, report))
         for number, (part, fault, seconds) in enumerate(plan):
             await fault_limit.acquire()
             await locks[part].acquire()
-            for client in clients[number :: len(plan)]:
-                await client_limit.acquire()
-                tasks.create_task(serve(client))
+            share = clients[number :: len(plan)]
+            await start(share[::2])
             await asyncio.sleep(0.02 * (number % 10))
             tasks.create_task(inject(part, fault, seconds))
+            await start(share[1::2])
         counting.cancel()
 
 
@@ -102,19 +120,27 @@ async def _serve(client, report):
     report.longest_seconds = max(report.longest_seconds, time.monotonic() - started)
     report.endings[client.ending if isinstance(client.ending, str) else "error"] += 1
     report.resumed += bool(client.resumes)
+    report.refused_for_memory += bool(client.refusals)
     if not client.is_correct:
         case = client.case
-        report.problems.append(f"{case.id}: {client.ending}, {client.text!r} for {case.text!r}")
+        report.problems.append(f"{case.id}: {client.ending}, {client.texts} for {case.texts}")
 
 
-async def _count_handovers(server, report):
-    """Counts failovers from the requests' records, since a worker's counters die with it."""
+async def _watch_fleet(server, report):
+    """Counts failovers from the requests' records, since a worker's counters die with it. It also
+    looks for accepted tokens of the remote drafter."""
     seen = set()
 
     def look():
         for name in server.client.keys("paceline:request:*"):
             if server.client.hexists(name, "failovers"):
                 seen.add(name)
+        for name in server.client.keys("paceline:worker:*"):
+            text = (server.client.hget(name, "metrics") or b"").decode()
+            if metric_total(
+                text, "spec_decode_num_accepted_tokens_total", drafter="remote_drafter"
+            ):
+                report.has_remote_drafts = True
 
     while True:
         await asyncio.gather(asyncio.to_thread(look), asyncio.sleep(2), return_exceptions=True)
@@ -141,7 +167,7 @@ async def _leftovers(fleet, http):
         or slot["pool_used_cells"]
         or slot["draft_kv_cells"]
     ]
-    if len(slots) != WORKERS * SLOTS:
+    if len(slots) != sum(count for count, _ in WORKERS):
         problems.append(f"the fleet has {len(slots)} slots")
     await fleet.stop_members()
     return problems + [

@@ -9,8 +9,9 @@ from tests.chaos.run import run_chaos
 
 @pytest.mark.timeout(400)
 def test_every_kind_of_fault_leaves_replies_exact_and_nothing_behind(small_model):
-    report = asyncio.run(run_chaos(small_model, requests=260, faults=13, seed=0))
+    report = asyncio.run(run_chaos(small_model, requests=300, faults=20, seed=0))
     assert report.problems == []
-    assert len(report.faults) == 13
+    assert len(report.faults) == 20
     assert report.resumed
     assert report.handed_over
+    assert report.has_remote_drafts
