@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from common.broker.refusals import refusal_of
+from common.broker.refusals import explain
 from common.errors import RequestError
 from gateway.auth.guard import Guard
 from gateway.dialects.anthropic import replies as anthropic
@@ -91,8 +91,7 @@ def _explain(request: Request, cause: Exception) -> RequestError:
             message = f"{detail}: {request.method} {request.scope['path'][:200]}"
             return RequestError(message, status=status, code="unknown_route")
         case RedisError():
-            if not refusal_of(cause):  # `RedisHealth` logs a refusal once, not for each request
-                log.warning("Redis failed: %s", cause)
+            log.warning("%s", explain(cause))
             return redis_unavailable(cause)
         case ClientDisconnect():
             return RequestError("The body ended early.")

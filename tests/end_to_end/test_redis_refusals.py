@@ -172,8 +172,8 @@ def test_a_gateway_starts_beside_a_full_redis(url, start_gateway, worker, break_
 @pytest.mark.parametrize(
     ("command", "change", "words"),
     [
-        ("gateway", "-lpos", "LPOS"),
-        ("worker", "resetchannels", "PUBLISH"),
+        ("gateway", "-lpos", "lpos"),
+        ("worker", "resetchannels", "channel"),
         ("drafter", "-evalsha", "evalsha"),
         ("up", "-info", "info"),
     ],
@@ -183,7 +183,7 @@ def test_start_up_names_what_an_acl_lacks(redis_server, command, change, words):
     done = run_paceline(command, "--redis-url", url, PACELINE_PORT="0")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert PERMISSIONS.message in done.stderr
-    assert words in done.stderr
+    assert words in done.stderr.lower()
     assert "PASSWORD" not in done.stderr
 
 
