@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from common.broker.worker_side import WorkerBroker
 from tests.support.requests import CHAT, Stream, chat, new_id, refusal, send_on_raw_socket
-from tests.support.waiting import wait_for
+from tests.support.waiting import DEADLINE_SECONDS, wait_for
 from worker.slots.slot import WorkerVocabulary
 
 RESPONSES = "/v1/responses"
@@ -42,6 +42,8 @@ def test_nothing_is_queued_for_clients_that_left_while_redis_was_slow(
 ):
     gateway = start_gateway()
     gateway.wait_for_workers(1)
+    gateway.http.post("/tokenize", json={"content": "Hi"})  # so that tokenizing is no delay
+    earlier = set(broker.client.keys("paceline:events:*"))
     broker.process.send_signal(signal.SIGSTOP)
     try:
         for _ in range(4):
@@ -50,9 +52,10 @@ def test_nothing_is_queued_for_clients_that_left_while_redis_was_slow(
         gateway.http.get("/livez")  # by now it has seen them all go
     finally:
         broker.process.send_signal(signal.SIGCONT)
-    assert Stream(gateway, chat(max_tokens=1)).finish().is_done
-    assert wait_for(lambda: gateway.metric("/metrics", "requests_total")) == 1
-    assert len(worker.target.passes) == 1
+    gateway.process.terminate()  # it exits once it has dealt with every request
+    assert gateway.process.wait(DEADLINE_SECONDS) == 0
+    assert set(broker.client.keys("paceline:events:*")) <= earlier
+    assert worker.target.passes == []
 
 
 def test_each_key_stores_only_so_much_and_loses_nothing(broker, start_gateway, worker):
