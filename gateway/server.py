@@ -97,8 +97,11 @@ def run_gateway(config: GatewayConfig, listener: socket.socket) -> None:
     except OSError as error:
         raise _cannot_listen(url_of(listener), error) from None
     warn_if_exposed(listener, has_keys=service.keys.is_required)
+    server = _Server(service, is_loopback=_is_loopback(listener))
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn takes these only once its loop runs
+        signal.signal(number, server.handle_exit)
     log.info("listening on %s", url_of(listener))
-    uvloop.run(_serve(_Server(service, is_loopback=_is_loopback(listener)), service, listener))
+    uvloop.run(_serve(server, service, listener))
 
 
 def warn_if_exposed(listener: socket.socket, *, has_keys: bool) -> None:

@@ -29,14 +29,16 @@ for _, each in ipairs(waiting_queues(queue)) do
   if can_serve(worker, each) then call('SADD', rq_key('queue_workers', each), worker_key) end
 end
 
--- Most heartbeats only move the deadlines, which takes one command for a request, not a dozen.
+-- Most heartbeats only move the deadlines, which takes one command, not a dozen for each request.
 if now - number(call('HGET', key('report', worker), 'renewed_at')) > OPEN_SECONDS / 10 then
   call('HSET', key('report', worker), 'renewed_at', now)
   for _, request in ipairs(requests_of(worker, queue)) do lease(request, args.lease) end
 end
-for _, id in ipairs(ids_leased_to(worker)) do
-  call('ZADD', rq_key('leases', queue), now + args.lease, execution_of(id, worker))
+local deadline, leases = string.format('%.6f', now + args.lease), {}
+for i, execution in ipairs(call('SMEMBERS', rq_key('worker_executions', worker))) do
+  leases[2 * i - 1], leases[2 * i] = deadline, execution
 end
+if leases[1] then call('ZADD', rq_key('leases', queue), unpack(leases)) end
 
 -- Clear up after dead workers and gateways.
 for _, other_key in ipairs(call('SMEMBERS', rq_key('queue_workers', queue))) do
