@@ -101,6 +101,10 @@ class Catalog:
                 log.warning("with several models, an unknown name gets a 404: see --default-model")
             self._distinct_names.update(self.models)
 
+    @property
+    def lacks_default(self) -> bool:
+        return bool(self._default) and self._real_name(self._default) not in self.models
+
     def names(self) -> list[str]:
         """Returns the served models, the default first, since some clients take the first."""
         default = self._real_name(self._default or self._first_model)

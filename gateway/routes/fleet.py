@@ -44,7 +44,9 @@ class FleetRoutes:
         if not await catalog.refresh():
             raise catalog.no_worker()
         await catalog.warm()
-        return JsonResponse({"status": "ok"})
+        # Other models can still be served, so a proxy should not take this gateway out.
+        warning = {"warning": catalog.no_worker().message} if catalog.lacks_default else {}
+        return JsonResponse({"status": "ok"} | warning)
 
     async def _live(self, request: Request) -> Response:
         """Whether the process lives"""

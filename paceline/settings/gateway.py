@@ -154,7 +154,7 @@ class AdmissionSettings:
         "MIB",
         size,
         "the memory that one key's stored responses may take in Redis",
-        default="256",
+        default="1024",
     )
     read_timeout: float = setting(
         "--read-timeout",

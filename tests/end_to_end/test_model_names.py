@@ -27,6 +27,7 @@ def test_the_default_model_takes_every_name_but_anothers(start_gateway, start_wo
     response = gateway.http.post(CHAT, json=chat(model="gpt"))
     assert refusal(response) == (503, "no_worker")
     assert "No worker is serving scripted" in response.text
+    assert gateway.get("/health") == {"status": "ok", "warning": "No worker is serving scripted."}
 
 
 def test_with_no_default_a_nameless_request_stays_with_the_first_model(gateway, start_worker):

@@ -83,6 +83,7 @@ export class Chat {
     for (const [message, reply] of this.replies) {
       if (!isUnderWay(message)) continue;
       reply.stop();
+      this.#mergeStored(); // another tab may have had more of the text
       this.#dropIfEmptyVersion(message);
     }
     this.save();
@@ -129,7 +130,7 @@ export class Chat {
     const messages = messagesOf(record);
     // A record that has gone was deleted in another tab.
     if (!record) this.tree.delete(this.tree.all.filter(({ id }) => this.#storedIds.has(id)));
-    this.tree.merge(messages, (message) => this.replies.has(message));
+    this.tree.merge(messages, (message) => this.replies.has(message) && isUnderWay(message));
     this.#storedIds = new Set(messages.map(({ id }) => id));
     this.updated = Math.max(this.updated, record?.updated ?? 0);
     for (const [message, reply] of this.replies) if (message.isDeleted || message.finish === "abort") reply.stop();

@@ -169,7 +169,10 @@ for (const id of [...storedChats.ids(), ...storedDrafts.ids()]) attempt(() => st
 byId("newer-chats").hidden = !storedChats.ids().some((id) => storedChats.isNewer(id));
 setUpPanels();
 joinTabs(() => chats.forEach((chat) => chat.follow((id) => !hasReader(id))));
+const typedEarly = byId("message").value; // the box takes typing before the scripts have loaded
 open(location.hash.slice(1));
+if (typedEarly && typedEarly !== current.draft.text) current.draft.setText(current.draft.text + typedEarly);
+draw();
 keyPrompt.check();
 followFleet(api);
 clearOutages();

@@ -218,3 +218,34 @@ def test_a_reply_that_the_page_of_version_1_was_reading_goes_on(page, worker, ha
     expect_messages(page, "Hi", TEN)
     expect(button(page, "Regenerate")).to_be_visible()
     expect(button(page, "Previous reply")).to_have_count(0 if has_text else 1)
+
+
+def test_text_typed_before_the_scripts_have_loaded_is_kept(context, gateway):
+    page, held = context.new_page(), []
+    page.route("**/page/main.js", lambda route: held.append(route), times=1)
+    with page.expect_request("**/page/main.js"):
+        page.goto(gateway.url, wait_until="commit")
+    page.fill("#message", "typed while loading")
+    held[0].continue_()
+    page.wait_for_load_state()
+    expect(page.locator("#message")).to_have_value("typed while loading")
+    page.reload()
+    expect(page.locator("#message")).to_have_value("typed while loading")
+
+
+def test_stop_in_a_tab_that_lags_keeps_the_text_that_another_has(page, worker):
+    converse(page, worker, "question")
+    other = open_tab(page)
+    other.route("**/events*", lambda route: None)
+    worker.say(TEN)
+    worker.hold()
+    button(page, "Regenerate").click()
+    worker.allow(1)
+    shown = page.locator("article.assistant .content")
+    expect(shown).to_contain_text(TEN.split()[0])
+    page.evaluate("dispatchEvent(new Event('pagehide'))")  # saves at once
+    button(other, "Stop").click()
+    worker.release()
+    for tab in (other, page):
+        expect(tab.locator(".versions")).to_have_count(1)
+        expect(tab.locator("article.assistant .content")).to_contain_text(TEN.split()[0])

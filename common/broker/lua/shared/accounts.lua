@@ -5,6 +5,7 @@
 -- Instead, each request is due to be measured again when its size may next have changed.
 local RECORD_BYTES = 1024 -- about what a request's keys take when they hold next to nothing
 local OPEN_REMEASURE_SECONDS = 1
+local LONGEST_REMEASURE_SECONDS = 60 -- a 0.2 gateway deletes a response and tells no account
 local TOTAL_FIELD = '*' -- no id has this character
 
 local function account_of(request, kind) return kind .. ':' .. (request.scope or '') end
@@ -15,6 +16,7 @@ local function measure(id)
   local state, bytes = call('HGET', record, 'state'), call('STRLEN', conversation)
   if not state and bytes == 0 then return 0 end
   local seconds = call('PTTL', bytes > 0 and conversation or record) / 1000
+  seconds = math.min(seconds, LONGEST_REMEASURE_SECONDS)
   if state and state ~= 'finished' then
     seconds, bytes = OPEN_REMEASURE_SECONDS, bytes + call('HSTRLEN', rq_key('job', id), 'data')
   end
