@@ -57,13 +57,13 @@ def worker(arguments: Namespace) -> None:
     from paceline.settings.build_worker_config import model_name, worker_config
     from worker.config import Timeouts
     from worker.main import run_worker
-    from worker.model_files import ModelFiles
+    from worker.model_files import ModelFiles, describe_setup
     from worker.startup import load
 
     settings, cache = resolve(WorkerSettings, arguments), resolve(CacheSettings, arguments).cache
     drain = resolve(DrainSettings, arguments).drain_timeout
     client = connect_for_serving(resolve(RedisSettings, arguments).url)
-    with loading(client, model_name(settings)):
+    with loading(client, model_name(settings), describe_setup(settings.reference)):
         config = with_best_draft(worker_config(settings, cache), [settings], cache)
         config = planned(config, settings)
         files = ModelFiles(config.target)

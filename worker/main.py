@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 import redis
 
@@ -15,12 +16,14 @@ from common.errors import DamagedModelError
 from common.host.naming import new_name
 from common.protocol.card import ModelCard
 from common.protocol.defaults import STALL_SECONDS
+from common.protocol.messages import Declined
 from worker.config import Timeouts
 from worker.engine.assembly import build_engine
 from worker.engine.engine import EngineParts
 from worker.link.draft_channel import RedisDraftChannel
 from worker.link.link import Link
 from worker.model_files import ModelFiles
+from worker.signals import stop_signals
 
 # The longest that the link's threads can keep the decode loop waiting for the GIL. Python's own
 # 5 ms is a whole pass on a GPU.
@@ -72,6 +75,9 @@ class Worker:
     def _report(self) -> None:
         engine = self.engine
         events, wants_jobs = engine.take_events(), not engine.is_short_of_cells
+        for request_id, event in events:
+            if isinstance(event, Declined):
+                log.warning("declined request %s: %s", request_id, event.message)
         self.link.report(events, engine.report(), engine.cache_summary(), wants_jobs=wants_jobs)
 
 
@@ -86,6 +92,8 @@ def run_worker(
     broker = WorkerBroker(
         client, new_name(), card, timeouts.lease, files.weights if files else None
     )
+    if files:
+        parts = replace(parts, check_embeddings=files.check_embeddings)
     # A thread that hangs in native code can be stopped only by ending the process.
     worker = Worker(parts, broker, timeouts.stall, on_fault=lambda: os._exit(1))
     if files:
@@ -107,23 +115,26 @@ def tune_interpreter() -> None:
 
 
 def _leave_on_signals(link: Link, seconds: float) -> None:
-    """Gives running requests `seconds` after SIGTERM, and none after SIGINT or a second signal."""
+    """Gives running requests `seconds` after SIGTERM or SIGHUP, and none after SIGINT or a second
+    signal. SIGHUP is never the second, since a closing terminal may send it twice."""
     # Python runs a handler only after the pass under way, but writes to this pipe at once.
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     # A pass gets SIGBUS if its mapped file is truncated. With a handler it retries without end,
     # which lets the link say why and hand the requests over before it ends the process.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGBUS):
+    for number in (*stop_signals(), signal.SIGBUS):
         signal.signal(number, lambda *_: None)
 
     def listen() -> None:
         is_first = True
         while (number := os.read(signals, 1)[0]) != signal.SIGBUS:
-            if is_first and number == signal.SIGTERM:
+            name = signal.Signals(number).name
+            if number == signal.SIGHUP or (is_first and number == signal.SIGTERM):
+                log.info("got %s: draining, for at most %g s", name, seconds)
                 link.drain(seconds)
-                log.info("draining, for at most %g s", seconds)
             else:
+                log.info("got %s: stopping", name)
                 link.drain(0)
             is_first = False
         link.quit(link.find_fault() or "its memory or a mapped file cannot be read (SIGBUS)")

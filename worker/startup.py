@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+from gguf import TokenType
 
 from common.errors import DamagedModelError
 from common.host.memory import available_bytes
@@ -37,13 +38,15 @@ RECURRENT = "is recurrent, and cannot take back a rejected token"
 _HOST_SHARE, _MAX_HOST_BYTES = 0.25, 8 * 2**30
 _HOST_RESERVE_BYTES = 2**30  # of free memory, which the host tier always leaves
 _COMPILING_THREADS = 2  # so that one slow grammar holds up no other
+# Converters give a turn's tags either of these types.
+_CONTROL_TYPES = TokenType.CONTROL, TokenType.USER_DEFINED
 
 log = logging.getLogger(__name__)
 
 
 def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     header = GgufHeader.read(config.target.path)
-    target = load_checked(config.target, header)
+    target = load_checked(config.target, header, config.chat_template)
     drafting = _possible_drafting(config.drafting, target.memory.limits)
     draft = _load_draft(config, target) if drafting else None
     log.info("target: %s", describe_model(config.target, target))
@@ -75,19 +78,33 @@ def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     return parts, msgspec.structs.replace(card, aliases=config.aliases)
 
 
-def load_checked(config: ModelConfig, header: GgufHeader | None = None) -> LlamaModel:
+def load_checked(
+    config: ModelConfig, header: GgufHeader | None = None, chat_template: str | None = None
+) -> LlamaModel:
     """Loads a model, unless its files are damaged or its output is not numbers."""
     with ExitStack() as on_failure:
         model = on_failure.enter_context(closing(LlamaModel(config)))
+        header = header or GgufHeader.read(config.path)
         for path in (config.path, *(path for path, _ in config.adapters)):
             sampled = SampledModel(path, header if path == config.path else None)
             if tensor := sampled.damaged_tensor():
                 raise DamagedModelError(
-                    f"{path} is damaged: {tensor} has values that are not numbers; fetch it again"
+                    f"{path} is damaged: {tensor} has values that are not numbers; fetch it again",
+                    path,
                 )
-        check_output(model, str(config.path))
+        check_output(model, config.path, _chat_tokens(header, chat_template))
         on_failure.pop_all()
     return model
+
+
+def _chat_tokens(header: GgufHeader, template: str | None) -> list[int]:
+    """Returns BOS, EOS and the template's control tokens, since damage to one fails every chat."""
+    template = template or header.get("tokenizer.chat_template", "")
+    texts, kinds = (header.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
+    ends = [header.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos")]
+    controls = [token for token, kind in enumerate(kinds) if kind in _CONTROL_TYPES]
+    named = [token for token in controls if texts[token] and texts[token] in template]
+    return list(dict.fromkeys(token for token in (*ends, *named) if token is not None))
 
 
 def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:

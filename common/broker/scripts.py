@@ -22,6 +22,7 @@ KEYS = {
     "card": "paceline:card:%s",  # a packed model card
     "loading": "paceline:loading",  # sorted set: models that are being loaded, by deadline
     "faults": "paceline:faults",  # sorted set: recent `WorkerFault`s, by when each expires
+    "refused": "paceline:refused:%s",  # exists after a worker with this setup refused to start
     "declined": "paceline:declined:%s",  # hash: a worker's declined requests, with their lengths
     "turn": "paceline:turn:%s",  # a queue's current turn (see queue.lua), while it has jobs
     "gateways": "paceline:gateways",  # sorted set: gateways with readers, by the end of their lease

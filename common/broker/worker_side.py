@@ -1,6 +1,6 @@
 """What a worker does in Redis: register, claim jobs, and commit events."""
 
-import re
+import hashlib
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -235,32 +235,39 @@ class WorkerBroker:
 
 
 def record_fault(client: redis.Redis, fault: WorkerFault) -> None:
-    """Leaves a note of why a worker is not serving, if Redis can be reached."""
-    # Health shows the cause to anyone, so files are named without their folders.
-    cause = re.sub(r"(?<!\S)\S*/(?=\S+\.gguf)", "", fault.cause).encode(errors="replace").decode()
-    fault = msgspec.structs.replace(fault, cause=cause)
+    """Leaves a note of why a worker is not serving, if Redis can be reached. Health shows it to
+    anyone, so the cause must name no folder."""
+    fault = msgspec.structs.replace(fault, cause=fault.cause.encode(errors="replace").decode())
     arguments = {"fault": encode(fault).decode(), "seconds": _FAULT_SECONDS}
     with suppress(redis.RedisError):
         client.register_script(scripts.source("fault"))(args=[encode(arguments)])
 
 
 @contextmanager
-def loading(client: redis.Redis, model: str) -> Iterator[None]:
-    """Announces that a model is loading, so that its requests wait rather than fail. If the
-    worker refuses to start, it leaves a note of why."""
-    announce, done = client.register_script(scripts.source("announce")), threading.Event()
+def loading(client: redis.Redis, model: str, setup: str = "") -> Iterator[None]:
+    """Announces that a model is loading, so that its requests wait rather than fail. A worker that
+    refuses to start withdraws that, and leaves a note of why. Restarts with the same `setup` will
+    likely refuse too, so they announce nothing until one has loaded."""
+    script, done = client.register_script(scripts.source("announce")), threading.Event()
+    identity = {"model": model, "setup": hashlib.sha256(ascii((model, setup)).encode()).hexdigest()}
+
+    def announce(state: str, seconds: float = 0) -> None:
+        with suppress(redis.RedisError):
+            script(args=[encode(identity | {"state": state, "seconds": seconds})])
 
     def keep_announcing() -> None:
         while not done.is_set():
-            with suppress(redis.RedisError):
-                announce(args=[encode({"model": model, "seconds": _ANNOUNCEMENT_SECONDS})])
+            announce("loading", _ANNOUNCEMENT_SECONDS)
             done.wait(_ANNOUNCE_SECONDS)
 
     threading.Thread(target=keep_announcing, daemon=True).start()
     try:
         yield
     except SetupError as error:
-        record_fault(client, WorkerFault(new_name(), model, f"it refused to start: {error}"))
+        cause = f"it refused to start: {error.without_folders()}"
+        record_fault(client, WorkerFault(new_name(), model, cause))
+        announce("refused", _FAULT_SECONDS)
         raise
     finally:
         done.set()
+    announce("loaded")

@@ -79,18 +79,22 @@ class GgufHeader:
         try:
             with path.open("rb") as file:
                 if file.read(len(_MAGIC)) != _MAGIC:
-                    raise SetupError(f"{path} is not a GGUF file")
+                    raise SetupError(f"{path} is not a GGUF file", path)
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                     header, needed = cls._parse(data)
                     size = len(data)
         except EOFError:
-            raise DamagedModelError(f"{path} is truncated: it ends inside its header") from None
+            raise DamagedModelError(
+                f"{path} is truncated: it ends inside its header", path
+            ) from None
         except ValueError as error:
-            raise SetupError(f"{path} is not a usable GGUF file: {error}") from None
+            raise SetupError(f"{path} is not a usable GGUF file: {error}", path) from None
         except OSError as error:
-            raise SetupError(f"cannot read {path}: {error.strerror}") from None
+            raise SetupError(f"cannot read {path}: {error.strerror}", path) from None
         if size < needed:
-            raise DamagedModelError(f"{path} is truncated: it has {size:,} of {needed:,} bytes")
+            raise DamagedModelError(
+                f"{path} is truncated: it has {size:,} of {needed:,} bytes", path
+            )
         return header
 
     @classmethod

@@ -1,8 +1,9 @@
 """Learns about a model's weights from a few of their bytes: which they are, and if damaged."""
 
 import hashlib
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,7 @@ _NAME_KEYS = ("general.architecture", "general.name", "general.finetune", "adapt
 _FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
 _STRIDE_BYTES = 32 * 1024  # between the blocks that are checked for damage
 _SCAN_SECONDS = 3.0  # reached only by a huge file, or one that is no longer in the page cache
+_ROWS_AT_ONCE = 256
 
 
 class SampledModel:
@@ -71,6 +73,19 @@ class SampledModel:
             data = np.asarray(np.memmap(shard, np.uint8, "r"))
             for tensor in header.tensors:
                 yield tensor, data[tensor.start : tensor.start + tensor.size]
+
+
+def has_damaged_row(file: int, table: TensorInfo, rows: Sequence[int]) -> bool:
+    """Whether any of these rows of a table, in an open file, has a value that is not finite."""
+    size = table.size // table.shape[-1]
+    for at in range(0, len(rows), _ROWS_AT_ONCE):
+        starts = [table.start + row * size for row in rows[at : at + _ROWS_AT_ONCE]]
+        data = b"".join(os.pread(file, size, start).ljust(size, b"\0") for start in starts)
+        blocks = np.frombuffer(data, np.uint8).reshape(-1, size)
+        with suppress(NotImplementedError), np.errstate(all="ignore"):
+            if not np.isfinite(dequantize(blocks, GGMLQuantizationType(table.kind))).all():
+                return True
+    return False
 
 
 def _is_damaged(kind: GGMLQuantizationType, data: NDArray[np.uint8]) -> bool:

@@ -112,10 +112,10 @@ def parse_reference(text: str) -> Reference:
         if local := _on_disk(expand(text).absolute()):
             return local
     except OSError as error:
-        raise SetupError(f"cannot look for a model at {text}: {error.strerror}") from None
+        raise SetupError(f"cannot look for a model at {text}: {error.strerror}", text) from None
     if not text.lower().endswith(".gguf") and (repository := _repository(text)):
         return repository
-    raise SetupError(f"no model at {text}: give {_FORMS}")
+    raise SetupError(f"no model at {text}: give {_FORMS}", text)
 
 
 def _with_scheme(scheme: str, rest: str) -> Reference:

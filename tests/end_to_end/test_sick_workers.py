@@ -2,14 +2,17 @@
 
 import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from common.broker.scripts import KEYS
-from tests.support.damage import spoil
+from common.model_file.gguf_header import GgufHeader
+from tests.support.damage import spoil, spoil_embedding
 from tests.support.processes import SMALL_BATCHES, Process, run_paceline
 from tests.support.requests import CHAT, Stream, chat, refusal
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
@@ -145,3 +148,48 @@ def test_requests_that_fail_everywhere_take_no_worker_out(gateway, start_worker,
         assert good.finish().finish_reason == "length"
     assert refusal(gateway.http.post(CHAT, json=chat("A fox"))) == (500, "worker_error")
     assert (faults(), len({slot["worker"] for slot in gateway.get("/slots")})) == ("", 2)
+
+
+def test_a_lone_worker_leaves_when_a_request_meets_a_damaged_embedding(
+    gateway, start_real, copy, faults
+):
+    bell = GgufHeader.read(copy).get("tokenizer.ggml.tokens").index("<0x07>")
+    worker = start_real(spoil_embedding(copy, bell))
+    gateway.wait_for_workers(1)
+    complete(gateway, max_tokens=1)
+    with closing(Stream(gateway, chat("\a", max_tokens=1)).response):
+        assert worker.process.wait(DEADLINE_SECONDS) == 1
+    assert "copy.gguf is damaged: token_embd.weight" in faults()
+    assert gateway.http.get("/health").status_code == 503
+
+
+def test_a_declined_request_is_logged(gateway, start_worker, caplog):
+    worker = start_worker()
+    (token,) = worker.vocabulary.tokenize(" fox", parse_control=False)
+    gives_nan(worker, lambda context: token in context)
+    assert refusal(gateway.http.post(CHAT, json=chat("A fox"))) == (500, "worker_error")
+    assert "declined request" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("command", "ready", "inherited", "heard"),
+    [
+        ("worker", "serves", signal.SIG_DFL, "got SIGHUP: draining"),
+        ("worker", "serves", signal.SIG_IGN, "got SIGTERM: draining"),
+        ("drafter", "per draft token", signal.SIG_DFL, "got SIGHUP: stopping"),
+    ],
+)
+def test_a_hang_up_stops_like_sigterm_unless_it_is_ignored(
+    broker, tiny_model, cleanup, command, ready, inherited, heard
+):
+    cleanup.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, inherited))
+    flags = ("--redis-url", broker.url, "-m", tiny_model, "-t", "1", *SMALL_BATCHES)
+    server = Process(command, *flags)
+    cleanup.callback(server.close)
+    server.wait_for_line(ready)
+    wait_for(lambda: command == "worker" or broker.client.zcard(KEYS["drafters"]))
+    server.process.send_signal(signal.SIGHUP)
+    if inherited == signal.SIG_IGN:
+        server.process.terminate()
+    assert server.process.wait(DEADLINE_SECONDS) == 0
+    assert (heard in server.output, server.output.count("got SIG")) == (True, 1)

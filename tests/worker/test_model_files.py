@@ -1,5 +1,6 @@
 """Which weights a file holds, whether they are damaged, and that a failed load frees them."""
 
+import os
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -9,12 +10,13 @@ import psutil
 import pytest
 
 from common.errors import DamagedModelError, SetupError
+from common.model_file.gguf_header import GgufHeader
 from common.model_file.samples import SampledModel
 from common.protocol.messages import Declined, Job
 from paceline.pair.recording import Recorder
 from tests.support.architectures import WITH_EXPERTS, write_gguf
 from tests.support.checkpoints import model_config
-from tests.support.damage import spoil
+from tests.support.damage import spoil, spoil_embedding
 from tests.support.scripted import BYTES, Driver, FakeClock, job
 from tests.support.shards import split_gguf
 from tests.worker.backend.test_tuning import write_adapter
@@ -126,3 +128,37 @@ def test_a_ranking_that_fails_frees_the_target(copy, tmp_path):
     with pytest.raises(SetupError, match="wrote no reply"):
         Recorder(config, [Job(id="0", prompt=[5] * 40, max_tokens=1)], 10)
     assert not is_loaded(copy)
+
+
+def test_a_touch_is_no_change_but_a_copy_of_the_same_size_is(copy):
+    files = ModelFiles(model_config(copy))
+    os.utime(copy, (1, 1))
+    assert files.change() is None
+    copy.write_bytes(copy.read_bytes()[:-4096] + bytes(4096))
+    assert files.change() == "copy.gguf was overwritten or truncated while in use"
+
+
+def test_a_damaged_control_token_of_the_template_is_found_at_start_up(copy):
+    header = GgufHeader.read(copy)
+    token = header.get("tokenizer.ggml.tokens").index("<start_of_turn>")
+    spoil_embedding(copy, token)
+    with pytest.raises(DamagedModelError, match="not finite"):
+        load_checked(model_config(copy))
+
+
+def test_a_trained_models_control_tokens_pass_the_check(small_model):
+    with closing(load_checked(model_config(small_model, threads=1))) as model:
+        assert model.memory.min_position(0) == -1
+
+
+@pytest.mark.parametrize("quant", ["F16", "Q8_0", "Q4_K_M"])
+def test_only_the_embeddings_that_were_loaded_count(tiny_model, tmp_path, quant):
+    quantize(tiny_model, path := tmp_path / "q.gguf", quant)
+    healthy = ModelFiles(model_config(path))
+    healthy.check_embeddings(set(range(100_000)))
+    sick = ModelFiles(model_config(spoil_embedding(path, 70)))
+    healthy.check_embeddings({70})
+    Path(shutil.copy(tiny_model, tmp_path / "new.gguf")).replace(path)
+    sick.check_embeddings({69, 71})
+    with pytest.raises(DamagedModelError, match=r"^q\.gguf is damaged: token_embd"):
+        sick.check_embeddings({69, 70})

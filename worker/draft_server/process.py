@@ -1,5 +1,6 @@
 """A draft server as a process. One thread receives, drafts and sends; another sends heartbeats."""
 
+import logging
 import signal
 import threading
 from contextlib import suppress
@@ -15,9 +16,12 @@ from common.model_file.gguf_header import GgufHeader
 from common.protocol import drafts as wire
 from worker.draft_server.compatibility import Compatibility
 from worker.draft_server.engine import DraftEngine
+from worker.signals import stop_signals
 
 _LISTEN_SECONDS = 0.25
 _RETRY_SECONDS = 0.2
+
+log = logging.getLogger(__name__)
 
 
 class DraftServer:
@@ -110,6 +114,10 @@ class DraftServer:
 
 
 def run_draft_server(server: DraftServer) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: server.stop())
+    def stop(number: int, _frame: object) -> None:
+        log.info("got %s: stopping", signal.Signals(number).name)
+        server.stop()
+
+    for number in stop_signals():
+        signal.signal(number, stop)
     server.run()

@@ -3,7 +3,7 @@
 The engine does no I/O and starts no thread. It takes jobs and cancels, and gives events.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
 
@@ -56,6 +56,8 @@ class EngineParts:
     more_drafters: Sequence[Drafter] = ()
     caching: Caching = field(default_factory=Caching)
     metrics: WorkerMetrics = field(default_factory=WorkerMetrics)
+    # Raises if the model's file holds damaged embeddings for any of these tokens.
+    check_embeddings: Callable[[set[int]], None] = lambda tokens: None
 
 
 class Engine:
@@ -66,6 +68,7 @@ class Engine:
         self._admission = KvAdmission(self._cache, parts.caching, parts.slot_count)
         self._speculator = speculator
         self._vocabulary = parts.vocabulary
+        self._check_embeddings = parts.check_embeddings
         self._slot_count = parts.slot_count
         self._is_caching = parts.caching.is_on
         self._slots: dict[str, Slot] = {}  # by request id, oldest first
@@ -200,7 +203,7 @@ class Engine:
 
     def _isolate(self) -> None:
         """Finds the cause of logits that are not finite. Attention spreads one request's NaN to
-        others, so the pool is cleared. If the model then fails its check, this raises. Otherwise
+        others, so the pool is cleared. If the model then fails a check, this raises. Otherwise
         each running request is a suspect, and runs alone until it gains a token or fails."""
         running = self._running()
         self._suspects += running
@@ -208,6 +211,7 @@ class Engine:
             self._preempt(slot)
         self._cache.clear()
         check_output(self._pool.model)
+        self._check_embeddings({token for slot in running for token in slot.tokens})
 
     def _acquit(self, slot: Slot) -> None:
         if slot is self._suspects[0]:

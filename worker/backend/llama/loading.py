@@ -59,7 +59,7 @@ def load_weights(config: ModelConfig, *, is_dry: bool = False) -> llama_cpp.llam
     with kernels.loading(config.placement, config.threads):
         model = llama_cpp.llama_model_load_from_file(os.fsencode(config.path), params)
     if model is None:
-        raise SetupError(f"cannot load {config.path}: {take_llama_error()}")
+        raise SetupError(f"cannot load {config.path}: {take_llama_error()}", config.path)
     return model
 
 
@@ -103,11 +103,12 @@ def open_context(
     context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
     if context is None:
         raise SetupError(
-            f"cannot make a KV pool of {cells} cells for {config.path}: {take_llama_error()}"
+            f"cannot make a KV pool of {cells} cells for {config.path}: {take_llama_error()}",
+            config.path,
         )
     if not (llama_cpp.llama_get_memory(context) and llama_cpp.llama_model_has_decoder(model)):
         llama_cpp.llama_free(context)
-        raise SetupError(f"{config.path} is not a model that generates text")
+        raise SetupError(f"{config.path} is not a model that generates text", config.path)
     return context, shape
 
 
@@ -119,7 +120,7 @@ def apply_adapters(
     for path, _ in config.adapters:
         adapters.append(llama_cpp.llama_adapter_lora_init(model, os.fsencode(path)))
         if not adapters[-1]:
-            raise SetupError(f"cannot apply the adapter {path}: {take_llama_error()}")
+            raise SetupError(f"cannot apply the adapter {path}: {take_llama_error()}", path)
     handles = (llama_cpp.llama_adapter_lora_p_ctypes * len(adapters))(*adapters)
     scales = (ctypes.c_float * len(adapters))(*(scale for _, scale in config.adapters))
     llama_cpp.llama_set_adapters_lora(context, handles, len(adapters), scales)
