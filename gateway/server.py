@@ -15,7 +15,7 @@ import uvicorn
 import uvloop
 from sse_starlette.sse import AppStatus
 
-from common.broker.connection import connect_for_serving
+from common.broker.connection import TIMEOUT_SECONDS, connect_for_serving
 from common.errors import SetupError
 from gateway.app import create_app
 from gateway.config import GatewayConfig
@@ -23,7 +23,7 @@ from gateway.generation.service import Service
 from gateway.web.connection import connection_class
 
 _BACKLOG = 2048
-_SHUTDOWN_SECONDS = 3
+_SHUTDOWN_SECONDS = TIMEOUT_SECONDS + 1  # so that a call to a stalled Redis can end by itself
 # The kernel drops a client that has taken no data for this long, which is then a disconnect.
 _STALLED_CLIENT_SECONDS = 120
 _MAX_FILES = 2**16
@@ -43,7 +43,7 @@ class _Server(uvicorn.Server):
                 log_config=None,
                 access_log=False,
                 backlog=_BACKLOG,
-                timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+                timeout_graceful_shutdown=round(_SHUTDOWN_SECONDS),
             )
         )
         self._drain, self._drain_seconds = service.drain, service.config.limits.drain
