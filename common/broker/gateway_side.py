@@ -164,6 +164,9 @@ class GatewayBroker:
             store_milliseconds=math.ceil(1000 * submission.store_seconds),
             **({"view": submission.view} if submission.view else {}),
         )
+        if refusal == 0:
+            message = "The request was lost from Redis before it was queued. Send it again."
+            raise RequestError(message, status=503, code="request_lost", retry_after=1)
         return NoRoom(refusal[0].decode(), float(refusal[1])) if refusal else None
 
     async def follow(self, request_id: str, reader: str) -> StoredRequest | None:

@@ -84,7 +84,7 @@ class Client:
             self._is_accepted = False
         elif "maxmemory" in error["message"]:
             self.refusals += 1
-        elif error["code"] not in ("gateway_shutdown", "no_worker") or self._chunks:
+        elif error["code"] not in ("gateway_shutdown", "no_worker", "request_lost") or self._chunks:
             self._fail(error)
         return None
 

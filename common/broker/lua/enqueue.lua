@@ -4,6 +4,7 @@
 -- ARGV[2] is a conversation to store, or empty. Then come, for each of `families`: the fields of
 -- RQ's job record, the start of its `data`, and the rest of `data` for each choice.
 local first, queue_key = load(args.families[1].ids[1]), rq_key('queue', args.queue)
+if not first.state then return 0 end -- its gateway was away for so long that it counted as dead
 if first.state ~= 'preparing' then return end
 
 local lane = (first.scope or '') .. ' ' .. args.stride

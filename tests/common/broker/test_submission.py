@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from common.broker.gateway_side import RequestOptions
 from common.broker.rq_records import read_job
 from common.broker.submission import Bounds, Submission
+from common.errors import RequestError
 from common.protocol.messages import Finished, Tokens
 from tests.support.broker import CARD, commit
 from tests.support.scripted import job
@@ -99,3 +100,12 @@ def test_requests_that_are_stopped_before_the_queue_count_too(fleet):
     reserve(fleet, choices("a", 10))
     fleet.run(fleet.gateway.cancel("a0"))
     assert [reserve_in(5_000), reserve_in(50_000)] == ["no_room", "reserved"]
+
+
+def test_a_request_whose_reservation_has_gone_is_refused_so_that_its_client_retries(fleet):
+    jobs = choices("a", 2)
+    reserve(fleet, jobs)
+    fleet.run(fleet.gateway.leave([each.id for each in jobs], fleet.reader))
+    with pytest.raises(RequestError, match="Send it again") as refusal:
+        fleet.run(fleet.gateway.enqueue(Submission.of(jobs, CARD), Bounds(10)))
+    assert (refusal.value.status, fleet.queue.job_ids) == (503, [])
