@@ -50,6 +50,7 @@ KEYS = {
 OPEN_SECONDS = 120
 LONGEST_GRACE_SECONDS = 300
 
+CRASHES_WORKERS = Failed("worker_lost", "Every worker that took this request died.")
 _LACKING = "No worker of this model has the capabilities that the request needs: %s."
 # The final events that a script writes when no worker can.
 _ENDINGS: dict[str, Ending] = {
@@ -57,7 +58,7 @@ _ENDINGS: dict[str, Ending] = {
     "worker_lost": Failed(
         "worker_lost", "The worker that was writing this reply has gone, and no other took over."
     ),
-    "crashes_workers": Failed("worker_lost", "Every worker that took this request died."),
+    "crashes_workers": CRASHES_WORKERS,
     "no_fit_worker": Failed(
         "worker_lost",
         "No worker can go on with this reply: those that are left run another model or adapter "

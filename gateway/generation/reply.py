@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from prometheus_client import Histogram
 
+from common.broker.scripts import CRASHES_WORKERS
 from common.errors import RequestError
 from common.protocol.messages import Event, Failed, Finished, Job, Timings, Tokens, extend_digest
 from gateway.generation.relay import EventBuffer, Reader, request_lost
@@ -183,7 +184,7 @@ class Reply:
     def _take(self, choice: Choice, event: Event) -> Step:
         if isinstance(event, Failed):
             self.failed_choice = choice
-            is_unserved = event.code in ("no_worker", "worker_lost")
+            is_unserved = event.code in ("no_worker", "worker_lost") and event != CRASHES_WORKERS
             message = event.message + (self.causes(self.model) if is_unserved else "")
             raise RequestError(message, status=_STATUS.get(event.code, 503), code=event.code)
         step = choice.take(event)

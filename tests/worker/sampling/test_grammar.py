@@ -108,7 +108,8 @@ WIDE = {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in rang
 
 
 @pytest.mark.parametrize("drafts", [None, b'{"a": {"p1": null}}'])
-def test_a_limit_of_the_matcher_fails_a_reply_that_meets_it_and_no_other(drafts):
+def test_a_limit_of_the_matcher_fails_a_reply_that_meets_it_and_no_other(drafts, monkeypatch):
+    monkeypatch.setattr("gateway.output.schema._MAX_OPTIONAL", 10_000)  # or a gateway refuses it
     schema = {"type": "object", "properties": {"a": {"anyOf": [{"type": "null"}, WIDE]}}}
     request = constrained(schema | {"required": ["a"]})
     good = Rig(says(b'{"a": null}'), drafts and says(drafts)).run(request)

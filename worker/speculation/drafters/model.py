@@ -38,6 +38,7 @@ class DraftModel(Drafter):
         self._cache_version = 0
         self._searched_version: dict[Slot, int] = {}
         self._decoding_count = 0
+        self._is_catching_up = False  # as of the start of this step
         self._skipped: set[Slot] = set()  # for the rest of this step
 
     def begin_step(self, running: Sequence[Slot]) -> None:
@@ -51,12 +52,18 @@ class DraftModel(Drafter):
             if not is_ready and self._searched_version.get(slot) != self._cache_version:
                 self._open(slot)
         self._decoding_count, self._skipped = len(decoding), set()
+        is_short = len(self._sequences) < len(decoding)
+        self._is_catching_up = is_short and any(self._lag(s) > _USUAL_LAG for s in self._sequences)
         if len(decoding) < len(running):  # a long catch-up would delay a request's first token
             step = self._costs.seconds(1)
             self._skipped = {slot for slot in decoding if self.catch_up_seconds(slot) > step}
 
     def model_for(self, slot: Slot) -> str | None:
         return self.name if slot in self._sequences else None
+
+    def has_no_room_for(self, slot: Slot) -> bool:
+        """Returns whether a slot has no sequence, and no prefill under way may give it one."""
+        return slot not in self._sequences and not self._is_catching_up
 
     def price(self, proposals: Sequence[Proposal]) -> dict[Proposal, Price]:
         """Takes a pass's time as a straight line over the number of slots in it."""

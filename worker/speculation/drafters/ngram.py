@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from worker.slots.slot import Slot
 from worker.speculation.drafters.base import Drafter
+from worker.speculation.drafters.model import DraftModel
 from worker.speculation.proposal import DraftToken
 
 # Only n-grams of these lengths are indexed, so the work for a token is constant.
@@ -161,12 +162,12 @@ class Lookup(Drafter):
 class FallbackLookup(Lookup):
     """Matches only for requests that a draft model cannot serve, as when they outgrow its pool."""
 
-    def __init__(self, model: Drafter) -> None:
+    def __init__(self, model: DraftModel) -> None:
         super().__init__()
         self._model = model
 
     def propose(self, slot: Slot, after: Sequence[int]) -> Iterable[DraftToken]:
-        return () if self._model.model_for(slot) else super().propose(slot, after)
+        return super().propose(slot, after) if self._model.has_no_room_for(slot) else ()
 
 
 class Prediction(Lookup):
