@@ -74,7 +74,7 @@ class Engine:
         self._slots: dict[str, Slot] = {}  # by request id, oldest first
         self._compiling: dict[Slot, futures.Future[Constraint]] = {}
         self._skips: dict[Slot, int] = {}  # steps in a row that had no room for a prompt
-        self._suspects: list[Slot] = []  # see `_isolate`; only the first of them runs
+        self._isolated: list[Slot] = []  # see `_isolate`; only the first of them runs
         self._request_seconds = MovingAverage(0.1)  # how long a request holds its slot
         self._events: list[tuple[str, Event]] = []
 
@@ -107,9 +107,9 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         """Ends a request, and frees its slot and KV cells before the next step."""
         if slot := self._slots.get(request_id):
-            is_on_trial = slot in self._suspects[:1]
+            runs_alone = slot in self._isolated[:1]
             self._end(slot, Finished("abort", slot.timings(self._clock())))
-            if is_on_trial:  # the next suspect must not be blamed for this one's cells
+            if runs_alone:  # the next to run alone must not be blamed for this one's cells
                 self._cache.clear()
             self._rebalance()
 
@@ -123,7 +123,7 @@ class Engine:
         started_at = self._clock()
 
         plan = self._plan(running)
-        room = 0 if self._suspects else plan.draft_room  # a suspect is judged by its own tokens
+        room = 0 if self._isolated else plan.draft_room  # it is tested on its own tokens
         drafts = self._speculator.propose(plan.decoding, room, plan.prefill_tokens, len(running))
         feeds = plan.feeds(drafts)
         logits = self._run(running, plan, feeds)
@@ -190,12 +190,12 @@ class Engine:
         for slot, verdict in verdicts.items():
             if isinstance(verdict, Failed):
                 declined = verdict if isinstance(verdict, Declined) else declined
-                if verdict is not declined or self._suspects:
+                if verdict is not declined or self._isolated:
                     self._end(slot, verdict)
             elif verdict.picks:  # a prompt gives none before its last chunk
                 gained += self._extend_reply(slot, verdict, drafts.get(slot, []))
-                if self._suspects:
-                    self._acquit(slot)
+                if self._isolated:
+                    self._end_isolation(slot)
         if declined:
             self._isolate()
         self._rebalance()
@@ -204,19 +204,19 @@ class Engine:
     def _isolate(self) -> None:
         """Finds the cause of logits that are not finite. Attention spreads one request's NaN to
         others, so the pool is cleared. If the model then fails a check, this raises. Otherwise
-        each running request is a suspect, and runs alone until it gains a token or fails."""
+        each running request runs alone, in turn, until it gains a token or fails."""
         running = self._running()
-        self._suspects += running
+        self._isolated += running
         for slot in running:
             self._preempt(slot)
         self._cache.clear()
         check_output(self._pool.model)
         self._check_embeddings({token for slot in running for token in slot.tokens})
 
-    def _acquit(self, slot: Slot) -> None:
-        if slot is self._suspects[0]:
-            del self._suspects[0]
-            if self._suspects:
+    def _end_isolation(self, slot: Slot) -> None:
+        if slot is self._isolated[0]:
+            del self._isolated[0]
+            if self._isolated:
                 self._preempt(slot)
 
     def _preempt(self, slot: Slot) -> None:
@@ -273,8 +273,8 @@ class Engine:
         self._admission.release(slot, has_failed=isinstance(ending, Failed))
         self._speculator.release(slot)
         del self._slots[slot.job.id]
-        if slot in self._suspects:
-            self._suspects.remove(slot)
+        if slot in self._isolated:
+            self._isolated.remove(slot)
         # The worker that takes a declined request over will send the text that is held back.
         if not isinstance(ending, Declined) and (held := slot.text.flush()):
             self._emit(slot, [], [held])
@@ -290,7 +290,7 @@ class Engine:
     def _rebalance(self) -> None:
         """Preempts and starts requests, after anything that changes the use of the KV pool."""
         for preempted in self._admission.rebalance(
-            self._suspects[:1] or list(self._slots.values())
+            self._isolated[:1] or list(self._slots.values())
         ):
             self._speculator.release(preempted)
             self.metrics.preemptions.inc()
