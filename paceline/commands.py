@@ -11,7 +11,8 @@ from typing import NamedTuple
 from paceline.settings.clients import BenchSettings, PairSettings, StatusSettings
 from paceline.settings.flags import Flag, flags_of, resolve
 from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
-from paceline.settings.model import FetchSettings
+from paceline.settings.model import DeviceSettings, FetchSettings
+from paceline.settings.rpc_server import RpcServerSettings
 from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DrafterSettings, UpSettings, WorkerSettings
 
@@ -55,6 +56,7 @@ def worker(arguments: Namespace) -> None:
     from paceline.memory_report import planned
     from paceline.pair.auto_draft import with_best_draft
     from paceline.settings.build_worker_config import model_name, worker_config
+    from worker.backend.llama import rpc
     from worker.config import Timeouts
     from worker.main import run_worker
     from worker.model_files import ModelFiles, describe_setup
@@ -69,13 +71,14 @@ def worker(arguments: Namespace) -> None:
         files = ModelFiles(config.target)
         parts, card = load(config)
     timeouts = Timeouts(lease=settings.lease, stall=settings.stall_timeout, drain=drain)
-    run_worker(parts, card, client, timeouts, files)
+    run_worker(parts, card, client, timeouts, files, rpc.watch)
 
 
 def drafter(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.model_file.gguf_header import GgufHeader
     from paceline.settings.build_worker_config import drafter_config, name_of
+    from worker.backend.llama import rpc
     from worker.draft_server.process import DraftServer, run_draft_server
     from worker.draft_server.startup import load
 
@@ -86,7 +89,17 @@ def drafter(arguments: Namespace) -> None:
     engine = load(
         config, name_of(settings.reference or DEFAULT_DRAFT), settings.slots, cache / "costs"
     )
+    rpc.watch()
     run_draft_server(DraftServer(engine, header, client))
+
+
+def rpc_server(arguments: Namespace) -> None:
+    from common.host.cores import usable_cores
+    from worker.backend.llama.rpc_server import serve
+
+    own, cache = resolve(RpcServerSettings, arguments), resolve(CacheSettings, arguments).cache
+    tensors = cache / "rpc" if own.caches_tensors else None
+    serve(own.host, own.port, own.devices, own.threads or usable_cores(), tensors)
 
 
 def status(arguments: Namespace) -> None:
@@ -136,8 +149,10 @@ def bench(arguments: Namespace) -> None:
 
 
 def list_devices(arguments: Namespace) -> None:
+    from worker.backend.llama import rpc
     from worker.backend.llama.devices import describe_gpus
 
+    rpc.connect(resolve(DeviceSettings, arguments).rpc_servers)
     print("Available devices:", *describe_gpus(), "none: the CPU", sep="\n  ")
 
 
@@ -167,6 +182,11 @@ COMMANDS = {
         "run a draft model for workers on other machines",
         drafter,
         (DrafterSettings, RedisSettings, CacheSettings),
+    ),
+    "rpc-server": Command(
+        "lend this machine's devices to a worker's --rpc",
+        rpc_server,
+        (RpcServerSettings, CacheSettings),
     ),
     "status": Command("show the fleet", status, (StatusSettings, RedisSettings)),
     "pull": Command(

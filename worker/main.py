@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import redis
 
@@ -87,8 +88,10 @@ def run_worker(
     client: redis.Redis,
     timeouts: Timeouts,
     files: ModelFiles | None = None,
+    watch_devices: Callable[[Callable[[str], None]], None] = lambda on_loss: None,
 ) -> None:
-    """Serves until a signal drains the worker, or until it hangs or finds its model damaged."""
+    """Serves until a signal drains the worker, or until it hangs, loses a device or finds its
+    model damaged."""
     broker = WorkerBroker(
         client, new_name(), card, timeouts.lease, files.weights if files else None
     )
@@ -99,6 +102,7 @@ def run_worker(
     if files:
         worker.link.find_fault = files.change
     _leave_on_signals(worker.link, timeouts.drain)
+    watch_devices(partial(_leave_at_once, worker.link))
     log.info("%s serves %s in %d slots", broker.name, card.name, parts.slot_count)
     tune_interpreter()
     try:
@@ -112,6 +116,12 @@ def tune_interpreter() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.collect()
     gc.freeze()  # a full collection would walk all that start-up made, in the middle of a step
+
+
+def _leave_at_once(link: Link, cause: str) -> None:
+    """Returns only when the requests have been handed over."""
+    link.quit(cause)
+    link.close()
 
 
 def _leave_on_signals(link: Link, seconds: float) -> None:

@@ -4,8 +4,10 @@ Every process that uses llama.cpp imports this module first, so it also captures
 """
 
 import ctypes
+import functools
 import logging
 import os
+import re
 import tempfile
 from collections import deque
 from typing import NamedTuple
@@ -15,24 +17,49 @@ import llama_cpp
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
 
-_GGML_LOG_ERROR = 4  # ggml.h has DEBUG, INFO, WARN and ERROR as 1 to 4
-
+_GGML_LOG_WARNING, _GGML_LOG_ERROR = 3, 4  # of ggml.h
+# llama.cpp warns of these, but they are what Paceline intends, or need nothing of the user.
+_EXPECTED = re.compile(
+    "peer closed|possible training context overflow|full-size SWA cache|sharing with layer"
+    "|overrides to CPU are used with mmap|setting new yarn_attn_factor|for Gemma4"
+    "|attribute to USER_DEFINED|from EOG list|control-looking token"
+)
 _FIM = ("pre", "suf", "mid", "rep", "sep")
 
 _log = logging.getLogger("llama.cpp")
+_log.addHandler(logging.NullHandler())  # or a gateway's children would repeat a worker's warnings
 _errors: deque[str] = deque(maxlen=8)
+_warned: set[str] = set()
 
 
 def _record(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
+    """Keeps errors for `take_llama_error`, and logs each kind of warning once. Many come for each
+    layer or token, and all come again with each dry run."""
     line = text.decode(errors="replace").strip()
     if level == _GGML_LOG_ERROR:
         _errors.append(line)
+    if level == _GGML_LOG_WARNING and not _EXPECTED.search(line):
+        kind = re.sub(r"'.*'|\S*\d\S*|[\s*]", "", line)
+        if kind not in _warned and not kind.endswith(":"):
+            _warned.add(kind)
+            return _log.warning("llama.cpp: %s", " ".join(line.split()))
     if line.strip("."):
         _log.debug("%s", line)
+    return None
 
 
 _log_callback = llama_cpp.llama_log_callback(_record)
 llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p(0))
+
+
+@functools.cache
+def start_backends() -> None:
+    """Starts llama.cpp's backends. One that fails, as CUDA does under a driver that is too old,
+    only leaves its GPUs out, so its error is logged here."""
+    _errors.clear()
+    llama_cpp.llama_backend_init()
+    while _errors:
+        _log.warning("llama.cpp: %s", _errors.popleft())
 
 
 def take_llama_error() -> str:
@@ -58,6 +85,9 @@ class Vocabulary:
     def __init__(self, header: GgufHeader) -> None:
         params = llama_cpp.llama_model_default_params()
         params.vocab_only = True
+        # Given no list, llama.cpp would start every backend to look for devices.
+        no_devices = (ctypes.c_void_p * 1)()
+        params.devices = ctypes.cast(no_devices, ctypes.c_void_p)
         with tempfile.NamedTemporaryFile(prefix="paceline-", suffix=".gguf") as file:
             file.write(header.to_bytes())
             file.flush()

@@ -14,7 +14,7 @@ from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from paceline.settings.model import DeviceSettings, TuningSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSettings, WorkerSettings
-from worker.backend.llama import devices
+from worker.backend.llama import devices, rpc
 from worker.config import Caching, Drafting, ModelConfig, Placement, WorkerConfig
 from worker.draft_server.sequences import MAX_TREE_SEQUENCES
 from worker.speculation.pairing import check_pair
@@ -60,6 +60,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     draft_text = settings.draft_reference
     draft_source = parse_reference(draft_text) if draft_text and draft_text != "auto" else None
     drafting = _drafting(settings)
+    rpc.connect(settings.rpc_servers)
     _check(settings)
     chat_template = _chat_template(settings.chat_template_file)
 
@@ -97,6 +98,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
 def drafter_config(settings: DrafterSettings, cache: Path) -> ModelConfig:
     reference = parse_reference(settings.reference or DEFAULT_DRAFT)
     _check_value_type("-ctv", settings.value_type, settings)
+    rpc.connect(settings.rpc_servers)
     _check_devices(settings.devices, settings.overrides)
     batch = min(settings.batch_size, settings.micro_batch_size, settings.cells or 2**31)
     sequences = max(

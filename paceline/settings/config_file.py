@@ -42,7 +42,9 @@ def read_config(path: Path, command: str, known: Mapping[str, Sequence[Flag]]) -
         else:
             shared[name] = value
     own = (layers.get(name, {}) for name in (*_ALSO_READ.get(command, ()), command))
-    return merged(_variables(shared, all_flags, known[command], path), *own)
+    # A `host` at the top is meant for the gateway, and must not open a server that has no keys.
+    takes_shared = [flag for flag in known[command] if not flag.long.startswith("--rpc-")]
+    return merged(_variables(shared, all_flags, takes_shared, path), *own)
 
 
 def _table(path: Path) -> dict[str, Any]:

@@ -129,6 +129,14 @@ class DeviceSettings(SourceSettings):
         "the model's layers on the GPU",
         default="all",
     )
+    rpc_servers: tuple[str, ...] | None = setting(
+        "--rpc",
+        "HOST:PORT,...",
+        values.endpoints,
+        "machines that run `paceline rpc-server`; their devices count as GPUs, named RPC0, RPC1 "
+        "and so on. `up` divides the servers among its workers",
+        is_repeatable=True,
+    )
     devices: tuple[str, ...] | None = setting(
         "-dev --device",
         "A,B",
@@ -140,8 +148,8 @@ class DeviceSettings(SourceSettings):
     )
     split_mode: str = setting(
         "-sm --split-mode",
-        "none|layer|row",
-        choice("none", "layer", "row"),
+        "none|layer|row|tensor",
+        choice("none", "layer", "row", "tensor"),
         "how GPUs share the model",
         default="layer",
     )

@@ -84,6 +84,17 @@ def devices(text: str) -> tuple[str, ...]:
     return () if [name.lower() for name in names] in (["none"], ["cpu"]) else names
 
 
+def endpoints(text: str) -> tuple[str, ...]:
+    """Parses RPC servers' addresses. llama.cpp has no IPv6."""
+    found = [re.fullmatch(r"([\w.-]+):(\d+)", part.strip()) for part in text.split(",")]
+    with suppress(ValueError):
+        if len(pairs := [each.groups() for each in found if each]) == len(found):
+            hosts = (host.lower().encode("idna").decode() for host, _ in pairs)
+            ports = (number(int, 1, 65535)(digits) for _, digits in pairs)
+            return tuple(dict.fromkeys(map("{}:{}".format, hosts, ports)))
+    raise ValueError("HOST:PORT,... with names or IPv4 addresses, such as 10.0.0.2:50052")
+
+
 def proportions(text: str) -> tuple[float, ...]:
     with suppress(ValueError):
         parts = tuple(number(float, 0)(part) for part in re.split("[,/]", text))

@@ -3,6 +3,7 @@
 import logging
 import os
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from common.broker.connection import connect, connect_for_serving
@@ -18,9 +19,11 @@ from paceline.settings.gateway import AccessSettings, AdmissionSettings, Gateway
 from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
 from paceline.settings.worker import UpSettings, WorkerSettings
 from paceline.up.redis_server import find_redis_server
+from paceline.up.separate_process import call_separately
 from paceline.up.shared_redis import share
 from paceline.up.stack import Stack
 from paceline.up.worker_shares import as_variables, shares
+from worker.backend.llama import rpc
 from worker.backend.llama.devices import select
 
 log = logging.getLogger(__name__)
@@ -44,17 +47,27 @@ def run_up(arguments: Namespace) -> None:
     else:
         find_redis_server()
 
-    workers = shares(worker, own.workers)
     variables: dict[str, str] = {}
     gateways = (GatewaySettings, AccessSettings, AdmissionSettings)
     for group in (WorkerSettings, *gateways, DrainSettings, CacheSettings, LogSettings):
         variables |= given_as_variables(group, arguments)
     variables["PACELINE_CONFIG"] = ""  # the file's settings are variables by now
     variables["PACELINE_DEFAULT_MODEL"] = gateway.default_model or model_name(worker)
-    variables |= _joint_choices(workers, cache)
+    prepare = partial(_prepare_workers, worker, own.workers, cache)
+    # Planning for several workers opens their GPUs, which only the end of a process closes.
+    logs = resolve(LogSettings, arguments)
+    workers = call_separately(prepare, logs) if own.workers > 1 else prepare()
     drain = resolve(DrainSettings, arguments).drain_timeout
     stack = Stack(listener, redis_url, sharing, os.environ | variables, drain)
-    stack.run(list(map(as_variables, workers)), needs_key=needs_key)
+    stack.run(workers, needs_key=needs_key)
+
+
+def _prepare_workers(settings: WorkerSettings, count: int, cache: Path) -> list[dict[str, str]]:
+    """Returns each worker's own variables, and leaves the RPC servers free for the workers."""
+    workers = shares(settings, count)
+    joint = _joint_choices(workers, cache)
+    rpc.connect(None)
+    return [joint | as_variables(each) for each in workers]
 
 
 def _joint_choices(workers: list[WorkerSettings], cache: Path) -> dict[str, str]:

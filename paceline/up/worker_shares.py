@@ -1,24 +1,48 @@
-"""Divides a machine's cores and GPUs among the workers of `up --workers N`."""
+"""Divides a machine's cores and GPUs, and the RPC servers, among the workers of `up --workers N`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from common.errors import SetupError
 from common.host.cores import usable_cores
 from paceline.settings.worker import WorkerSettings
-from worker.backend.llama import devices
+from worker.backend.llama import devices, rpc
 
 
 def shares(settings: WorkerSettings, workers: int) -> list[WorkerSettings]:
-    """Returns each worker's settings. If a flag places tensors on GPUs, all get every GPU."""
-    cores = share_cores(usable_cores(), workers)
-    result = [replace(settings, threads=settings.threads or count) for count in cores]
+    """Returns each worker's settings. If a flag places tensors on GPUs, all get every local GPU.
+    Each gets RPC servers of its own, and flags name their devices from RPC0 in each worker."""
+    cores, servers = share_cores(usable_cores(), workers), _share_servers(settings, workers)
+    result = [
+        replace(settings, threads=settings.threads or count, rpc_servers=its)
+        for count, its in zip(cores, servers, strict=True)
+    ]
     names_gpus = any(device.upper() != devices.HOST for _, device in settings.overrides or ())
     if workers == 1 or settings.tensor_split or settings.main_gpu or names_gpus:
         return result
-    if len(gpus := list(devices.select(settings.devices))) < 2:
+    named = settings.devices and [name for name in settings.devices if not rpc.is_remote(name)]
+    if len(gpus := [name for name in devices.select(named) if not rpc.is_remote(name)]) < 2:
         return result
     pairs = zip(result, share_gpus(gpus, workers), strict=True)
-    return [replace(each, devices=tuple(its)) for each, its in pairs]
+    return [replace(each, devices=(*_remote_devices(each), *its)) for each, its in pairs]
+
+
+def _share_servers(settings: WorkerSettings, workers: int) -> list[tuple[str, ...] | None]:
+    if not (servers := settings.rpc_servers):
+        return [None] * workers
+    if len(servers) < workers:
+        raise SetupError(
+            f"an RPC server serves one worker, so --workers {workers} needs at least {workers} "
+            f"in --rpc, not {len(servers)}"
+        )
+    return [tuple(its) for its in share_gpus(servers, workers)]
+
+
+def _remote_devices(share: WorkerSettings) -> list[str]:
+    if share.devices is not None:
+        return list(filter(rpc.is_remote, share.devices))
+    rpc.connect(share.rpc_servers)
+    return list(rpc.devices())
 
 
 def share_cores(cores: int, workers: int) -> list[int]:
@@ -33,5 +57,6 @@ def share_gpus(gpus: Sequence[str], workers: int) -> list[Sequence[str]]:
 
 
 def as_variables(share: WorkerSettings) -> dict[str, str]:
-    gpus = {"PACELINE_DEVICE": ",".join(share.devices)} if share.devices else {}
-    return {"PACELINE_THREADS": str(share.threads)} | gpus
+    lists = {"PACELINE_DEVICE": share.devices, "PACELINE_RPC": share.rpc_servers}
+    given = {variable: ",".join(names) for variable, names in lists.items() if names}
+    return {"PACELINE_THREADS": str(share.threads)} | given

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType
 
 from common.errors import SetupError
 from common.model_file.vocabulary import take_llama_error
-from worker.backend.llama import devices, kernels
+from worker.backend.llama import kernels
 from worker.backend.llama.memory import MAX_SEQUENCES
 from worker.backend.llama.placement import place
 from worker.config import ModelConfig
@@ -38,23 +38,10 @@ class Shape(NamedTuple):
 
 def load_weights(config: ModelConfig, *, is_dry: bool = False) -> llama_cpp.llama_model_p:
     """Loads a model. With `is_dry`, neither it nor its contexts read or allocate any tensor."""
-    gpus = devices.select(config.devices)
     params = llama_cpp.llama_model_default_params()
-    params.n_gpu_layers = config.gpu_layers
-    _kept_alive = place(params, config.placement, len(gpus))
+    _kept_alive = place(params, config)
     if is_dry:
         params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
-    handles = (ctypes.c_void_p * (len(gpus) + 1))(*gpus.values(), None)
-    if config.devices is not None:
-        params.devices = ctypes.cast(handles, ctypes.c_void_p)
-    if config.tensor_split is not None:
-        # As in llama-server, a split means nothing to a build with no GPU.
-        if gpus and len(config.tensor_split) > len(gpus):
-            raise SetupError(
-                f"-ts has {len(config.tensor_split)} parts, but the devices are: {', '.join(gpus)}"
-            )
-        limit = llama_cpp.llama_max_devices()
-        params.tensor_split = (ctypes.c_float * limit)(*config.tensor_split[:limit])
     model: llama_cpp.llama_model_p | None
     with kernels.loading(config.placement, config.threads):
         model = llama_cpp.llama_model_load_from_file(os.fsencode(config.path), params)

@@ -46,7 +46,7 @@ class LlamaModel:
         if config.adapters:
             loading.apply_adapters(self._model, self._context, config)
         self.cells, self.max_batch_size, self.max_outputs, ids = shape
-        gpus = devices.select(config.devices)
+        gpus = devices.for_layers(config)
         self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
         self._batch = _Batch(self.max_batch_size)
         handle = llama_cpp.llama_get_memory(self._context)

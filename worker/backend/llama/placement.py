@@ -1,18 +1,20 @@
 """Tells llama.cpp where a model's tensors go, and how they are read."""
 
 import ctypes
+import functools
+import logging
 from typing import Any
 
 import llama_cpp
 
 from common.errors import SetupError
 from worker.backend.llama import devices, kernels
-from worker.config import Placement
+from worker.config import ModelConfig
 
 _SPLIT_MODES = {
-    "none": llama_cpp.LLAMA_SPLIT_MODE_NONE,
     "layer": llama_cpp.LLAMA_SPLIT_MODE_LAYER,
     "row": llama_cpp.LLAMA_SPLIT_MODE_ROW,
+    "tensor": llama_cpp.LLAMA_SPLIT_MODE_TENSOR,
 }
 # By whether weights are mapped, and whether they are locked.
 _LOAD_MODES = {
@@ -22,16 +24,29 @@ _LOAD_MODES = {
     (False, True): llama_cpp.LLAMA_LOAD_MODE_MLOCK,
 }
 
+log = logging.getLogger(__name__)
+
 
 class _Override(ctypes.Structure):
     _fields_ = [("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p)]
 
 
-def place(params: llama_cpp.llama_model_params, placement: Placement, gpu_count: int) -> Any:
-    """Writes a placement into `params`. Returns objects that must stay alive during the load."""
-    if gpu_count and placement.main_gpu >= gpu_count:
-        raise SetupError(f"-mg {placement.main_gpu} counts from 0, and there are {gpu_count} GPUs")
-    params.split_mode, params.main_gpu = _SPLIT_MODES[placement.split_mode], placement.main_gpu
+def place(params: llama_cpp.llama_model_params, config: ModelConfig) -> Any:
+    """Writes a model's placement into `params`. Returns objects that must outlive the load."""
+    placement, gpus = config.placement, devices.for_layers(config)
+    # Left to choose, llama.cpp would open a context on every GPU, and not see the remote ones.
+    handles = (ctypes.c_void_p * (len(gpus) + 1))(*gpus.values(), None)
+    params.devices = ctypes.cast(handles, ctypes.c_void_p)
+    params.n_gpu_layers = config.gpu_layers
+    params.split_mode = _split_mode(config, gpus)
+    # As in llama-server, a split means nothing with no GPU, or under -sm none.
+    if config.tensor_split and gpus and placement.split_mode != "none":
+        if len(config.tensor_split) > len(gpus):
+            raise SetupError(
+                f"-ts has {len(config.tensor_split)} parts, but the devices are: {', '.join(gpus)}"
+            )
+        limit = llama_cpp.llama_max_devices()
+        params.tensor_split = (ctypes.c_float * limit)(*config.tensor_split[:limit])
     params.load_mode = _LOAD_MODES[kernels.is_mapped(placement), placement.is_locked]
     params.use_extra_bufts = placement.repacks
     # A GPU's host buffer comes before the kernels' in llama.cpp's list, and would take the tensors
@@ -46,4 +61,18 @@ def place(params: llama_cpp.llama_model_params, placement: Placement, gpu_count:
     array = (_Override * (len(overrides) + 1))(*overrides)
     if overrides:
         params.tensor_buft_overrides = ctypes.cast(array, ctypes.c_void_p)  # type: ignore[assignment]
-    return overrides, array
+    return handles, overrides, array
+
+
+def _split_mode(config: ModelConfig, gpus: dict[str, int]) -> int:
+    """llama.cpp's number for the split mode. One GPU, or none, has nothing to split."""
+    mode = config.placement.split_mode if len(gpus) > 1 else "layer"
+    if mode == "row" and not all(map(devices.can_split_rows, gpus.values())):
+        _warn_of_rows()
+        mode = "layer"
+    return int(_SPLIT_MODES[mode])
+
+
+@functools.cache
+def _warn_of_rows() -> None:
+    log.warning("these GPUs lack -sm row, so layers are split; -sm tensor has taken its place")
