@@ -21,7 +21,8 @@ def call_separately(function: Callable[[], _Result], logs: LogSettings) -> _Resu
     """Returns the function's result, or raises its `SetupError`. Both must be picklable."""
     command = [sys.executable, "-P", "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        assert child.stdin and child.stdout
+        assert child.stdin
+        assert child.stdout
         pickle.dump((function, logs), child.stdin)
         child.stdin.flush()
         answer = child.stdout.read()

@@ -1,4 +1,4 @@
-"""Divides a machine's cores and GPUs, and the RPC servers, among the workers of `up --workers N`."""
+"""Divides the cores, GPUs and RPC servers among the workers of `up --workers N`."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -12,6 +12,7 @@ from worker.backend.llama import devices, kernels
 from worker.config import ModelConfig
 
 _SPLIT_MODES = {
+    "none": llama_cpp.LLAMA_SPLIT_MODE_NONE,
     "layer": llama_cpp.LLAMA_SPLIT_MODE_LAYER,
     "row": llama_cpp.LLAMA_SPLIT_MODE_ROW,
     "tensor": llama_cpp.LLAMA_SPLIT_MODE_TENSOR,
@@ -66,7 +67,7 @@ def place(params: llama_cpp.llama_model_params, config: ModelConfig) -> Any:
 
 def _split_mode(config: ModelConfig, gpus: dict[str, int]) -> int:
     """llama.cpp's number for the split mode. One GPU, or none, has nothing to split."""
-    mode = config.placement.split_mode if len(gpus) > 1 else "layer"
+    mode = config.placement.split_mode if len(gpus) > 1 else "none"
     if mode == "row" and not all(map(devices.can_split_rows, gpus.values())):
         _warn_of_rows()
         mode = "layer"

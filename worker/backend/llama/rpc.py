@@ -103,6 +103,9 @@ def _open(endpoint: str) -> _Server:
     add_server = function("ggml_backend_rpc_add_server", ctypes.c_void_p, ctypes.c_char_p)
     address = _greet(endpoint)
     ggml.set_abort_callback(_on_abort)
+    # Under -sm tensor, a server would else listen for its peers on every address of its machine,
+    # whatever its --host, and wait for them without end. Their sums go through this process.
+    os.environ["GGML_RPC_NO_COMM"] = "1"
     opened = Future[_Server | None]()
 
     def attach() -> None:
