@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from common.broker.refusals import explain
 from common.errors import RequestError
 from gateway.auth.guard import Guard
+from gateway.dialects import shared_json
 from gateway.dialects.anthropic import replies as anthropic
 from gateway.dialects.anthropic.routes import PATH as ANTHROPIC_PATH
 from gateway.dialects.anthropic.routes import AnthropicRoutes
@@ -35,6 +36,13 @@ from gateway.web.openapi import describe, get
 
 log = logging.getLogger(__name__)
 
+# How errors are written under each path. Elsewhere they are as in OpenAI's chat completions.
+_ERROR_BODIES = {
+    ANTHROPIC_PATH: anthropic.error_body,
+    **dict.fromkeys(["/v1/responses", "/responses"], responses.error_body),
+    **dict.fromkeys(["/completion", "/infill"], llama.error_body),
+}
+
 
 def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
     async def respond(request: Request, cause: Exception) -> Response:
@@ -49,8 +57,9 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
         elif request.method == "POST":  # GETs are mostly probes and polls, which would be noise
             service.metrics.refusals.labels(error.status).inc()
             log_refusal(request.scope["path"], error)
-        dialect = anthropic if request.scope["path"].startswith(ANTHROPIC_PATH) else openai
-        return JsonResponse(dialect.error_body(error), error.status, headers)
+        path = request.scope["path"] + "/"
+        writers = (write for root, write in _ERROR_BODIES.items() if path.startswith(f"{root}/"))
+        return JsonResponse(next(writers, shared_json.error_body)(error), error.status, headers)
 
     async def openapi(request: Request) -> Response:
         return JsonResponse(description)

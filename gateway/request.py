@@ -28,6 +28,7 @@ class Tool(msgspec.Struct, frozen=True):
     description: str = ""
     parameters: dict[str, Any] | None = None
     is_strict: bool = False
+    is_deferred: bool = False  # it may be called, but a message defines it, not the template
 
     @property
     def definition(self) -> dict[str, Any]:

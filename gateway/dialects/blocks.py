@@ -1,8 +1,11 @@
 """Groups a reply's pieces into blocks, for the dialects that open and close each one."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import msgspec
 
 from common.protocol.messages import Logprob
 from gateway.generation.reply import Reply
@@ -22,6 +25,13 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.parts)
+
+    @property
+    def arguments(self) -> Any:
+        """A call's arguments as JSON to embed, which is an empty object if they were cut short."""
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(self.text, type=msgspec.Raw)
+        return {}
 
 
 Change = tuple[Literal["open", "add", "close"], Block, list[Logprob]]

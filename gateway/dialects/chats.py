@@ -1,12 +1,15 @@
-"""What the dialects' chats have in common: tools, calls, formats and template variables."""
+"""What the dialects' chats have in common: messages, tools, formats and template variables."""
 
 import re
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from gateway.dialects import parts
 from gateway.dialects.fields import MAX_TOOLS, invalid, required, unsupported_type
 from gateway.request import Format, TemplateMessage, Tool, Tools
+from gateway.web.body import without_lone_surrogates
 
 ROLES = {"developer": "system", **{r: r for r in ("system", "user", "assistant", "tool")}}
 
@@ -26,6 +29,7 @@ class FunctionTool(Function):
 
     type: str | None = None
     function: Function | None = None
+    namespace: str | None = None
 
 
 class ToolList(msgspec.Struct):
@@ -59,6 +63,11 @@ def openai_tools(
             raise unsupported_type(f"tools[{index}]", str(entry.type), "functions are")
         path = f"tools[{index}].function" if entry.function else f"tools[{index}]"
         tools.append(tool(entry.function or entry, path))
+    return chosen(tools, choice, is_parallel=is_parallel)
+
+
+def chosen(tools: list[Tool], choice: str | ToolChoice, *, is_parallel: bool) -> Tools | None:
+    """Applies a `tool_choice` in OpenAI's form."""
     names: list[str | None] = []
     if isinstance(choice, str):
         mode = choice
@@ -94,10 +103,40 @@ def toolset(
     if not known.issuperset(names) or (is_required and not tools):
         raise invalid("tool_choice", "asks for a tool that is not in `tools`")
     allowed = sorted(known.intersection(names))
+    # A model must see the tools that it has to call, and a template at least one.
+    shown = known if all(each.is_deferred for each in tools) else set(allowed)
+    tools = [replace(each, is_deferred=False) if each.name in shown else each for each in tools]
     return Tools(tools, allowed, is_required, is_parallel) if tools else None
 
 
+def with_loaded(tools: list[Tool], loaded: list[Tool]) -> list[Tool]:
+    """Adds the tools that a chat's messages define. One that the template already lists stays as
+    it is, which keeps the cached prompt. Of any other, the last definition counts."""
+    shown = [each for each in tools if not each.is_deferred]
+    deferred = [each for each in tools if each.is_deferred]
+    names = {each.name for each in shown}
+    added = {each.name: each for each in (*deferred, *loaded) if each.name not in names}
+    return [*shown, *added.values()]
+
+
+def announcement(tool: Tool) -> str:
+    """Returns the text that brings in a tool in mid-chat, with its definition if it is deferred."""
+    definition = msgspec.json.encode(tool.definition["function"]).decode()
+    ending = f": {definition}" if tool.is_deferred else "."
+    return f"The tool `{tool.name}` is now available{ending}"
+
+
+def message(role: str, content: parts.Parts, path: str, *, is_newest: bool) -> TemplateMessage:
+    """Converts a message in one of OpenAI's roles."""
+    role, text = ROLES[role], parts.text_of_parts(content, path, is_newest=is_newest)
+    text = parts.without_billing_header(text) if role == "system" else text
+    reasoning = parts.reasoning_of_parts(content) if role == "assistant" else ""
+    return {"role": role, "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+
+
 def call(call_id: str | None, name: str, arguments: Any) -> TemplateMessage:
+    if isinstance(arguments, str):  # JSON within JSON, with escapes of its own
+        arguments = without_lone_surrogates(arguments.encode()).decode()
     function = {"name": name, "arguments": "{}" if arguments is None else arguments}
     return {"id": call_id or "", "type": "function", "function": function}
 

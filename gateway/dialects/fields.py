@@ -48,7 +48,8 @@ def parse(body: Json, shape: type[_Shape], unsupported: Json | None = None) -> _
     return convert({name: value for name, value in body.items() if value is not None}, shape)
 
 
-def convert(value: Any, shape: type[_Shape]) -> _Shape:
+def convert(value: Any, shape: type[_Shape], within: str = "") -> _Shape:
+    """Validates a value. `within` is its own path, if it is only a part of a body."""
     try:
         # Not strict, so that 100.0 and "100" pass for 100.
         return msgspec.convert(value, shape, strict=False)
@@ -56,7 +57,7 @@ def convert(value: Any, shape: type[_Shape]) -> _Shape:
         problem, _, location = str(error).rpartition(" - at `")
     if not problem:
         problem, location = location, ""
-    path = location.rpartition("$")[2].rstrip("`").lstrip(".")
+    path = (within + location.rpartition("$")[2].rstrip("`")).lstrip(".")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
         raise invalid(f"{path}.{missing[1]}".lstrip("."), "is required")
     problem = problem[0].lower() + problem[1:300].replace(" | null", "")

@@ -2,13 +2,15 @@
 
 from common.errors import RequestError
 from common.protocol.messages import Logprob
+from gateway.dialects import overflow
 from gateway.dialects.fields import Json
 from gateway.generation.reply import Choice
 
 
-def error_body(error: RequestError) -> Json:
+def error_body(error: RequestError, overflow_phrase: str = overflow.OPENAI) -> Json:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
-    details = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    message = overflow.worded(error, overflow_phrase)
+    details = {"message": message, "type": kind, "param": error.param, "code": error.code}
     return {"error": details}
 
 

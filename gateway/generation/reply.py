@@ -22,6 +22,14 @@ _NO_TOKENS = Tokens([], "")
 REWRITTEN = "Redis lost a part of this reply, and the rest does not join up with what was sent."
 
 
+class ToolAlias(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a client calls a tool that the model knows as a plain function."""
+
+    name: str
+    kind: str = "function"
+    namespace: str | None = None
+
+
 class View(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A reply's output options. They are stored in Redis, so that any gateway can resume it."""
 
@@ -36,6 +44,7 @@ class View(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     has_event_ids: bool = False
     is_silent: bool = False  # send no text (`n_predict: 0`)
     fields: list[str] = []  # the fields to send, if not all
+    tool_aliases: dict[str, ToolAlias] = {}  # by the name of the function
 
 
 class Choice:
@@ -110,6 +119,8 @@ class Reply:
         pairs = enumerate(zip(prompt_lengths, reader, strict=True))
         self.choices = [Choice(index, length, buffer, view) for index, (length, buffer) in pairs]
         self.echo: dict[str, Any] = {}  # what a dialect repeats of the request
+        # Set by a dialect whose clients count only real events as signs of life.
+        self.keep_alive: Callable[[], dict[str, Any]] | None = None
         self.causes: Callable[[str], str] = lambda model: ""  # why a model's workers have gone
         self.first_token_seconds: float | None = None
         self.error: RequestError | None = None

@@ -24,6 +24,7 @@ class Formatter(NamedTuple):
     chunks: Callable[[Reply], AsyncIterator[Chunk]]
     error: Callable[[RequestError], dict[str, Any]]  # as a stream's last event
     names_events: bool = False  # each gets an `event:` line with its `type`
+    failed: Callable[[Reply, RequestError], dict[str, Any]] | None = None  # follows `error`
 
 
 class Position(NamedTuple):
@@ -62,11 +63,12 @@ async def resumed_frames(
     positions = after * choices if after == [Position()] else list(after)
     if len(positions) != choices:
         raise _cannot_resume(f"`Last-Event-ID` must have a place for each of {choices} choices.")
-    counts = [0] * choices
+    counts, is_own_error = [0] * choices, False
     async for (index, data), position in _positioned(reply, formatter):
         if position is None:
+            is_own_error = True
             yield _frame(data, formatter)
-            return
+            continue
         received, counts[index] = positions[index], position.number
         if position.number > received.number:
             positions[index] = position
@@ -77,8 +79,13 @@ async def resumed_frames(
         elif position.number == received.number and received.digest not in (None, position.digest):
             raise _cannot_resume(REWRITTEN)
     for count, (number, _) in zip(counts, positions, strict=True):
-        if count < number and not (reply.error and choices > 1):
+        if count < number and not (is_own_error or (reply.error and choices > 1)):
             raise _cannot_resume(f"`Last-Event-ID` is {number}, but the reply has {count} events.")
+
+
+def idle_frame(reply: Reply, formatter: Formatter) -> bytes | None:
+    """Frames the dialect's keep-alive event, if it has one. It has no position in the stream."""
+    return _frame(reply.keep_alive(), formatter) if reply.keep_alive else None
 
 
 async def with_errors(frames: AsyncIterator[bytes], formatter: Formatter) -> AsyncIterator[bytes]:
@@ -104,10 +111,13 @@ async def _positioned(
         async for chunk in formatter.chunks(reply):
             yield chunk, advance(chunk[0])
     except RequestError as error:
-        data, failed = formatter.error(error), reply.failed_choice
-        if "sequence_number" in data:
-            data["sequence_number"] = counts[0]
-        yield ((failed.index, data), advance(failed.index)) if failed else ((0, data), None)
+        endings = [formatter.error(error)]
+        endings += [formatter.failed(reply, error)] if formatter.failed else []
+        failed = reply.failed_choice
+        for number, data in enumerate(endings, counts[0]):
+            if "sequence_number" in data:
+                data["sequence_number"] = number
+            yield ((failed.index, data), advance(failed.index)) if failed else ((0, data), None)
 
 
 def _event_id(positions: Sequence[Position]) -> str:

@@ -135,7 +135,8 @@ class PromptEncoder:
 
     def _render(self, prompt: ChatPrompt) -> tuple[str, dict[int, str], Syntax]:
         """Returns the masked text, the table that unmasks it, and the reply's syntax."""
-        tools = [tool.definition for tool in prompt.tools.all] if prompt.tools else []
+        offered = prompt.tools.all if prompt.tools else []
+        tools = [tool.definition for tool in offered if not tool.is_deferred]
         chat = Chat(list(map(_with_parsed_arguments, prompt.messages)), tools, prompt.variables)
         sentinel, masks = self._masks_for(chat)
         messages = [self._masked(message, masks) for message in chat.messages]

@@ -1,6 +1,7 @@
 """The routes about one request, whatever dialect it came in: status, stop and resume."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -75,8 +76,10 @@ def resume(
                 body = b"".join([frame async for frame in frames])
                 await respond(Response(body, 200 if body else 204, headers, "text/event-stream"))
             else:
-                frames, config = streams.with_errors(frames, formatter), service.config
-                await respond(event_stream(frames, headers, config.keep_alive_seconds, _KEEP_ALIVE))
+                frames = streams.with_errors(frames, formatter)
+                seconds = service.config.keep_alive_seconds
+                idle_event = partial(streams.idle_frame, reply, formatter)
+                await respond(event_stream(frames, headers, seconds, _KEEP_ALIVE, idle_event))
 
     return WhileConnected(handle)
 

@@ -16,6 +16,9 @@ MAX_VALUES = 2**18
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _OBJECT_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*["}]')
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_HIGH = re.compile(rb"%b(?!%b)" % (_HIGH, _LOW))
+_LONE_LOW = re.compile(rb"%b(?<!%b.{6})" % (_LOW, _HIGH))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 # An opening bracket counts 2, and a closing one 0: one more than it changes the depth by.
 _STEPS = bytes.maketrans(b"[{]}", b"\2\2\0\0")
@@ -31,9 +34,22 @@ async def read_json_object(request: Request) -> dict[str, Any]:
     _check_encoding(body, request.headers.get("content-encoding", "").strip().lower())
     _check_structure(bytes(body))
     try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+        text = without_lone_surrogates(bytes(body).removeprefix(codecs.BOM_UTF8))
+        return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not a JSON object in UTF-8: {error}") from None
+
+
+def without_lone_surrogates(text: bytes) -> bytes:
+    """Replaces each escaped half of a character in JSON with U+FFFD. JavaScript writes one when a
+    string was cut inside an emoji, as agents cut long outputs."""
+    # Escaped backslashes are set aside, so that each one left begins an escape. UTF-8 has no 0xFF.
+    if b"\xff" in text or not (b"\\ud" in text or b"\\uD" in text):
+        return text
+    text = text.replace(b"\\\\", b"\xff")
+    for half in (_LONE_HIGH, _LONE_LOW):
+        text = half.sub("\ufffd".encode(), text)
+    return text.replace(b"\xff", b"\\\\")
 
 
 def _check_size(size: int) -> None:

@@ -1,6 +1,7 @@
 """HTTP mechanics that all dialects share: JSON, streaming, and noticing a disconnect."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
@@ -10,6 +11,9 @@ from sse_starlette import EventSourceResponse
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
+# A stream that has had an event this recently needs only a comment to keep it alive.
+_IDLE_SECONDS = 1.0
+
 
 class JsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
@@ -17,8 +21,12 @@ class JsonResponse(JSONResponse):
 
 
 class _EventStream(EventSourceResponse):
+    last_event_at = 0.0
+
     async def _send_with_timeout(self, send: Send, message: Message) -> None:
         """Skips the library's cancel scope for each event, since no send timeout is set."""
+        if not message.get("body", b"").startswith(b":"):
+            self.last_event_at = time.monotonic()
         await send(message)
 
 
@@ -27,9 +35,14 @@ def event_stream(
     headers: dict[str, str],
     keep_alive_seconds: float,  # 0 sends none
     keep_alive: Any = b":\n\n",  # bytes, since some clients stall on a comment that has any text
+    idle_event: Callable[[], bytes | None] = lambda: None,  # for timers that ignore comments
 ) -> Response:
+    def ping() -> Any:
+        is_idle = time.monotonic() - response.last_event_at >= _IDLE_SECONDS
+        return (is_idle and idle_event()) or keep_alive
+
     response = _EventStream(
-        frames, headers=headers, ping=keep_alive_seconds, ping_message_factory=lambda: keep_alive
+        frames, headers=headers, ping=keep_alive_seconds, ping_message_factory=ping
     )
     del response.headers["Connection"]  # uvicorn decides whether a connection stays open
     # The library's lock yields before a keep-alive is sent, which could then follow the last event.

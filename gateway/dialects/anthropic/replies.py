@@ -1,12 +1,9 @@
 """Formats replies and errors as Anthropic does."""
 
 from collections.abc import AsyncIterator
-from contextlib import suppress
-from typing import Any
-
-import msgspec
 
 from common.errors import RequestError
+from gateway.dialects import overflow
 from gateway.dialects.blocks import Block, all_blocks, changes
 from gateway.dialects.fields import Json
 from gateway.generation.reply import Reply
@@ -31,7 +28,8 @@ _ERRORS = {
 
 def error_body(error: RequestError) -> Json:
     kind = _ERRORS.get(error.status, "invalid_request_error")
-    details = {"type": kind, "message": error.message, "param": error.param, "code": error.code}
+    message = overflow.worded(error, overflow.ANTHROPIC)
+    details = {"type": kind, "message": message, "param": error.param, "code": error.code}
     return {"type": "error", "error": details}
 
 
@@ -41,6 +39,7 @@ async def whole_reply(reply: Reply) -> Json:
 
 
 async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
+    reply.keep_alive = lambda: {"type": "ping"}
     yield 0, {"type": "message_start", "message": _message(reply)}
     async for change, block, _ in changes(reply):
         if change == "open":
@@ -76,10 +75,7 @@ def _block(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    arguments: Any = {}  # stays if the call was cut short
-    with suppress(msgspec.DecodeError, RecursionError):
-        arguments = msgspec.json.decode(block.text, type=msgspec.Raw)
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments}
 
 
 def _ending(reply: Reply) -> Json:

@@ -7,37 +7,14 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from gateway.dialects import chats
-from gateway.dialects.fields import Content, parse, required, text_of, unsupported_type
+from gateway.dialects.anthropic.turns import ClientTool, Transcript, Turn
+from gateway.dialects.fields import parse
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Stops, parsed, stops
+from gateway.dialects.parts import Parts
 from gateway.generation.reply import View
-from gateway.request import ChatPrompt, Format, TemplateMessage, Tools
+from gateway.request import ChatPrompt, Format, Tool, Tools
 
 _UNSUPPORTED = UNSUPPORTED | {"mcp_servers": ([],), "container": (), "n": (1,)}
-
-
-class ContentBlock(msgspec.Struct):
-    type: str = "text"
-    text: str | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: Any = None
-    tool_use_id: str | None = None
-    content: Content = None
-    is_error: bool | None = None
-
-
-class Turn(msgspec.Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
-
-
-class ClientTool(msgspec.Struct):
-    name: str | None = None
-    type: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
 
 
 class ToolUse(msgspec.Struct):
@@ -52,11 +29,12 @@ class Thinking(msgspec.Struct):
 
 class OutputConfig(msgspec.Struct):
     format: chats.ResponseFormat | None = None
+    effort: str | None = None
 
 
 class MessagesBody(Options, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1)]
-    system: Content = None
+    system: Parts = None
     stop_sequences: Stops = []
     tools: list[ClientTool] = []
     tool_choice: ToolUse | None = None
@@ -69,17 +47,21 @@ class MessagesBody(Options, kw_only=True):
 def parse_messages(body: dict[str, Any]) -> ParsedRequest:
     given = parse(body, MessagesBody, _UNSUPPORTED)
     given = replace(given, stop=[*stops(given.stop_sequences, "stop_sequences")] or given.stop)
-    system = text_of(given.system, "system")
-    messages: list[TemplateMessage] = [{"role": "system", "content": system}] if system else []
-    for index, turn in enumerate(given.messages):
-        for message in _messages(turn, f"messages[{index}].content"):
-            _append(messages, message)
+    choice = given.tool_choice or ToolUse()
+    transcript = Transcript(given.system, given.messages, given.tools * (choice.type != "none"))
+    messages, tools = transcript.messages, _toolset(transcript.tools, choice)
+    prompt = ChatPrompt(messages, tools, _variables(given), chats.is_unfinished(messages))
+    return parsed(given, [prompt], "msg_", View(form="anthropic"), _format(given))
+
+
+def _variables(given: MessagesBody) -> dict[str, Any]:
     # As in Anthropic's API, a model thinks only if it is asked to.
     is_thinking = given.thinking is not None and given.thinking.type != "disabled"
-    variables = chats.template_variables(given.chat_template_kwargs, None)
-    variables = {"enable_thinking": is_thinking} | variables
-    prompt = ChatPrompt(messages, _tools(given), variables, chats.is_unfinished(messages))
-    return parsed(given, [prompt], "msg_", View(form="anthropic"), _format(given))
+    effort = given.output_config.effort if given.output_config else None
+    for turn in given.messages:  # a system message may change the effort from there on
+        effort = (turn.output_config and turn.output_config.effort) or effort
+    variables = chats.template_variables(given.chat_template_kwargs, effort)
+    return {"enable_thinking": is_thinking} | variables
 
 
 def _format(given: MessagesBody) -> Format | None:
@@ -88,16 +70,9 @@ def _format(given: MessagesBody) -> Format | None:
     return chats.openai_format(given.output_format, "output_format")
 
 
-def _tools(given: MessagesBody) -> Tools | None:
-    choice = given.tool_choice or ToolUse()
+def _toolset(tools: list[Tool], choice: ToolUse) -> Tools | None:
     if choice.type == "none":
         return None
-    tools = []
-    for index, it in enumerate(given.tools):
-        if it.type not in (None, "custom"):
-            raise unsupported_type(f"tools[{index}]", it.type, "tools with an `input_schema` are")
-        function = chats.Function(it.name, it.description, it.input_schema, it.strict)
-        tools.append(chats.tool(function, f"tools[{index}]"))
     is_named = choice.type == "tool"
     return chats.toolset(
         tools,
@@ -105,39 +80,3 @@ def _tools(given: MessagesBody) -> Tools | None:
         is_required=choice.type != "auto",
         is_parallel=not (choice.disable_parallel_tool_use or is_named),
     )
-
-
-def _messages(turn: Turn, path: str) -> list[TemplateMessage]:
-    """Converts a turn. Each tool result becomes a message of its own, before the rest."""
-    if isinstance(turn.content, str):
-        return [{"role": turn.role, "content": turn.content}]
-    results: list[TemplateMessage] = []
-    texts, thoughts, calls = [], [], []
-    for index, block in enumerate(turn.content):
-        at = f"{path}[{index}]"
-        if block.type == "text":
-            texts.append(required(block.text, f"{at}.text"))
-        elif block.type in ("thinking", "redacted_thinking"):
-            thoughts.append(block.thinking or "")
-        elif block.type == "tool_use" and turn.role == "assistant":
-            calls.append(chats.call(block.id, required(block.name, f"{at}.name"), block.input))
-        elif block.type == "tool_result":
-            text = ("Error: " if block.is_error else "") + text_of(block.content, f"{at}.content")
-            results.append(
-                {"role": "tool", "content": text, "tool_call_id": block.tool_use_id or ""}
-            )
-        else:
-            raise unsupported_type(at, block.type, "text, thinking and tools are")
-    extras = {"reasoning_content": "\n".join(filter(None, thoughts)), "tool_calls": calls}
-    message: TemplateMessage = {"role": turn.role, "content": "\n".join(texts)}
-    message |= {key: value for key, value in extras.items() if value}
-    return results if results and not (texts or calls) else [*results, message]
-
-
-def _append(messages: list[TemplateMessage], message: TemplateMessage) -> None:
-    """Adds a message. As in Anthropic's API, consecutive turns of one role are merged."""
-    last = messages[-1] if messages else {}
-    if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
-        last |= message | {"content": f"{last['content']}\n{message['content']}"}
-    else:
-        messages.append(message)

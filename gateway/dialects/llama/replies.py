@@ -5,10 +5,20 @@ from contextlib import suppress
 from functools import reduce
 from operator import getitem
 
+from common.errors import RequestError
+from gateway.dialects import overflow, shared_json
 from gateway.dialects.fields import Json
-from gateway.dialects.shared_json import error_body, logprob_entry, timings
+from gateway.dialects.shared_json import logprob_entry, timings
 from gateway.generation.reply import Choice, Reply, Step
 from gateway.generation.streams import Chunk, Formatter
+
+
+def error_body(error: RequestError) -> Json:
+    body = shared_json.error_body(error, overflow.LLAMA)
+    if sizes := overflow.counts(error):
+        kind = "exceed_context_size_error"
+        body["error"] |= {"type": kind, "n_prompt_tokens": sizes[0], "n_ctx": sizes[1]}
+    return body
 
 
 async def whole_reply(reply: Reply) -> Json | list[Json]:

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from gateway.dialects import chats
-from gateway.dialects.fields import Content, invalid, parse, required, text_of
+from gateway.dialects import chats, parts
+from gateway.dialects.fields import invalid, parse, required
 from gateway.dialects.options import (
     UNSUPPORTED,
     Choices,
@@ -36,9 +36,10 @@ class ToolCall(msgspec.Struct):
 
 class ChatMessage(msgspec.Struct):
     role: Annotated[str, Meta(examples=list(chats.ROLES))]
-    content: Content = None
+    content: parts.Parts = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # the name that vLLM, Ollama and OpenRouter use for the same
     tool_call_id: str | None = None
     tool_calls: list[ToolCall] | None = None
     function_call: Any = None
@@ -103,7 +104,11 @@ def parse_completion(body: dict[str, Any], form: str = "completion") -> ParsedRe
 
 
 def chat_prompt(given: ChatBody) -> ChatPrompt:
-    messages = [_message(message, f"messages[{i}]") for i, message in enumerate(given.messages)]
+    newest = parts.newest_question([message.role for message in given.messages])
+    messages = [
+        _message(message, f"messages[{index}]", is_newest=index == newest)
+        for index, message in enumerate(given.messages)
+    ]
     is_continued = chats.is_unfinished(messages)
     if given.continue_final_message is not None:
         is_continued &= given.continue_final_message
@@ -135,7 +140,7 @@ def _parsed(
     return parsed(given, prompts, id_prefix, view, format, **fields)
 
 
-def _message(message: ChatMessage, path: str) -> TemplateMessage:
+def _message(message: ChatMessage, path: str, *, is_newest: bool) -> TemplateMessage:
     if message.role not in chats.ROLES:
         raise invalid(f"{path}.role", f"must be one of: {', '.join(chats.ROLES)}")
     if message.function_call:
@@ -147,13 +152,12 @@ def _message(message: ChatMessage, path: str) -> TemplateMessage:
     calls = [
         chats.call(c.id, c.function.name, c.function.arguments) for c in message.tool_calls or ()
     ]
+    reasoning = message.reasoning if isinstance(message.reasoning, str) else None
     extras = {
         "name": message.name,
-        "reasoning_content": message.reasoning_content or None,
+        "reasoning_content": message.reasoning_content or reasoning or None,
         "tool_call_id": message.tool_call_id,
         "tool_calls": calls or None,
     }
-    content = text_of(message.content, f"{path}.content")
-    return {"role": chats.ROLES[message.role], "content": content} | {
-        key: value for key, value in extras.items() if value is not None
-    }
+    converted = chats.message(message.role, message.content, f"{path}.content", is_newest=is_newest)
+    return converted | {key: value for key, value in extras.items() if value is not None}

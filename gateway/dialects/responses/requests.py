@@ -8,16 +8,11 @@ from msgspec.structs import replace
 
 from common.broker.scripts import LONGEST_GRACE_SECONDS
 from gateway.dialects import chats
-from gateway.dialects.fields import (
-    Content,
-    Part,
-    invalid,
-    parse,
-    required,
-    text_of,
-    unsupported_type,
-)
+from gateway.dialects.fields import invalid, parse
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, TopLogprobs, parsed
+from gateway.dialects.responses import tools
+from gateway.dialects.responses.items import Item, split_tools
+from gateway.dialects.responses.tools import ResponseTool
 from gateway.generation.reply import View
 from gateway.request import ChatPrompt, TemplateMessage
 
@@ -27,22 +22,6 @@ _ECHOED = (
     *("instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning"),
     *("temperature", "top_p", "text", "tools", "tool_choice", "parallel_tool_calls"),
 )
-
-
-class Item(msgspec.Struct):
-    type: str | None = None
-    id: str | None = None
-    role: str | None = None
-    content: Content = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | dict[str, Any] | None = None
-    output: Content = None
-    summary: list[Part] | None = None
-
-    @property
-    def kind(self) -> str:
-        return self.type or ("item_reference" if self.id and not self.role else "message")
 
 
 class TextConfig(msgspec.Struct):
@@ -59,7 +38,7 @@ class ResponsesBody(Options, kw_only=True):
     previous_response_id: Annotated[str, Meta(max_length=128)] | None = None
     store: bool = True
     background: bool = False
-    tools: list[chats.FunctionTool] = []
+    tools: list[ResponseTool] = []
     tool_choice: str | chats.ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig | None = None
@@ -78,32 +57,19 @@ def parse_body(body: dict[str, Any]) -> ResponsesBody:
     given = parse(body, ResponsesBody, _UNSUPPORTED)
     if len(msgspec.json.encode(body.get("metadata"))) > _LARGEST_METADATA:
         raise invalid("metadata", f"may take up to {_LARGEST_METADATA >> 10} KiB as JSON")
-    # Agents list OpenAI's hosted tools beside their functions, and work if those are dropped.
-    functions = [tool for tool in given.tools if tool.type in (None, "function")]
-    return replace(given, tools=functions) if functions else given
+    return given
 
 
 def echo_of(body: dict[str, Any], given: ResponsesBody) -> dict[str, Any]:
     """What a response repeats of its request."""
     echo = {name: body[name] for name in _ECHOED if body.get(name) is not None}
-    if tools := echo.get("tools"):
-        echo["tools"] = [tool for tool in tools if tool.get("type") in (None, "function")]
+    if listed := echo.get("tools"):
+        echo["tools"] = [
+            tool
+            for tool in listed
+            if tools.is_run_by_client(tool.get("type"), tool.get("execution"))
+        ]
     return echo | {"store": given.store, "background": given.background}
-
-
-def messages_of(items: list[Item]) -> list[TemplateMessage]:
-    """Converts items to messages, one for each turn."""
-    messages: list[TemplateMessage] = []
-    for index, item in enumerate(items):
-        message, last = _message(item, f"input[{index}]"), messages[-1] if messages else {}
-        if last.get("role") == message["role"] == "assistant":
-            for key in message.keys() - {"role"}:
-                last[key] = last[key] + message[key] if key in last else message[key]
-        elif last.get("role") == message["role"] != "tool":
-            last["content"] += f"\n\n{message['content']}"
-        else:
-            messages.append(message)
-    return messages
 
 
 def parse_response(
@@ -114,6 +80,7 @@ def parse_response(
 ) -> ParsedRequest:
     """Builds the request. `messages` are the whole conversation but its instructions.
     `conversation` is what to store of it, for `retention` seconds."""
+    messages, loaded = split_tools(messages)
     if given.instructions and messages and messages[0]["role"] == "system":
         text = f"{given.instructions}\n\n{messages[0]['content']}"  # many templates take only one
         messages = [messages[0] | {"content": text}, *messages[1:]]
@@ -122,41 +89,19 @@ def parse_response(
     if not messages:
         raise invalid("input", "is required")
     effort = given.reasoning.effort if given.reasoning else None
-    prompt = ChatPrompt(
-        messages,
-        chats.openai_tools(given.tools, given.tool_choice, is_parallel=given.parallel_tool_calls),
-        chats.template_variables(given.chat_template_kwargs, effort),
-        param="input",
+    variables = chats.template_variables(given.chat_template_kwargs, effort)
+    toolset, aliases = tools.toolset(
+        given.tools, loaded, given.tool_choice, is_parallel=given.parallel_tool_calls
     )
+    prompt = ChatPrompt(messages, toolset, variables, param="input")
     wants_logprobs = given.top_logprobs or "message.output_text.logprobs" in given.include
     return parsed(
         replace(given, grace_seconds=LONGEST_GRACE_SECONDS) if given.background else given,
         [prompt],
         "resp_",
-        View(form="response"),
+        View(form="response", tool_aliases=aliases),
         chats.openai_format(given.text.format if given.text else None, "text.format"),
         logprobs=given.top_logprobs if wants_logprobs else None,
         conversation=conversation,
         retention=retention,
     )
-
-
-def _message(item: Item, path: str) -> TemplateMessage:
-    match item.kind:
-        case "message" if item.role in chats.ROLES:
-            content = text_of(required(item.content, f"{path}.content"), f"{path}.content")
-            return {"role": chats.ROLES[item.role], "content": content}
-        case "message":
-            raise invalid(f"{path}.role", f"must be one of: {', '.join(chats.ROLES)}")
-        case "function_call":
-            call = chats.call(item.call_id, required(item.name, f"{path}.name"), item.arguments)
-            return {"role": "assistant", "content": "", "tool_calls": [call]}
-        case "function_call_output":
-            output = text_of(item.output, f"{path}.output")
-            return {"role": "tool", "content": output, "tool_call_id": item.call_id or ""}
-        case "reasoning":
-            parts = item.content if isinstance(item.content, list) else item.summary or []
-            text = "\n".join(part if isinstance(part, str) else part.text or "" for part in parts)
-            reasoning = {"reasoning_content": text} if text else {}
-            return {"role": "assistant", "content": ""} | reasoning
-    raise unsupported_type(path, item.kind, "messages, reasoning and function calls are")

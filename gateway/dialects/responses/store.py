@@ -14,7 +14,8 @@ from common.protocol.messages import encode
 from gateway.auth.keys import Caller
 from gateway.dialects.fields import Json, convert, invalid
 from gateway.dialects.responses import replies
-from gateway.dialects.responses.requests import Item, ResponsesBody, messages_of
+from gateway.dialects.responses.items import Item, messages_of
+from gateway.dialects.responses.requests import ResponsesBody
 from gateway.generation.service import Service
 from gateway.request import REQUEST_ID, TemplateMessage, request_not_found
 from gateway.web.body import MAX_BODY_BYTES
@@ -102,7 +103,8 @@ class Store:
             raise self._gone(param) if error.status == 404 else error from None
         if response["status"] == "in_progress":
             raise invalid(param, "names a response that has not ended")
-        return {item.id: item for item in convert(response["output"], list[Item])}
+        output = msgspec.json.decode(encode(response["output"]))  # it may embed raw JSON
+        return {item.id: item for item in convert(output, list[Item])}
 
     async def _conversation(self, response_id: str) -> _Conversation | None:
         data = await self._records.stored_input(response_id, self._caller)

@@ -1,6 +1,7 @@
 """Each dialect's stream, byte for byte. The files in `streams/` were written by release 0.2.0."""
 
 import asyncio
+import re
 from pathlib import Path
 
 import pytest
@@ -51,4 +52,7 @@ async def first_and_resumed(form, choices):
 @pytest.mark.parametrize("name", CASES)
 def test_a_stream_and_its_resume_have_the_released_bytes(name):
     expected = (Path(__file__).with_name("streams") / f"{name}.txt").read_bytes()
-    assert asyncio.run(first_and_resumed(*CASES[name])) == expected
+    stream = asyncio.run(first_and_resumed(*CASES[name]))
+    # A failed response now has one more event, after all the released ones.
+    released, endings = re.subn(rb"(id: .*\n)?event: response.failed\n.*\n\n", b"", stream)
+    assert (released, endings) == (expected, 2 if name == "response_failure" else 0)

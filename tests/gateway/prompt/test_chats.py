@@ -9,7 +9,8 @@ from common.model_file.gguf_header import GgufHeader
 from common.model_file.vocabulary import FimTokens
 from gateway.dialects.anthropic.requests import parse_messages
 from gateway.dialects.openai.requests import parse_chat
-from gateway.dialects.responses.requests import messages_of, parse_body, parse_response
+from gateway.dialects.responses.items import messages_of
+from gateway.dialects.responses.requests import parse_body, parse_response
 from gateway.prompt.child import run_task
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.infill import infill_tokens

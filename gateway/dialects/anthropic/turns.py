@@ -1,0 +1,132 @@
+"""Converts Anthropic's turns of content blocks to the messages that templates take."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from gateway.dialects import chats, parts
+from gateway.dialects.fields import required, unsupported_type
+from gateway.dialects.parts import Part, Parts
+from gateway.request import TemplateMessage, Tool
+
+_REMINDER = "<system-reminder>"
+
+
+class ClientTool(msgspec.Struct):
+    name: str | None = None
+    type: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+class ChangedTool(msgspec.Struct):
+    name: str | None = None
+    definition: ClientTool | None = None
+
+
+class ContentBlock(Part):
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    is_error: bool | None = None
+    tool: ChangedTool | None = None
+
+
+class TurnConfig(msgspec.Struct):
+    effort: str | None = None
+
+
+class Turn(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+    clear_at: str | None = None
+    output_config: TurnConfig | None = None
+
+
+class Transcript:
+    """A request's messages, and its tools, which those messages can add to."""
+
+    def __init__(self, system: Parts, turns: list[Turn], tools: list[ClientTool]) -> None:
+        self.messages: list[TemplateMessage] = []
+        self.tools = [_tool(each, f"tools[{index}]") for index, each in enumerate(tools)]
+        self._add({"role": "system", "content": parts.text_of_parts(system, "system")})
+        roles = [turn.role for turn in turns]
+        newest = parts.newest_question(roles)
+        last_user = max((i for i, role in enumerate(roles) if role == "user"), default=0)
+        for index, turn in enumerate(turns):
+            if turn.clear_at != "next_user_message" or index >= last_user:
+                self._add_turn(turn, f"messages[{index}].content", is_newest=index == newest)
+        if not self.messages:
+            self.messages.append({"role": "system", "content": ""})
+
+    def _add_turn(self, turn: Turn, path: str, *, is_newest: bool) -> None:
+        """Adds a turn. Each tool result becomes a message of its own, before the rest."""
+        blocks = (
+            [ContentBlock(text=turn.content)] if isinstance(turn.content, str) else turn.content
+        )
+        texts, calls, has_results = [], [], False
+        for index, block in enumerate(blocks):
+            at = f"{path}[{index}]"
+            if block.type == "tool_use" and turn.role == "assistant":
+                calls.append(chats.call(block.id, required(block.name, f"{at}.name"), block.input))
+            elif block.type == "tool_result":
+                self._add(self._result(block, at))
+                has_results = True
+            elif block.type in ("tool_addition", "tool_removal"):
+                texts.append(self._change_tools(block, at))
+            elif not block.is_reasoning:
+                texts.append(parts.text_of_part(block, at, is_newest=is_newest))
+        if has_results and not (texts or calls):
+            return
+        # Claude Code's reminders beside a result are no new question, and must not end the task.
+        is_reminder = has_results and not calls and all(t.startswith(_REMINDER) for t in texts)
+        message = {"role": "system" if is_reminder else turn.role, "content": "\n".join(texts)}
+        extras = {"reasoning_content": parts.reasoning_of_parts(blocks), "tool_calls": calls}
+        self._add(message | {key: value for key, value in extras.items() if value})
+
+    def _add(self, message: TemplateMessage) -> None:
+        """Adds a message. As in Anthropic's API, consecutive turns of one role are merged."""
+        last = self.messages[-1] if self.messages else {}
+        if message["role"] == "system":
+            message["content"] = parts.without_billing_header(message["content"])
+            if not message["content"]:
+                return
+        if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
+            texts = [
+                key for key in ("content", "reasoning_content") if key in last.keys() & message
+            ]
+            last |= message | {key: f"{last[key]}\n{message[key]}" for key in texts}
+        else:
+            self.messages.append(message)
+
+    def _result(self, block: ContentBlock, path: str) -> TemplateMessage:
+        text = parts.text_of_result(block.content, f"{path}.content", describe_tool=self._describe)
+        text = f"Error: {text}" if block.is_error else text
+        return {"role": "tool", "content": text, "tool_call_id": block.tool_use_id or ""}
+
+    def _change_tools(self, block: ContentBlock, path: str) -> str:
+        """Takes in a tool that a system message adds or removes, and returns the text for it."""
+        change = required(block.tool, f"{path}.tool")
+        if change.definition:
+            added = replace(_tool(change.definition, f"{path}.tool.definition"), is_deferred=True)
+            self.tools = chats.with_loaded(self.tools, [added])
+            return chats.announcement(added)
+        name = required(change.name, f"{path}.tool.name")
+        is_added = block.type == "tool_addition"
+        return self._describe(name) if is_added else f"The tool `{name}` is no longer available."
+
+    def _describe(self, name: str) -> str:
+        """Returns the text for a reference to a tool: a deferred one is defined only here."""
+        tool = next((each for each in self.tools if each.name == name), None)
+        return chats.announcement(tool) if tool else f"The tool `{name}` is not available."
+
+
+def _tool(given: ClientTool, path: str) -> Tool:
+    if given.type not in (None, "custom"):
+        raise unsupported_type(path, given.type, "tools with an `input_schema` are")
+    function = chats.Function(given.name, given.description, given.input_schema, given.strict)
+    return replace(chats.tool(function, path), is_deferred=bool(given.defer_loading))

@@ -1,0 +1,119 @@
+"""Turns a message's parts into text, whatever their type.
+
+Clients send the whole chat again with each turn, so refusing one part of its history would refuse
+every later turn. A part that a text model cannot read therefore becomes a short note. Only in the
+newest user message is it refused, since the user can still take it out.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from gateway.dialects.fields import convert, required, unsupported_type
+
+# Claude Code opens its system prompt with this line, whose values change between requests.
+_BILLING_HEADER = re.compile(
+    r"^x-anthropic-billing-header:(?:[ \t]*\w+=[^;\s]*;?)*\s*", re.IGNORECASE | re.MULTILINE
+)
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning.text")
+
+
+class Part(msgspec.Struct):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+    thinking: "str | list[Part] | None" = None
+    title: str | None = None
+    source: Any = None
+    content: Any = None
+    tool_name: str | None = None
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.type in _REASONING_TYPES
+
+
+Parts = str | list[Part | str] | None
+
+
+def newest_question(roles: Sequence[str | None]) -> int | None:
+    """Returns the index of the last user message, unless the model has already replied to it. A
+    reply at the very end does not count, since the model is to continue it."""
+    for index in reversed(range(len(roles))):
+        if roles[index] == "user":
+            return index
+        if roles[index] == "assistant" and index < len(roles) - 1:
+            break
+    return None
+
+
+def text_of_parts(
+    content: str | Sequence[Part | str] | None,
+    path: str,
+    *,
+    is_newest: bool = False,
+    describe_tool: Callable[[str], str] = "The tool `{}` is now available.".format,
+) -> str:
+    """Returns the text of a message or a tool's result, without any reasoning."""
+    if not isinstance(content, Sequence) or isinstance(content, str):
+        return content or ""
+    texts = []
+    for index, part in enumerate(content):
+        if isinstance(part, str):
+            texts.append(part)
+        elif part.type == "tool_reference":
+            texts.append(describe_tool(required(part.tool_name, f"{path}[{index}].tool_name")))
+        elif not part.is_reasoning:
+            texts.append(text_of_part(part, f"{path}[{index}]", is_newest=is_newest))
+    return "\n".join(texts)
+
+
+def text_of_result(output: Any, path: str, **options: Any) -> str:
+    """Validates what a tool returned, and gives its text."""
+    parts = output if isinstance(output, str | None) else convert(output, list[Part | str], path)
+    return text_of_parts(parts, path, **options)
+
+
+def text_of_part(part: Part, path: str, *, is_newest: bool) -> str:
+    if part.type in _TEXT_TYPES:
+        return required(part.text, f"{path}.text")
+    if part.type == "refusal":
+        return part.refusal or ""
+    if (text := _document_text(part)) is not None:
+        return f"{part.title}\n{text}" if part.title else text
+    if is_newest:
+        raise unsupported_type(path, part.type, "text is")
+    return left_out(part.type)
+
+
+def reasoning_of_parts(content: str | Sequence[Part | str] | None) -> str:
+    parts = [p for p in content or () if isinstance(p, Part)] if isinstance(content, list) else []
+    texts = (text_of_parts(p.thinking or p.text, "thinking") for p in parts if p.is_reasoning)
+    return "\n".join(filter(None, texts))
+
+
+def left_out(kind: str) -> str:
+    name = kind[:40].removeprefix("input_").removesuffix("_url").replace("_", " ")
+    return f"({name} left out: this model reads only text)"
+
+
+def without_billing_header(system: str) -> str:
+    return _BILLING_HEADER.sub("", system)
+
+
+def _document_text(part: Part) -> str | None:
+    """Returns the text of a document or a search result, unless it is a file such as a PDF."""
+    source = part.source if isinstance(part.source, dict) else {}
+    if part.type == "document" and source.get("type") in ("text", "content"):
+        body = source.get("data", source.get("content"))
+    elif part.type == "search_result":
+        body = part.content
+    else:
+        return None
+    if isinstance(body, list):
+        blocks = (block for block in body if isinstance(block, dict))
+        return "\n".join(str(b.get("text", left_out(str(b.get("type"))))) for b in blocks)
+    return body if isinstance(body, str) else None
