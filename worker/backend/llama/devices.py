@@ -145,6 +145,17 @@ def place_of(buffer_type: int) -> tuple[str, bool]:
     return names.get(ggml.buffer_type_device(buffer_type), HOST), False
 
 
+def tensor_shares(buffer_type: int, config: ModelConfig) -> dict[str, float]:
+    """Each GPU's share of the tensors in a buffer type of `-sm tensor`, or nothing for another."""
+    device = ggml.buffer_type_device(buffer_type)
+    if not device or ggml.device_type(device) != ggml.META:
+        return {}
+    names = list(for_layers(config))
+    parts = config.tensor_split or [1.0] * len(names)
+    shares = {name: part / sum(parts) for name, part in zip(names, parts, strict=False)}
+    return dict.fromkeys(names, 0.0) | shares
+
+
 def hardware() -> list[str]:
     """The make and model of every device, the CPU included. A remote one has only its address."""
     return [_description(handle) for handle in (*_registered(), *rpc.devices().values())]

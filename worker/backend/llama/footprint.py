@@ -96,6 +96,11 @@ def sizes_of(context: llama_cpp.llama_context_p, config: ModelConfig) -> dict[st
     """What a context and its model have allocated, or would have, by device."""
     sizes = defaultdict[str, Bytes](lambda: np.zeros(COMPUTE + 1, np.int64))
     for buffer_type, weights, kv, compute in _entries(_breakdown(context)):
+        if shares := devices.tensor_shares(buffer_type, config):
+            # A dry run gives the sum of the weights and KV, and the compute buffer that each has.
+            for gpu, share in shares.items():
+                sizes[gpu][[COPIED, KV, COMPUTE]] += int(share * weights), int(share * kv), compute
+            continue
         device, is_plain = devices.place_of(buffer_type)
         if is_plain:
             kind = MAPPED if kernels.is_mapped(config.placement) else COPIED

@@ -33,6 +33,14 @@ _HELLO = struct.pack("<BQ24x", 14, 24)
 _ANSWER = struct.Struct("<Q3B")
 _MAX_ANSWER_BYTES = 1024
 _LOST = b"Remote RPC server crashed"  # in the message that llama.cpp aborts with
+# llama.cpp's switches that are on while there are servers, less those that the user has set.
+_SWITCHES = {
+    # Under -sm tensor, a server would listen for its peers on every address of its machine,
+    # whatever its --host, and wait for them without end. Their sums go through this process.
+    "GGML_RPC_NO_COMM",
+    # A remote device claims every operation, but only some GPUs have attention over K/V rows.
+    "LLAMA_KV_ROWS_DISABLE",
+} - os.environ.keys()
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +72,11 @@ def connect(endpoints: Sequence[str] | None) -> None:
         ggml.free_backend(_servers.pop(endpoint).backend)
     for endpoint in endpoints:
         _servers[endpoint] = _servers.pop(endpoint, None) or _open(endpoint)
+    for name in _SWITCHES:
+        if endpoints:
+            os.putenv(name, "1")
+        else:
+            os.unsetenv(name)
 
 
 def devices() -> dict[str, int]:
@@ -103,9 +116,6 @@ def _open(endpoint: str) -> _Server:
     add_server = function("ggml_backend_rpc_add_server", ctypes.c_void_p, ctypes.c_char_p)
     address = _greet(endpoint)
     ggml.set_abort_callback(_on_abort)
-    # Under -sm tensor, a server would else listen for its peers on every address of its machine,
-    # whatever its --host, and wait for them without end. Their sums go through this process.
-    os.environ["GGML_RPC_NO_COMM"] = "1"
     opened = Future[_Server | None]()
 
     def attach() -> None:
