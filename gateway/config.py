@@ -38,7 +38,8 @@ class GatewayConfig:
     redis_url: str = field(repr=False)
     default_model: str | None
     keep_alive_seconds: float
-    sampling_defaults: dict[str, float]  # only those that the operator set
+    sampling_defaults: dict[str, Any]  # only those that the operator set
+    dry_breakers: tuple[str, ...]  # for a request that names none
     max_tokens: int | None
     template_variables: dict[str, Any]
     log_prompts: bool

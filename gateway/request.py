@@ -85,10 +85,17 @@ class Prediction(msgspec.Struct, frozen=True, tag=True):
     text: str
 
 
+class TextBias(msgspec.Struct, frozen=True):
+    """An entry of `logit_bias` that applies to each token of a text."""
+
+    text: str
+    bias: float | None  # None bans them
+
+
 Prompt = ChatPrompt | RawPrompt | MixedPrompt | InfillPrompt
 
 
-def default_sampling(card: ModelCard, flags: dict[str, float]) -> dict[str, Any]:
+def default_sampling(card: ModelCard, flags: dict[str, Any]) -> dict[str, Any]:
     return FALLBACK_SAMPLING | card.recommended_sampling | flags
 
 
@@ -119,6 +126,11 @@ class GenerationRequest:
     soft_seconds: float | None = None  # llama-server's `t_max_predict_ms`
     model: str | None = None
     sampling: dict[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were given
+    text_biases: list[TextBias] = field(default_factory=list)
+    dry_breakers: list[str] | None = None
+    post_sampling_probs: bool = False
+    echoes: bool = False  # the reply begins with its prompt
+    reports_progress: bool = False
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
@@ -130,11 +142,15 @@ class GenerationRequest:
     retention: float = 0.0  # seconds, used if it exceeds --retention
     conversation: bytes = b""  # to store for `retention` seconds, once the request is queued
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echoes and self.logprobs is not None
+
     def to_job(
         self,
         tokens: list[int],
         card: ModelCard,
-        defaults: dict[str, float],
+        defaults: dict[str, Any],
         predicted: Sequence[int] = (),
         grammar: str | None = None,
     ) -> Job:
@@ -147,8 +163,9 @@ class GenerationRequest:
 
         chosen: dict[str, Any] = {"seed": secrets.randbits(63)}
         chosen |= default_sampling(card, defaults) | self.sampling
-        if chosen.get("repeat_last_n") == -1:
-            chosen["repeat_last_n"] = card.context_limit
+        for window in ("repeat_last_n", "dry_penalty_last_n"):
+            if chosen.get(window) == -1:
+                chosen[window] = card.context_limit
         sampling = Sampling(**chosen)
         for token in (*sampling.logit_bias, *sampling.banned):
             if not 0 <= token < card.vocabulary_size:
@@ -167,4 +184,7 @@ class GenerationRequest:
             logprobs=self.logprobs,
             least_indent=self.least_indent,
             soft_seconds=self.soft_seconds,
+            post_sampling_probs=self.post_sampling_probs and self.logprobs is not None,
+            scores_prompt=self.scores_prompt,
+            reports_progress=self.reports_progress,
         )

@@ -110,8 +110,9 @@ def _chat_tokens(header: GgufHeader, template: str | None) -> list[int]:
 def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:
     vocabulary = Vocabulary(header.without_leading_space())
     pieces = list(map(vocabulary.piece, range(vocabulary.size)))
-    hidden = (token for token, piece in enumerate(pieces) if not piece)
-    tags = {token: text.encode() for token in hidden if (text := vocabulary.text(token)) in TAGS}
+    hidden = {token: vocabulary.text(token) for token, piece in enumerate(pieces) if not piece}
+    tags = {token: text.encode() for token, text in hidden.items() if text in TAGS}
+    spellings = {token: text.encode() for token, text in hidden.items()}
     grammars = Grammars(
         [tags.get(token, piece) for token, piece in enumerate(pieces)],
         vocabulary.end_tokens,
@@ -119,7 +120,7 @@ def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:
         ThreadPoolExecutor(_COMPILING_THREADS),
     )
     ends, suppressed = vocabulary.end_tokens, vocabulary.suppressed_tokens
-    return WorkerVocabulary(pieces.__getitem__, ends, suppressed, tags, grammars)
+    return WorkerVocabulary(pieces.__getitem__, ends, suppressed, tags, grammars, spellings)
 
 
 def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | None:

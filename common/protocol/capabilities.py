@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from common.protocol.messages import Job
+from common.protocol.samplers import active_samplers, needs_chain
 
 # Each capability, and whether a job needs it. A name is part of Redis keys: it has only letters,
 # digits and underscores, and never changes.
@@ -10,6 +11,10 @@ CAPABILITIES: dict[str, Callable[[Job], bool]] = {
     "grammar": lambda job: bool(job.grammar),
     "logprobs": lambda job: job.logprobs is not None,
     "least_indent": lambda job: job.least_indent != 0,
+    "dry": lambda job: "dry" in active_samplers(job.sampling),
+    "sampler_chain": lambda job: needs_chain(job.sampling),
+    "post_sampling_probs": lambda job: job.post_sampling_probs,
+    "prompt_logprobs": lambda job: job.scores_prompt,
 }
 # What a worker that publishes no capabilities can do. Never add to these.
 _BASELINE = frozenset({"grammar", "logprobs", "least_indent"})

@@ -8,6 +8,7 @@ import zlib
 from typing import Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 PROTOCOL_VERSION = 1
 # The version of a job that needs any capability, so that a worker of release 0.1 refuses it.
@@ -23,6 +24,9 @@ TAGS = (
 FinishReason = Literal["stop", "length", "abort"]
 # The origins that every release of the gateway can decode. Any other goes in `exact_origin`.
 _BASIC_ORIGINS = ("target", "draft_model", "lookup", "prediction")
+SamplerName = Literal[
+    "penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"
+]
 SlotState = Literal["idle", "prompt", "decode", "paused"]
 FailureCode = Literal[
     "worker_lost",
@@ -39,6 +43,13 @@ class Message(msgspec.Struct, frozen=True, kw_only=True):
     version: int = PROTOCOL_VERSION
 
 
+class Breaker(msgspec.Struct, frozen=True, array_like=True):
+    """A sequence breaker of DRY, as tokens: any of `heads`, and then `tail`."""
+
+    heads: list[int]
+    tail: list[int]
+
+
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     """How tokens are picked. Each default here turns its feature off."""
 
@@ -53,6 +64,17 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     repeat_last_n: int = 64
     logit_bias: dict[int, float] = {}
     banned: list[int] = []
+    top_n_sigma: float = -1.0
+    typical_p: float = 1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64
+    dry_breakers: list[Breaker] = []
+    min_keep: int = 0
+    samplers: list[SamplerName] | None = None  # those to apply, in order; None for all, as usual
 
 
 class Job(Message, frozen=True, kw_only=True):
@@ -76,6 +98,10 @@ class Job(Message, frozen=True, kw_only=True):
     logprobs: int | None = None  # how many top logprobs to return for each token
     least_indent: int = 0  # n_indent: the reply ends before a later line that is indented less
     soft_seconds: float | None = None  # t_max_predict_ms, in seconds
+    post_sampling_probs: bool = False  # logprobs are those of the distribution that was sampled
+    scores_prompt: bool = False  # the prompt's tokens get logprobs too
+    scored: int = 0  # how many of them have one, when a worker takes the job over from another
+    reports_progress: bool = False  # of its prefill; a worker that cannot gives the same reply
 
 
 class Timings(msgspec.Struct, frozen=True, kw_only=True):
@@ -114,6 +140,15 @@ class Logprob(msgspec.Struct, frozen=True, array_like=True):
     top: list["Logprob"]
 
 
+class Progress(msgspec.Struct, frozen=True):
+    """How far a prompt is prefilled, as llama-server's `prompt_progress`."""
+
+    total: int
+    cache: int
+    processed: int  # with those from the cache
+    time_ms: int
+
+
 class Tokens(Message, frozen=True, tag="tokens"):
     """What one step added to a reply. A partial stop string or character is held back."""
 
@@ -122,6 +157,9 @@ class Tokens(Message, frozen=True, tag="tokens"):
     origins: list[TokenOrigin] = []  # if the job asks; their texts add up to `text`
     digest: int | None = None  # of the reply's text up to here
     logprobs: list[Logprob] | None = None  # if the job asks; an end token has none
+    # If the job asks, these come before the reply, in events of their own.
+    progress: Progress | UnsetType = UNSET
+    prompt_logprobs: list[Logprob] | UnsetType = UNSET  # of the prompt's next tokens
 
 
 class Finished(Message, frozen=True, tag="finished"):

@@ -11,6 +11,13 @@ from msgspec import Meta
 from common.broker.scripts import LONGEST_GRACE_SECONDS
 from common.broker.submission import Priority
 from gateway.dialects.fields import MAX_STOPS, Content, invalid, text_of
+from gateway.dialects.sampling import (
+    Count,
+    SamplingOptions,
+    breakers_of,
+    sampling_of,
+    text_biases_of,
+)
 from gateway.generation.reply import View
 from gateway.request import MAX_CHOICES, REQUEST_ID, Format, GenerationRequest, Prediction, Prompt
 
@@ -22,37 +29,18 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
     **dict.fromkeys(["functions", "bad_words", "stop_token_ids", "lora", "image_data"], ([],)),
     **dict.fromkeys(["echo", "include_stop_str_in_output", "use_beam_search"], (False,)),
-    **dict.fromkeys(["post_sampling_probs", "grammar_lazy"], (False,)),
-    **dict.fromkeys(["min_tokens", "dynatemp_range", "mirostat", "dry_multiplier"], (0,)),
-    "xtc_probability": (0,),
+    "grammar_lazy": (False,),
+    **dict.fromkeys(["min_tokens", "dynatemp_range", "mirostat"], (0,)),
     "best_of": (1,),
-    "typical_p": (1,),
-    "top_n_sigma": (-1, 0),
     "truncate_prompt_tokens": (),
     "function_call": ("auto", "none"),
     "modalities": ([], ["text"]),
     "structured_outputs": ({},),
 }
 
-Count = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 stands for "no limit"
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 Stops = str | list[str | None]
-_Fraction = Annotated[float, Meta(ge=0, le=1)]
-_Bias = Annotated[float, Meta(ge=-100, le=100)]
-_Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_RepeatPenalty = Annotated[float, Meta(ge=0.01, le=100)]
-
-
-class _Sampling(msgspec.Struct, kw_only=True):
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_k: Count | None = None
-    top_p: _Fraction | None = None
-    min_p: _Fraction | None = None
-    presence_penalty: _Penalty | None = None
-    frequency_penalty: _Penalty | None = None
-    repeat_penalty: _RepeatPenalty | None = None
-    repeat_last_n: Count | None = None
 
 
 class PredictedOutput(msgspec.Struct):
@@ -60,19 +48,18 @@ class PredictedOutput(msgspec.Struct):
     type: str | None = None
 
 
-class Options(_Sampling, kw_only=True):
+class Options(SamplingOptions, kw_only=True):
     model: str | None = None
     request_id: str | None = None
     stream: bool = False
-    seed: int | None = None
     max_completion_tokens: Count | None = None
     max_output_tokens: Count | None = None
     max_tokens: Count | None = None
     n_predict: Count | None = None
-    stop: Stops = []
+    stop: Stops = msgspec.field(default_factory=list)
     ignore_eos: bool = False
-    repetition_penalty: _RepeatPenalty | None = None
-    logit_bias: dict[str, Any] | list[tuple[Any, Any]] = {}
+    post_sampling_probs: bool = False
+    return_progress: bool = False
     grammar: str | None = None
     json_schema: dict[str, Any] | None = None
     prediction: PredictedOutput | None = None
@@ -103,7 +90,11 @@ def parsed(
         id=options.request_id or id_prefix + secrets.token_hex(16),
         prompts=prompts,
         model=options.model,
-        sampling=_sampling(options),
+        sampling=sampling_of(options),
+        text_biases=text_biases_of(options),
+        dry_breakers=breakers_of(options),
+        post_sampling_probs=options.post_sampling_probs,
+        reports_progress=options.return_progress and options.stream,
         max_tokens=max_tokens(options),
         stop=stops(options.stop, "stop"),
         ignore_eos=options.ignore_eos,
@@ -122,6 +113,7 @@ def parsed(
         n=generation.n,
         has_origins=generation.token_origins,
         has_logprobs=generation.logprobs is not None,
+        has_probs=generation.post_sampling_probs,
         has_event_ids=generation.grace_seconds > 0,
     )
     return ParsedRequest(generation, view, options.stream)
@@ -142,16 +134,6 @@ def stops(stop: Stops, param: str) -> list[str]:
     if len(texts) > MAX_STOPS or any(len(text) > _LONGEST_STOP for text in texts):
         raise invalid(param, f"takes up to {MAX_STOPS} strings of {_LONGEST_STOP} characters")
     return texts
-
-
-def _sampling(options: Options) -> dict[str, Any]:
-    given = {name: getattr(options, name) for name in _Sampling.__struct_fields__}
-    sampling = {name: value for name, value in given.items() if value is not None}
-    if options.repetition_penalty is not None:
-        sampling.setdefault("repeat_penalty", options.repetition_penalty)
-    if options.seed not in (None, -1):  # -1 is llama-server's "pick one"
-        sampling["seed"] = options.seed % 2**63
-    return sampling | _bias(options.logit_bias)
 
 
 def _format(options: Options, own: Format | None) -> Format | None:
@@ -184,18 +166,3 @@ def _priority(options: Options) -> Priority:
     with suppress(ValueError):
         return "background" if given in ("background", "low") or float(given) > 0 else "interactive"
     return "interactive"
-
-
-def _bias(entries: dict[str, Any] | list[tuple[Any, Any]]) -> dict[str, Any]:
-    """Reads `logit_bias` as OpenAI's object or llama-server's pairs. `false` bans the token."""
-    bias, banned = {}, []
-    for key, value in entries.items() if isinstance(entries, dict) else entries:
-        try:
-            token = msgspec.convert(key, Count, strict=False)
-            if value is False:
-                banned.append(token)
-            elif value is not None:
-                bias[token] = msgspec.convert(value, _Bias, strict=False)
-        except msgspec.ValidationError:
-            raise invalid("logit_bias", "must map token ids to numbers from -100 to 100") from None
-    return {"logit_bias": bias, "banned": banned}

@@ -1,10 +1,15 @@
 """The JSON that several dialects write alike: errors, llama-server's `timings`, and logprobs."""
 
+import math
+from importlib.metadata import version
+
 from common.errors import RequestError
 from common.protocol.messages import Logprob
 from gateway.dialects import overflow
 from gateway.dialects.fields import Json
 from gateway.generation.reply import Choice
+
+FINGERPRINT = f"paceline-{version('paceline')}"
 
 
 def error_body(error: RequestError, overflow_phrase: str = overflow.OPENAI) -> Json:
@@ -18,8 +23,9 @@ def timings(choice: Choice) -> Json:
     spent = choice.timings
     # The first token comes from prefill, so it is no part of the decoding speed.
     decoded = max(choice.completion_tokens - spent.inherited - 1, 0)
+    has_ended = choice.finish_reason == "length"
     uncached = choice.prompt_tokens - spent.cached
-    prefilled = uncached + spent.inherited if choice.completion_tokens else 0
+    prefilled = uncached + spent.inherited if choice.completion_tokens or has_ended else 0
     return {
         "queue_ms": round(1000 * spent.queue_seconds, 3),
         "cache_n": spent.cached,
@@ -32,12 +38,15 @@ def timings(choice: Choice) -> Json:
     }
 
 
-def logprob_entry(logprob: Logprob, *, with_id: bool = False) -> Json:
+def logprob_entry(logprob: Logprob, *, with_id: bool = False, as_prob: bool = False) -> Json:
+    name = "prob" if as_prob else "logprob"
+
     def entry(each: Logprob) -> Json:
-        text = {"token": token_text(each), "bytes": list(each.piece), "logprob": each.logprob}
+        value = math.exp(each.logprob) if as_prob else each.logprob
+        text = {"token": token_text(each), "bytes": list(each.piece), name: value}
         return {"id": each.id} | text if with_id else text
 
-    return entry(logprob) | {"top_logprobs": list(map(entry, logprob.top))}
+    return entry(logprob) | {f"top_{name}s": list(map(entry, logprob.top))}
 
 
 def token_text(logprob: Logprob) -> str:

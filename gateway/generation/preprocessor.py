@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from common.protocol.messages import Job
+from common.protocol.messages import Job, Sampling
+from common.protocol.samplers import active_samplers
 from gateway.auth.keys import Caller
 from gateway.config import GatewayConfig
 from gateway.generation.admission import Admission
 from gateway.generation.catalog import Catalog, ServedModel
 from gateway.output.syntax import Syntax
 from gateway.prompt.pool import CHILDREN, EncoderPool
-from gateway.prompt.tasks import Prepare, Render, Result, Task
-from gateway.request import ChatPrompt, GenerationRequest
+from gateway.prompt.tasks import Prepare, Render, Result, Task, Tokenize, TokenizeSampling
+from gateway.request import ChatPrompt, GenerationRequest, MixedPrompt, Prompt, RawPrompt
 
 
 @dataclasses.dataclass
@@ -53,6 +54,7 @@ class Preprocessor:
         syntax = None if first.syntax == Syntax() else first.syntax
         scope = "" if self._config.access.shares_cache else caller.scope or ""
         jobs: list[Job] = []
+        sampling = None  # the same for all prompts, but for a random seed
         for prompt in (first, *others):
             defaults, family = self._config.sampling_defaults, ids[len(jobs) :][: request.n]
             job = replace(
@@ -61,10 +63,39 @@ class Preprocessor:
                 family=family[0] if request.n > 1 else None,
                 shows_tags=bool(syntax or first.grammar),
             )
+            sampling = sampling or await self._with_texts(job.sampling, request, served, caller)
             for seed, job_id in enumerate(family, job.sampling.seed):
-                sampling = replace(job.sampling, seed=seed % 2**63)
-                jobs.append(replace(job, id=job_id, sampling=sampling))
+                jobs.append(replace(job, id=job_id, sampling=replace(sampling, seed=seed % 2**63)))
         return jobs, syntax
+
+    async def text_of(self, prompt: Prompt, served: ServedModel, caller: Caller) -> str:
+        """Returns a completion's prompt as it was sent, with any token ids spelled out."""
+        if isinstance(prompt, RawPrompt):
+            return prompt.text
+        assert isinstance(prompt, MixedPrompt)
+        result = await self._run(served, Tokenize(prompt.parts, with_pieces=True), caller)
+        return b"".join(result.pieces).decode(errors="replace")
+
+    async def _with_texts(
+        self, sampling: Sampling, request: GenerationRequest, served: ServedModel, caller: Caller
+    ) -> Sampling:
+        """Adds the options that were given as text: biases, and DRY's sequence breakers."""
+        given = self._config.dry_breakers if request.dry_breakers is None else request.dry_breakers
+        breakers = list(given) if "dry" in active_samplers(sampling) else []
+        if not (breakers or request.text_biases):
+            return sampling
+        task = TokenizeSampling([each.text for each in request.text_biases], breakers)
+        found = await self._run(served, task, caller)
+        biases, banned = defaultdict(float, sampling.logit_bias), set(sampling.banned)
+        for each, tokens in zip(request.text_biases, found.biased, strict=True):
+            for token in tokens:
+                if each.bias is None:
+                    banned.add(token)
+                else:
+                    biases[token] += each.bias
+        return replace(
+            sampling, logit_bias=dict(biases), banned=sorted(banned), dry_breakers=found.breakers
+        )
 
     async def _run(self, served: ServedModel, task: Task, caller: Caller) -> Result:
         if isinstance(task, Prepare | Render) and isinstance(task.prompt, ChatPrompt):

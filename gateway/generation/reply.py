@@ -40,11 +40,15 @@ class View(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     include_usage: bool = False
     has_origins: bool = False
     has_logprobs: bool = False
+    has_probs: bool = False  # logprobs are sent as probabilities (`post_sampling_probs`)
     has_token_ids: bool = False
     has_event_ids: bool = False
     is_silent: bool = False  # send no text (`n_predict: 0`)
     fields: list[str] = []  # the fields to send, if not all
     tool_aliases: dict[str, ToolAlias] = {}  # by the name of the function
+    fingerprint: str = ""
+    prompts: list[str] = []  # their texts, if they are echoed
+    has_prompt_logprobs: bool = False
 
 
 class Choice:
@@ -60,11 +64,14 @@ class Choice:
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None
         self.ending: Finished | None = None
+        self._is_echo_only = view.is_silent and bool(view.prompts)
         self._parser = ReplyParser(view.syntax) if view.syntax else None
 
     @property
     def finish_reason(self) -> str | None:
         reason = self.ending.reason if self.ending else None
+        if reason == "stop" and self._is_echo_only:
+            return "length"
         has_called = self._parser and self._parser.calls and not self.is_in_call
         return "tool_calls" if reason == "stop" and has_called else reason
 
@@ -86,6 +93,8 @@ class Choice:
         if event.digest not in (None, self.digest):
             raise request_lost(REWRITTEN)
         self.ending = event if isinstance(event, Finished) else None
+        if self._is_echo_only and (tokens.ids or tokens.text):
+            tokens = _NO_TOKENS  # the one token that prefill yields was not asked for
         self.completion_tokens += len(tokens.ids)
         self.has_new_line |= "\n" in tokens.text
         if self._parser:

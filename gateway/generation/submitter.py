@@ -99,7 +99,9 @@ class Submitter:
         finally:
             if early:
                 early.cancel()  # which also keeps asyncio from logging an error that it ended with
-        view = replace(view, syntax=syntax)
+        echoed = request.prompts if request.echoes else []
+        texts = [await self._preprocessor.text_of(each, served, caller) for each in echoed]
+        view = replace(view, syntax=syntax, prompts=texts)
         await self._enqueue(request, jobs, served.card, view, reader)
         lengths = [len(job.prompt) for job in jobs]
         return Reply(request.id, served.card.name, view, lengths, reader, jobs[0])
@@ -153,10 +155,11 @@ class Submitter:
     ) -> None:
         pack = partial(Submission.of, jobs, card, request.priority)
         size = len(jobs[0].prompt) + len(jobs[0].prediction) + len(jobs[0].grammar or "")
+        size += sum(len(each.heads) for each in jobs[0].sampling.dry_breakers)
         is_quick = len(jobs) == 1 and size <= _LARGEST_INLINE_PACKING
         submission = dataclasses.replace(
             pack() if is_quick else await anyio.to_thread.run_sync(pack, limiter=self._packers),
-            view=encode(view).decode() if view.syntax else "",
+            view=encode(view).decode() if view.syntax or view.prompts else "",
             conversation=request.conversation,
             store_seconds=request.retention,
         )

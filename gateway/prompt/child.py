@@ -15,6 +15,7 @@ from common.protocol.card import ModelCard
 from gateway.output.grammar import constrain
 from gateway.output.syntax import CallStyle, Syntax
 from gateway.prompt import tasks
+from gateway.prompt.breakers import find_breakers
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.tasks import LENGTH_BYTES, Call, Refusal, Result, frame, refusal
 from gateway.request import ChatPrompt, Prediction
@@ -68,6 +69,9 @@ def run_task(task: tasks.Task, encoder: PromptEncoder) -> Result:
             tokens = encoder.tokenize(task.parts, "content", parses_control=task.parses_control)
             tokens = encoder.with_bos(tokens) if task.adds_bos else tokens
             return Result(tokens, pieces(tokens) if task.with_pieces else [])
+        case tasks.TokenizeSampling(texts, breakers):
+            biased = [encoder.tokenize([t], "logit_bias", parses_control=False) for t in texts]
+            return Result(biased=biased, breakers=find_breakers(breakers, vocabulary))
         case tasks.Detokenize():
             tokens = encoder.tokenize(task.tokens, "tokens", parses_control=False)
             return Result(text=b"".join(pieces(tokens)).decode(errors="replace"))

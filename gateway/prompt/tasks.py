@@ -3,6 +3,7 @@
 import msgspec
 
 from common.protocol.card import ModelCard
+from common.protocol.messages import Breaker
 from gateway.output.syntax import Syntax
 from gateway.request import ChatPrompt, Format, Prediction, Prompt
 
@@ -32,11 +33,18 @@ class Detokenize(msgspec.Struct, frozen=True, tag=True):
     tokens: list[int]
 
 
+class TokenizeSampling(msgspec.Struct, frozen=True, tag=True):
+    """Finds the tokens of the texts in `logit_bias`, and those of DRY's sequence breakers."""
+
+    biased: list[str]
+    breakers: list[str]
+
+
 class Describe(msgspec.Struct, frozen=True, tag=True):
     """Gets the pieces of BOS and EOS."""
 
 
-Task = Prepare | Prediction | Render | Tokenize | Detokenize | Describe
+Task = Prepare | Prediction | Render | Tokenize | Detokenize | TokenizeSampling | Describe
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -50,6 +58,8 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
     tokens: list[int] = []
     pieces: list[bytes] = []
     text: str = ""
+    biased: list[list[int]] = []  # the tokens of each text
+    breakers: list[Breaker] = []
     grammar: str | None = None
     syntax: Syntax = Syntax()
 
@@ -70,6 +80,9 @@ def refusal(task: Task, problem: str) -> Refusal:
             return Refusal(f"The prompt {problem}", prompt.param)
         case Prediction():
             return Refusal(f"The prediction {problem}", "prediction")
+        case TokenizeSampling(biased):
+            param = "logit_bias" if biased else "dry_sequence_breakers"
+            return Refusal(f"The text in `{param}` {problem}", param)
         case Describe():
             return Refusal(f"The vocabulary {problem}", None)
     return Refusal(f"The text {problem}", "tokens" if isinstance(task, Detokenize) else "content")

@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from common.errors import SetupError
+from common.protocol.defaults import DRY_BREAKERS
 from common.protocol.messages import Sampling
 from gateway.config import Access, GatewayConfig, Limits
 from paceline.settings import values
@@ -22,6 +23,7 @@ def gateway_config(arguments: Namespace) -> GatewayConfig:
         default_model=settings.default_model,
         keep_alive_seconds=settings.keep_alive,
         sampling_defaults={name: value for name, value in given.items() if value is not None},
+        dry_breakers=DRY_BREAKERS if settings.breakers is None else settings.breakers,
         max_tokens=settings.max_tokens,
         template_variables=settings.template_variables or {},
         log_prompts=settings.log_prompts,

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from common.protocol.defaults import FALLBACK_SAMPLING, RETENTION_SECONDS
-from paceline.settings import values
+from common.protocol.messages import SamplerName
+from paceline.settings import sampling_values, values
 from paceline.settings.flags import setting, switch
 from paceline.settings.values import count, fraction, not_empty, number, seconds, size, word_or
 
@@ -64,6 +65,61 @@ class GatewaySettings:
     )
     frequency_penalty: float | None = setting(
         "--frequency-penalty", "X", _penalty, "the default frequency penalty; if unset, 0"
+    )
+    top_n_sigma: float | None = setting(
+        "--top-nsigma --top-n-sigma",
+        "N",
+        number(float, -100, 100),
+        "the default top-n-sigma; if unset, -1, which is off",
+    )
+    typical_p: float | None = setting(
+        "--typical --typical-p", "P", fraction, "the default typical-p; if unset, 1, which is off"
+    )
+    xtc_probability: float | None = setting(
+        "--xtc-probability",
+        "P",
+        fraction,
+        "how often XTC drops the likeliest tokens; if unset, the model's, or 0",
+    )
+    xtc_threshold: float | None = setting(
+        "--xtc-threshold",
+        "P",
+        fraction,
+        "the probability from which XTC drops a token; if unset, the model's, or 0.1",
+    )
+    dry_multiplier: float | None = setting(
+        "--dry-multiplier",
+        "X",
+        number(float, 0, 100),
+        "DRY's penalty for extending a repetition; if unset, 0, which is off",
+    )
+    dry_base: float | None = setting(
+        "--dry-base",
+        "X",
+        number(float, 1, 100),
+        "what each further repeated token multiplies that penalty by; if unset, 1.75",
+    )
+    dry_allowed_length: int | None = setting(
+        "--dry-allowed-length", "N", count, "the longest repetition that DRY allows; if unset, 2"
+    )
+    dry_penalty_last_n: int | None = setting(
+        "--dry-penalty-last-n",
+        "N",
+        number(int, -1, 2**31 - 1),
+        "how many tokens DRY looks back, or -1 for all; if unset, 64",
+    )
+    breakers: tuple[str, ...] | None = setting(
+        "--dry-sequence-breaker",
+        "TEXT,TEXT",
+        sampling_values.breakers,
+        "texts that end a repetition, or none; if unset, a line break, colon, quote and asterisk",
+        is_repeatable=True,
+    )
+    samplers: list[SamplerName] | None = setting(
+        "--samplers --sampler-seq --sampling-seq",
+        "NAMES",
+        sampling_values.samplers,
+        "the samplers to apply, in order, as top_k;temperature or as kt; if unset, all of them",
     )
     seed: int | None = setting(
         "-s --seed",

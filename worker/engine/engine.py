@@ -103,6 +103,7 @@ class Engine:
             self._compiling[slot] = self._vocabulary.grammars.compile(job.grammar, job.written)
             self._await_grammars([slot], _COMPILE_WAIT_SECONDS)
         self._rebalance()
+        self._emit_progress([slot])
 
     def cancel(self, request_id: str) -> None:
         """Ends a request, and frees its slot and KV cells before the next step."""
@@ -179,6 +180,7 @@ class Engine:
         logits = self._pool.run(list(feeds.values()))
         if prefilling := [each.slot for each in plan.prefills]:
             self._admission.end_prefills(slot for slot in prefilling if slot in feeds)
+            self._emit_progress([slot for slot in prefilling if slot in feeds])
         self._skips = {s: self._skips.get(s, 0) + 1 for s in prefilling if s not in feeds}
         return dict(zip(feeds, logits, strict=True))
 
@@ -192,7 +194,11 @@ class Engine:
                 declined = verdict if isinstance(verdict, Declined) else declined
                 if verdict is not declined or self._isolated:
                     self._end(slot, verdict)
-            elif verdict.picks:  # a prompt gives none before its last chunk
+                continue
+            if scores := verdict.prompt_logprobs:
+                slot.scored += len(scores)
+                self._events.append((slot.job.id, Tokens([], "", prompt_logprobs=scores)))
+            if verdict.picks:  # a prompt gives none before its last chunk
                 gained += self._extend_reply(slot, verdict, drafts.get(slot, []))
                 if self._isolated:
                     self._end_isolation(slot)
@@ -260,6 +266,11 @@ class Engine:
         if slot.job.token_origins:
             origins = list(map(TokenOrigin.of, [*drafters, "target"], texts))
         self._events.append((slot.job.id, Tokens(ids, "".join(texts), origins, logprobs=logprobs)))
+
+    def _emit_progress(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            if progress := slot.progress(self._clock()):
+                self._events.append((slot.job.id, Tokens([], "", progress=progress)))
 
     def _complete(self, slot: Slot) -> None:
         assert slot.finish_reason is not None

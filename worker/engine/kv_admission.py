@@ -123,19 +123,20 @@ class KvAdmission:
 
     def _start(self, slot: Slot, slots: Sequence[Slot]) -> bool:
         """Starts a request, or makes it follow another. Returns False if cells are lacking."""
-        hit, spare = self._cache.find(slot.scope, slot.tokens), self.spare_cells(slots)
-        if self._find_leader(slot, slots, hit.length):
+        wanted = slot.tokens[: slot.first_output + 1]  # the cache never gives the last of them
+        hit, spare = self._cache.find(slot.scope, wanted), self.spare_cells(slots)
+        if not slot.is_scoring and self._find_leader(slot, slots, hit.length):
             return True
         use, headroom = self._uses[slot], min(slot.remaining, _HEADROOM_CELLS)
         if len(slot.tokens) - hit.pinned_length + headroom > spare:
             return False
-        slot.sequence = self._cache.open(slot.scope, slot.tokens, hit, spare - headroom)
+        slot.sequence = self._cache.open(slot.scope, wanted, hit, spare - headroom)
         slot.state = State.RUNNING
         self._count_cached(slot, slot.n_past)
         if slot.may_cache and self._pool.limits.is_recurrent:
             lengths = hit.common_length, len(slot.job.prompt) - _SNAPSHOT_MARGIN
             use.snapshots = {each for each in lengths if self._is_worth_a_pass(each - slot.n_past)}
-        if slot.may_cache and (least := self._min_reused_chunk):
+        if slot.may_cache and not slot.is_scoring and (least := self._min_reused_chunk):
             room = self.spare_cells(slots) - headroom
             use.parked = park_tail(self._cache, slot.scope, slot.tokens, slot.n_past, least, room)
         return True

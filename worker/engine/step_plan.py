@@ -53,13 +53,12 @@ def plan_step(
     decodes, running, model = len(decoding), len(decoding) + len(prefills), pool.model
     starved = [each for each in prefills[:1] if skips.get(each.slot, 0) >= _MAX_SKIPS]
     prefills = starved + sorted(prefills[len(starved) :], key=lambda each: each.priority)
+    prefills, free_outputs = _within_outputs(prefills, model.max_outputs - running, decodes)
     batch_size = _batch_size(prefills[0], decoding, pool) if prefills else decodes
     prefill_tokens = max(min(sum(each.tokens for each in prefills), batch_size - decodes), 0)
 
     # Drafts get only spare cells: no request is ever preempted for their sake.
-    room = min(
-        spare_cells, model.max_outputs - running, model.max_batch_size - decodes - prefill_tokens
-    )
+    room = min(spare_cells, free_outputs, model.max_batch_size - decodes - prefill_tokens)
     if prefills:
         unfilled = batch_size - decodes - prefill_tokens
         room = min(room, max(unfilled, int(_DRAFT_SHARE * prefill_tokens)))
@@ -70,6 +69,21 @@ def plan_step(
     return StepPlan(decoding, prefills, batch_size, room, prefill_tokens)
 
 
+def _within_outputs(prefills: list[Prefill], free: int, decodes: int) -> tuple[list[Prefill], int]:
+    """Shortens the chunks of prompts that need logits for every token. Each has one row of its own,
+    and they share the `free` ones with the drafts. Returns the prefills and the rows left."""
+    kept_for_drafts = free // 2 if decodes else 0
+    shortened = []
+    for each in prefills:
+        tokens = each.tokens
+        if each.slot.is_scoring:
+            unscored = max(each.slot.first_output - each.slot.n_past, 0)
+            tokens = min(tokens, unscored + 1 + max(free - kept_for_drafts, 0))
+            free -= max(tokens - unscored - 1, 0)
+        shortened.append(each._replace(tokens=tokens))
+    return shortened, free
+
+
 def _batch_size(first: Prefill, decoding: Sequence[Slot], pool: KvPool) -> int:
     if decoding:
         return prefill.size_with_decodes(first.slot.n_past, [s.n_past for s in decoding], pool)
@@ -77,8 +91,8 @@ def _batch_size(first: Prefill, decoding: Sequence[Slot], pool: KvPool) -> int:
 
 
 def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:
-    """Returns a slot's next `count` tokens and its draft. Logits start at its newest token."""
+    """Returns a slot's next `count` tokens and its draft, and how many of them need logits."""
     assert slot.sequence is not None
     start = slot.n_past
     tokens = slot.tokens[start : start + count] + [each.token for each in draft]
-    return Feed(slot.sequence, tokens, 1 + len(draft) if start + count == len(slot.tokens) else 0)
+    return Feed(slot.sequence, tokens, max(start + len(tokens) - slot.first_output, 0))

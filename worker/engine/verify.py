@@ -10,26 +10,60 @@ from worker.sampling.logprobs import logprob_of
 from worker.slots.slot import Slot
 from worker.speculation.proposal import DraftToken
 
+_NOT_FINITE = Declined("worker_error", "The model's logits for this request are not finite.")
+
 
 class Verdict(NamedTuple):
     picks: list[int]  # the accepted draft tokens, and then one of the target's own
     logprobs: list[Logprob]  # if the job asks
+    prompt_logprobs: list[Logprob] | None = None  # of the prompt's next tokens, if the job asks
 
 
 def verify(slot: Slot, logits: Logits, draft: list[DraftToken]) -> Verdict | Failed:
     """Samples the target's token from each row of logits. The next row is valid only if the draft
     held that same token, so the reply never depends on what was drafted."""
-    picks, logprobs = verdict = Verdict([], [])
+    prompt_logprobs = None
+    if slot.is_scoring:
+        if not all(map(is_usable, logits)):
+            return _NOT_FINITE
+        prompt_logprobs, logits = _score_prompt(slot, logits)
+    picks, logprobs, _ = verdict = Verdict([], [], prompt_logprobs)
     for row, drafted in zip(logits, [*draft, None], strict=False):
         try:
             picks.append(slot.sampler.pick(row, slot.tokens, picks))
         except ValueError as error:
             return _sampling_failure(error, row)
-        if slot.job.logprobs is not None and picks[-1] not in slot.vocabulary.end_tokens:
-            logprobs.append(logprob_of(picks[-1], row, slot.job.logprobs, slot.piece))
+        if slot.job.logprobs is not None:
+            logprobs += _logprobs_of_last(slot, row, picks)
         if drafted is None or drafted.token != picks[-1]:
             break
     return verdict
+
+
+def _logprobs_of_last(slot: Slot, row: Logits, picks: list[int]) -> list[Logprob]:
+    """Returns the last pick's logprob. An end token has one only after a prompt's, since harnesses
+    drop the last entry as the one that they had to generate."""
+    job, (*before, token) = slot.job, picks
+    if token in slot.vocabulary.end_tokens and not job.scores_prompt:
+        return []
+    if job.post_sampling_probs:
+        row = slot.sampler.distribution(row, slot.tokens, before)
+    return [logprob_of(token, row, job.logprobs or 0, slot.piece)]
+
+
+def _score_prompt(slot: Slot, logits: Logits) -> tuple[list[Logprob], Logits]:
+    """Returns the logprobs of the prompt's next tokens, and the rows that are left to sample."""
+    prompt, vocabulary = slot.job.prompt, slot.vocabulary
+
+    def piece(token: int) -> bytes:
+        return vocabulary.spellings.get(token) or vocabulary.piece(token)
+
+    # Nothing predicts the first token, so its entry gives only its text.
+    scores = [] if slot.scored else [Logprob(prompt[0], piece(prompt[0]), 0.0, [])]
+    tokens = prompt[max(slot.scored, 1) :][: len(logits)]
+    for token, row in zip(tokens, logits, strict=False):
+        scores.append(logprob_of(token, row, slot.job.logprobs or 0, piece))
+    return scores, logits[len(tokens) :]
 
 
 def grammar_failure(error: BaseException) -> Failed:
@@ -39,7 +73,7 @@ def grammar_failure(error: BaseException) -> Failed:
 def _sampling_failure(error: ValueError, row: Logits) -> Failed:
     """Blames the model only for its own logits, never for a request's grammar, bans or bias."""
     if not is_usable(row):
-        return Declined("worker_error", "The model's logits for this request are not finite.")
+        return _NOT_FINITE
     if isinstance(error, GrammarError):
         return grammar_failure(error)
     return Failed("worker_error", f"Cannot sample: {error}")

@@ -34,12 +34,13 @@ class Ledger:
         history = self._histories[request_id] = _History(
             claimed.queue_seconds, len(claimed.events), claimed.failovers
         )
-        written = []
+        written, scored = [], 0
         for event in map(decode_event, claimed.events):
             if isinstance(event, Tokens):
                 written += event.ids
+                scored += len(event.prompt_logprobs or ())
                 history.digest = extend_digest(history.digest, event.text)
-        return replace(read_job(claimed.data), written=written)
+        return replace(read_job(claimed.data), written=written, scored=scored)
 
     def add(self, request_id: str, event: Event) -> None:
         history = self._histories[request_id]

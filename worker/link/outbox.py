@@ -5,7 +5,7 @@ A call to Redis costs far more than an event in it. So when steps are quick, sev
 
 import math
 import threading
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from common.protocol.messages import CacheSummary, Event, SlotReport, Tokens
 
@@ -68,14 +68,18 @@ class Outbox:
         return may_wait
 
 
+def _is_of_reply(event: Event | None) -> TypeGuard[Tokens]:
+    return isinstance(event, Tokens) and not (event.progress or event.prompt_logprobs)
+
+
 def _joined(events: list[tuple[str, Event]]) -> list[tuple[str, Event]]:
-    """Joins each request's consecutive `Tokens` events."""
+    """Joins each request's consecutive events that add to its reply."""
     joined: list[tuple[str, Event]] = []
     latest: dict[str, int] = {}
     for request_id, event in events:
         at = latest.get(request_id)
         before = None if at is None else joined[at][1]
-        if at is not None and isinstance(before, Tokens) and isinstance(event, Tokens):
+        if at is not None and _is_of_reply(before) and _is_of_reply(event):
             ids, text = before.ids + event.ids, before.text + event.text
             logprobs = (before.logprobs or []) + (event.logprobs or []) or None
             joined[at] = (

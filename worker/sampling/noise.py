@@ -17,6 +17,7 @@ Noise = NDArray[np.float64]
 GROUP_SIZE = 64
 
 _MASK = 2**64 - 1
+_UNIFORM_INDEX = 2**62  # of neither a token nor a group
 # SplitMix64's constants.
 _STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
@@ -40,6 +41,10 @@ class Gumbel:
         groups = np.arange(group_count)
         bits = self._bits(~groups)
         return groups * GROUP_SIZE + _leader_offset(bits), -np.log(_exponential(bits) / GROUP_SIZE)
+
+    def uniform(self) -> float:
+        """Returns one number in [0, 1), which is independent of all tokens' noise."""
+        return (_splitmix(self._state, _UNIFORM_INDEX) >> 11) * 2.0**-53
 
     def _bits(self, indexes: Ids) -> NDArray[np.uint64]:
         """A vectorized `_splitmix`. A token's index is its id, and a group's is negative."""

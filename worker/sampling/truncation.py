@@ -64,7 +64,7 @@ def sample_without_top_k(logits: Logits, best: int, sampling: Sampling, noise: G
     Top-p is checked afterwards, which avoids a sort: if the winner lies outside it, so does every
     token with no higher a logit, and sampling is repeated without them."""
     floor = _min_p_floor(float(logits[best]), sampling)
-    winner = _gumbel_max(logits, best, floor, sampling.temperature, noise)
+    winner = gumbel_max(logits, best, floor, sampling.temperature, noise)
     if sampling.top_p == 1 or winner == best:
         return winner
     weights = logits - logits[best]
@@ -74,11 +74,11 @@ def sample_without_top_k(logits: Logits, best: int, sampling: Sampling, noise: G
         if float((weights * (logits > logits[winner])).sum()) < top_mass:
             break
         floor = float(np.nextafter(logits[winner], np.float32(np.inf)))
-        winner = _gumbel_max(logits, best, floor, sampling.temperature, noise)
+        winner = gumbel_max(logits, best, floor, sampling.temperature, noise)
     return winner
 
 
-def _gumbel_max(logits: Logits, best: int, floor: float, temperature: float, noise: Gumbel) -> int:
+def gumbel_max(logits: Logits, best: int, floor: float, temperature: float, noise: Gumbel) -> int:
     """Returns the token with the best noisy score among logits of at least `floor`. The scores of
     `best` and of the groups' leaders (see noise.py) are a lower bound on it. Noise is computed
     only for tokens that would reach that bound with their leader's, which is the most they have."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from common.protocol.messages import FinishReason, Job, Timings
+from common.protocol.messages import FinishReason, Job, Progress, Timings
 from worker.kv.pool import KvSequence
 from worker.sampling.grammar import Constraint, Grammars
 from worker.sampling.sampler import Sampler
@@ -22,6 +22,8 @@ class WorkerVocabulary:
     # The text of control tokens such as `<think>`, for jobs that want it in the reply.
     tags: Mapping[int, bytes] = field(default_factory=dict)
     grammars: Grammars | None = None
+    # The text of all tokens that add none to a reply, for the logprobs of a prompt.
+    spellings: Mapping[int, bytes] = field(default_factory=dict)
 
 
 class State(Enum):
@@ -56,6 +58,8 @@ class Slot:
         self.text = ReplyText(job.stop, job.least_indent)
         self.finish_reason: FinishReason | None = None
         self.stats = Stats(now)
+        # How many of the prompt's tokens have their logprobs, or need none.
+        self.scored = job.scored if job.scores_prompt else len(job.prompt)
         # After a failover, the reply so far is replayed. Its text has been sent, but this restores
         # what was held back, such as the start of a stop string.
         for token in job.written:
@@ -95,6 +99,16 @@ class Slot:
     def is_decoding(self) -> bool:
         return self.uncomputed == 1 and self.generated > 0
 
+    @property
+    def is_scoring(self) -> bool:
+        """Whether its prefill must give logits for tokens of the prompt."""
+        return self.scored < len(self.job.prompt)
+
+    @property
+    def first_output(self) -> int:
+        """The position of the first token whose logits it needs: usually, that is its newest."""
+        return max(self.scored - 1, 0) if self.is_scoring else len(self.tokens) - 1
+
     def append(self, token: int) -> str:
         """Adds a token to the reply, and returns the text that is now safe to send."""
         self.tokens.append(token)
@@ -126,6 +140,13 @@ class Slot:
         limit = self.job.soft_seconds
         if limit and self.text.has_line_break and now - self.stats.first_token_at > limit:
             self.finish_reason = self.finish_reason or "length"
+
+    def progress(self, now: float) -> Progress | None:
+        """Returns how far its prefill has come, if the job asks and its reply has not begun."""
+        if not (self.job.reports_progress and self.sequence) or self.generated:
+            return None
+        milliseconds = round(1000 * (now - self.stats.admitted_at))
+        return Progress(len(self.tokens), self.stats.cached, self.n_past, milliseconds)
 
     def timings(self, now: float) -> Timings:
         stats = self.stats

@@ -31,6 +31,11 @@ async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
     async for step in reply.steps():
         if step.is_last:
             yield step.choice.index, _final(reply, step.choice, [])
+        elif progress := step.tokens.progress:
+            yield (
+                step.choice.index,
+                _partial(reply, step.choice, []) | {"prompt_progress": progress},
+            )
         elif not reply.view.is_silent:
             yield step.choice.index, _partial(reply, step.choice, [step])
 
@@ -51,7 +56,9 @@ def _partial(reply: Reply, choice: Choice, steps: Sequence[Step]) -> Json:
         "tokens_evaluated": choice.prompt_tokens,
     }
     if logprobs := [logprob for each in added for logprob in each.logprobs or ()]:
-        result["completion_probabilities"] = [logprob_entry(e, with_id=True) for e in logprobs]
+        result["completion_probabilities"] = [
+            logprob_entry(each, with_id=True, as_prob=view.has_probs) for each in logprobs
+        ]
     return result
 
 

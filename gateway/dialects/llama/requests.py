@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gateway.dialects import options
 from gateway.dialects.fields import parse
 from gateway.dialects.prompts import Prompts, prompts_of
+from gateway.dialects.sampling import Count
 from gateway.generation.reply import View
 from gateway.request import InfillPrompt, Prompt
 
@@ -19,7 +20,7 @@ class _LlamaOptions(options.Options, kw_only=True):
     n_cmpl: options.Choices | None = None
     n: options.Choices = 1
     n_probs: options.TopLogprobs = 0
-    n_indent: options.Count = 0
+    n_indent: Count = 0
     t_max_predict_ms: Annotated[float, Meta(ge=-1, le=2**31)] = 0
     return_tokens: bool = False
     response_fields: Annotated[list[_FieldPath], Meta(max_length=32)] = []

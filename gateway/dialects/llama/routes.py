@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from common.protocol.messages import Sampling
+from common.protocol.samplers import USUAL_ORDER
 from gateway.dialects.fields import parse
 from gateway.dialects.llama import requests
 from gateway.dialects.llama.replies import FORMATTERS
@@ -100,7 +101,9 @@ class LlamaRoutes:
 
 def _settings(sampling: Sampling, n_predict: int, stop: list[str]) -> dict[str, Any]:
     settings = asdict(sampling) | {"n_predict": n_predict, "max_tokens": n_predict, "stop": stop}
-    return {name: value for name, value in settings.items() if name not in ("logit_bias", "banned")}
+    settings["samplers"] = sampling.samplers or USUAL_ORDER
+    by_token = ("logit_bias", "banned", "dry_breakers")
+    return {name: value for name, value in settings.items() if name not in by_token}
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:

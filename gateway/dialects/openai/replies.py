@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 from common.protocol.messages import Logprob, Tokens
 from gateway.dialects.fields import Json
-from gateway.dialects.shared_json import error_body, logprob_entry, timings, token_text
-from gateway.generation.reply import Choice, Reply
+from gateway.dialects.openai.logprobs import characters_of, completion_logprobs, prompt_logprobs
+from gateway.dialects.shared_json import error_body, logprob_entry, timings
+from gateway.generation.reply import Choice, Reply, Step
 from gateway.generation.streams import Chunk, Formatter
 from gateway.output.parser import Piece
 
@@ -19,7 +20,9 @@ class _Completion:
 
     def __init__(self, reply: Reply, choice: Choice) -> None:
         self._reply, self._choice = reply, choice
-        self._offset = 0
+        self._offset = 0  # of the next token in the text
+        self._scores: list[Logprob] = []  # of the prompt's tokens
+        self._has_echoed = False
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
         return {"text": "".join(piece.text for piece in pieces)}
@@ -27,6 +30,10 @@ class _Completion:
     def deltas(self, pieces: Sequence[Piece]) -> Iterator[Json]:
         """Yields at least one delta."""
         yield self.whole(pieces)
+
+    def empty_chunk(self, finish_reason: str | None) -> Json:
+        (delta,) = self.deltas([])
+        return self.choice_json(delta, [], finish_reason)
 
     def choice_json(
         self, content: Json, steps: Sequence[Tokens], finish_reason: str | None
@@ -42,17 +49,23 @@ class _Completion:
         index = self._choice.index
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
+    def echo(self, tokens: Tokens) -> Json | None:
+        """Returns the choice's prompt as a chunk, once: as soon as all of its logprobs are here."""
+        view = self._reply.view
+        if not view.prompts or self._has_echoed:
+            return None
+        self._scores += tokens.prompt_logprobs or ()
+        is_complete = len(self._scores) == self._choice.prompt_tokens
+        if view.has_prompt_logprobs and not (is_complete or self._choice.ending):
+            return None
+        text = view.prompts[self._choice.index // view.n]
+        self._has_echoed, self._offset = True, len(text)
+        logprobs = prompt_logprobs(self._scores, text) if is_complete else None
+        return self.choice_json({"text": text}, [], None) | {"logprobs": logprobs}
+
     def _logprobs(self, logprobs: list[Logprob]) -> Json:
-        texts, offsets = list(map(token_text, logprobs)), []
-        for text in texts:
-            offsets.append(self._offset)
-            self._offset += len(text)
-        return {
-            "tokens": texts,
-            "token_logprobs": [each.logprob for each in logprobs],
-            "top_logprobs": [{token_text(r): r.logprob for r in (*e.top, e)} for e in logprobs],
-            "text_offset": offsets,
-        }
+        offset, self._offset = self._offset, self._offset + characters_of(logprobs)
+        return completion_logprobs(logprobs, offset)
 
 
 class _Chat(_Completion):
@@ -96,16 +109,31 @@ class _Chat(_Completion):
         return {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json:
-        return {"content": list(map(logprob_entry, logprobs)), "refusal": None}
+        as_prob = self._reply.view.has_probs
+        return {"content": [logprob_entry(e, as_prob=as_prob) for e in logprobs], "refusal": None}
 
 
 async def whole_reply(reply: Reply) -> Json:
-    writers, choices = _writers(reply), []
-    for writer, choice, steps in zip(writers, reply.choices, await reply.gather(), strict=True):
+    writers = _writers(reply)
+    by_choice: list[list[Step]] = [[] for _ in writers]
+    echoes: dict[int, Json] = {}
+    async for step in reply.steps():
+        by_choice[step.choice.index].append(step)
+        if echo := writers[step.choice.index].echo(step.tokens):
+            echoes[step.choice.index] = echo
+    choices = []
+    for writer, choice, steps in zip(writers, reply.choices, by_choice, strict=True):
         content = writer.whole([piece for step in steps for piece in step.pieces])
-        tokens = [step.tokens for step in steps]
-        choices.append(writer.choice_json(content, tokens, choice.finish_reason))
+        own = writer.choice_json(content, [step.tokens for step in steps], choice.finish_reason)
+        choices.append(_after_echo(echoes[choice.index], own) if echoes else own)
     return _envelope(reply, writers[0].whole_object) | {"choices": choices} | _totals(reply)
+
+
+def _after_echo(echo: Json, choice: Json) -> Json:
+    choice["text"] = echo["text"] + choice["text"]
+    for name, values in (echo["logprobs"] or {}).items():
+        choice["logprobs"][name] = values + choice["logprobs"][name]
+    return choice
 
 
 async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
@@ -113,13 +141,17 @@ async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
     envelope = _envelope(reply, writers[0].chunk_object)
     async for choice, pieces, tokens, is_last in reply.steps():
         writer, steps = writers[choice.index], [tokens]
+        if tokens.progress:
+            progress = {"choices": [writer.empty_chunk(None)], "prompt_progress": tokens.progress}
+            yield choice.index, envelope | progress
+        if echo := writer.echo(tokens):
+            yield choice.index, envelope | {"choices": [echo]}
         if pieces or tokens.origins or tokens.logprobs:
             for delta in writer.deltas(pieces):
                 yield choice.index, envelope | {"choices": [writer.choice_json(delta, steps, None)]}
                 steps = []
         if is_last:
-            (delta,) = writer.deltas([])
-            last = envelope | {"choices": [writer.choice_json(delta, [], choice.finish_reason)]}
+            last = envelope | {"choices": [writer.empty_chunk(choice.finish_reason)]}
             yield choice.index, last if view.include_usage else last | {"timings": timings(choice)}
     if view.include_usage:
         yield 0, envelope | {"choices": []} | _totals(reply)
@@ -152,7 +184,9 @@ def _writers(reply: Reply) -> list[_Completion]:
 
 
 def _envelope(reply: Reply, kind: str) -> Json:
-    return {"id": reply.id, "object": kind, "created": reply.view.created, "model": reply.model}
+    view = reply.view
+    envelope = {"id": reply.id, "object": kind, "created": view.created, "model": reply.model}
+    return envelope | {"system_fingerprint": view.fingerprint} if view.fingerprint else envelope
 
 
 def _totals(reply: Reply) -> Json:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from gateway.dialects import chats, parts
 from gateway.dialects.fields import invalid, parse, required
@@ -16,8 +17,12 @@ from gateway.dialects.options import (
     parsed,
 )
 from gateway.dialects.prompts import Prompts, prompts_of
+from gateway.dialects.shared_json import FINGERPRINT
 from gateway.generation.reply import View
 from gateway.request import ChatPrompt, InfillPrompt, Prompt, RawPrompt, TemplateMessage
+
+_UNSUPPORTED_IN_COMPLETIONS = {name: UNSUPPORTED[name] for name in UNSUPPORTED if name != "echo"}
+_UNSUPPORTED_IN_COMPLETIONS["tools"] = ([],)
 
 
 class StreamOptions(msgspec.Struct):
@@ -70,6 +75,7 @@ class ChatBody(_OpenAiOptions, kw_only=True):
 class CompletionBody(_OpenAiOptions, kw_only=True):
     prompt: Prompts
     suffix: str = ""
+    echo: bool = False
     logprobs: TopLogprobs | bool = False
 
 
@@ -92,15 +98,24 @@ def parse_chat(body: dict[str, Any]) -> ParsedRequest:
 
 
 def parse_completion(body: dict[str, Any], form: str = "completion") -> ParsedRequest:
-    given = parse(body, CompletionBody, UNSUPPORTED | {"tools": ([],)})
+    given = parse(body, CompletionBody, _UNSUPPORTED_IN_COMPLETIONS)
     prompts = prompts_of(given.prompt)
     if given.suffix:
+        if given.echo:
+            raise invalid("echo", "cannot be used with `suffix`")
         if not all(isinstance(prompt, RawPrompt) for prompt in prompts):
             raise invalid("suffix", "needs a `prompt` of text")
         prompts = [InfillPrompt(p.text, given.suffix) for p in prompts if isinstance(p, RawPrompt)]
     # Here `logprobs: 0` asks for the chosen token's, and is not `false`.
     logprobs = (given.n_probs or None) if given.logprobs is False else int(given.logprobs)
-    return _parsed(given, prompts, "cmpl-", form, logprobs=logprobs)
+    # Prefill yields a token in any case. With `max_tokens: 0`, it is not sent.
+    limits = given.max_completion_tokens, given.max_tokens, given.n_predict
+    is_silent = given.echo and next((each for each in limits if each is not None), None) == 0
+    given = replace(given, max_completion_tokens=1) if is_silent else given
+    request = _parsed(given, prompts, "cmpl-", form, logprobs=logprobs, echoes=given.echo)
+    is_scored = request.generation.scores_prompt
+    view = replace(request.view, is_silent=is_silent, has_prompt_logprobs=is_scored)
+    return request._replace(view=view)
 
 
 def chat_prompt(given: ChatBody) -> ChatPrompt:
@@ -134,7 +149,7 @@ def _parsed(
     given: _OpenAiOptions, prompts: list[Prompt], id_prefix: str, form: str, **fields: Any
 ) -> ParsedRequest:
     include_usage = bool(given.stream_options and given.stream_options.include_usage)
-    view = View(form=form, include_usage=include_usage)
+    view = View(form=form, include_usage=include_usage, fingerprint=FINGERPRINT)
     format = chats.openai_format(given.response_format, "response_format")
     fields |= {"n": given.n, "token_origins": given.token_origins}
     return parsed(given, prompts, id_prefix, view, format, **fields)

@@ -22,6 +22,7 @@ class OpenAiRoutes:
             for prefix in ("/v1", "")
             for route in (
                 post(f"{prefix}/chat/completions", self._chat, ChatBody),
+                post(f"{prefix}/chat/completions/input_tokens", self._count_tokens, ChatBody),
                 post(f"{prefix}/completions", self._complete, CompletionBody),
                 get(f"{prefix}/models", self._models),
                 get(f"{prefix}/models/{{name:path}}", self._model),
@@ -32,6 +33,12 @@ class OpenAiRoutes:
         """OpenAI's chat completion"""
         parsed = parse_chat(await read_json_object(request))
         return serve(self._service, request, parsed, FORMATTERS["chat"])
+
+    async def _count_tokens(self, request: Request) -> Response:
+        """The tokens of a chat completion's prompt"""
+        parsed = parse_chat(await read_json_object(request))
+        count = await self._service.preprocessor.count_tokens(parsed.generation, request.user)
+        return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
 
     async def _complete(self, request: Request) -> Response:
         """OpenAI's plain completion"""

@@ -4,6 +4,7 @@
 -- Requests end in any release's scripts, and leave by expiry, so nothing can report their going.
 -- Instead, each request is due to be measured again when its size may next have changed.
 local RECORD_BYTES = 1024 -- about what a request's keys take when they hold next to nothing
+local SAMPLED_EVENTS = 4
 local OPEN_REMEASURE_SECONDS = 1
 local LONGEST_REMEASURE_SECONDS = 60 -- a 0.2 gateway deletes a response and tells no account
 local TOTAL_FIELD = '*' -- no id has this character
@@ -20,9 +21,14 @@ local function measure(id)
   if state and state ~= 'finished' then
     seconds, bytes = OPEN_REMEASURE_SECONDS, bytes + call('HSTRLEN', rq_key('job', id), 'data')
   end
-  -- Reading a whole reply would take too long, so its first event stands for each.
-  local first = call('XRANGE', key('events', id), '-', '+', 'COUNT', 1)[1]
-  if first then bytes = bytes + #first[2][2] * call('XLEN', key('events', id)) end
+  -- Reading a whole reply would take too long, so the middle event of each part stands for that part.
+  local stream = key('events', id)
+  local count = call('XLEN', stream)
+  local parts = math.min(count, SAMPLED_EVENTS)
+  for part = 1, parts do
+    local event = call('XRANGE', stream, math.ceil((part - 0.5) * count / parts), '+', 'COUNT', 1)[1]
+    if event then bytes = bytes + math.ceil(#event[2][2] * count / parts) end
+  end
   return bytes + RECORD_BYTES + call('HSTRLEN', record, 'view'), math.max(seconds, 0.001)
 end
 
