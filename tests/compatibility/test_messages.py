@@ -53,10 +53,10 @@ def test_model_cards(release):
 
 
 def without_trailing_fields(today, released):
-    """A drafting message is an array, which may gain fields at its end."""
+    """A drafting message is an array, which may gain fields at its end, or in a map."""
     if isinstance(today, list) and isinstance(released, list):
         return list(map(without_trailing_fields, today, released))
-    return today
+    return without_additions(today, released)
 
 
 def test_messages_between_workers_and_remote_drafters(release):

@@ -149,7 +149,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"max_tokens": -5}, "max_tokens"),
         ({"stop": [5]}, "stop[0]"),
         ({"stop": ["x"] * 65}, "stop"),
-        ({"logit_bias": {"word": 1}}, "logit_bias"),
+        ({"logit_bias": {"word": "high"}}, "logit_bias"),
         ({"logit_bias": {"50": 1}}, "logit_bias"),
         ({"logit_bias": {"5": 101}}, "logit_bias"),
         ({"request_id": "a b\r\n"}, "request_id"),
