@@ -2,6 +2,7 @@
 
 models/NAME-HASH/manifest.json   {"format": 1, "source": ..., "file": ...}
 models/NAME-HASH/model.gguf      or its shards; one from Hugging Face stays in the hub's cache
+models/NAME-HASH/template.jinja  a chat template, if an image has one beside its GGUF
 models/NAME-HASH.partial/        work in progress
 """
 
@@ -22,6 +23,7 @@ from common.errors import SetupError
 from common.model_file.shards import shards_of, size_of
 
 FORMAT = 1
+TEMPLATE_FILE = "template.jinja"
 _SOURCE = "source"  # the file in which a scratch folder records its source
 
 log = logging.getLogger(__name__)
@@ -120,6 +122,8 @@ def _make_once(entry: Path, source: str, make: Callable[[Path], Path], resumes: 
             for shard, name in zip(shards, names, strict=True):
                 _move_durably(shard, entry / name)
             made = Path(names[0])
+        if (scratch / TEMPLATE_FILE).exists():
+            _move_durably(scratch / TEMPLATE_FILE, entry / TEMPLATE_FILE)
         manifest = scratch / "manifest.json"
         manifest.write_bytes(msgspec.json.encode(Manifest(FORMAT, source, str(made))))
         _move_durably(manifest, entry / manifest.name)

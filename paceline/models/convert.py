@@ -26,7 +26,7 @@ _LAYER = (
 
 
 class Checkpoint:
-    """A model's folder. Opening it reads no weights, and refuses what cannot be converted."""
+    """A model's folder. Opening it reads no weights, and may raise `NotConvertibleError`."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self.name = name
@@ -39,11 +39,8 @@ class Checkpoint:
         self._rope = {"rope_theta": config.get("rope_theta", 10_000.0)}
         self._rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
         self._rope_type = self._rope.get("rope_type") or self._rope.get("type") or "default"
-        try:
-            self._check()
-            self._tokenizer = Tokenizer(folder, config, self._generation)
-        except NotConvertibleError as reason:
-            raise SetupError(f"cannot convert {name}, so a GGUF is needed: {reason}") from None
+        self._check()
+        self._tokenizer = Tokenizer(folder, config, self._generation)
         self._heads = config["num_attention_heads"]
         self._kv_heads = config.get("num_key_value_heads") or self._heads
         self._head_size = config.get("head_dim") or config["hidden_size"] // self._heads

@@ -30,7 +30,7 @@ _PRE_TOKENIZERS = {
 
 
 class NotConvertibleError(Exception):
-    """The message completes "a GGUF is needed: ..."."""
+    """A checkpoint is beyond Paceline's own converter. The message says why."""
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Downloads from a Hugging Face repository, into the hub's own cache."""
 
-import re
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
@@ -19,12 +18,9 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError
 
 from common.errors import SetupError
-from common.model_file.shards import shard_names
 from paceline.models.client import Client, host_of
 from paceline.models.download import SHA256, download
 
-# With no quant named, the first of these that the repository has.
-_PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 _REFUSED = (401, 403, 404)
 _ADVICE = "; check the name, or if it is gated, accept its terms and give -hft or HF_TOKEN"
 
@@ -61,18 +57,6 @@ class HubRepository:
                     hf_hub_download(self._id, file, revision=self._revision, token=self._token)
                 )
         return Path(paths[0])
-
-    def gguf_files(self, quant: str | None) -> list[str]:
-        """The file of one quant, or all of its shards. Empty if the repository has no such GGUF."""
-        models: dict[str, list[str]] = {}
-        for file in self.files:
-            if file.endswith(".gguf") and "mmproj" not in file.lower():
-                models.setdefault(shard_names(file)[0], []).append(file)
-        for wanted in [quant] if quant else _PREFERRED_QUANTS:
-            pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}([-./])", re.IGNORECASE)
-            if matches := [name for name in models if pattern.search(name)]:
-                return models[min(matches, key=lambda name: len(name.partition("-00001-of-")[0]))]
-        return [] if quant else next(iter(models.values()), [])
 
     def _fetch_blob(self, file: str) -> None:
         """Downloads weights to where the hub's library will find them. Its own download neither

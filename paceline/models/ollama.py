@@ -1,31 +1,38 @@
-"""Finds a model in the store of an Ollama on this machine."""
+"""Finds a model in a local Ollama's store, and recognizes the files that only Ollama loads."""
 
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, product
 from pathlib import Path
+from urllib.parse import unquote
 
 import msgspec
 
 from common.errors import SetupError
-from paceline.models.reference import Image
-from paceline.models.registry import Manifest, model_layers
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.vocabulary import Vocabulary
+from paceline.models.image_manifest import Layer, Manifest, model_layers
+from paceline.models.reference import OLLAMA_HOST, Image
 from paceline.settings.values import expand
 
 # A user's store, and the Linux service's.
 _STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
+# Each folder of manifests, the newer first, and its name for Ollama's own registry.
+_TREES = {"manifests-v2": "ollama.com", "manifests": OLLAMA_HOST}
+# Vision and audio encoders, and their projector. llama.cpp keeps these in a second file.
+_ENCODER_TENSORS = ("v.", "a.", "mm.")
 
 
 def find_stored(image: Image) -> Path | None:
-    for store in _stores():
+    for store, (tree, own_host) in product(_stores(), _TREES.items()):
         with suppress(OSError, ValueError, StopIteration):
-            path = store / "manifests"
-            for part in (image.host, *image.repository.split("/"), image.version):
-                # Ollama takes names in any case.
-                path = next(each for each in path.iterdir() if each.name.lower() == part.lower())
-            manifest = msgspec.json.decode(path.read_bytes(), type=Manifest)
-            (layer,) = model_layers(manifest, image.source).values()
-            blob = store / "blobs" / layer.digest.replace(":", "-")
+            path, host = store / tree, own_host if image.host == OLLAMA_HOST else image.host
+            for part in (host, *image.repository.split("/"), image.version):
+                # Ollama takes names in any case, and may escape the colon before a port.
+                path = next(p for p in path.iterdir() if unquote(p.name).lower() == part.lower())
+            (layer,) = model_layers(_model_manifest(store, path), image.source).values()
+            blob = _blob(store, layer)
             if blob.stat().st_size == layer.size and os.access(blob, os.R_OK):
                 return blob.absolute()
     return None
@@ -33,14 +40,47 @@ def find_stored(image: Image) -> Path | None:
 
 def all_stored() -> Iterator[tuple[str, Path]]:
     """Yields the reference and the file of each model in the stores."""
-    for store in _stores():
+    images = []
+    for store, (tree, own_host) in product(_stores(), _TREES.items()):
         with suppress(OSError):
-            for manifest in (store / "manifests").glob("*/*/*/*"):
-                host, owner, name, tag = manifest.parts[-4:]
-                image = Image("ollama", host, f"{owner}/{name}", tag)
-                with suppress(SetupError):
-                    if path := find_stored(image):
-                        yield image.source, path
+            for manifest in (store / tree).glob("*/*/*/*"):
+                host, owner, name, tag = map(unquote, manifest.parts[-4:])
+                host = OLLAMA_HOST if host == own_host else host
+                images.append(Image("ollama", host, f"{owner}/{name}", tag))
+    for image in dict.fromkeys(images):
+        with suppress(SetupError):
+            if path := find_stored(image):
+                yield image.source, path
+
+
+def refuse_own_engines_file(header: GgufHeader, name: str) -> None:
+    """Raises `SetupError` for a GGUF that is written for Ollama's own engine."""
+    problem = None
+    if any(tensor.name.startswith(_ENCODER_TENSORS) for tensor in header.tensors):
+        problem = "has its vision or audio encoder in the same file"
+    try:
+        Vocabulary(header)
+    except SetupError as error:
+        if "unknown model architecture" in str(error):
+            problem = f"has the architecture {header.get('general.architecture')}"
+    if problem:
+        raise SetupError(
+            f"{name} {problem}, which llama.cpp cannot load: "
+            "take a GGUF of this model from Hugging Face, with -hf"
+        )
+
+
+def _model_manifest(store: Path, path: Path) -> Manifest:
+    """Reads a manifest, or that child of a list which has a GGUF. Ollama pulls only the child that
+    it runs, so this raises `StopIteration` for a model that is stored for MLX alone."""
+    manifest = msgspec.json.decode(path.read_bytes(), type=Manifest)
+    blobs = filter(Path.exists, (_blob(store, child) for child in manifest.children))
+    children = (msgspec.json.decode(blob.read_bytes(), type=Manifest) for blob in blobs)
+    return next(each for each in chain([manifest], children) if each.has_gguf)
+
+
+def _blob(store: Path, layer: Layer) -> Path:
+    return store / "blobs" / layer.digest.replace(":", "-")
 
 
 def _stores() -> list[Path]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -12,11 +13,15 @@ from huggingface_hub import get_token
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.shards import shard_names, shards_of
-from paceline.models.cache import ModelCache
+from paceline.models.cache import TEMPLATE_FILE, ModelCache
 from paceline.models.client import Client, authorization
 from paceline.models.convert import Checkpoint
+from paceline.models.convert_tokenizer import NotConvertibleError
 from paceline.models.download import download
 from paceline.models.hub import HubRepository
+from paceline.models.listing import pick_gguf
+from paceline.models.llama_cpp_converter import LlamaCppCheckpoint, description_files, require_extra
+from paceline.models.llama_cpp_source import find_converter
 from paceline.models.ollama import find_stored
 from paceline.models.reference import Folder, GgufFile, Image, Reference, Repository, Url
 from paceline.models.registry import Registry
@@ -30,22 +35,31 @@ _METADATA_FILES = (
 )
 _DEFAULTS = FetchSettings(hf_token=None, model_tokens=None, offline=False)
 
+_FindConverter = Callable[[], Path]
+
 log = logging.getLogger(__name__)
 
 
 def pull(reference: Reference, cache_dir: Path, fetching: FetchSettings = _DEFAULTS) -> Path:
     """Returns the path of the GGUF, or of its first shard. A cached model needs no network."""
     cache, source = ModelCache(cache_dir), source_of(reference) or ""
+    converter = partial(find_converter, cache_dir, is_offline=fetching.offline)
     match reference:
         case GgufFile(path):
             pass
-        case Folder(folder, quant):
-            path = cache.get(source, partial(_convert, folder, reference.name, _convertible(quant)))
+        case Folder():
+            path = cache.get(source, partial(_convert, reference, converter))
         case Image("ollama") if stored := find_stored(reference):
             path = stored
         case _:
-            path = cache.get(source, partial(_fetch, reference, fetching), resumes=True)
+            path = cache.get(source, partial(_fetch, reference, fetching, converter), resumes=True)
     return _checked(path)
+
+
+def packaged_template(reference: Reference, path: Path) -> Path | None:
+    """The chat template that came with a pulled image, and replaces its GGUF's own."""
+    template = path.with_name(TEMPLATE_FILE)
+    return template if isinstance(reference, Image) and template.exists() else None
 
 
 def source_of(reference: Reference) -> str | None:
@@ -62,12 +76,17 @@ def _checked(path: Path) -> Path:
     return shards[0]
 
 
-def _fetch(reference: Repository | Url | Image, fetching: FetchSettings, scratch: Path) -> Path:
+def _fetch(
+    reference: Repository | Url | Image,
+    fetching: FetchSettings,
+    converter: _FindConverter,
+    scratch: Path,
+) -> Path:
     if fetching.offline:
         raise SetupError(f"{reference.source} is not cached, and --offline forbids fetching it")
     hub_token = fetching.hf_token or get_token()
     if isinstance(reference, Repository):
-        return _from_hub(reference, hub_token, scratch)
+        return _from_hub(reference, hub_token, converter, scratch)
     secrets = dict(fetching.model_tokens or {})
     if hub_token and not reference.source.startswith("http:"):
         secrets.setdefault("huggingface.co", hub_token)
@@ -97,18 +116,25 @@ def _from_url(url: Url, client: Client, scratch: Path) -> Path:
     return scratch / names[0]
 
 
-def _from_hub(reference: Repository, token: str | None, scratch: Path) -> Path:
+def _from_hub(
+    reference: Repository, token: str | None, converter: _FindConverter, scratch: Path
+) -> Path:
     repository = HubRepository(reference.id, token, scratch)
     if reference.file and reference.file not in repository.files:
         raise SetupError(f"{reference.id} has no file {reference.file}")
     named = shard_names(reference.file) if reference.file else []
-    if files := named or repository.gguf_files(reference.quant):
+    if files := named or pick_gguf(repository.files, reference.quant):
         log.info("downloading %s from %s", files[0], reference.id)
         return repository.download(files)
     if "config.json" not in repository.files or not any(
         file.endswith(".safetensors") for file in repository.files
     ):
         ggufs = ", ".join(file for file in repository.files if file.endswith(".gguf"))
+        if ggufs and not reference.quant:
+            raise SetupError(
+                f"{reference.id} has only companions of a model, such as draft heads; "
+                f"-hff takes one all the same: {ggufs}"
+            )
         if ggufs:
             raise SetupError(f"{reference.id} has no {reference.quant} GGUF; it has: {ggufs}")
         raise SetupError(f"{reference.id} has neither a GGUF nor safetensors weights")
@@ -116,21 +142,42 @@ def _from_hub(reference: Repository, token: str | None, scratch: Path) -> Path:
     # The small files tell whether the model can be converted, before gigabytes are fetched.
     metadata = [file for file in _METADATA_FILES if file in repository.files]
     folder = repository.download(metadata).parent
-    checkpoint = Checkpoint(folder, reference.name)
+    checkpoint = _open(folder, reference.name, repository.files, converter)
+    if isinstance(checkpoint, LlamaCppCheckpoint):
+        repository.download(description_files(repository.files))
+        checkpoint.check(quant, scratch)
     log.info("downloading the weights of %s", reference.id)
     repository.download(checkpoint.weight_files)
     return _write(checkpoint, quant, scratch)
 
 
-def _convert(folder: Path, name: str, quant: str, scratch: Path) -> Path:
-    return _write(Checkpoint(folder, name), quant, scratch)
+def _convert(folder: Folder, converter: _FindConverter, scratch: Path) -> Path:
+    paths = (*folder.path.glob("*"), *folder.path.glob("*/*.jinja"))
+    files = [path.relative_to(folder.path).as_posix() for path in paths if path.is_file()]
+    checkpoint = _open(folder.path, folder.name, files, converter)
+    return _write(checkpoint, _convertible(folder.quant), scratch)
 
 
-def _write(checkpoint: Checkpoint, quant: str, scratch: Path) -> Path:
+def _open(
+    folder: Path, name: str, files: list[str], converter: _FindConverter
+) -> Checkpoint | LlamaCppCheckpoint:
+    """Opens a checkpoint for Paceline's own converter if that takes it, or else for llama.cpp's."""
+    try:
+        return Checkpoint(folder, name)
+    except NotConvertibleError as reason:
+        require_extra(name, str(reason))
+        log.info("using llama.cpp's converter for %s, since %s", name, reason)
+        return LlamaCppCheckpoint(folder, name, files, converter())
+
+
+def _write(checkpoint: Checkpoint | LlamaCppCheckpoint, quant: str, scratch: Path) -> Path:
     exact, quantized = scratch / "exact.gguf", scratch / "quantized.gguf"
     log.info("converting %s to GGUF, once", checkpoint.name)
     try:
-        checkpoint.write_gguf(exact)
+        if isinstance(checkpoint, Checkpoint):
+            checkpoint.write_gguf(exact)
+        elif checkpoint.write_gguf(exact, quant):
+            return exact.replace(quantized)
         pace = "about 20 s" if quant == CONVERTED_QUANT else "up to 90 s"
         log.info("quantizing to %s: %s per billion parameters on two cores", quant, pace)
         quantize(exact, quantized, quant)

@@ -10,7 +10,7 @@ from common.errors import SetupError
 from paceline.settings.values import expand
 
 DOCKER_HUB = "docker.io"
-_OLLAMA_HOST, _OLLAMA_NAMESPACE = "registry.ollama.ai", "library"
+OLLAMA_HOST, _OLLAMA_NAMESPACE = "registry.ollama.ai", "library"
 
 _REPOSITORY = re.compile(
     r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w-]+)|/(?P<file>.+\.gguf))?", re.ASCII
@@ -171,7 +171,7 @@ def _image(scheme: str, text: str) -> Image:
         raise SetupError(f"a model at {scheme}:// is written {scheme}://{form}")
     parts = match["path"].split("/")
     has_host = len(parts) > 1 and (re.search("[.:]", parts[0]) or parts[0] == "localhost")
-    host = parts.pop(0).lower() if has_host else _OLLAMA_HOST if scheme == "ollama" else DOCKER_HUB
+    host = parts.pop(0).lower() if has_host else OLLAMA_HOST if scheme == "ollama" else DOCKER_HUB
     if len(parts) == 1 and (scheme == "ollama" or host == DOCKER_HUB):
         parts.insert(0, _OLLAMA_NAMESPACE if scheme == "ollama" else "ai")
     return Image(scheme, host, "/".join(parts), match["digest"] or match["tag"] or "latest")

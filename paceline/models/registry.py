@@ -4,8 +4,7 @@ import base64
 import hashlib
 import os
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
-from typing import Annotated
+from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import parse_http_list, parse_keqv_list
 
@@ -13,9 +12,12 @@ import httpx2
 import msgspec
 
 from common.errors import SetupError
-from common.model_file.shards import shard_names
+from common.model_file.gguf_header import GgufHeader
+from paceline.models.cache import TEMPLATE_FILE
 from paceline.models.client import Client, Unauthorized, host_of, is_loopback, refusal
 from paceline.models.download import download
+from paceline.models.image_manifest import OLLAMA_LIST, OLLAMA_MODEL, Layer, Manifest, model_layers
+from paceline.models.ollama import refuse_own_engines_file
 from paceline.models.reference import DOCKER_HUB, Image
 
 _ACCEPT = ", ".join(
@@ -24,65 +26,17 @@ _ACCEPT = ", ".join(
         "application/vnd.oci.image.index.v1+json",
         "application/vnd.docker.distribution.manifest.v2+json",
         "application/vnd.docker.distribution.manifest.list.v2+json",
+        OLLAMA_LIST,
     ]
 )
-_OLLAMA_MODEL = "application/vnd.ollama.image.model"
-_ADAPTERS = ("application/vnd.ollama.image.adapter", "application/vnd.docker.ai.gguf.v3.lora")
-_TITLES = ("org.opencontainers.image.title", "org.cncf.model.filepath")
 _LARGEST_DOCUMENT = 4 * 2**20
-
-
-class Layer(msgspec.Struct, rename="camel"):
-    digest: Annotated[str, msgspec.Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
-    media_type: str = ""
-    size: int = 0
-    annotations: dict[str, str] | None = None
-
-    @property
-    def title(self) -> str:
-        """The layer's file name, without any folders that the registry put in it."""
-        titles = ((self.annotations or {}).get(key, "") for key in _TITLES)
-        return PurePosixPath(next(filter(None, titles), "")).name
-
-
-class Manifest(msgspec.Struct):
-    layers: list[Layer] = []
-    manifests: list[Layer] = []  # of an index
+_LARGEST_HEADER = 32 * 2**20  # of a GGUF; the largest vocabularies take half of this
+_MOST_CHILDREN = 16
 
 
 class _Token(msgspec.Struct):
     token: str = ""
     access_token: str = ""
-
-
-def model_layers(manifest: Manifest, name: str) -> dict[str, Layer]:
-    """The GGUF's layer, or those of its shards, by file name."""
-    if any(layer.media_type in _ADAPTERS for layer in manifest.layers):
-        raise SetupError(
-            f"{name} has an adapter: give its base model to -m, and the adapter to --lora"
-        )
-    layers = list(filter(_is_model, manifest.layers))
-    titles = sorted(layer.title for layer in layers)
-    if not layers:
-        kinds = ", ".join(sorted({layer.media_type for layer in manifest.layers})) or "none"
-        raise SetupError(f"{name} has no layer that is a plain GGUF file; its layers are: {kinds}")
-    if len(layers) == 1:
-        return {"model.gguf": layers[0]}
-    if titles == shard_names(titles[0]):
-        return {layer.title: layer for layer in layers}
-    if any(titles):
-        raise SetupError(
-            f"{name} has several GGUF files that are not one model: {', '.join(titles)}"
-        )
-    return dict(zip(shard_names(f"model-00001-of-{len(layers):05}.gguf"), layers, strict=True))
-
-
-def _is_model(layer: Layer) -> bool:
-    # ORAS gives every file a tar media type by default, so the file name is checked too.
-    is_packed = "cncf.model" in layer.media_type and ".tar" in layer.media_type
-    is_named = layer.title.lower().endswith(".gguf") and not is_packed
-    is_gguf = is_named or layer.media_type == _OLLAMA_MODEL or "gguf" in layer.media_type
-    return is_gguf and "mmproj" not in f"{layer.media_type} {layer.title.lower()}"
 
 
 class Registry:
@@ -94,11 +48,13 @@ class Registry:
         self._credentials = client.authorizations.pop(image.host, None) or _docker_login(image.host)
 
     def pull(self, folder: Path) -> Path:
-        manifest = self._manifest(self._image.version)
-        if manifest.manifests:  # weights are the same on every platform
-            manifest = self._manifest(manifest.manifests[0].digest)
+        manifest = self._model_manifest()
         layers = model_layers(manifest, self._image.source)
-        for name, layer in layers.items():
+        if (first := layers[min(layers)]).media_type == OLLAMA_MODEL:
+            self._check_header(first)
+        (folder / TEMPLATE_FILE).unlink(missing_ok=True)  # an interrupted pull's
+        template = {TEMPLATE_FILE: manifest.template} if manifest.template else {}
+        for name, layer in (layers | template).items():
             url, digest = f"{self._url}/blobs/{layer.digest}", layer.digest.removeprefix("sha256:")
             try:
                 download(self._client, url, folder / name, digest)
@@ -107,8 +63,23 @@ class Registry:
                 download(self._client, url, folder / name, digest)
         return folder / min(layers)
 
-    def _manifest(self, version: str) -> Manifest:
-        url, source = f"{self._url}/manifests/{version}", self._image.source
+    def _model_manifest(self) -> Manifest:
+        """The image's manifest, or the first child of its index that has a GGUF."""
+        index = manifest = self._manifest(self._image.version)
+        place = "blobs" if index.media_type == OLLAMA_LIST else "manifests"
+        for child in index.children[:_MOST_CHILDREN]:
+            if (manifest := self._manifest(child.digest, place)).has_gguf:
+                break
+        return manifest
+
+    def _check_header(self, layer: Layer) -> None:
+        """Refuses one of Ollama's files that llama.cpp cannot load, from its first megabytes."""
+        _, data = self._document(f"{self._url}/blobs/{layer.digest}", {}, _LARGEST_HEADER)
+        with suppress(EOFError, ValueError):  # the download then says what is wrong
+            refuse_own_engines_file(GgufHeader.from_bytes(data), self._image.source)
+
+    def _manifest(self, version: str, place: str = "manifests") -> Manifest:
+        url, source = f"{self._url}/{place}/{version}", self._image.source
         response, data = self._document(url, {"Accept": _ACCEPT})
         if response.status_code == 401:
             self._log_in(response)
@@ -161,16 +132,19 @@ class Registry:
             grant = msgspec.json.decode(data, type=_Token)
             authorizations[self._host] = f"Bearer {grant.token or grant.access_token}"
 
-    def _document(self, url: str, headers: dict[str, str]) -> tuple[httpx2.Response, bytes]:
-        data = b""
+    def _document(
+        self, url: str, headers: dict[str, str], limit: int = _LARGEST_DOCUMENT
+    ) -> tuple[httpx2.Response, bytes]:
+        data = bytearray()
         try:
             with self._client.get(url, headers) as response:
                 for chunk in response.iter_bytes():
-                    if len(data := data + chunk) > _LARGEST_DOCUMENT:
+                    data += chunk
+                    if len(data) > limit:
                         break
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
             raise SetupError(f"cannot reach {urlsplit(url).netloc}: {error}") from None
-        return response, data
+        return response, bytes(data)
 
 
 def _docker_login(host: str) -> str | None:

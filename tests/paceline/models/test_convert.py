@@ -12,7 +12,8 @@ from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.vocabulary import Vocabulary
 from common.protocol.card import ModelCard
-from paceline.models.convert_tokenizer import _LLAMA3_SPLIT
+from paceline.models.convert import Checkpoint
+from paceline.models.convert_tokenizer import _LLAMA3_SPLIT, NotConvertibleError
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from paceline.models.safetensors import read_tensors
@@ -157,18 +158,18 @@ def test_the_checkpoints_own_sampling_and_end_tokens_are_kept(tmp_path):
         ({"tokenizer": b"junk"}, "not SentencePiece"),
     ],
 )
-def test_what_cannot_be_converted_needs_a_gguf(tmp_path, options, reason):
+def test_what_is_left_to_llama_cpps_converter_says_why(tmp_path, options, reason):
     write_checkpoint(tmp_path / "model", **options)
-    with pytest.raises(SetupError, match=f"a GGUF is needed: .*{reason}"):
-        convert(tmp_path / "model")
+    with pytest.raises(NotConvertibleError, match=reason):
+        Checkpoint(tmp_path / "model", "model")
 
 
-def test_other_tokenizers_need_a_gguf(tmp_path, small_checkpoint):
+def test_other_tokenizers_are_left_to_llama_cpps_converter(tmp_path, small_checkpoint):
     write_checkpoint(tmp_path / "unigram", tokenizer=sentencepiece_model(kind="unigram"))
     with_byte_level_tokenizer(tmp_path / "words", small_checkpoint, {"type": "Whitespace"})
     for name in ("unigram", "words"):
-        with pytest.raises(SetupError, match=r"a GGUF is needed: .*tokenizer"):
-            convert(tmp_path / name)
+        with pytest.raises(NotConvertibleError, match="tokenizer"):
+            Checkpoint(tmp_path / name, name)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_a_repositorys_gguf_is_downloaded_once(hub, host, tiny_model):
     )
 
 
-@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "GPT2LMHeadModel"])
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "NextYearsModel"])
 def test_weights_are_fetched_and_quantized_only_if_they_can_be_converted(
     hub, host, tmp_path, architecture
 ):
@@ -78,7 +78,7 @@ def test_weights_are_fetched_and_quantized_only_if_they_can_be_converted(
     if architecture == "LlamaForCausalLM":
         assert GgufHeader.read(path_from(done)).get("general.file_type") == 7  # Q8_0
     else:
-        assert "a GGUF is needed" in done.stderr
+        assert "llama.cpp's converter" in done.stderr.splitlines()[-1]
         assert not any(each.path.endswith(".safetensors") for each in host.requests)
 
 

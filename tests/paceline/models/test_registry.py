@@ -10,6 +10,8 @@ import pytest
 
 from common.errors import SetupError
 from paceline.models.ollama import all_stored
+from paceline.models.pull import packaged_template
+from paceline.models.reference import parse_reference
 from tests.support.processes import Process, find_program, free_port
 from tests.support.shards import split_gguf
 
@@ -196,3 +198,84 @@ def test_a_local_ollamas_file_is_used_in_place(fetch, weights, tmp_path, monkeyp
     blob.write_bytes(weights[:-1])
     with pytest.raises(SetupError, match="is not cached"):
         fetch("ollama://paceline-test:32b-q8_0", is_offline=True)
+
+
+def ollama_list(weights):
+    """Returns a list with a child for each of Ollama's runners, and the blobs by digest."""
+    children = {
+        "mlx": manifest(DOCKER, [(b"tensor", f"{OLLAMA}.tensor")]),
+        "ggml": manifest(DOCKER, ollama_layers(b"for Ollama's own engine")),
+        "llamacpp": manifest(DOCKER, ollama_layers(weights)),
+    }
+    listed = [described(data, DOCKER) | {"runner": runner} for runner, data in children.items()]
+    index = {"mediaType": "application/vnd.ollama.manifest.list.v2+json", "manifests": listed}
+    blobs = {described(data, "")["digest"]: data for data in (*children.values(), weights)}
+    return json.dumps(index).encode(), blobs
+
+
+def offer(host, data, blobs):
+    host.files = {f"/v2/library/m/blobs/{digest}": blob for digest, blob in blobs.items()}
+    host.files["/v2/library/m/manifests/latest"] = data
+    return f"ollama://{host.url.removeprefix('http://')}/m"
+
+
+def test_llama_cpps_child_is_taken_from_ollamas_list(host, fetch, weights):
+    assert fetch(offer(host, *ollama_list(weights))).read_bytes() == weights
+
+
+def test_ollamas_newer_store_is_searched_first(fetch, weights, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    index, blobs = ollama_list(weights)
+    blobs[described(b"stale", "")["digest"]] = b"stale"
+    files = {f"blobs/{digest.replace(':', '-')}": data for digest, data in blobs.items()}
+    files["manifests-v2/ollama.com/library/paceline-test/latest"] = index
+    files["manifests/registry.ollama.ai/library/paceline-test/latest"] = manifest(
+        DOCKER, ollama_layers(b"stale")
+    )
+    files["manifests-v2/ollama.com/library/paceline-test/mlx"] = next(iter(blobs.values()))
+    for name, data in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    path = fetch("ollama://paceline-test", is_offline=True)
+    assert path.read_bytes() == weights
+    found = [each for each in all_stored() if "paceline-test" in each[0]]
+    assert found == [("ollama://registry.ollama.ai/library/paceline-test:latest", path)]
+    with pytest.raises(SetupError, match="is not cached"):  # the registry may have a GGUF of it
+        fetch("ollama://paceline-test:mlx", is_offline=True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        (b"llama", b"ollam", "has the architecture ollam"),
+        (b"blk.0.attn_q", b"v.blk.0.attn", "has its vision or audio encoder"),
+    ],
+)
+def test_a_file_for_ollamas_own_engine_is_refused_from_its_header(
+    host, fetch, weights, tmp_path, old, new, problem
+):
+    data = weights.replace(old, new, 1)
+    blobs = {described(data, "")["digest"]: data}
+    with pytest.raises(SetupError, match=f"{problem}.*from Hugging Face"):
+        fetch(offer(host, manifest(DOCKER, ollama_layers(data)), blobs))
+    assert sum("/blobs/" in each.path for each in host.requests) == 1
+    assert not list(tmp_path.rglob("model.gguf*"))
+
+
+def test_an_index_gives_its_gguf_child_with_its_template_and_no_draft_head(
+    registry, fetch, weights
+):
+    kind = "application/vnd.docker.ai"
+    layers = [(b"head", f"{kind}.gguf.v3", "mtp-m.gguf"), (weights, f"{kind}.gguf.v3", "m.gguf")]
+    layers.append((b"{{ messages }}", f"{kind}.chat.template.jinja"))
+    children = [
+        registry.push("m", "vllm", OCI, [(b"tensors", f"{kind}.safetensors")]),
+        registry.push("m", "gguf", OCI, layers),
+    ]
+    index = {"schemaVersion": 2, "mediaType": INDEX, "manifests": children}
+    registry.tag("m", "latest", INDEX, json.dumps(index).encode())
+    reference = f"oci://{registry.host}/m"
+    path = fetch(reference)
+    assert path.read_bytes() == weights
+    assert packaged_template(parse_reference(reference), path).read_text() == "{{ messages }}"
+    assert packaged_template(parse_reference(str(path)), path) is None

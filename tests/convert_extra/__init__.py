@@ -1,0 +1,1 @@
+"""Tests that need PyTorch and transformers, which `make test` does not install."""
