@@ -1,6 +1,7 @@
 # make run ARGS="-m model.gguf"    serve
 # make test                        run all tests
 # make test-quick                  run the unit tests that need no model or browser
+# make test-convert                run llama.cpp's converter, after installing PyTorch for it
 # make test-sanitized              run the kernels' tests under AddressSanitizer and UBSan
 # make dist                        build a wheel and an sdist
 # make check                       run ruff, mypy and import-linter, and compile with -Werror
@@ -24,6 +25,11 @@ test: .venv/dev.installed redis
 test-quick: .venv/dev.installed redis
 	$(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal \
 	    -m "not (model or browser or slow)" $(addprefix tests/,common gateway paceline worker) $(ARGS)
+
+.PHONY: test-convert
+test-convert: .venv/dev.installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[convert]'
+	$(BIN)/pytest --timeout 600 tests/convert_extra $(ARGS)
 
 # LD_PRELOAD loads what Python does not link: the sanitizers' runtime, and the C++ library whose
 # exceptions it intercepts. The trap puts the ordinary build back.

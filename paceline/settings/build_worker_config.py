@@ -10,7 +10,7 @@ from common.errors import DamagedModelError, RequestError, SetupError
 from common.host.cores import usable_cores
 from common.model_file.gguf_header import GgufHeader
 from gateway.prompt.template import ChatTemplate
-from paceline.models.pull import pull
+from paceline.models.pull import packaged_template, pull
 from paceline.models.reference import parse_reference
 from paceline.settings.model import DeviceSettings, TuningSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSettings, WorkerSettings
@@ -65,6 +65,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     chat_template = _chat_template(settings.chat_template_file)
 
     path = pull(target_reference, cache, settings)
+    chat_template = chat_template or _chat_template(packaged_template(target_reference, path))
     target = replace(
         _model_config(settings, path, settings.cells, settings.slots),
         max_outputs=settings.slots * (1 + (drafting.max_length if drafting else 0)),
