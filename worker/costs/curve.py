@@ -2,6 +2,8 @@
 
     seconds = slowdown * (curve(batch size) + a * attended + b * context - graph reuse saving)
 
+On a GPU, a shape's first repeat also pays for a capture, and unequal spans for foreign cells.
+
 The curve is piecewise linear, with a knot at each measured batch size. A Kalman filter estimates
 all the unknowns together, so it attributes an error to whichever is least certain: a batch size
 seldom seen, a context longer than any before, or the host's slowdown, which always drifts.
@@ -10,13 +12,14 @@ seldom seen, a context longer than any before, or the host's slowdown, which alw
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Annotated
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.backend.protocol import Span
 from worker.costs.average import MovingAverage
+from worker.costs.load import Load
 
 Clock = Callable[[], float]
 Seconds = NDArray[np.float64]
@@ -38,31 +41,31 @@ _LARGEST_ERROR = 0.3
 _OPTIMISM = 0.3
 _STALE_AGE = 400
 _LARGEST_DISCOUNT = 0.4
+# The share of a pass that a reused graph may save, and that a replayed one may.
+_LARGEST_SAVING, _LARGEST_REPLAY_SAVING = 0.5, 0.9
 
 # The filter's state is the knots' seconds, followed by these.
-_ATTENDED, _CONTEXT, _SAVING, _SLOWDOWN = range(-4, 0)
+_ATTENDED, _CONTEXT, _FOREIGN, _CAPTURE, _SAVING, _SLOWDOWN = range(-6, 0)
+
+_Amount = Annotated[float, msgspec.Meta(ge=0)]
 
 
-class Load(NamedTuple):
-    """The properties of a batch that decide its cost."""
+class DeviceCosts(msgspec.Struct, frozen=True):
+    """What start-up measures only on a GPU. A zero means that it found no such effect."""
 
-    batch_size: int
-    context: int = 0  # the cells that its sequences already have
-    attended: int = 0  # those cells, counted once for each token that attends to them
-    repeats_shape: bool = False  # of the previous batch, so that llama.cpp reuses its graph
-
-    @classmethod
-    def of(cls, spans: Sequence[Span]) -> "Load":
-        batch_size = context = attended = 0
-        for span in spans:
-            batch_size += len(span.tokens)
-            context += span.position
-            attended += len(span.tokens) * span.position
-        return cls(batch_size, context, attended)
+    replay_saving: _Amount = 0.0  # seconds, for a shape's second repeat and those after it
+    capture_seconds: _Amount = 0.0  # how much longer than a replay its first repeat takes
+    per_foreign_cell: _Amount = 0.0  # seconds: see `Load.foreign`
+    # The batch size whose tokens take as long as the fixed cost of a large pass.
+    break_even_size: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class CostCurve:
-    def __init__(self, measured: Mapping[int, float], max_batch_size: int) -> None:
+    def __init__(
+        self, measured: Mapping[int, float], max_batch_size: int, device: DeviceCosts | None = None
+    ) -> None:
+        self.device = device
+        found = device or DeviceCosts()
         sizes = [0, *sorted(measured)]
         seconds = [0.0, *(measured[size] for size in sizes[1:])]
         stds = [_MEASURED_STD * value for value in seconds]
@@ -76,10 +79,15 @@ class CostCurve:
         self.max_batch_size = max_batch_size
         self._knots = sizes
         self._sizes = np.arange(max_batch_size + 1.0)
-        self._state = np.array([*seconds, 0.0, 0.0, 0.0, 0.0])
+        self._state = np.array([*seconds, *[0.0] * -_ATTENDED])
         self._floor = self._state / 4
+        shape_costs = found.per_foreign_cell, found.capture_seconds, found.replay_saving
+        self._state[_FOREIGN:_SLOWDOWN] = shape_costs
+        self._largest_saving = _LARGEST_REPLAY_SAVING if found.replay_saving else _LARGEST_SAVING
         token, one = seconds[-1] / sizes[-1], seconds[1]
-        stds += [token / _CELLS_PER_TOKEN, one / _CELLS_PER_PASS, _MEASURED_STD * one, _PASS_NOISE]
+        stds += [token / _CELLS_PER_TOKEN, one / _CELLS_PER_PASS]
+        stds += [_EXTRAPOLATED_STD * value for value in shape_costs[:2]]  # so a zero stays zero
+        stds += [_MEASURED_STD * one, _PASS_NOISE]
         self._covariance = np.diag(np.square(stds))
         self._process_noise = _FORGETTING * self._covariance
         self._process_noise[_SLOWDOWN, _SLOWDOWN] = _SLOWDOWN_DRIFT**2
@@ -120,8 +128,17 @@ class CostCurve:
 
     @property
     def graph_reuse_seconds(self) -> float:
-        """Seconds that a pass saves if it has the previous one's shape, and so reuses its graph."""
+        """Seconds that a pass saves if its shape is steady, so that its graph is reused."""
         return self._slowdown * float(self._state[_SAVING])
+
+    @property
+    def per_foreign_cell(self) -> float:
+        return self._slowdown * float(self._state[_FOREIGN])
+
+    def saving(self, repeats: int) -> float:
+        """Seconds that a pass saves after so many of its shape. A capture may make it negative."""
+        capture = self._slowdown * float(self._state[_CAPTURE]) if repeats == 1 else 0.0
+        return self.graph_reuse_seconds - capture if repeats else 0.0
 
     def seconds(self, tokens: int, context: int = 0) -> float:
         """The time for `tokens` tokens after `context` cells, in as many passes as they need."""
@@ -166,7 +183,8 @@ class CostCurve:
         self._slowdown *= 1 + float(self._state[_SLOWDOWN])
         self._state[_SLOWDOWN] = 0.0
         np.maximum(self._state, self._floor, out=self._state)
-        self._state[_SAVING] = min(self._state[_SAVING], self._state[1:_ATTENDED].min() / 2)
+        quickest = self._state[1:_ATTENDED].min()
+        self._state[_SAVING] = min(self._state[_SAVING], self._largest_saving * quickest)
         self.__dict__.pop("by_size", None)
         self.__dict__.pop("optimistic_by_size", None)
 
@@ -176,7 +194,8 @@ class CostCurve:
         low, high = self._knots[above - 1 : above + 1]
         weights[above] = share = (load.batch_size - low) / (high - low)
         weights[above - 1] = 1 - share
-        weights[_ATTENDED:_SLOWDOWN] = load.attended, load.context, -load.repeats_shape
+        weights[_ATTENDED:_CAPTURE] = load.attended, load.context, load.foreign
+        weights[_CAPTURE:_SLOWDOWN] = load.repeats == 1, -min(load.repeats, 1)
         return weights
 
     def _interpolate(self, knots: Seconds) -> Seconds:

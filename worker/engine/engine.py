@@ -126,7 +126,7 @@ class Engine:
         plan = self._plan(running)
         room = 0 if self._isolated else plan.draft_room  # it is tested on its own tokens
         drafts = self._speculator.propose(plan.decoding, room, plan.prefill_tokens, len(running))
-        feeds = plan.feeds(drafts)
+        feeds = plan.feeds(drafts, self._speculator.padding)
         logits = self._run(running, plan, feeds)
         model_seconds = self._clock() - started_at
         gained = self._commit(logits, drafts)

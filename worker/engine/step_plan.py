@@ -31,9 +31,13 @@ class StepPlan(NamedTuple):
     draft_room: int  # the most draft tokens, over all slots
     prefill_tokens: int  # if there were no drafts
 
-    def feeds(self, drafts: Drafts) -> dict[Slot, Feed]:
-        """Returns each slot's part of the batch, once the drafts are known."""
+    def feeds(self, drafts: Drafts, padding: Mapping[Slot, int]) -> dict[Slot, Feed]:
+        """Returns each slot's part of the batch, once the drafts are known. `padding` tokens follow
+        a draft only to give the batch its shape: their logits are never read."""
         feeds = {slot: _feed(slot, 1, drafts.get(slot, [])) for slot in self.decoding}
+        for slot, count in padding.items():
+            sequence, tokens, outputs = feeds[slot]
+            feeds[slot] = Feed(sequence, [*tokens, *[tokens[-1]] * count], outputs + count)
         room = self.batch_size - len(self.decoding) - sum(map(len, drafts.values()))
         for slot, tokens, _ in self.prefills:
             if room > 0:
@@ -54,7 +58,7 @@ def plan_step(
     starved = [each for each in prefills[:1] if skips.get(each.slot, 0) >= _MAX_SKIPS]
     prefills = starved + sorted(prefills[len(starved) :], key=lambda each: each.priority)
     prefills, free_outputs = _within_outputs(prefills, model.max_outputs - running, decodes)
-    batch_size = _batch_size(prefills[0], decoding, pool) if prefills else decodes
+    batch_size = _batch_size(prefills, decoding, pool) if prefills else decodes
     prefill_tokens = max(min(sum(each.tokens for each in prefills), batch_size - decodes), 0)
 
     # Drafts get only spare cells: no request is ever preempted for their sake.
@@ -84,10 +88,11 @@ def _within_outputs(prefills: list[Prefill], free: int, decodes: int) -> tuple[l
     return shortened, free
 
 
-def _batch_size(first: Prefill, decoding: Sequence[Slot], pool: KvPool) -> int:
+def _batch_size(prefills: Sequence[Prefill], decoding: Sequence[Slot], pool: KvPool) -> int:
+    context, waiting = prefills[0].slot.n_past, sum(each.tokens for each in prefills)
     if decoding:
-        return prefill.size_with_decodes(first.slot.n_past, [s.n_past for s in decoding], pool)
-    return prefill.size_alone(first.slot.n_past, first.tokens, pool)
+        return prefill.size_with_decodes(context, waiting, [s.n_past for s in decoding], pool)
+    return prefill.size_alone(context, prefills[0].tokens, waiting, pool)
 
 
 def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from worker.backend.protocol import Logits, Model, SequenceState, Span
-from worker.costs.curve import Clock, CostCurve, Load
+from worker.costs.curve import Clock, CostCurve
+from worker.costs.load import Load, Streak, attention_slices
 from worker.kv.token_lists import common_length
 
 
@@ -62,7 +63,7 @@ class KvPool:
         self._free_ids = list(reversed(range(self.limits.sequences)))
         self._used, self._pinned = _RefCounts(), _RefCounts()
         self._next_cell = 0
-        self._last_shape = 0, 0
+        self._streak = Streak()
 
     @property
     def free_cells(self) -> int:
@@ -87,10 +88,9 @@ class KvPool:
         logits = self.model.decode(spans)
         seconds = self.clock() - start
         load = Load.of(spans)
-        shape = load.batch_size, len(logits)
+        shape = load.batch_size, len(logits), self.costs.device and attention_slices(spans)
         costs = self.costs if all(feed.outputs for feed in feeds) else self.prefill_costs
-        costs.observe(load._replace(repeats_shape=shape == self._last_shape), seconds)
-        self._last_shape = shape
+        costs.observe(load._replace(repeats=self._streak.add(shape)), seconds)
         by_feed, row = [], 0
         for feed in feeds:
             self._extend(feed.sequence, feed.tokens, self._new_cells(len(feed.tokens)))

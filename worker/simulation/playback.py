@@ -55,7 +55,7 @@ class Playback:
         traces: Sequence[Trace],
         vocabulary_size: int,
         token_at: Callable[[Trace, int], tuple[int, float]],
-        seconds: Callable[[int], float],
+        seconds: Callable[[Sequence[Span]], float],
         clock: SimulatedClock,
     ) -> None:
         self.vocabulary_size = vocabulary_size
@@ -81,5 +81,5 @@ class Playback:
             confidence = max(confidence, 1 / _RIVALS)
             row[:_RIVALS] = math.log(max(1 - confidence, 1e-9) / _RIVALS)
             row[token] = math.log(confidence)
-        self._clock.now += self._seconds(sum(len(span.tokens) for span in spans))
+        self._clock.now += self._seconds(spans)
         return logits

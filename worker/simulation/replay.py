@@ -1,19 +1,21 @@
 """Runs the real engine over a recording, on a simulated clock."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import NamedTuple
 
 from common.protocol.messages import Finished, Job
+from worker.backend.protocol import Span
 from worker.config import Drafting
-from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, measure
-from worker.costs.curve import CostCurve
+from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, measure_all
+from worker.costs.curve import CostCurve, DeviceCosts
 from worker.engine.assembly import build_engine
 from worker.engine.engine import EngineParts
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
+from worker.simulation.gpu import SimulatedGpu
 from worker.simulation.playback import MAX_BATCH_SIZE, Playback, SimulatedClock, compact
 from worker.simulation.traces import Recording, Trace
 from worker.slots.slot import WorkerVocabulary
@@ -30,6 +32,9 @@ class Replay:
     # The spread of a pass's time, such as 0.15. It misleads the planner as real noise would.
     noise: float = 0.0
     seed: int = field(default=0, kw_only=True)
+    # What shapes add to the target's passes and to the draft's, on a simulated GPU.
+    gpu: tuple[DeviceCosts, DeviceCosts] | None = field(default=None, kw_only=True)
+    plans_for_gpu: bool = field(default=True, kw_only=True)  # or else as for a CPU, to compare
 
     def timing(self, costs: CostCurve) -> Callable[[int], float]:
         """Returns a function from a batch size to the seconds of one such pass."""
@@ -45,11 +50,18 @@ class Replay:
         def pool(is_target: bool) -> PrefixCache:
             true = self.recording.target_costs if is_target else self.recording.draft_costs
             token_at = _reply_token if is_target else _draft_token
-            model = Playback(
-                traces, size, token_at, self.timing(CostCurve(true, MAX_BATCH_SIZE)), clock
-            )
-            measured = measure(model, FINE_SIZES if is_target else COARSE_SIZES, clock)
-            return PrefixCache(KvPool(model, CostCurve(measured, MAX_BATCH_SIZE), clock))
+            by_size = self.timing(CostCurve(true, MAX_BATCH_SIZE))
+            gpu = SimulatedGpu(self.gpu[not is_target]) if self.gpu else None
+
+            def seconds(spans: Sequence[Span]) -> float:
+                extra = gpu.surcharge(spans) if gpu else 0.0
+                return by_size(sum(len(span.tokens) for span in spans)) + extra
+
+            model = Playback(traces, size, token_at, seconds, clock)
+            sizes = FINE_SIZES if is_target else COARSE_SIZES
+            found = measure_all(model, sizes, clock, clients if gpu and self.plans_for_gpu else 0)
+            costs = CostCurve(found.seconds, MAX_BATCH_SIZE, found.device)
+            return PrefixCache(KvPool(model, costs, clock))
 
         parts = EngineParts(
             target=pool(True),

@@ -16,6 +16,7 @@ from worker.speculation.drafters import grammar
 from worker.speculation.drafters.base import Drafter, Price
 from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.planning.planner import CostPlanner, FixedPlanner, Planner
+from worker.speculation.planning.shape_planner import ShapePlanner
 from worker.speculation.proposal import DraftBatch, DraftToken, Proposal
 
 # A match's token joins the stem, where no model is asked about it, if it is as likely to be right
@@ -33,15 +34,12 @@ class Speculator:
         self._ranks = {drafter.name: rank for rank, drafter in enumerate(drafters)}
         self._drafting, self._costs = drafting, costs
         self._rates = AcceptanceRates(drafting, {drafter.name for drafter in self._local})
-        self._planner: Planner = (
-            FixedPlanner(drafting.min_length)
-            if drafting.is_fixed
-            else CostPlanner(costs, self._rates, drafting.min_length)
-        )
+        self._planner = _planner_for(drafting, costs, self._rates)
+        self.padding: dict[Slot, int] = {}  # of this step's drafts, where the planner wants any
         self._proposals: dict[Slot, Proposal] = {}  # of this step, until the target has judged them
 
     def begin_step(self, running: Sequence[Slot]) -> None:
-        self._proposals = {}
+        self._proposals, self.padding = {}, {}
         for drafter in self._drafters:
             drafter.begin_step(running)
 
@@ -61,7 +59,10 @@ class Speculator:
                 for proposal, token in tokens.items():
                     self._extend(proposal, token)
         for proposal, count in zip(batch.proposals, self._planner.to_verify(), strict=True):
-            proposal.draft_length = count
+            length = min(count, len(proposal.survival))
+            proposal.draft_length = length if length >= self._drafting.min_length else 0
+            if count > proposal.draft_length:
+                self.padding[proposal.slot] = count - proposal.draft_length
         return {slot: each.tokens[: each.draft_length] for slot, each in self._proposals.items()}
 
     def begin_pass(self, running: Sequence[Slot], batch_size: int) -> None:
@@ -189,6 +190,14 @@ class Speculator:
             survival.append(alive)
             if len(survival) == proposal.limit:
                 return
+
+
+def _planner_for(drafting: Drafting, costs: CostCurve, rates: AcceptanceRates) -> Planner:
+    if drafting.is_fixed:
+        return FixedPlanner(drafting.min_length)
+    if costs.device and (costs.device.replay_saving or costs.device.per_foreign_cell):
+        return ShapePlanner(costs, rates, drafting.min_length, drafting.max_length)
+    return CostPlanner(costs, rates, drafting.min_length)
 
 
 def _ask_prices(drafter: Drafter, proposals: Iterable[Proposal]) -> dict[Proposal, Price]:

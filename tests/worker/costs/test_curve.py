@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from worker.costs.curve import CostCurve, Load
+from worker.costs.curve import CostCurve
+from worker.costs.load import Load
 
 
 def test_the_curve_interpolates_extrapolates_and_never_falls():
@@ -36,7 +37,7 @@ def test_a_stall_hardly_moves_the_curve_and_a_slower_host_moves_all_of_it():
 def test_the_cost_of_context_and_of_a_new_shape_is_learned_from_noisy_passes():
     def true_seconds(load):
         context = 1e-4 * load.attended + 5e-5 * load.context
-        return 1 + 0.25 * (load.batch_size - 1) + context - 0.2 * load.repeats_shape
+        return 1 + 0.25 * (load.batch_size - 1) + context - 0.2 * load.repeats
 
     curve = CostCurve({size: true_seconds(Load(size)) for size in (1, 2, 4, 8)}, max_batch_size=8)
     rng = random.Random(0)

@@ -13,6 +13,7 @@ from worker.sampling.grammar import GrammarError
 from worker.slots.slot import Slot
 from worker.speculation.draft_runner import HEADROOM_CELLS, DraftRunner
 from worker.speculation.drafters.base import Drafter, Price
+from worker.speculation.drafters.steady_passes import SteadyPasses
 from worker.speculation.pairing import within_vocabulary
 from worker.speculation.proposal import DraftToken, Proposal
 
@@ -31,6 +32,7 @@ class DraftModel(Drafter):
         self._runner = DraftRunner(cache)
         self._cache, self._pool, self._costs = cache, cache.pool, cache.pool.costs
         self._target_costs = target.costs
+        self._steady = SteadyPasses(self._pool)
         # The vocabularies of a pair may differ by padding. Only the ids of both are drafted.
         self._shared_ids = min(self._pool.model.vocabulary_size, target.model.vocabulary_size)
         self._sequences: dict[Slot, KvSequence] = {}
@@ -52,6 +54,7 @@ class DraftModel(Drafter):
             if not is_ready and self._searched_version.get(slot) != self._cache_version:
                 self._open(slot)
         self._decoding_count, self._skipped = len(decoding), set()
+        self._steady.begin_step(self._sequences.values())
         is_short = len(self._sequences) < len(decoding)
         self._is_catching_up = is_short and any(self._lag(s) > _USUAL_LAG for s in self._sequences)
         if len(decoding) < len(running):  # a long catch-up would delay a request's first token
@@ -68,6 +71,9 @@ class DraftModel(Drafter):
     def price(self, proposals: Sequence[Proposal]) -> dict[Proposal, Price]:
         """Takes a pass's time as a straight line over the number of slots in it."""
         costs, count = self._costs, len(proposals)
+        if self._steady.width:  # then a pass takes the same time, whichever slots it drafts for
+            price = Price(self._steady.seconds, self._steady.seconds, self._runner.overhead.value)
+            return {each: price for each in proposals if each.slot not in self._skipped}
         one, whole = costs.seconds(1), costs.seconds(count)
         slope = (whole - one) / (count - 1) if count > 1 else 0.0
         fixed, each = max(one - slope, 0.0), slope + self._runner.overhead.value
@@ -83,12 +89,13 @@ class DraftModel(Drafter):
         drafted: dict[Proposal, DraftToken] = {}
 
         def sample(outputs: list[Logits]) -> None:
-            for proposal, logits in zip(feeds, outputs, strict=True):
+            for proposal, logits in zip(feeds, outputs, strict=False):
                 if len(logits) and (token := self._sample(proposal, logits[0])):
                     drafted[proposal] = token
 
         if feeds:
-            self._runner.run(list(feeds.values()), sample, started_at)
+            batch = self._steady.fill(list(feeds.values()), self._sequences.values())
+            self._runner.run(batch, sample, started_at)
         self._cache_version += any(len(feed.tokens) > _SHARED_PREFILL for feed in feeds.values())
         self._skipped.update(proposal.slot for proposal in wanted if proposal not in drafted)
         return drafted

@@ -13,7 +13,7 @@ from worker.costs.curve import CostCurve
 from worker.speculation.drafters.base import Drafter, Price
 from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.planning.probe import Probe
-from worker.speculation.planning.search import ABSENT, PassPrices, Plans, Table, table_of
+from worker.speculation.planning.search import ABSENT, PassPrices, Plans, Search, Table, table_of
 from worker.speculation.proposal import DraftBatch, Proposal
 
 # How many more tokens a proposal is imagined to get. One is too few: where the cost curve has
@@ -45,7 +45,8 @@ class Planner(Protocol):
         """Yields what a drafter should draft next, again after each round, while that pays."""
 
     def to_verify(self) -> list[int]:
-        """Returns how many tokens of each proposal go into the target's pass."""
+        """Returns how many tokens of each proposal go into the target's pass. A count beyond a
+        proposal's tokens asks for padding."""
 
 
 class FixedPlanner:
@@ -118,23 +119,35 @@ class CostPlanner:
         plan = Plans(table[None], prices, self._min_length).counts(0)
         counts: list[int] = plan.tolist()
 
-        tokens = sum(1 + sum(row[:count]) for row, count in zip(rows, counts, strict=True))
         seconds = float(prices.by_size[sum(counts)] + plan @ prices.token_seconds[:, 0])
-        tokens_so_far, plain_so_far = self._recent.get(batch.requests, (0.0, 0.0))
-        self._recent[batch.requests] = (
-            _SPEEDUP_DECAY * tokens_so_far + tokens,
-            _SPEEDUP_DECAY * plain_so_far + (seconds + self._drafting_seconds) * self._plain_rate,
-        )
+        self._record(counts, seconds)
         size = batch.prefill_tokens + len(rows) + sum(counts)
         self._steps_at_size = self._steps_at_size + 1 if size == self._last_size else 0
         self._last_size = size
         return counts
 
+    def _search(self, tables: Table) -> Search:
+        return Plans(tables, self._pass, self._min_length)
+
+    def _record(self, counts: list[int], pass_seconds: float) -> None:
+        """Adds this step's plan to the recent rate of tokens."""
+        batch, seconds = self._batch, pass_seconds + self._drafting_seconds
+        tokens = sum(1 + sum(p.survival[:n]) for p, n in zip(batch.proposals, counts, strict=True))
+        tokens_so_far, plain_so_far = self._recent.get(batch.requests, (0.0, 0.0))
+        self._recent[batch.requests] = (
+            _SPEEDUP_DECAY * tokens_so_far + tokens,
+            _SPEEDUP_DECAY * plain_so_far + seconds * self._plain_rate,
+        )
+
+    def _most_tokens(self, batch: DraftBatch) -> int:
+        """Returns the most draft tokens that the pass could have, if there were room."""
+        return sum(proposal.limit for proposal in batch.proposals)
+
     def _price_pass(self, batch: DraftBatch, contexts: list[int]) -> PassPrices:
         """A pass that prefills would run anyway, so the replies pay only what they add to it."""
         costs, decoding = self._costs, len(contexts)
         plain_size = batch.prefill_tokens + decoding
-        room = min(batch.room, sum(proposal.limit for proposal in batch.proposals))
+        room = min(batch.room, self._most_tokens(batch))
         curve = costs.by_size if batch.prefill_tokens else costs.optimistic_by_size
         by_size = curve[plain_size : plain_size + room + 1] + (
             sum(contexts) * costs.per_decode_cell - curve[batch.prefill_tokens]
@@ -169,9 +182,7 @@ class CostPlanner:
             return None
         cutoffs = np.array([-1.0, *times[:: 1 + len(times) // _MAX_CUTOFFS]])  # -1 drafts nothing
 
-        plans = Plans(
-            np.where(ready_at <= cutoffs[:, None, None], worth, known), self._pass, self._min_length
-        )
+        plans = self._search(np.where(ready_at <= cutoffs[:, None, None], worth, known))
         best = int((plans.gains - rate * np.maximum(cutoffs, 0)).argmax())
         if not best:
             return None
@@ -182,7 +193,8 @@ class CostPlanner:
         timeout = float(plans.gains[best] - plans.gains[0]) / rate
         saving = timeout - float(cutoffs[best])
         if is_first:
-            saving -= float(last[growing, 0] @ expected[growing, counts[growing] - 1])
+            all_accepted = np.maximum(expected[growing, counts[growing] - 1], 0)
+            saving -= float(last[growing, 0] @ all_accepted)
         if saving <= 0 or not len(growing):
             return None
         ask, counts_now = Ask({}, timeout), plans.counts(0).tolist()
@@ -196,8 +208,7 @@ class CostPlanner:
         """Returns three tables. For each position they hold: its survival now, the rounds of
         drafting that would reach it, and its survival then, at the drafter's usual acceptance."""
         proposals = self._batch.proposals
-        width = max(max(len(p.survival), p.stem_length + 1 + self._lookahead) for p in proposals)
-        known = table_of([proposal.survival for proposal in proposals], width)
+        known = self._known()
         start, limit, alive, chance = np.array(
             [
                 (p.stem_length, p.limit, p.stem_survival, p.chances[drafter.name])
@@ -207,9 +218,15 @@ class CostPlanner:
             ],
             np.float64,
         ).T[..., None]
-        rounds = np.arange(1, width + 1) - start
+        rounds = np.arange(1, known.shape[1] + 1) - start
         is_reached = (rounds >= 1) & (rounds <= limit - start)
         return known, rounds, np.where(is_reached, alive * chance ** np.maximum(rounds, 0), ABSENT)
+
+    def _known(self) -> Table:
+        """Returns the survival of the tokens so far, in a table with room for those to come."""
+        proposals = self._batch.proposals
+        width = max(max(len(p.survival), p.stem_length + 1 + self._lookahead) for p in proposals)
+        return table_of([proposal.survival for proposal in proposals], width)
 
     def _repays_catch_up(
         self, drafter: Drafter, proposal: Proposal, saving: float, verified: int

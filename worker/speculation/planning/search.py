@@ -6,7 +6,7 @@ position of a draft. It holds what the token there is worth, or `ABSENT` where t
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,8 +32,17 @@ def table_of(rows: Sequence[Sequence[float]], width: int) -> Table:
     return table
 
 
+class Search(Protocol):
+    """The best plan for each of several tables."""
+
+    gains: Table
+
+    def counts(self, table: int) -> NDArray[np.intp]:
+        """Returns each slot's number of draft tokens in the best plan for that table."""
+
+
 class Plans:
-    """The best plan for each of several tables.
+    """A `Search` in which a pass's cost depends only on its size.
 
     The tokens of all slots are ranked together, and every batch size is tried, since the cost curve
     has steps. A token is worth less than the one before it, so the best always form prefixes."""
@@ -51,10 +60,13 @@ class Plans:
         gains -= prices.rate * prices.by_size[: gains.shape[1]]
         if min_length > 1:  # no plan may end within such a group
             gains[:, 1:][self._ranking % self._width < min_length - 1] = ABSENT
+        self.gains_by_size: Table = gains
         self._sizes = gains.argmax(axis=1)
         self.gains: Table = gains.max(axis=1)
 
     def counts(self, table: int) -> NDArray[np.intp]:
-        """Returns each slot's number of draft tokens in the best plan for that table."""
-        chosen = self._ranking[table, : self._sizes[table]]
-        return np.bincount(chosen // self._width, minlength=self._slots)
+        return self.counts_at(table, self._sizes[table])
+
+    def counts_at(self, table: int, size: int) -> NDArray[np.intp]:
+        """Returns each slot's share of that table's best `size` tokens."""
+        return np.bincount(self._ranking[table, :size] // self._width, minlength=self._slots)
