@@ -8,6 +8,7 @@ from worker.costs.curve import Clock
 
 MIN_ROUNDS, _MAX_ROUNDS = 3, 7
 _MEASURING_SECONDS = 2.0
+_STALL_FACTOR = 3  # a pass so much slower than the quickest of its kind is left out
 
 
 def rounds(clock: Clock) -> Iterator[int]:
@@ -21,7 +22,8 @@ def rounds(clock: Clock) -> Iterator[int]:
 
 def usual(samples: Sequence[float]) -> float:
     """Returns the mean of the quicker half, since load on the host only ever adds time."""
-    return statistics.fmean(sorted(samples)[: (len(samples) + 1) // 2])
+    quicker = sorted(samples)[: (len(samples) + 1) // 2]
+    return statistics.fmean(each for each in quicker if each <= _STALL_FACTOR * quicker[0])
 
 
 def time_pass(model: Model, size: int, clock: Clock) -> float:

@@ -2,7 +2,10 @@
 
 from itertools import count
 
+import pytest
+
 from tests.support.scripted import Rig, always_wrong, flat_cost, job
+from tests.support.simulated_gpu import GpuRig, host_experts_cost
 
 
 def chunks(rig):
@@ -19,6 +22,22 @@ def test_a_slow_model_keeps_its_steps_short_instead():
     rig = Rig(cost=lambda size: 0.1 + 0.1 * size)
     rig.run(job(prompt=b"x" * 150, max_tokens=1))
     assert max(chunks(rig)) <= 16
+
+
+def test_a_large_fixed_cost_is_spread_over_whole_batches():
+    rig = GpuRig(cost=host_experts_cost, max_batch_size=512)
+    rig.run(job(prompt=b"x" * 1500, max_tokens=1))
+    assert chunks(rig) == [500, 500, 500]
+
+
+@pytest.mark.parametrize(("prompt", "passes"), [(1000, 2), (40, 4)])
+def test_beside_a_reply_only_a_long_prompt_is_worth_that_fixed_cost(prompt, passes):
+    rig = GpuRig(cost=host_experts_cost, max_batch_size=512)
+    rig.admit(job("reply", max_tokens=20))
+    rig.step()
+    rig.admit(job("late", b"x" * prompt, 1))
+    rig.run()
+    assert sum(size > 1 for size in chunks(rig)) == passes
 
 
 def test_long_fixed_drafts_do_not_hold_up_a_waiting_prompt():

@@ -48,15 +48,18 @@ class SteadyPasses:
         if not (width := self.width):
             return feeds
         fed = {feed.sequence for feed in feeds}
-        idle = [each for each in sequences if each not in fed and each.length >= width]
-        batch = feeds + [Feed(sequence, [], 1) for sequence in idle]
+        idle = (Feed(each, [], 1) for each in sequences if each not in fed)
+        batch = [*feeds, *filter(self._can_widen, idle)]
         room = min(self._pool.model.max_batch_size, self._pool.free_cells)
-        fits = width * len(batch) <= room and all(
-            feed.outputs and 0 <= width - len(feed.tokens) <= feed.sequence.length for feed in batch
-        )
+        fits = width * len(batch) <= room and all(map(self._can_widen, batch))
         repeats = self._passes.add(len(batch) if fits else object())
         self._saving.add(self._costs.saving(repeats))
         return [self._widen(feed) for feed in batch] if fits else feeds
+
+    def _can_widen(self, feed: Feed) -> bool:
+        """A sliding window limits how far a sequence can go back."""
+        spare = feed.sequence.length - self._pool.shortest_prefix(feed.sequence)
+        return feed.outputs > 0 and 0 <= self.width - len(feed.tokens) <= spare
 
     def _widen(self, feed: Feed) -> Feed:
         sequence = feed.sequence
