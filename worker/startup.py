@@ -180,8 +180,8 @@ def _load_draft(config: WorkerConfig, target: LlamaModel) -> LlamaModel | None:
 
 def measured_pool(model: LlamaModel, costs_folder: Path, batch_sizes: Sequence[int]) -> KvPool:
     clock = time.perf_counter
-    seconds = calibrate(model, batch_sizes, clock, costs_folder, model.setup)
-    return KvPool(model, CostCurve(seconds, model.max_batch_size), clock)
+    found = calibrate(model, batch_sizes, clock, costs_folder, model.setup, model.gpu_slots)
+    return KvPool(model, CostCurve(found.seconds, model.max_batch_size, found.device), clock)
 
 
 def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None) -> str:

@@ -44,7 +44,8 @@ def test_a_cost_measurement_is_used_in_place_of_a_new_one(release, tmp_path):
         folder = tmp_path / sample.stem
         calibrate(model, FINE_SIZES, model.clock, folder, "setup")
         shutil.copy(sample, *folder.iterdir())
-        assert calibrate(model, FINE_SIZES, model.clock, folder, "setup") == pytest.approx(seconds)
+        measured = calibrate(model, FINE_SIZES, model.clock, folder, "setup")
+        assert measured.seconds == pytest.approx(seconds)
 
 
 def test_a_pair_measurement_is_read_whole(release):

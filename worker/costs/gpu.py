@@ -66,7 +66,7 @@ def _measure_unequal(model: Model, clock: Clock, sequences: int, tokens: int) ->
     limits = model.memory.limits
     context = min(min(tokens, model.cells // 2) // sequences, _CONTEXT, model.max_batch_size)
     context = min(context, limits.window or context)  # windowed layers may have room for no more
-    fits = 2 * _SPAN <= context and _SPAN * sequences <= model.max_batch_size
+    fits = context >= 2 * _SPAN and _SPAN * sequences <= model.max_batch_size
     if sequences < 2 or limits.is_recurrent or not fits:
         return 0.0
 

@@ -60,7 +60,14 @@ def test_a_second_start_measures_only_if_the_setup_or_the_speed_has_changed(tmp_
 
 
 @pytest.mark.parametrize(
-    "change", [{"format": 3}, {"device": {"replay_saving": -1}}, {"seconds": {}}, {"seconds": {"1": 0.1, "0": -1}}, None]
+    "change",
+    [
+        {"format": 3},
+        {"device": {"replay_saving": -1}},
+        {"seconds": {}},
+        {"seconds": {"1": 0.1, "0": -1}},
+        None,
+    ],
 )
 def test_a_file_that_cannot_be_used_is_replaced(tmp_path, change):
     measures(tmp_path)

@@ -48,6 +48,8 @@ class LlamaModel:
         self.cells, self.max_batch_size, self.max_outputs, ids = shape
         gpus = devices.for_layers(config)
         self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
+        # Even with -ngl 0, a GPU computes the large batches.
+        self.gpu_slots = config.sequences if devices.used_by(config) else 0
         self._batch = _Batch(self.max_batch_size)
         handle = llama_cpp.llama_get_memory(self._context)
         assert handle is not None
