@@ -9,11 +9,13 @@ RUN apt-get update \
 WORKDIR /source
 # llama.cpp comes first, so that a change to Paceline does not compile it again.
 COPY constraints.txt ./
-COPY scripts/build-llama.sh scripts/llama-build.cmake scripts/
+COPY scripts/build-llama.sh scripts/choose_backend.py scripts/llama-build.cmake scripts/
+COPY common/host/gpus.py common/host/
 ARG BACKEND=""
 # Not tuned to the machine that builds: on x86, the image runs on any CPU with AVX2.
 RUN python3 -m venv /opt/paceline \
-    && CMAKE_ARGS="-DGGML_NATIVE=OFF ${BACKEND}" sh scripts/build-llama.sh /opt/paceline
+    && LLAMA_BACKEND=cpu CMAKE_ARGS="-DGGML_NATIVE=OFF ${BACKEND}" sh scripts/build-llama.sh /opt/paceline \
+    && rm -rf /opt/paceline/share/llama.cpp
 COPY . .
 RUN /opt/paceline/bin/pip install --no-cache-dir -c constraints.txt .
 
@@ -26,6 +28,8 @@ RUN apt-get update \
     && install -d -o paceline -g paceline /cache
 COPY --from=build /opt/paceline /opt/paceline
 ENV PATH=/opt/paceline/bin:$PATH
+# Some hosts, such as GKE's, mount NVIDIA's driver here and do not tell the dynamic loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 USER 10001
 WORKDIR /home/paceline
 ENTRYPOINT ["paceline"]

@@ -3,13 +3,15 @@
 # make test-quick                  run the unit tests that need no model or browser
 # make test-convert                run llama.cpp's converter, after installing PyTorch for it
 # make test-sanitized              run the kernels' tests under AddressSanitizer and UBSan
+# make llama-server                build llama-server, for `paceline check` to compare with
+# make bundle                      pack `paceline check` for a machine with no network
 # make dist                        build a wheel and an sdist
 # make check                       run ruff, mypy and import-linter, and compile with -Werror
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_SOURCES := $(wildcard worker/backend/kernels/*.cpp worker/backend/kernels/*.h worker/backend/kernels/tiles/*.h worker/backend/kernels/build.py)
 
-.PHONY: run test test-quick test-sanitized dist check setup redis
+.PHONY: run test test-quick test-sanitized dist check setup llama llama-server bundle redis
 
 run: setup
 	@exec $(BIN)/paceline up $(ARGS)
@@ -43,6 +45,12 @@ test-sanitized: .venv/dev.installed
 dist: .venv/dev.installed
 	$(BIN)/python -m build
 
+bundle: .venv/base.installed
+	$(BIN)/python scripts/bundle.py dist/paceline-check.tar.xz
+
+llama-server: llama
+	@sh scripts/build-llama-server.sh .venv
+
 check: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -55,8 +63,13 @@ setup: .venv/base.installed redis
 redis: .venv/base.installed
 	@sh scripts/ensure-redis.sh .venv
 
-.venv/base.installed: pyproject.toml constraints.txt scripts/llama-build.cmake $(KERNEL_SOURCES)
+# This runs every time, since the GPU, its toolkit or CMAKE_ARGS may have changed.
+llama:
 	@sh scripts/install.sh "$(PYTHON)" .venv
+
+.venv/base.installed: pyproject.toml constraints.txt $(KERNEL_SOURCES) | llama
+	@echo "==> Installing Paceline and its packages (about a minute)"
+	@$(BIN)/pip install --quiet -c constraints.txt -e .
 	@touch $@
 
 .venv/dev.installed: .venv/base.installed

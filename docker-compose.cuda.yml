@@ -8,7 +8,9 @@ services:
       args:
         BUILD_IMAGE: nvidia/cuda:12.8.1-devel-ubuntu24.04
         RUNTIME_IMAGE: nvidia/cuda:12.8.1-runtime-ubuntu24.04
-        BACKEND: -DGGML_CUDA=on
+        # CUDA_ARCH is the GPU's compute capability, such as 89. A build cannot see the GPU, so
+        # without it llama.cpp is compiled for nine architectures.
+        BACKEND: -DGGML_CUDA=on${CUDA_ARCH:+ -DCMAKE_CUDA_ARCHITECTURES=$CUDA_ARCH}
     pull_policy: build
     deploy:
       resources:

@@ -1,25 +1,50 @@
 #!/bin/sh
-# Usage: build-llama.sh VENV. Compiles the pinned llama-cpp-python into an environment, with
-# llama-build.cmake. CMAKE_ARGS picks a GPU backend, such as -DGGML_CUDA=on.
+# Usage: build-llama.sh VENV. Compiles the pinned llama-cpp-python into an environment, for
+# the GPU that choose_backend.py picks, unless that very build is there. An interrupted build goes
+# on where it stopped. llama.cpp's source stays in VENV/share, for its converter and its server.
 set -eu
-venv=$1
-scripts=$(cd "$(dirname "$0")" && pwd)
-
 fail() { echo "paceline: $1" >&2; exit 1; }
 
-[ -x "$venv/bin/pip" ] || fail "$venv is not an environment with pip; make one with \`python3 -m venv\`"
+[ -x "$1/bin/pip" ] || fail "$1 is not an environment with pip; make one with \`python3 -m venv\`"
 command -v "${CXX:-c++}" >/dev/null || fail "found no C++ compiler, which llama.cpp needs"
-echo "==> Compiling llama.cpp (once: 4 to 7 minutes on two cores, longer for a GPU)"
-log=$venv/llama-build.log
-rm -f "$log.ok"
-# A wheel from pip's cache or from an index would not have CMAKE_ARGS.
-{
-    "$venv/bin/pip" install --verbose --no-deps --force-reinstall --no-cache-dir \
-        --no-binary llama-cpp-python "$(grep -i '^llama.cpp.python==' "$scripts/../constraints.txt")" \
-        --config-settings "cmake.define.CMAKE_PROJECT_llama_cpp_INCLUDE=$scripts/llama-build.cmake" 2>&1 &&
-        touch "$log.ok"
-} | tee "$log" | while read -r first second _; do
+venv=$(cd "$1" && pwd)
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$venv/llama-build log=$venv/llama-build.log
+
+CMAKE_ARGS=$(PYTHONPATH=$root "$venv/bin/python" "$root/scripts/choose_backend.py" "$venv")
+export CMAKE_ARGS
+pin=$(grep -i '^llama.cpp.python==' "$root/constraints.txt")
+recipe="$pin $(cksum <"$root/scripts/llama-build.cmake") $CMAKE_ARGS"
+is_recipe() { [ "$(cat "$1" 2>/dev/null)" = "$recipe" ]; }
+is_recipe "$venv/llama-build.recipe" && exit
+
+fetch() {
+    rm -rf "$work" && mkdir -p "$work/source" &&
+        "$venv/bin/pip" download --no-deps --no-binary llama-cpp-python --dest "$work" "$pin" &&
+        tar -xzf "$work"/*.tar.gz -C "$work/source" --strip-components 1 --exclude .git &&
+        echo "$recipe" >"$work/recipe"
+}
+
+compile() {
+    "$venv/bin/pip" install --verbose --no-deps --force-reinstall --no-cache-dir "$work/source" \
+        --config-settings "build-dir=$work/objects" \
+        --config-settings "cmake.define.CMAKE_PROJECT_llama_cpp_INCLUDE=$root/scripts/llama-build.cmake"
+}
+
+echo "==> Compiling llama.cpp${CMAKE_ARGS:+ with $CMAKE_ARGS}"
+echo "    (once: 4 to 7 minutes on two cores, and several times that for a GPU)"
+rm -f "$log.ok" "$venv/llama-build.recipe"
+{ { is_recipe "$work/recipe" || fetch; } && compile && touch "$log.ok"; } 2>&1 |
+    tee "$log" | while read -r first second _; do
     # Ninja counts steps as [10/151], and Make as [ 10%].
     case $first$second in \[*0/*\]* | \[*0%\]*) echo "    ${first%%]*}${second%%[!0-9%]*}]" ;; esac
 done
-[ -e "$log.ok" ] || { tail -n 30 "$log" >&2; fail "the build failed; all of it is in $log"; }
+[ -e "$log.ok" ] || {
+    tail -n 30 "$log" >&2
+    fail "the build failed; all of it is in $log${CMAKE_ARGS:+. LLAMA_BACKEND=cpu CMAKE_ARGS= builds for the CPU}"
+}
+mkdir -p "$venv/share"
+rm -rf "$venv/share/llama.cpp" "$venv/llama-server" "$venv/bin/llama-server"
+mv "$work/source/vendor/llama.cpp" "$venv/share/"
+mv "$work/recipe" "$venv/llama-build.recipe"
+rm -rf "$work"

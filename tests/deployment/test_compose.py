@@ -50,6 +50,11 @@ def test_both_variants_are_pinned_checked_and_published_on_loopback_alone(files,
     assert ("gpu" in json.dumps(worker.get("deploy"))) == (files == CUDA)
 
 
+def test_the_cuda_image_is_built_for_the_architecture_given(tmp_path):
+    arguments = services_of(CUDA, tmp_path, "CUDA_ARCH=89")["worker"]["build"]["args"]
+    assert arguments["BACKEND"] == "-DGGML_CUDA=on -DCMAKE_CUDA_ARCHITECTURES=89"
+
+
 def test_the_monitoring_files_agree_with_the_services(tmp_path):
     services = services_of(CPU, tmp_path)
 
