@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import httpx2
 
-from benchmarks.processes import PACELINE, serving
 from paceline.bench.client import Server
+from paceline.bench.processes import PACELINE, serving
 
 _WORDS = (
     "the a old new small green house river stone road tree light night water city field door "

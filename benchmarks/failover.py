@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 
 import httpx2
 
-from benchmarks.processes import PACELINE, running, serving, tcp_redis
+from benchmarks.private_redis import tcp_redis
 from common.host.naming import is_name_of
+from paceline.bench.processes import PACELINE, running, serving
 
 _SAMPLINGS = ({"temperature": 0}, {"temperature": 0.8, "seed": 7, "frequency_penalty": 0.3})
 _TOPICS = ("a fox", "the tides", "a broken clock", "bread", "a night train")

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from benchmarks.processes import private_redis
+from benchmarks.private_redis import private_redis
 from benchmarks.replay.simulate import GPU_DRAFT, GPU_TARGET
 from common.broker.connection import connect, connect_async
 from common.broker.gateway_side import GatewayBroker, RequestOptions

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from benchmarks.processes import serving
+from paceline.bench.processes import serving
 
 
 def main() -> None:

@@ -12,8 +12,9 @@ import httpx2
 import psutil
 import redis
 
-from benchmarks.processes import PACELINE, running, serving, tcp_redis
+from benchmarks.private_redis import tcp_redis
 from common.broker.connection import connect
+from paceline.bench.processes import PACELINE, running, serving
 
 
 class Workers(NamedTuple):

@@ -7,8 +7,8 @@ import sys
 import time
 
 from benchmarks import remote
-from benchmarks.processes import PACELINE
 from benchmarks.remote.rig import Rig
+from paceline.bench.processes import PACELINE
 from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET
 from paceline.status import Snapshot
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.processes import PACELINE, running
 from benchmarks.remote.cable import Cable, namespace
+from paceline.bench.processes import PACELINE, running
 from paceline.settings.shared import CacheSettings
 from paceline.status import Snapshot
 from paceline.up.shared_redis import password_in

@@ -25,6 +25,7 @@ class Sample:
     sent_at: float
     ended_at: float = 0.0
     arrivals: list[float] = field(default_factory=list)  # of each piece of text
+    text: str = ""
     tokens: int | None = None
     proposed: int = 0
     accepted: int = 0
@@ -105,6 +106,7 @@ class Server:
             delta = choice.get("delta") or {}
             if delta.get("content") or delta.get("reasoning_content"):
                 sample.arrivals.append(time.perf_counter())
+                sample.text += delta.get("content") or ""
         if usage := chunk.get("usage"):
             sample.tokens = usage["completion_tokens"]
         if timings := chunk.get("timings"):

@@ -1,4 +1,4 @@
-"""Starts and stops what benchmarks measure."""
+"""Starts and stops the servers that a benchmark measures."""
 
 import socket
 import subprocess
@@ -7,12 +7,9 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import httpx2
-
-from paceline.up.redis_server import private_redis_command
 
 PACELINE = [sys.executable, "-m", "paceline"]
 
@@ -44,33 +41,18 @@ def running(
 @contextmanager
 def serving(command: Sequence[str], probe: str = "/health") -> Iterator[Server]:
     """Runs a server on a free port, given as `--port`, and waits until `probe` answers."""
-    port = _free_port()
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
 
     def answers(pid: int) -> bool:
         with suppress(httpx2.HTTPError):
-            return httpx2.get(url + probe).is_success
+            return httpx2.get(url + probe, trust_env=False).is_success
         return False
 
     with running([*command, "--port", str(port)], answers) as process:
         yield Server(url, process.pid)
 
 
-@contextmanager
-def private_redis(*options: str) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "redis.sock"
-        with running([*private_redis_command(path), *options], lambda _: path.exists()):
-            yield f"unix://{path}"
-
-
-@contextmanager
-def tcp_redis(*options: str) -> Iterator[str]:
-    port = _free_port()
-    with private_redis("--bind", "127.0.0.1", "--port", str(port), *options):
-        yield f"redis://127.0.0.1:{port}"
-
-
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
