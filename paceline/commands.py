@@ -1,6 +1,7 @@
 """The commands, and at the end their table. Each imports what it needs when it runs, since a
 gateway must not load llama.cpp, and `--help` should be instant."""
 
+import logging
 import os
 import socket
 from argparse import Namespace
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from paceline.settings.check import CheckedDeviceSettings, CheckSettings
 from paceline.settings.clients import BenchSettings, PairSettings, StatusSettings
 from paceline.settings.flags import Flag, flags_of, resolve
 from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
@@ -15,6 +17,8 @@ from paceline.settings.model import DeviceSettings, FetchSettings
 from paceline.settings.rpc_server import RpcServerSettings
 from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DrafterSettings, UpSettings, WorkerSettings
+
+log = logging.getLogger(__name__)
 
 
 def up(arguments: Namespace) -> None:
@@ -57,6 +61,7 @@ def worker(arguments: Namespace) -> None:
     from paceline.pair.auto_draft import with_best_draft
     from paceline.settings.build_worker_config import model_name, worker_config
     from worker.backend.llama import rpc
+    from worker.backend.llama.unused_gpus import describe_unused_gpus
     from worker.config import Timeouts
     from worker.main import run_worker
     from worker.model_files import ModelFiles, describe_setup
@@ -70,6 +75,8 @@ def worker(arguments: Namespace) -> None:
         config = planned(config, settings)
         files = ModelFiles(config.target)
         parts, card = load(config)
+    if unused := describe_unused_gpus(config.target):
+        log.warning("%s", unused)
     timeouts = Timeouts(lease=settings.lease, stall=settings.stall_timeout, drain=drain)
     run_worker(parts, card, client, timeouts, files, rpc.watch)
 
@@ -148,6 +155,12 @@ def bench(arguments: Namespace) -> None:
     run_bench(arguments.urls, resolve(BenchSettings, arguments))
 
 
+def check(arguments: Namespace) -> None:
+    from paceline.check.command import run_check
+
+    run_check(arguments)
+
+
 def list_devices(arguments: Namespace) -> None:
     from worker.backend.llama import rpc
     from worker.backend.llama.devices import describe_gpus
@@ -200,4 +213,9 @@ COMMANDS = {
         (WorkerSettings, PairSettings, CacheSettings),
     ),
     "bench": Command("compare OpenAI-compatible servers", bench, (BenchSettings,)),
+    "check": Command(
+        "test and measure this machine, on models of random weights",
+        check,
+        (CheckSettings, CheckedDeviceSettings, CacheSettings),
+    ),
 }

@@ -56,7 +56,7 @@ def run_up(arguments: Namespace) -> None:
     prepare = partial(_prepare_workers, worker, own.workers, cache)
     # Planning for several workers opens their GPUs, which only the end of a process closes.
     logs = resolve(LogSettings, arguments)
-    workers = call_separately(prepare, logs) if own.workers > 1 else prepare()
+    workers = call_separately(prepare, "up", logs) if own.workers > 1 else prepare()
     drain = resolve(DrainSettings, arguments).drain_timeout
     stack = Stack(listener, redis_url, sharing, os.environ | variables, drain)
     stack.run(workers, needs_key=needs_key)

@@ -17,17 +17,18 @@ from paceline.settings.shared import LogSettings
 _Result = TypeVar("_Result")
 
 
-def call_separately(function: Callable[[], _Result], logs: LogSettings) -> _Result:
-    """Returns the function's result, or raises its `SetupError`. Both must be picklable."""
+def call_separately(function: Callable[[], _Result], name: str, logs: LogSettings) -> _Result:
+    """Returns the function's result, or raises its `SetupError`. Both must be picklable.
+    `name` is that of the command, for the log."""
     command = [sys.executable, "-P", "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdin
         assert child.stdout
-        pickle.dump((function, logs), child.stdin)
+        pickle.dump((function, name, logs), child.stdin)
         child.stdin.flush()
         answer = child.stdout.read()
     if not answer:
-        raise SetupError(f"planning for the workers failed, with status {child.returncode}")
+        raise SetupError(f"the models' own process ended with status {child.returncode}")
     result: _Result | SetupError = pickle.loads(answer)
     if isinstance(result, SetupError):
         raise result
@@ -38,8 +39,8 @@ def _answer() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not mix with the answer
-    function, logs = pickle.load(sys.stdin.buffer)
-    set_up_logging("up", logs)
+    function, name, logs = pickle.load(sys.stdin.buffer)
+    set_up_logging(name, logs)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         result = function()

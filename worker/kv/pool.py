@@ -59,6 +59,7 @@ class KvPool:
         # Prefill computes few logits and runs other kernels, so it gets a cost curve of its own.
         self.prefill_costs = copy.deepcopy(costs)
         self.clock = clock
+        self.pass_seconds = 0.0  # of all passes so far
         self._memory = model.memory
         self._free_ids = list(reversed(range(self.limits.sequences)))
         self._used, self._pinned = _RefCounts(), _RefCounts()
@@ -87,6 +88,7 @@ class KvPool:
         start = self.clock()
         logits = self.model.decode(spans)
         seconds = self.clock() - start
+        self.pass_seconds += seconds
         load = Load.of(spans)
         shape = load.batch_size, len(logits), self.costs.device and attention_slices(spans)
         costs = self.costs if all(feed.outputs for feed in feeds) else self.prefill_costs

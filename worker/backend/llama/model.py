@@ -61,7 +61,8 @@ class LlamaModel:
         if config.shifts_cells and self._can_shift(handle):
             self.memory.limits = limits._replace(can_shift=True)
         self.setup = setup_of(config)
-        on_host = footprint.sizes_of(self._context, config)[devices.HOST]
+        self.allocated = footprint.sizes_of(self._context, config)
+        on_host = self.allocated[devices.HOST]
         self.mapped_bytes = int(on_host[footprint.MAPPED])
         self.repacked_bytes = int(on_host[footprint.REPACKED])
 

@@ -1,0 +1,1 @@
+"""`paceline check`: tests and measures a machine on models of random weights."""
