@@ -1,0 +1,40 @@
+#!/bin/sh
+# Builds Paceline and checks this machine, with no network. It needs Python 3.12, a C++ compiler,
+# and for a GPU its driver and toolkit. A step that was interrupted goes on where it stopped.
+#
+#   sh run.sh                    all three steps
+#   sh run.sh install            1. llama.cpp for the GPU, and Paceline, in .venv
+#   sh run.sh llama-server       2. the server to compare with
+#   sh run.sh check [FLAG...]    3. paceline check
+set -eu
+fail() { echo "paceline: $1" >&2; exit 1; }
+
+cd "$(dirname "$0")"
+python=${PYTHON:-python3}
+export PIP_CONFIG_FILE=/dev/null PIP_NO_INDEX=1 PIP_FIND_LINKS=wheels PIP_DISABLE_PIP_VERSION_CHECK=1
+# Some hosts mount NVIDIA's driver here, where neither CMake nor the dynamic loader looks.
+driver=/usr/local/nvidia/lib64
+export CMAKE_LIBRARY_PATH="${CMAKE_LIBRARY_PATH:+$CMAKE_LIBRARY_PATH:}$driver"
+export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$driver"
+export PATH="$PATH:$PWD/.venv/bin" CMAKE_GENERATOR=Ninja
+
+install() {
+    "$python" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' ||
+        fail "the wheels are for Python 3.12, and $python is not; name one with PYTHON=..."
+    # Debian's Python may lack ensurepip, so pip installs itself from its wheel.
+    "$python" -m venv --without-pip .venv
+    .venv/bin/python "$(echo wheels/pip-*.whl)/pip" install --quiet pip cmake ninja
+    sh scripts/build-llama.sh .venv
+    echo "==> Installing Paceline"
+    .venv/bin/pip install --quiet -c constraints.txt '.[valkey]'
+}
+
+step=${1:-all}
+[ $# = 0 ] || shift
+case $step in
+    install) install ;;
+    llama-server) sh scripts/build-llama-server.sh .venv ;;
+    check) exec .venv/bin/paceline check "$@" ;;
+    all) install; sh scripts/build-llama-server.sh .venv; exec .venv/bin/paceline check "$@" ;;
+    *) fail "there is no step $step; the steps are install, llama-server, check and all" ;;
+esac
