@@ -63,7 +63,7 @@ def inspect(variables: Mapping[str, str], cache: Path, max_tokens: int) -> Inspe
         *findings,
         *check_memory(plan, allocated, taken),
     ]
-    return Inspection(devices.hardware(), findings, curves, steps)
+    return Inspection(devices.hardware(), findings, curves, pools["target"].costs.device, steps)
 
 
 def _allocated(model: Model) -> dict[str, Bytes]:

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from worker.costs.curve import DeviceCosts
+
 SLOT_COUNTS = (1, 8, 32)
 
 
@@ -25,6 +27,7 @@ class Inspection(msgspec.Struct, frozen=True):
     hardware: list[str]
     findings: list[Finding]
     pass_seconds: dict[str, dict[int, float]]  # by role and batch size
+    device_costs: DeviceCosts | None  # of the target, if it is on a GPU
     steps: list[StepTime]
 
 

@@ -16,7 +16,13 @@ def show(report: Report) -> None:
     findings = _table("check", "result", "detail", justifies=False)
     for finding in report.findings:
         findings.add_row(finding.name, "ok" if finding.has_passed else "FAILED", finding.detail)
-    console.print(findings, _curves(inspection), _steps(inspection), _speeds(report))
+    console.print(findings, _curves(inspection))
+    if costs := inspection.device_costs:
+        console.print(
+            f"Each of those passes has a new shape. A repeated one saves the target "
+            f"{_ms(costs.replay_saving)} ms, after {_ms(costs.capture_seconds)} ms to capture it."
+        )
+    console.print(_steps(inspection), _speeds(report))
     console.print(
         f"* Simulated: the draft model is right with probability {report.draft_accuracy:g}, "
         "whatever the text. A real pair will differ."
