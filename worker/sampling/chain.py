@@ -43,7 +43,7 @@ class Chain:
                 penalize(row, tokens, proposed)
                 values = row if ids is None else row[ids]
             elif name == "temperature" and sampling.temperature > 0:
-                values = (values - values.max()) / np.float32(max(sampling.temperature, 1e-6))
+                values = values / np.float32(max(sampling.temperature, 1e-6))
             elif name != "xtc" or self._is_xtc_on(len(tokens) + len(proposed)):
                 kept = _TRUNCATIONS[name](values, sampling)
                 ids, values = kept if ids is None else ids[kept], values[kept]

@@ -29,10 +29,13 @@ function editor({ isBusy }) {
 
 export function replyParts(message, view) {
   const { content, error } = message;
-  const { showsOrigins, progress, isReconnecting, isBusy, isLast } = view;
+  const { showsOrigins, progress, prefilled, isReconnecting, isBusy, isLast } = view;
   const article = (...parts) => [element("article", { class: "assistant", "aria-label": "Reply" }, ...parts)];
   const status = isReconnecting && element("p", { class: "progress waiting" }, "The server cannot be reached. Reconnecting…");
-  if (progress && !content) return article(status || element("p", { class: "progress" }, progress));
+  if (progress && !content) {
+    const bar = Number.isFinite(prefilled) && element("progress", { value: String(prefilled), "aria-label": "Prompt read" });
+    return status ? article(status) : article(element("p", { class: "progress" }, progress), bar);
+  }
   const body = element("div", { class: "content" });
   for (const node of showsOrigins ? [tokens(message)] : renderMarkdown(content)) body.append(node);
   const actions = element(

@@ -33,6 +33,7 @@ export function newReply() {
 
 export class Reply {
   progress = "Sending…";
+  prefilled = null; // the share of the prompt that a worker has read, once it says
   isReconnecting = false;
   since = Date.now();
   #connection = new AbortController();
@@ -124,7 +125,8 @@ export class Reply {
 
   async #connect(isSending) {
     const { signal } = (this.#connection = new AbortController());
-    const ours = { stream: true, token_origins: true, request_id: this.id, grace_seconds: GRACE_SECONDS };
+    const shown = { token_origins: true, return_progress: true };
+    const ours = { stream: true, ...shown, request_id: this.id, grace_seconds: GRACE_SECONDS };
     const chunks = await (isSending
       ? this.api.chat({ ...this.chat.requestFor(this.message), ...ours }, signal)
       : this.api.resume(this.id, this.message.request.eventId, signal));
@@ -135,11 +137,12 @@ export class Reply {
     return chunks;
   }
 
-  #take({ choices: [choice], timings, event_id: eventId }) {
+  #take({ choices: [choice], timings, prompt_progress: prefill, event_id: eventId }) {
     const { message } = this;
     this.#heardAt = performance.now();
     if (isUnderWay(message)) {
       message.request.eventId = eventId;
+      if (prefill) this.#showPrefill(prefill);
       if (choice?.origins) this.#add(choice.origins);
       if (choice?.finish_reason) message.finish = choice.finish_reason;
     }
@@ -151,6 +154,15 @@ export class Reply {
       });
     }
     this.chat.onProgress();
+  }
+
+  // Cached tokens count as read, but not towards the speed from which the time left follows.
+  #showPrefill({ total, cache, processed, time_ms: elapsedMs }) {
+    const seconds = processed > cache ? Math.round(((total - processed) * elapsedMs) / (processed - cache) / 1000) : 0;
+    const left = seconds >= 120 ? `${Math.round(seconds / 60)} min` : `${seconds} s`;
+    const counts = `${processed.toLocaleString("en")} of ${total.toLocaleString("en")} tokens`;
+    this.progress = `Reading the prompt: ${counts}${seconds > 1 ? `, about ${left} left` : ""}`;
+    this.prefilled = processed / total;
   }
 
   #add(tokens) {
@@ -177,8 +189,10 @@ export class Reply {
       const askedAt = (this.#heardAt = performance.now());
       const status = await this.api.get(`v1/requests/${this.id}`, QUIET_MS).catch((error) => error);
       if (status.status === 0 && this.#isStreaming && this.#heardAt === askedAt) this.#connection.abort();
-      if (status.queue_position) this.progress = `Number ${status.queue_position} in the queue…`;
-      else if (status.state === "running") this.progress = "Reading the prompt…";
+      // If text or progress came meanwhile, the status is out of date.
+      if (this.#heardAt !== askedAt) continue;
+      if (status.queue_position) [this.progress, this.prefilled] = [`Number ${status.queue_position} in the queue…`, null];
+      else if (status.state === "running" && this.prefilled === null) this.progress = "Reading the prompt…";
       this.chat.onProgress();
     }
   }

@@ -137,6 +137,7 @@ function viewOf(message, { tree, draft, replies }) {
     isLast: message === tree.shown.at(-1),
     isEditing: message.id in draft.edits,
     progress: reply.progress,
+    prefilled: reply.prefilled,
     isReconnecting: reply.isReconnecting,
   };
 }
