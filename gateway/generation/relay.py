@@ -67,6 +67,9 @@ class EventBuffer:
             self.error = error
             self._changed.set()
 
+    def peek(self) -> Event | None:
+        return self._events[0] if self._events else None
+
     def take(self) -> Event:
         if self.error and not self._events:
             raise self.error

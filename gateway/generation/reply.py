@@ -11,7 +11,16 @@ from prometheus_client import Histogram
 
 from common.broker.scripts import CRASHES_WORKERS
 from common.errors import RequestError
-from common.protocol.messages import Event, Failed, Finished, Job, Timings, Tokens, extend_digest
+from common.protocol.messages import (
+    Event,
+    Failed,
+    Finished,
+    Job,
+    Progress,
+    Timings,
+    Tokens,
+    extend_digest,
+)
 from gateway.generation.relay import EventBuffer, Reader, request_lost
 from gateway.monitoring.metrics import GatewayMetrics
 from gateway.output.parser import Piece, ReplyParser
@@ -193,6 +202,18 @@ class Reply:
             # A copy, since one error may end many requests.
             self.error = dataclasses.replace(error, request_id=self.id)
             raise self.error from None
+
+    async def progress(self) -> AsyncIterator[Progress]:
+        """Yields the prefill progress of a reply of one choice. `steps` then gives the rest."""
+        (buffer,) = (choice.buffer for choice in self.choices)
+        while True:
+            while not buffer.is_readable:
+                self._changed.clear()
+                await self._changed.wait()
+            if not (isinstance(event := buffer.peek(), Tokens) and event.progress):
+                return
+            buffer.take()
+            yield event.progress
 
     async def gather(self) -> list[list[Step]]:
         """Waits for the end, and returns each choice's steps."""

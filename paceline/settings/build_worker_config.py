@@ -25,6 +25,7 @@ _MAX_ROLLBACK_STATES = 3
 # llama.cpp has 256 sequence ids, and a sliding-window model needs two for each sequence.
 _MAX_DRAFTER_SEQUENCES = 128
 _DRAFTER_OUTPUTS = 128
+_MIN_OUTPUTS = 32  # of the target: a pass scores no more tokens of a prompt for `echo`
 
 _Overrides = tuple[tuple[str, str], ...]
 
@@ -64,11 +65,12 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     _check(settings)
     chat_template = _chat_template(settings.chat_template_file)
 
+    longest_draft = drafting.max_length if drafting else 0
     path = pull(target_reference, cache, settings)
     chat_template = chat_template or _chat_template(packaged_template(target_reference, path))
     target = replace(
         _model_config(settings, path, settings.cells, settings.slots),
-        max_outputs=settings.slots * (1 + (drafting.max_length if drafting else 0)),
+        max_outputs=max(settings.slots * (1 + longest_draft), _MIN_OUTPUTS),
         caches_prompts=not settings.no_cache,
         shifts_cells=settings.cache_reuse > 0,
         rollback_states=min(drafting.max_length, _MAX_ROLLBACK_STATES) if drafting else 0,

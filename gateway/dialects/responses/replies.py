@@ -87,6 +87,8 @@ async def _events(reply: Reply, blocks: list[Block]) -> AsyncIterator[tuple[str,
     """Yields each event's kind and fields, and adds each block to `blocks` as it opens."""
     for kind in ("created", "in_progress"):
         yield kind, {"response": response_so_far(reply)}
+    async for progress in reply.progress():
+        yield "in_progress", {"response": response_so_far(reply), "prompt_progress": progress}
     async for change, block, logprobs in changes(reply):
         if change == "open":
             blocks.append(block)

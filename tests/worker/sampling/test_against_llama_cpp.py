@@ -127,7 +127,16 @@ def test_dry_lowers_the_same_tokens_by_as_much(llama_chain, small_model, fields,
     found, size = find_breakers(breakers, vocabulary), vocabulary.size
     sampling = Sampling(temperature=1.0, dry_multiplier=0.8, dry_breakers=found, **fields)
     theirs = llama_chain(sampling, size, vocabulary, breakers)
-    phrases = [" the cat sat", " on the mat", " and", " and and", "\n", ' "so":', "<|im_end|>", "🦦"]
+    phrases = [
+        " the cat sat",
+        " on the mat",
+        " and",
+        " and and",
+        "\n",
+        ' "so":',
+        "<|im_end|>",
+        "🦦",
+    ]
     logits, penalized = np.zeros(size, np.float32), 0
     for _ in range(60):
         text = "".join(rng.choice(phrases, 40, p=[0.3, 0.3, 0.1, 0.1, 0.05, 0.05, 0.05, 0.05]))
