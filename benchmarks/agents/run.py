@@ -1,0 +1,71 @@
+"""Runs one case, and judges it by the agent's files and by the prompts that reached the model."""
+
+import dataclasses
+import json
+import sys
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx2
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.agents.cases import SOURCE, WORK, Case
+from benchmarks.processes import PACELINE, private_redis, running, serving
+
+_LEAST_CACHED = 0.95
+
+
+class Outcome(NamedTuple):
+    figures: str
+    problems: list[str]
+
+
+def run(case: Case, modules: Path, home: Path) -> Outcome:
+    """Leaves the agent's output and the model's log in `home`."""
+    work, plan, log = home / "work", home / "plan.json", home / "requests.jsonl"
+    work.mkdir(parents=True)
+    (work / "source.txt").write_text(SOURCE)
+    steps = list(map(dataclasses.asdict, case.steps))
+    text = json.dumps({"format": case.format, "context": case.context, "steps": steps})
+    plan.write_text(text.replace(WORK, str(work)))
+    log.touch()
+    worker = [sys.executable, "-m", "tests.support.planned_worker"]
+    with (
+        private_redis() as redis,
+        running([*worker, redis, str(plan), str(log)]),
+        serving([*PACELINE, "gateway", "--redis-url", redis, "--sse-keep-alive", "1"]) as gateway,
+    ):
+        agent = case.agent(modules, home, gateway.url, case.model)
+        outputs = (agent.ask(m, is_follow_up=i > 0) for i, m in enumerate(case.messages))
+        (home / "output.txt").write_text("".join(outputs))
+        refusals = _refusals(gateway.url)
+    requests = [entry for entry in map(json.loads, log.read_text().splitlines()) if entry["cue"]]
+    problems = _unfinished(case, home, requests)
+    if bool(refusals) != case.overflows:
+        problems.append(f"{refusals} requests were refused")
+    sizes = [request["tokens"] for request in requests]
+    if case.overflows:
+        return Outcome(f"{refusals} refused; prompts of {sizes} tokens", problems)
+    shares = [min(new["cached"] / old["tokens"], 1) for old, new in pairwise(requests)]
+    if min(shares, default=0) < _LEAST_CACHED:
+        problems.append("too little was cached")
+    cached = ", ".join(f"{share:.1%}" for share in shares)
+    return Outcome(f"prompts of {sizes} tokens; of each earlier one, {cached} cached", problems)
+
+
+def _unfinished(case: Case, home: Path, requests: list[dict[str, Any]]) -> list[str]:
+    reached = {request["cue"] for request in requests}
+    problems = [f"no prompt led to {step.cue!r}" for step in case.steps if step.cue not in reached]
+    for name, text in case.files.items():
+        if not (path := home / "work" / name).exists() or path.read_text() != text:
+            problems.append(f"{name} was not written")
+    if case.steps[-1].text not in (home / "output.txt").read_text():
+        problems.append("the agent did not print the last answer")
+    return problems
+
+
+def _refusals(url: str) -> int:
+    families = text_string_to_metric_families(httpx2.get(f"{url}/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return int(sum(s.value for s in samples if s.name.endswith("error_responses_total")))
