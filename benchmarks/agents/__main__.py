@@ -12,7 +12,15 @@ from benchmarks.agents.cases import CASES
 from benchmarks.agents.run import run
 
 # Whatever an agent leaves running ends with the namespace of processes.
-_UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+_UNSHARE = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "--pid",
+    "--fork",
+    "--kill-child",
+    "--mount-proc",
+]
 
 
 def main() -> None:

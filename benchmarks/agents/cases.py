@@ -35,6 +35,8 @@ class Case:
     overflows: bool = False
 
 
+ASIDE = Step("", text=_SUMMARY)
+
 _COUNT = "echo size-$(wc -c < copy.txt)"
 _ENDING = [Step("size-9", text=_DONE), Step(_FOLLOW_UP, text=_DONE_AGAIN)]
 _PATCH = "*** Begin Patch\n*** Add File: copy.txt\n+heron-41\n*** End Patch"
@@ -72,25 +74,29 @@ _OPENCODE = [
 ]
 
 
-def _overflow(agent: type[Agent], tool: str, key: str, summary_cue: str, context: int) -> Case:
+def _overflow(agent: type[Agent], tool: str, key: str, context: int, *summarize: Step) -> Case:
     """A task that prints until the context is full, and can end only from a summary."""
     flood = {key: "seq 1000 1500; echo flood-$((6 * 7))"}
     steps = [
         Step(_TASK, tool, flood),
-        Step("flood-42", tool, flood),
-        Step(summary_cue, text=f"<summary>{_SUMMARY}</summary>"),
+        *summarize,
         Step(_SUMMARY, tool, {key: f"echo heron-41 > copy.txt; {_COUNT}"}),
         Step("size-9", text=_DONE),
     ]
     return Case(agent, steps, context=context, messages=(_TASK,), overflows=True)
 
 
+# Claude Code sends its tools along when it asks for a summary.
+_SUMMARIZE = Step("<summary>", text=f"<summary>{_SUMMARY}</summary>")
+
 CASES = {
     "claude": Case(ClaudeCode, _CLAUDE),
-    "claude-overflow": _overflow(ClaudeCode, "Bash", "command", "<summary>", 24576),
+    "claude-overflow": _overflow(ClaudeCode, "Bash", "command", 24576, _SUMMARIZE),
     "codex": (_codex := Case(Codex, _CODEX)),
     "codex-gpt-oss": replace(_codex, format="gpt-oss"),
     "codex-patch": (_patch := Case(Codex, _CODEX_PATCH, model="gpt-5.5")),
     "codex-patch-gpt-oss": replace(_patch, format="gpt-oss"),
+    "codex-overflow": _overflow(Codex, "exec_command", "cmd", 16384),
     "opencode": Case(OpenCode, _OPENCODE),
+    "opencode-overflow": _overflow(OpenCode, "bash", "command", 16384),
 }

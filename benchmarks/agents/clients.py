@@ -17,6 +17,7 @@ class Agent(ABC):
     home: Path
     url: str
     model: str
+    context: int  # only Codex is told, so the others find out from an overflow
 
     def ask(self, text: str, *, is_follow_up: bool) -> str:
         """Gives the agent one message in its work folder, and returns all that it prints."""
@@ -72,6 +73,7 @@ class Codex(Agent):
         (self.home / ".codex/config.toml").write_text(f"""
             model = "{self.model}"
             model_provider = "paceline"
+            model_context_window = {self.context}
             approval_policy = "never"
             sandbox_mode = "workspace-write"
             check_for_update_on_startup = false

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.agents.cases import SOURCE, WORK, Case
-from benchmarks.processes import PACELINE, private_redis, running, serving
+from benchmarks.agents.cases import ASIDE, SOURCE, WORK, Case
+from benchmarks.private_redis import private_redis
+from paceline.bench.processes import PACELINE, running, serving
 
 _LEAST_CACHED = 0.95
 
@@ -27,7 +28,8 @@ def run(case: Case, modules: Path, home: Path) -> Outcome:
     work.mkdir(parents=True)
     (work / "source.txt").write_text(SOURCE)
     steps = list(map(dataclasses.asdict, case.steps))
-    text = json.dumps({"format": case.format, "context": case.context, "steps": steps})
+    model = {"format": case.format, "context": case.context, "aside": dataclasses.asdict(ASIDE)}
+    text = json.dumps(model | {"steps": steps})
     plan.write_text(text.replace(WORK, str(work)))
     log.touch()
     worker = [sys.executable, "-m", "tests.support.planned_worker"]
@@ -36,13 +38,13 @@ def run(case: Case, modules: Path, home: Path) -> Outcome:
         running([*worker, redis, str(plan), str(log)]),
         serving([*PACELINE, "gateway", "--redis-url", redis, "--sse-keep-alive", "1"]) as gateway,
     ):
-        agent = case.agent(modules, home, gateway.url, case.model)
+        agent = case.agent(modules, home, gateway.url, case.model, case.context)
         outputs = (agent.ask(m, is_follow_up=i > 0) for i, m in enumerate(case.messages))
         (home / "output.txt").write_text("".join(outputs))
         refusals = _refusals(gateway.url)
     requests = [entry for entry in map(json.loads, log.read_text().splitlines()) if entry["cue"]]
     problems = _unfinished(case, home, requests)
-    if bool(refusals) != case.overflows:
+    if refusals and not case.overflows:
         problems.append(f"{refusals} requests were refused")
     sizes = [request["tokens"] for request in requests]
     if case.overflows:

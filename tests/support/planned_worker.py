@@ -3,7 +3,8 @@
     python -m tests.support.planned_worker REDIS_URL PLAN.json LOG.jsonl
 
 A plan has replies, each with a cue. A prompt gets the last reply whose cue it holds, written
-in a real model's format, under that model's own template. Each request is logged as it ends.
+in a real model's format, under that model's own template. A request without tools, as for a title
+or a summary, gets the plan's `aside`. Each request is logged as it ends.
 """
 
 import json
@@ -28,8 +29,6 @@ MODELS = Path(sys.prefix, "share/llama.cpp/models")
 # Both formats use the Qwen vocabulary of llama.cpp's tests, with their tags in place of padding.
 QWEN_TAGS = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
 HARMONY_TAGS = "<|start|> <|channel|> <|message|> <|constrain|> <|end|> <|call|> <|return|>"
-# The reply to a request without tools, such as one for the chat's title.
-ASIDE = {"cue": None, "text": "A chore", "tool": None, "arguments": {}, "stall": 0}
 
 
 def qwen_reply(prompt, thought, text, tool, arguments):
@@ -77,7 +76,7 @@ class Player:
         pieces = (self._vocabulary.piece(token, shows_control=True) for token in job.prompt)
         prompt = b"".join(pieces).decode(errors="replace")
         cued = [step for step in self._plan["steps"] if step["cue"] in prompt]
-        step = cued[-1] if cued and job.grammar else ASIDE
+        step = cued[-1] if cued and job.grammar else self._plan["aside"]
         parts = "This comes next.", step["text"], step["tool"], step["arguments"]
         reply = self._vocabulary.tokenize(self._write_reply(prompt, *parts), parse_control=True)
         entry = {"cue": step["cue"], "prompt": prompt, "tokens": len(job.prompt)}

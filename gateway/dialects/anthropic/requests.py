@@ -12,7 +12,7 @@ from gateway.dialects.fields import parse
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Stops, parsed, stops
 from gateway.dialects.parts import Parts
 from gateway.generation.reply import View
-from gateway.request import ChatPrompt, Format, Tool, Tools
+from gateway.request import ChatPrompt, Format, Tools
 
 _UNSUPPORTED = UNSUPPORTED | {"mcp_servers": ([],), "container": (), "n": (1,)}
 
@@ -49,7 +49,7 @@ def parse_messages(body: dict[str, Any]) -> ParsedRequest:
     given = replace(given, stop=[*stops(given.stop_sequences, "stop_sequences")] or given.stop)
     choice = given.tool_choice or ToolUse()
     transcript = Transcript(given.system, given.messages, given.tools * (choice.type != "none"))
-    messages, tools = transcript.messages, _toolset(transcript.tools, choice)
+    messages, tools = transcript.messages, _toolset(transcript, choice)
     prompt = ChatPrompt(messages, tools, _variables(given), chats.is_unfinished(messages))
     return parsed(given, [prompt], "msg_", View(form="anthropic"), _format(given))
 
@@ -70,13 +70,17 @@ def _format(given: MessagesBody) -> Format | None:
     return chats.openai_format(given.output_format, "output_format")
 
 
-def _toolset(tools: list[Tool], choice: ToolUse) -> Tools | None:
-    if choice.type == "none":
+def _toolset(transcript: Transcript, choice: ToolUse) -> Tools | None:
+    remaining = [tool.name for tool in transcript.tools if tool.name not in transcript.removed]
+    if choice.type == "none" or (choice.type == "auto" and not remaining):
         return None
     is_named = choice.type == "tool"
-    return chats.toolset(
-        tools,
+    tools = chats.toolset(
+        transcript.tools,
         [choice.name] if is_named else [],
         is_required=choice.type != "auto",
         is_parallel=not (choice.disable_parallel_tool_use or is_named),
     )
+    if tools and transcript.removed and not is_named:
+        return replace(tools, allowed=remaining)
+    return tools

@@ -53,6 +53,7 @@ class Transcript:
     def __init__(self, system: Parts, turns: list[Turn], tools: list[ClientTool]) -> None:
         self.messages: list[TemplateMessage] = []
         self.tools = [_tool(each, f"tools[{index}]") for index, each in enumerate(tools)]
+        self.removed: set[str] = set()  # still listed for the cache's sake, but not to be called
         self._add({"role": "system", "content": parts.text_of_parts(system, "system")})
         roles = [turn.role for turn in turns]
         newest = parts.newest_question(roles)
@@ -111,13 +112,16 @@ class Transcript:
     def _change_tools(self, block: ContentBlock, path: str) -> str:
         """Takes in a tool that a system message adds or removes, and returns the text for it."""
         change = required(block.tool, f"{path}.tool")
+        name = change.name
         if change.definition:
             added = replace(_tool(change.definition, f"{path}.tool.definition"), is_deferred=True)
-            self.tools = chats.with_loaded(self.tools, [added])
-            return chats.announcement(added)
-        name = required(change.name, f"{path}.tool.name")
-        is_added = block.type == "tool_addition"
-        return self._describe(name) if is_added else f"The tool `{name}` is no longer available."
+            name, self.tools = added.name, chats.with_loaded(self.tools, [added])
+        name = required(name, f"{path}.tool.name")
+        if block.type == "tool_removal":
+            self.removed.add(name)
+            return f"The tool `{name}` is no longer available."
+        self.removed.discard(name)
+        return self._describe(name)
 
     def _describe(self, name: str) -> str:
         """Returns the text for a reference to a tool: a deferred one is defined only here."""
