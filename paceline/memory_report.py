@@ -1,12 +1,17 @@
-"""Reports whether the models fit this host, for `paceline plan` and a worker's start-up log.
-The sizes and the remedies are computed in `worker.backend.memory_plan`."""
+"""Plans for this machine's memory and reports the plan, for `paceline plan` and a worker's log.
+The choices, the sizes and the remedies are computed in `worker.backend.memory_plan`.
+
+    contexts/HASH.json   {"format": 1, "cells": N}   the context that these flags last started with
+"""
 
 import io
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
 
+import msgspec
 import psutil
 from rich import box
 from rich.console import Console
@@ -15,36 +20,98 @@ from rich.table import Table
 from common.errors import SetupError
 from common.host.memory import available_bytes
 from paceline.settings.worker import WorkerSettings
-from worker.backend.llama import devices, kernels
+from worker.backend.fit.budget import Machine
+from worker.backend.fit.policy import AGENT_CELLS
+from worker.backend.llama import devices, kernels, rpc
 from worker.backend.llama.footprint import COMPUTE, COPIED, KV, MAPPED, REPACKED, Footprints
 from worker.backend.memory_plan import MIB, MemoryPlanner, Plan
 from worker.config import WorkerConfig
+from worker.costs import store
+
+_FORMAT = 1
 
 log = logging.getLogger(__name__)
 
 
-def free_memory() -> dict[str, int]:
-    return {devices.HOST: available_bytes(), **devices.free_bytes()}
+class _LastStart(msgspec.Struct):
+    format: int
+    cells: int
+
+
+def free_memory(gpus: Iterable[str]) -> dict[str, int]:
+    return {devices.HOST: available_bytes(), **devices.free_bytes(gpus)}
+
+
+def machine_for(config: WorkerConfig, workers: Sequence[WorkerSettings], own: int = 0) -> Machine:
+    """The memory that the worker with index `own` has, and shares with the others. Only the GPUs
+    that it may use are asked, since that opens a context on them."""
+    settings, gpus = workers[own], tuple(devices.for_layers(config.target))
+    used = devices.used_by(config.target, config.draft)
+    used += devices.select(settings.draft_devices or ())  # -md auto has no draft model yet
+    remote = frozenset(filter(rpc.is_remote, used))
+    # Each worker has RPC servers of its own, but all take the local GPUs that -devd names.
+    lists = ((*(each.devices or used), *(each.draft_devices or ())) for each in workers)
+    users = Counter(name for names in lists for name in {name.lower() for name in names})
+    return Machine(
+        free_memory(used),
+        gpus,
+        len(workers),
+        {gpu: 1 if gpu in remote else users[gpu.lower()] or len(workers) for gpu in used},
+        _margins(workers, gpus, used),
+        frozenset(filter(devices.shares_host_memory, used)),
+        remote,
+    )
+
+
+def _margins(
+    workers: Sequence[WorkerSettings], gpus: Sequence[str], used: Sequence[str]
+) -> dict[str, int]:
+    """Gives --fit-target's figures to the GPUs, in their order before `up` divided them."""
+    figures = workers[0].fit_margins
+    if len(figures) == 1:
+        return dict.fromkeys((devices.HOST, *used), figures[0])
+    order = [name.lower() for each in workers for name in each.devices or gpus]
+    by_name = dict(zip(dict.fromkeys(order), figures, strict=False))
+    return {gpu: by_name[gpu.lower()] for gpu in used if gpu.lower() in by_name}
 
 
 @contextmanager
-def planner_for(workers: Sequence[WorkerSettings]) -> Iterator[MemoryPlanner]:
-    """Plans for the first worker, the tightest case: it has the fewest and most shared GPUs."""
-    by_gpu = Counter(gpu for each in workers for gpu in each.devices or ())
-    own = {gpu: by_gpu[gpu] for gpu in workers[0].devices or ()}
+def planner_for(
+    config: WorkerConfig, workers: Sequence[WorkerSettings], own: int = 0
+) -> Iterator[MemoryPlanner]:
+    """By default it plans for the first worker, which has the fewest and most shared GPUs."""
     with closing(Footprints()) as footprints:
-        yield MemoryPlanner(footprints, free_memory(), len(workers), own)
+        yield MemoryPlanner(footprints, machine_for(config, workers, own))
 
 
-def make_plan(config: WorkerConfig, workers: Sequence[WorkerSettings]) -> Plan:
-    with planner_for(workers) as planner:
-        return planner.plan(config)
+def make_plan(
+    config: WorkerConfig,
+    workers: Sequence[WorkerSettings],
+    own: int = 0,
+    *,
+    remembers: bool = False,
+) -> Plan:
+    """Fits the config to the free memory. With `remembers`, later plans keep to its context."""
+    path = _last_start_file(config, workers, own) if config.fitting.context else None
+    last = store.read(path, _LastStart) if path else None
+    with planner_for(config, workers, own) as planner:
+        plan = planner.plan(config, last.cells if last and last.format == _FORMAT else None)
+    if path and remembers and not plan.overfull:
+        store.write(path, _LastStart(_FORMAT, plan.config.target.cells))
+    return plan
+
+
+def _last_start_file(config: WorkerConfig, workers: Sequence[WorkerSettings], own: int) -> Path:
+    settings = workers[own]
+    models = config.target, config.draft, config.fitting
+    setup = ascii((*models, len(workers), settings.rpc_servers, settings.fit_margins))
+    return store.file_for(config.costs_folder.with_name("contexts"), setup)
 
 
 def planned(config: WorkerConfig, settings: WorkerSettings) -> WorkerConfig:
     """Logs a worker's memory plan, and returns the config adjusted to it. Free memory is only an
     estimate, so this refuses only what exceeds the host's total memory and swap."""
-    plan = make_plan(config, [settings])
+    plan = make_plan(config, [settings], remembers=True)
     for line in describe(plan):
         log.info("%s", line)
     if plan.unpageable_bytes > psutil.virtual_memory().total + psutil.swap_memory().total:
@@ -71,14 +138,27 @@ def describe(plan: Plan) -> list[str]:
         lines.append("CPU kernels: llama.cpp's, which are slower; repacked weights would not fit")
     else:
         lines.append(kernels.describe(plan.config.target.placement, plan.repacked_bytes))
-    workers = "one worker" if plan.workers == 1 else f"{plan.workers} workers"
-    for device, size in sorted(plan.needed.items()):
-        free = _mib(plan.free[device]) if device in plan.free else "unknown"
-        lines.append(f"{device}: {_mib(size)} MiB for {workers} with a reserve, of {free} free")
+    lines += (_describe_total(plan, device) for device in sorted(plan.needed))
+    if plan.choice.flags:
+        lines.append(f"Fitted to the free memory: {plan.choice}")
+    if plan.could_trade_speed_for_context:
+        lines.append(
+            f"For a coding agent, --fit-ctx {AGENT_CELLS} moves weights to the CPU to make room"
+        )
     if not plan.largest_context:
         return [*lines, "No context fits"]
     or_more = " or more" if plan.largest_context >= plan.context_ceiling else ""
     return [*lines, f"The largest context that fits is -c {plan.largest_context}{or_more}"]
+
+
+def _describe_total(plan: Plan, device: str) -> str:
+    count = plan.machine.workers_on(device)
+    workers = "one worker" if count == 1 else f"{count} workers"
+    free = _mib(plan.free[device]) if device in plan.free else "unknown"
+    sharing = sorted(plan.machine.unified & plan.needed.keys()) if device == devices.HOST else []
+    note = f", counting {' and '.join(sharing)} in the same memory" if sharing else ""
+    needed = _mib(plan.needed[device])
+    return f"{device}: {needed} MiB for {workers} with a reserve, of {free} free{note}"
 
 
 def shortfall(plan: Plan) -> str:

@@ -8,6 +8,14 @@ Speculate = Literal["auto", "off"] | int
 FlashAttention = Literal["auto", "on", "off"]
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+DEFAULT_CELLS = 8192  # where neither -c nor the fit says otherwise
+DEFAULT_MARGIN = 2**30  # --fit-target
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"  # in the names of their tensors
+
+
+def expert_patterns(layers: int | None) -> list[str]:
+    """Patterns for the names of the experts' tensors in the first layers, or for None in all."""
+    return [EXPERTS] if layers is None else [rf"blk\.{n}{EXPERTS}" for n in range(layers)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +54,23 @@ class ModelConfig:
     rope: tuple[tuple[str, float], ...] = ()
     adapters: tuple[tuple[Path, float], ...] = ()  # LoRA files, with their scales
 
+    @property
+    def is_stretched(self) -> bool:
+        """Whether it has RoPE settings, which are given to go beyond the trained length."""
+        return any(value > 0 for _, value in self.rope)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fitting:
+    """What the flags leave for the fit to choose."""
+
+    context: bool = False  # -c
+    layers: bool = False  # -ngl
+    experts: bool = False  # -ncmoe
+    split: bool = False  # -ts
+    draft: bool = False  # -devd
+    min_cells: int | None = None  # --fit-ctx
+
 
 @dataclass(frozen=True, kw_only=True)
 class Caching:
@@ -82,4 +107,5 @@ class WorkerConfig:
     drafting: Drafting | None  # None for no speculation
     caching: Caching
     costs_folder: Path
+    fitting: Fitting = Fitting()
     chat_template: str | None = None  # in place of the model's own

@@ -51,10 +51,10 @@ def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     draft = _load_draft(config, target) if drafting else None
     log.info("target: %s", describe_model(config.target, target))
 
-    host = _host_tier(config, target, draft)
     is_planned = drafting and not drafting.is_fixed
     pool = measured_pool(target, config.costs_folder, FINE_SIZES if is_planned else COARSE_SIZES)
     draft_pool = measured_pool(draft, config.costs_folder, COARSE_SIZES) if draft else None
+    host = _host_tier(config, (target, pool), (draft, draft_pool))
     if drafting is None:
         reason = f"the target {RECURRENT}" if config.drafting else "speculation is off"
         log.info("nothing will draft: %s", reason)
@@ -70,9 +70,7 @@ def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
         slot_count=config.target.sequences,
         caching=config.caching,
     )
-    # RoPE settings are given in order to go beyond the trained length.
-    is_stretched = any(value > 0 for _, value in config.target.rope)
-    longest = target.cells if is_stretched else target.trained_length or target.cells
+    longest = target.cells if config.target.is_stretched else target.trained_length or target.cells
     limit = min(target.cells, longest)
     card = ModelCard.of(config.model_name, header, limit, config.chat_template)
     return parts, msgspec.structs.replace(card, aliases=config.aliases)
@@ -140,13 +138,20 @@ def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | 
     return replace(drafting, max_length=limits.max_rollback)
 
 
-def _host_tier(config: WorkerConfig, *models: LlamaModel | None) -> HostTier:
-    # The system counts mapped weights as available memory, but every pass needs them.
-    mapped = sum(model.mapped_bytes for model in models if model)
+def _host_tier(config: WorkerConfig, *models: tuple[LlamaModel | None, KvPool | None]) -> HostTier:
+    def spare_bytes() -> int:
+        """The system counts mapped weights and unused cells as available memory, but every pass
+        needs the weights, and requests will come to need the cells."""
+        return available_bytes() - sum(
+            model.mapped_bytes + model.host_kv_bytes * pool.empty_cells // model.cells
+            for model, pool in models
+            if model and pool
+        )
+
     capacity = config.caching.host_bytes
     if capacity is None:
-        capacity = min(_HOST_SHARE * max(available_bytes() - mapped, 0), _MAX_HOST_BYTES)
-    return HostTier(capacity, lambda: available_bytes() - mapped - _HOST_RESERVE_BYTES)
+        capacity = min(_HOST_SHARE * max(spare_bytes(), 0), _MAX_HOST_BYTES)
+    return HostTier(capacity, lambda: spare_bytes() - _HOST_RESERVE_BYTES)
 
 
 def _explain_caching(config: WorkerConfig, host: HostTier, limits: Limits) -> None:

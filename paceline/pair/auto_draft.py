@@ -9,6 +9,7 @@ from common.errors import SetupError
 from paceline.bench.workload import read_workload
 from paceline.pair import candidates
 from paceline.pair.ranking import LOOKUP, Ranking, Workload, why_none, winner
+from paceline.settings.build_worker_config import draft_config
 from paceline.settings.worker import WorkerSettings
 from worker.config import WorkerConfig
 
@@ -41,4 +42,7 @@ def with_best_draft(
     except SetupError as error:
         name, reason = LOOKUP, str(error)
     log.info("-md auto takes %s: %s", name, reason)
-    return replace(config, draft=ranking.drafts.get(name))
+    if name not in ranking.drafts:
+        return config
+    # The ranking placed it for a measurement. The plan will place it for serving.
+    return replace(config, draft=draft_config(workers[0], config.target, ranking.drafts[name].path))

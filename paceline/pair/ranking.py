@@ -22,6 +22,7 @@ from paceline.pair.candidates import Candidate
 from paceline.pair.recording import Recorder, jobs_for
 from paceline.settings.build_worker_config import draft_config
 from paceline.settings.worker import WorkerSettings
+from worker.backend.llama.devices import HOST
 from worker.backend.llama.model import setup_of
 from worker.config import ModelConfig, WorkerConfig
 from worker.costs import store
@@ -73,16 +74,23 @@ class Ranking:
         self.drafts: dict[str, ModelConfig] = {}
         self.sizes: dict[str, int] = {}
         self.rejected: list[Trial] = []
-        with planner_for(workers) as planner:
-            self._config = config = planner.fitted(replace(config, draft=None))
+        # The ranking is cached by config, so it has a fixed context, whatever memory is free.
+        config = replace(config, draft=None, fitting=replace(config.fitting, context=False))
+        with planner_for(config, workers) as planner:
+            placed = [planner.fitted(config)]
             for name, path, problem in candidates:
                 if path and not problem:
                     draft = draft_config(workers[0], config.target, path)
-                    if planner.fits(paired := replace(config, draft=draft)):
-                        self.drafts[name], self.sizes[name] = draft, planner.draft_bytes(paired)
+                    if paired := planner.with_draft(config, draft):
+                        assert paired.draft
+                        self.drafts[name] = paired.draft
+                        self.sizes[name] = sum(planner.bytes_of(paired, "draft").values())
+                        placed.append(replace(paired, draft=None))
                         continue
                     problem = "it does not fit in the free memory"
                 self.rejected.append(Trial(name, problem=problem))
+            # The target is loaded once, so it must leave room for each of the draft models.
+            self._config = max(placed, key=lambda each: planner.bytes_of(each, "target")[HOST])
 
     def measure(self, workload: Workload) -> list[Trial]:
         return self._ranked(self._measure(workload))

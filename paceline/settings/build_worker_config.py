@@ -15,7 +15,16 @@ from paceline.models.reference import parse_reference
 from paceline.settings.model import DeviceSettings, TuningSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSettings, WorkerSettings
 from worker.backend.llama import devices, rpc
-from worker.config import Caching, Drafting, ModelConfig, Placement, WorkerConfig
+from worker.config import (
+    DEFAULT_CELLS,
+    Caching,
+    Drafting,
+    Fitting,
+    ModelConfig,
+    Placement,
+    WorkerConfig,
+    expert_patterns,
+)
 from worker.draft_server.sequences import MAX_TREE_SEQUENCES
 from worker.speculation.pairing import check_pair
 
@@ -56,7 +65,8 @@ def _as_text(name: str) -> str:
 
 def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     """Checks the settings, and only then fetches the models, which may take minutes.
-    Under `-md auto` the result has no draft model: `with_best_draft` adds it."""
+    Under `-md auto` the result has no draft model: `with_best_draft` adds it. What the flags leave
+    open is as under `--fit off`, until `paceline.memory_report.planned` fits it."""
     target_reference = parse_reference(settings.reference or DEFAULT_TARGET)
     draft_text = settings.draft_reference
     draft_source = parse_reference(draft_text) if draft_text and draft_text != "auto" else None
@@ -68,8 +78,9 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     longest_draft = drafting.max_length if drafting else 0
     path = pull(target_reference, cache, settings)
     chat_template = chat_template or _chat_template(packaged_template(target_reference, path))
+    cells = DEFAULT_CELLS if settings.cells is None else settings.cells
     target = replace(
-        _model_config(settings, path, settings.cells, settings.slots),
+        _model_config(settings, path, cells, settings.slots),
         max_outputs=max(settings.slots * (1 + longest_draft), _MIN_OUTPUTS),
         caches_prompts=not settings.no_cache,
         shifts_cells=settings.cache_reuse > 0,
@@ -94,7 +105,25 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
         drafting=drafting,
         caching=_caching(settings),
         costs_folder=cache / "costs",
+        fitting=_fitting(settings),
         chat_template=chat_template,
+    )
+
+
+def _fitting(settings: WorkerSettings) -> Fitting:
+    """Leaves to the fit what no flag has settled."""
+    if not settings.fits:
+        return Fitting()
+    by_layers = settings.split_mode in ("layer", "none")
+    layers = by_layers and settings.gpu_layers is None
+    draft_flags = settings.draft_gpu_layers, settings.draft_devices, settings.draft_overrides
+    return Fitting(
+        context=settings.cells is None,
+        layers=layers,
+        experts=layers and not settings.cpu_moe and settings.cpu_moe_layers is None,
+        split=settings.split_mode == "layer" and not (settings.tensor_split or settings.main_gpu),
+        draft=by_layers and all(flag is None for flag in (*draft_flags, settings.tensor_split)),
+        min_cells=settings.fit_cells,
     )
 
 
@@ -123,7 +152,7 @@ def _model_config(settings: DeviceSettings, path: Path, cells: int, sequences: i
         flash_attention=settings.flash_attention,
         key_type=settings.key_type,
         value_type=settings.value_type,
-        gpu_layers=settings.gpu_layers,
+        gpu_layers=_or_all(settings.gpu_layers),
         devices=settings.devices,
         tensor_split=settings.tensor_split,
         batch_threads=settings.batch_threads,
@@ -139,10 +168,13 @@ def _model_config(settings: DeviceSettings, path: Path, cells: int, sequences: i
     )
 
 
-def _overrides(given: _Overrides | None, all_experts: bool, layers: int) -> _Overrides:
+def _or_all(gpu_layers: int | None) -> int:
+    return -1 if gpu_layers is None else gpu_layers
+
+
+def _overrides(given: _Overrides | None, all_experts: bool, layers: int | None) -> _Overrides:
     """Joins -ot, -cmoe and -ncmoe. -ot comes first, since the first match of a tensor applies."""
-    experts = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
-    patterns = [experts] if all_experts else [rf"blk\.{layer}{experts}" for layer in range(layers)]
+    patterns = expert_patterns(None if all_experts else layers or 0)
     return (*(given or ()), *((pattern, devices.HOST) for pattern in patterns))
 
 
@@ -215,7 +247,7 @@ def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> M
         max_outputs=settings.slots,
         key_type=settings.draft_key_type or settings.key_type,
         value_type=settings.draft_value_type or settings.value_type,
-        gpu_layers=settings.draft_gpu_layers,
+        gpu_layers=_or_all(settings.draft_gpu_layers),
         devices=settings.draft_devices if own_devices else settings.devices,
         # -ts refers to the target's devices.
         tensor_split=None if own_devices else settings.tensor_split,

@@ -12,7 +12,7 @@ from worker.config import KV_TYPES, FlashAttention
 
 kv_type = choice(*KV_TYPES)
 _positive = number(float, 1e-6)
-layers = word_or({"all": -1, "auto": -1}, number(int, -1, 2**31 - 1))
+layers = word_or({"all": -1, "auto": None, "-1": None}, number(int, 0, 2**31 - 1))
 thread_count = word_or({"-1": None}, number(int, 1, 512))
 
 
@@ -122,12 +122,12 @@ class DeviceSettings(SourceSettings):
     value_type: str = setting(
         "-ctv --cache-type-v", "TYPE", kv_type, "the V cache's type", default="f16"
     )
-    gpu_layers: int = setting(
+    gpu_layers: int | None = setting(
         "-ngl --n-gpu-layers --gpu-layers",
         "N",
         layers,
-        "the model's layers on the GPU",
-        default="all",
+        "the model's layers on the GPU, or all; auto is as many as fit, or for a drafter all",
+        default="auto",
     )
     rpc_servers: tuple[str, ...] | None = setting(
         "--rpc",
@@ -144,7 +144,10 @@ class DeviceSettings(SourceSettings):
         "the model's GPUs, or none; by default all. `up` divides them among its workers",
     )
     tensor_split: tuple[float, ...] | None = setting(
-        "-ts --tensor-split", "3,1", values.proportions, "each GPU's share of the layers"
+        "-ts --tensor-split",
+        "3,1",
+        values.proportions,
+        "each GPU's share of the layers; by default as they fit",
     )
     split_mode: str = setting(
         "-sm --split-mode",
@@ -157,12 +160,12 @@ class DeviceSettings(SourceSettings):
         "-mg --main-gpu", "N", count, "the GPU that -sm none takes", default="0"
     )
     cpu_moe: bool = switch("-cmoe --cpu-moe", "keep all experts on the CPU")
-    cpu_moe_layers: int = setting(
+    cpu_moe_layers: int | None = setting(
         "-ncmoe --n-cpu-moe",
         "N",
-        number(int, 0, 1000),
-        "keep the experts of the first N layers on the CPU",
-        default="0",
+        word_or({"auto": None}, number(int, 0, 1000)),
+        "keep the experts of the first N layers on the CPU; auto is as few as must be",
+        default="auto",
     )
     overrides: tuple[tuple[str, str], ...] | None = setting(
         "-ot --override-tensor",

@@ -1,5 +1,7 @@
 """Declares the settings of `worker`, `drafter` and `up`. `build_worker_config` applies them."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from paceline.settings import values
 from paceline.settings.flags import setting, switch
 from paceline.settings.model import DeviceSettings, TuningSettings, kv_type, layers, thread_count
 from paceline.settings.values import count, fraction, not_empty, number, word_or
-from worker.config import Speculate
+from worker.config import DEFAULT_CELLS, DEFAULT_MARGIN, Speculate
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
@@ -19,6 +21,12 @@ _LONGEST_DRAFT = 64
 
 def _slots(text: str) -> int:
     return number(int, 1, 256)("4" if text == "-1" else text)  # -1 is llama-server's auto
+
+
+def _margins(text: str) -> tuple[int, ...]:
+    with suppress(ValueError):
+        return tuple(count(part) * 2**20 for part in re.split("[,/]", text))
+    raise ValueError("MiB, such as 1024 or 2048,512")
 
 
 def _enables_speculation(text: str) -> bool:
@@ -53,12 +61,37 @@ class WorkerSettings(TuningSettings):
     chat_template_file: Path | None = setting(
         "--chat-template-file", "FILE", values.path, "a Jinja template, in place of the model's"
     )
-    cells: int = setting(
+    cells: int | None = setting(
         "-c --ctx-size",
         "N",
-        count,
-        "KV cells that all slots share; 0 for the model's trained length",
-        default="8192",
+        word_or({"auto": None}, count),
+        "KV cells that all slots share; 0 for the model's trained length; auto follows the model "
+        "and the free memory",
+        default="auto",
+    )
+    fits: bool = setting(
+        "-fit --fit",
+        "on|off",
+        values.boolean,
+        "choose the context and the placement for the free memory, where no flag gives them; with "
+        f"off they are {DEFAULT_CELLS} cells and all layers on the GPU",
+        default="on",
+        bare="on",
+    )
+    fit_margins: tuple[int, ...] = setting(
+        "-fitt --fit-target",
+        "MIB,MIB",
+        _margins,
+        "the memory to leave free: one figure for all devices, or one for each GPU",
+        default=str(DEFAULT_MARGIN // 2**20),
+    )
+    fit_cells: int | None = setting(
+        "-fitc --fit-ctx",
+        "N",
+        word_or({"auto": None}, values.size),
+        "the least context that the fit may choose; weights go to the CPU to make room for it. "
+        f"auto is {DEFAULT_CELLS}, or 32768 where moving experts is enough",
+        default="auto",
     )
     draft_cells: int = setting(
         "-cd --ctx-size-draft",
@@ -133,18 +166,18 @@ class WorkerSettings(TuningSettings):
         kv_type,
         "the draft model's V cache type; by default as -ctv",
     )
-    draft_gpu_layers: int = setting(
+    draft_gpu_layers: int | None = setting(
         "-ngld --n-gpu-layers-draft --gpu-layers-draft --spec-draft-ngl",
         "N",
         layers,
-        "the draft model's layers on the GPU",
-        default="all",
+        "the draft model's layers on the GPU, or all; auto is all or none, as they fit",
+        default="auto",
     )
     draft_devices: tuple[str, ...] | None = setting(
         "-devd --device-draft --spec-draft-device",
         "A,B",
         values.devices,
-        "the draft model's GPUs, or none; by default as -dev",
+        "the draft model's GPUs, or none; by default one of -dev, or with -ts all of them",
     )
     draft_threads: int | None = setting(
         "-td --threads-draft --spec-draft-threads",

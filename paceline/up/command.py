@@ -10,21 +10,19 @@ from common.broker.connection import connect, connect_for_serving
 from common.errors import SetupError
 from gateway.auth.keys import KeyRing
 from gateway.server import bind
-from paceline.memory_report import make_plan
-from paceline.pair.auto_draft import with_best_draft
 from paceline.settings.build_gateway_config import gateway_config
-from paceline.settings.build_worker_config import model_name, worker_config
+from paceline.settings.build_worker_config import model_name
 from paceline.settings.flags import given_as_variables, resolve
 from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
 from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
 from paceline.settings.worker import UpSettings, WorkerSettings
+from paceline.up.joint_choices import joint_choices
 from paceline.up.redis_server import find_redis_server
 from paceline.up.separate_process import call_separately
 from paceline.up.shared_redis import share
 from paceline.up.stack import Stack
 from paceline.up.worker_shares import as_variables, shares
 from worker.backend.llama import rpc
-from worker.backend.llama.devices import select
 
 log = logging.getLogger(__name__)
 
@@ -65,24 +63,6 @@ def run_up(arguments: Namespace) -> None:
 def _prepare_workers(settings: WorkerSettings, count: int, cache: Path) -> list[dict[str, str]]:
     """Returns each worker's own variables, and leaves the RPC servers free for the workers."""
     workers = shares(settings, count)
-    joint = _joint_choices(workers, cache)
+    choices = joint_choices(workers, cache)
     rpc.connect(None)
-    return [joint | as_variables(each) for each in workers]
-
-
-def _joint_choices(workers: list[WorkerSettings], cache: Path) -> dict[str, str]:
-    """Fetches the models, and returns the draft model and repacking that fit all the workers.
-    Choosing alone, the first workers might take the memory that the last ones need."""
-    config = worker_config(workers[0], cache)
-    variables: dict[str, str] = {}
-    if len(workers) == 1:
-        return variables
-    if workers[0].draft_reference == "auto":
-        config = with_best_draft(config, workers, cache)
-        variables["PACELINE_MODEL_DRAFT"] = str(config.draft.path) if config.draft else "none"
-    # With all weights on GPUs nothing is repacked, and a plan would open those GPUs here.
-    has_cpu_weights = config.target.placement.overrides or not select(config.target.devices)
-    if has_cpu_weights and make_plan(config, workers).skips_repacking:
-        log.warning("repacked weights would not fit %d times, so --no-repack is on", len(workers))
-        variables["PACELINE_NO_REPACK"] = "true"
-    return variables
+    return [as_variables(each) | chosen for each, chosen in zip(workers, choices, strict=True)]

@@ -1,40 +1,62 @@
 """The memory plan: what the models will take on each device, and how to make them fit."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from common.errors import SetupError
+from worker.backend.fit.budget import Budget, Machine, is_enough, largest
+from worker.backend.fit.choice import Choice
+from worker.backend.fit.policy import AGENT_CELLS, Fit
 from worker.backend.llama.devices import HOST
-from worker.backend.llama.footprint import CELL_STEP, MAPPED, REPACKED, Bytes, Footprints
-from worker.config import ModelConfig, WorkerConfig
+from worker.backend.llama.footprint import CELL_STEP, KV, MAPPED, REPACKED, Bytes, Footprints
+from worker.config import Fitting, ModelConfig, WorkerConfig
 
 MIB = 2**20
 _SMALL_MICRO_BATCH = 128
-# Left free on each device: for a driver's context and scratch space, or for Python.
-_RESERVE_BYTES = 384 * MIB
+# These backends convert a quantized KV to F16 in each pass of more than a few tokens, for all the
+# cells in use. That is slower than any other remedy.
+_CONVERTING_BACKENDS = ("CUDA", "ROCm", "MUSA")
+_STEADY_FACTOR = 1.5  # the last start's context is kept unless the new one differs by more
 
 
 @dataclass(frozen=True)
 class Plan:
     models: dict[str, ModelConfig]  # by role
     sizes: dict[str, dict[str, Bytes]]  # by role and device, for one worker
-    workers: int
+    machine: Machine
     needed: dict[str, int]  # by device, for all workers
-    free: Mapping[str, int]
     largest_context: int  # 0 if none fits
     context_ceiling: int  # the trained length for each slot: no more is of use to requests
+    trained_length: int
+    chooses_layers: bool  # whether the fit was free to move layers to the host
     remedies: list[str]  # flags that would make it fit, each enough by itself
+    choice: Choice  # of what the flags left open
     config: WorkerConfig  # to run with
-    skips_repacking: bool  # because only mapped weights fit
+
+    @property
+    def free(self) -> Mapping[str, int]:
+        return self.machine.capacity
 
     @property
     def overfull(self) -> list[str]:
-        return _overfull(self.needed, self.free)
+        """The devices that lack memory. One that does not report its memory is assumed to fit."""
+        return sorted(
+            name for name, size in self.needed.items() if size > self.free.get(name, size)
+        )
+
+    @property
+    def skips_repacking(self) -> bool:
+        """Whether repacking is off because only mapped weights fit."""
+        return not self.choice.repacks
+
+    @property
+    def could_trade_speed_for_context(self) -> bool:
+        """Whether the GPUs' memory has kept the fitted context too short for a coding agent."""
+        is_short = 0 < (self.choice.cells or 0) < min(AGENT_CELLS, self.trained_length)
+        return is_short and self.chooses_layers and bool(self.needed.keys() - {HOST})
 
     @property
     def repacked_bytes(self) -> int:
@@ -44,119 +66,122 @@ class Plan:
     @property
     def unpageable_bytes(self) -> int:
         """The bytes that must stay in RAM. Mapped weights need not, as they can be paged out."""
-        return self.workers * sum(_unmapped(sizes[HOST]) for sizes in self.sizes.values())
+        on_host = (sizes[HOST] for sizes in self.sizes.values())
+        return self.machine.workers * sum(int(parts.sum() - parts[MAPPED]) for parts in on_host)
 
 
 @dataclass(frozen=True)
 class MemoryPlanner:
     footprints: Footprints
-    free: Mapping[str, int]  # bytes, by device
-    workers: int
-    by_gpu: Mapping[str, int] = field(default_factory=dict)  # workers on a GPU, if not all use it
+    machine: Machine
 
-    def fitted(self, config: WorkerConfig) -> WorkerConfig:
-        """Returns the config, with repacking turned off if the host has no room for it. Unlike
-        mapped weights, repacked ones are private to each worker, and cannot be paged out."""
-        on_host = np.sum([self.footprints.of(m)[HOST] for m in self._models(config).values()], 0)
-        needed = self.workers * (_unmapped(on_host) + _RESERVE_BYTES)
-        if on_host[REPACKED] and needed > self.free.get(HOST, needed):
-            return _without_repacking(config)
-        return config
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget(self.footprints, self.machine)
 
-    def plan(self, wanted: WorkerConfig) -> Plan:
-        config = self.fitted(wanted)
-        models = self._models(config)
-        needed, target = self._needed(config), models["target"]
-        ceiling = max(self.footprints.trained_length(target) * target.sequences, target.cells)
-        largest = self._largest_fitting(
+    def fitted(self, wanted: WorkerConfig) -> WorkerConfig:
+        return Fit(wanted, self.budget).choose().applied(wanted)
+
+    def with_draft(self, wanted: WorkerConfig, draft: ModelConfig) -> WorkerConfig | None:
+        """Fits the config with this draft model. Returns None if there is no room for both."""
+        with suppress(SetupError):
+            if self.fits(paired := self.fitted(replace(wanted, draft=draft))):
+                return paired
+        return None
+
+    def bytes_of(self, config: WorkerConfig, role: str) -> dict[str, int]:
+        return {name: int(parts.sum()) for name, parts in self.budget.sizes(config)[role].items()}
+
+    def plan(self, wanted: WorkerConfig, last_cells: int | None = None) -> Plan:
+        """Fits what the flags leave open. `last_cells` is the context of the last start. Free
+        memory drifts, and clients size their chats by the context, so a restart keeps it where it
+        can, even at the cost of half the margins."""
+        choice = Fit(wanted, self.budget).choose()
+        cells = choice.cells
+        if cells and last_cells and 1 / _STEADY_FACTOR <= cells / last_cells <= _STEADY_FACTOR:
+            kept = replace(choice, cells=last_cells)
+            margins = {device: self.machine.margin(device) // 2 for device in self.machine.free}
+            for planner in (self, self._on(margins=margins)):
+                if planner.fits(kept.applied(wanted)):
+                    return planner._plan(wanted, kept)
+        return self._plan(wanted, choice)
+
+    def fits(self, config: WorkerConfig) -> bool:
+        """Whether the config fits as it stands."""
+        with suppress(SetupError):  # such as a KV type that the model's heads do not allow
+            return is_enough(self.budget.slack(config))
+        return False
+
+    def _plan(self, wanted: WorkerConfig, choice: Choice) -> Plan:
+        config = replace(choice.applied(wanted), fitting=Fitting())
+        models = self.budget.models(config)
+        target = models["target"]
+        trained = self.footprints.trained_length(target)
+        ceiling = max(trained * target.sequences, target.cells)
+        most = self._largest_fitting(
             range(CELL_STEP, ceiling + CELL_STEP, CELL_STEP),
             lambda cells: _with_target(config, cells=cells),
         )
-        remedies = list(self._remedies(config, largest)) if _overfull(needed, self.free) else []
         return Plan(
             models,
             {role: self.footprints.of(model) for role, model in models.items()},
-            self.workers,
-            needed,
-            self.free,
-            largest,
+            self.machine,
+            self.budget.needed(config),
+            most,
             ceiling,
-            remedies,
+            trained,
+            wanted.fitting.layers,
+            [] if self.fits(config) else list(self._remedies(config, most)),
+            choice,
             config,
-            config != wanted,
         )
 
-    def draft_bytes(self, config: WorkerConfig) -> int:
-        by_device = self.footprints.of(self._models(config)["draft"])
-        return sum(int(parts.sum()) for parts in by_device.values())
+    def _on(self, **changes: Any) -> "MemoryPlanner":
+        return MemoryPlanner(self.footprints, replace(self.machine, **changes))
 
-    def _models(self, config: WorkerConfig) -> dict[str, ModelConfig]:
-        cells = config.target.cells or self.footprints.trained_length(config.target)
-        models = {"target": replace(config.target, cells=cells)}
+    def _largest_fitting(self, values: Sequence[int], change: Callable[[int], WorkerConfig]) -> int:
+        """The largest value whose config fits, or 0 if none does."""
+        return largest(values, lambda value: self.budget.slack(change(value))) or 0
+
+    def _remedies(self, config: WorkerConfig, most_cells: int) -> Iterator[str]:
+        if most_cells:
+            yield f"-c {most_cells}"
         if config.draft:
-            models["draft"] = replace(config.draft, cells=config.draft.cells or cells)
-        return models
-
-    def _needed(self, config: WorkerConfig) -> dict[str, int]:
-        needed: dict[str, int] = {}
-        for model in self._models(config).values():
-            for device, parts in self.footprints.of(model).items():
-                workers = self.by_gpu.get(device, self.workers)
-                shared = int(parts[MAPPED])  # workers map the same file
-                needed.setdefault(device, workers * _RESERVE_BYTES)
-                needed[device] += shared + workers * _unmapped(parts)
-        return needed
-
-    def fits(self, config: WorkerConfig) -> bool:
-        with suppress(SetupError):  # such as a KV type that the model's heads do not allow
-            return not _overfull(self._needed(config), self.free)
-        return False
-
-    def _largest_fitting(self, values: range, change: Callable[[int], WorkerConfig]) -> int:
-        """Bisects for the largest value whose config fits. Returns 0 if none does."""
-        if values and self.fits(change(values[-1])):
-            return values[-1]
-        count = bisect_left(values, True, key=lambda value: not self.fits(change(value)))
-        return values[count - 1] if count else 0
-
-    def _remedies(self, config: WorkerConfig, largest: int) -> Iterator[str]:
-        if largest:
-            yield f"-c {largest}"
-        if config.draft:
-            cells = range(CELL_STEP, self._models(config)["draft"].cells, CELL_STEP)
+            cells = range(CELL_STEP, self.budget.models(config)["draft"].cells, CELL_STEP)
             if most := self._largest_fitting(cells, lambda count: _with_draft(config, cells=count)):
                 yield f"-cd {most}"
-        for flags, changed in _cheaper(config):
+        for flags, changed in (*self._with_quantized_kv(config), *_cheaper(config)):
             if self.fits(changed):
                 yield flags
-        if len(self.free) > 1 and config.target.gpu_layers:
-            layers = range(1, self.footprints.layers(config.target))
-            gpus = replace(self, free={**self.free, HOST: 2**62})  # only the GPUs set a limit
+        if self.machine.gpus and config.target.gpu_layers:
+            layers = range(1, len(self.footprints.layers(config.target).weights))
+            gpus = self._on(free={**self.machine.free, HOST: 2**62})  # only the GPUs set a limit
             most = gpus._largest_fitting(layers, lambda n: _with_target(config, gpu_layers=n))
             if self.fits(_with_target(config, gpu_layers=most)):
                 yield f"-ngl {most}"
-        for workers in reversed(range(1, self.workers)):
-            if MemoryPlanner(self.footprints, self.free, workers).fits(config):
+        for workers in reversed(range(1, self.machine.workers)):
+            if self._on(workers=workers, by_gpu={}).fits(config):
                 yield f"--workers {workers}"
                 break
 
-
-def _without_repacking(config: WorkerConfig) -> WorkerConfig:
-    def mapped(model: ModelConfig) -> ModelConfig:
-        return replace(model, placement=replace(model.placement, repacks=False))
-
-    draft = config.draft and mapped(config.draft)
-    return replace(config, target=mapped(config.target), draft=draft)
+    def _with_quantized_kv(self, config: WorkerConfig) -> Iterator[tuple[str, WorkerConfig]]:
+        """Offers a quantized KV for each model whose devices read one directly."""
+        slowed = {
+            role
+            for role, sizes in self.budget.sizes(config).items()
+            for device, parts in sizes.items()
+            if parts[KV] and device.startswith(_CONVERTING_BACKENDS)
+        }
+        for kind in ("q8_0", "q4_0"):
+            types, draft_flags = {"key_type": kind, "value_type": kind}, ""
+            if config.draft and "draft" not in slowed:
+                yield (draft_flags := f"-ctkd {kind} -ctvd {kind}"), _with_draft(config, **types)
+            if not slowed:  # the draft model follows -ctk and -ctv
+                flags = f"-ctk {kind} -ctv {kind} {draft_flags}".strip()
+                yield flags, _with_draft(_with_target(config, **types), **types)
 
 
 def _cheaper(config: WorkerConfig) -> Iterator[tuple[str, WorkerConfig]]:
-    for kind in ("q8_0", "q4_0"):
-        types = {"key_type": kind, "value_type": kind}
-        flags = f"-ctk {kind} -ctv {kind}"
-        if config.draft:
-            yield f"-ctkd {kind} -ctvd {kind}", _with_draft(config, **types)
-            flags += f" -ctkd {kind} -ctvd {kind}"
-        yield flags, _with_draft(_with_target(config, **types), **types)
     batch = {"micro_batch_size": _SMALL_MICRO_BATCH}
     yield f"-ub {_SMALL_MICRO_BATCH}", _with_draft(_with_target(config, **batch), **batch)
     if config.draft:
@@ -170,12 +195,3 @@ def _with_target(config: WorkerConfig, **changes: Any) -> WorkerConfig:
 
 def _with_draft(config: WorkerConfig, **changes: Any) -> WorkerConfig:
     return replace(config, draft=config.draft and replace(config.draft, **changes))
-
-
-def _unmapped(parts: Bytes) -> int:
-    return int(parts.sum() - parts[MAPPED])
-
-
-def _overfull(needed: Mapping[str, int], free: Mapping[str, int]) -> list[str]:
-    """The devices that lack memory. One that does not report its memory is assumed to fit."""
-    return [device for device, size in needed.items() if size > free.get(device, size)]

@@ -23,7 +23,11 @@ def measuring_lock(folder: Path, setup: str, longest_wait: float) -> Iterator[Pa
     with ExitStack() as stack:
         with suppress(OSError):
             stack.enter_context(FileLock(folder.with_suffix(".lock"), longest_wait))
-        yield folder / f"{hashlib.sha256(setup.encode()).hexdigest()[:16]}.json"
+        yield file_for(folder, setup)
+
+
+def file_for(folder: Path, setup: str) -> Path:
+    return folder / f"{hashlib.sha256(setup.encode()).hexdigest()[:16]}.json"
 
 
 def read(path: Path, kind: type[_Stored]) -> _Stored | None:

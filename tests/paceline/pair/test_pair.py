@@ -140,7 +140,7 @@ def test_auto_takes_a_draft_that_helps_and_caches_it_while_it_fits(auto, caplog,
     assert "me-twin" in str(draft.path)
     assert re.search(r"-md auto takes me/twin:F32: it should decode \d+\.\d\dx", caplog.text)
     assert auto(None, None) == draft
-    monkeypatch.setattr("paceline.memory_report.free_memory", lambda: {"CPU": 2**30})
+    monkeypatch.setattr("paceline.memory_report.free_memory", lambda _: {"CPU": 2**30})
     assert auto(None, None, workers=2) == draft
     assert auto(None, None, workers=3) is None
     assert "me/twin:F32: it does not fit in the free memory" in caplog.text

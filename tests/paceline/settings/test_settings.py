@@ -37,7 +37,7 @@ def test_llama_servers_other_ways_to_write_a_flag_are_taken():
 
 
 def test_a_bad_variable_is_named():
-    with pytest.raises(SetupError, match="PACELINE_CTX_SIZE must be a whole number"):
+    with pytest.raises(SetupError, match="PACELINE_CTX_SIZE must be auto or a whole number"):
         settings(PACELINE_CTX_SIZE="8k")
 
 

@@ -5,18 +5,14 @@ import re
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
 
 import llama_cpp
-import numpy as np
 import pytest
 
-from paceline.memory_report import make_plan
 from tests.support.architectures import KINDS, write_gguf
 from tests.support.checkpoints import model_config
 from tests.support.processes import run_paceline
-from tests.support.settings import settings
+from worker.backend.fit.budget import Machine
 from worker.backend.llama.footprint import COPIED, KV, MAPPED, REPACKED, Footprints
 from worker.backend.llama.model import LlamaModel
 from worker.backend.memory_plan import MIB, MemoryPlanner
@@ -91,7 +87,7 @@ def worker_config(target, draft):
 
 
 def test_each_remedy_fits_and_no_larger_context_does(tiny_model, deep_model, footprints):
-    planner = MemoryPlanner(footprints, {"CPU": 1100 * MIB}, workers=1)
+    planner = MemoryPlanner(footprints, Machine({"CPU": 1100 * MIB}))
     target, draft = model_config(tiny_model, cells=32768), model_config(deep_model, cells=0)
     plan = planner.plan(worker_config(target, draft))
     assert plan.overfull == ["CPU"]
@@ -103,18 +99,6 @@ def test_each_remedy_fits_and_no_larger_context_does(tiny_model, deep_model, foo
         assert planner.plan(worker_config(smaller, draft)).overfull == overfull
         smaller = replace(draft, cells=int(most["-cd"]) + more)
         assert planner.plan(worker_config(target, smaller)).overfull == overfull
-
-
-def test_the_host_holds_every_worker_and_a_gpu_only_its_own(monkeypatch):
-    kv = np.zeros(5, np.int64)
-    kv[KV] = 100 * MIB
-    sizer = SimpleNamespace(of=lambda _: {"CPU": kv, "G0": kv}, trained_length=lambda _: 512)
-    monkeypatch.setattr("paceline.memory_report.Footprints", lambda: sizer)
-    sizer.close = lambda: None
-    workers = [settings(f"-dev {gpu}") for gpu in ("G0", "G1", "G0")]
-    config = worker_config(model_config(Path("a")), model_config(Path("b")))
-    needed = make_plan(config, workers).needed
-    assert needed == {"CPU": 3 * (200 + 384) * MIB, "G0": 2 * (200 + 384) * MIB}
 
 
 @pytest.mark.parametrize("command", ["plan", "worker"])

@@ -1,16 +1,21 @@
 """Asks llama.cpp what a model would allocate on each device, without allocating it."""
 
 import ctypes
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from common.model_file.gguf_header import GgufHeader
+from common.model_file.shards import shards_of
 from worker.backend.llama import devices, kernels, loading
-from worker.config import ModelConfig
+from worker.config import EXPERTS, ModelConfig
 
 # Bytes by use: weights that are memory-mapped, copied as they are, or repacked by Paceline's
 # kernels; the KV cache; and compute buffers.
@@ -20,6 +25,13 @@ MAPPED, COPIED, REPACKED, KV, COMPUTE = range(5)
 CELL_STEP = 256  # llama.cpp rounds a pool up to this
 # Even a dry run allocates metadata for each cell, so sizes for more cells are extrapolated.
 _MAX_DRY_CELLS = 2**18
+
+
+class Layers(NamedTuple):
+    """Bytes by layer, as -ngl counts them: the last is the output layer."""
+
+    weights: tuple[int, ...]
+    experts: tuple[int, ...]  # the part of those that -ncmoe would move
 
 
 class _Map(ctypes.Structure):
@@ -35,18 +47,26 @@ _breakdown = ctypes.CFUNCTYPE(_Map, ctypes.c_void_p)(
 
 
 class Footprints:
-    """Sizes models by dry runs. It keeps each model open, as loading a vocabulary is slow."""
+    """Sizes models by dry runs, and remembers the results."""
 
     def __init__(self) -> None:
-        self._models: dict[object, llama_cpp.llama_model_p] = {}
+        self._models: dict[tuple[object, ...], llama_cpp.llama_model_p] = {}
         self._measured: dict[ModelConfig, dict[str, Bytes]] = {}
+        self._headers: dict[Path, list[GgufHeader]] = {}
 
-    def of(self, config: ModelConfig) -> dict[str, Bytes]:
+    @property
+    def dry_runs(self) -> int:
+        return len(self._measured)
+
+    def measure(self, config: ModelConfig) -> dict[str, Bytes]:
         """Returns what the model would allocate, by device. `config.cells` must not be 0."""
         if config.cells <= _MAX_DRY_CELLS:
-            sizes = self._measure(config)
-        else:
-            sizes = self._extrapolate(config, _MAX_DRY_CELLS // 2)
+            return self._measure(config)
+        return self._extrapolate(config, _MAX_DRY_CELLS // 2)
+
+    def of(self, config: ModelConfig) -> dict[str, Bytes]:
+        """Like `measure`, for a table that people read. It takes two more dry runs."""
+        sizes = self.measure(config)
         if not loading.has_recurrent_state(self._model(config)):
             # What llama.cpp reports as KV for zero cells is tables, which count as compute.
             for device, parts in self._extrapolate(replace(config, cells=0), CELL_STEP).items():
@@ -56,9 +76,28 @@ class Footprints:
     def trained_length(self, config: ModelConfig) -> int:
         return int(llama_cpp.llama_model_n_ctx_train(self._model(config)))
 
-    def layers(self, config: ModelConfig) -> int:
-        """The number of layers as -ngl counts them, which includes the output layer."""
-        return int(llama_cpp.llama_model_n_layer(self._model(config))) + 1
+    def layers(self, config: ModelConfig) -> Layers:
+        """The weights that follow their layer to a GPU, which those that -ot places do not."""
+        if config.path not in self._headers:
+            self._headers[config.path] = list(map(GgufHeader.read, shards_of(config.path)))
+        first = (headers := self._headers[config.path])[0]
+        sizes = {tensor.name: tensor.size for header in headers for tensor in header.tensors}
+        # Layers for multi-token prediction come last. -ngl counts them, though they are not loaded.
+        loaded = llama_cpp.llama_model_n_layer(self._model(config))
+        count = max(first.get(f"{first.get('general.architecture')}.block_count", 0), loaded)
+        weights, experts = [0] * (count + 1), [0] * (count + 1)
+        placed = [re.compile(pattern) for pattern, _ in config.placement.overrides]
+        output = "output.weight" if "output.weight" in sizes else "token_embd.weight"
+        for name, size in sizes.items():
+            block = re.match(r"blk\.(\d+)\.", name)
+            if any(pattern.search(name) for pattern in placed):
+                continue
+            if name == output:
+                weights[-1] += size
+            elif block and (layer := int(block[1])) < loaded:
+                weights[layer] += size
+                experts[layer] += size * bool(re.search(EXPERTS, name))
+        return Layers(tuple(weights), tuple(experts))
 
     def close(self) -> None:
         while self._models:
@@ -67,7 +106,9 @@ class Footprints:
     def _model(self, config: ModelConfig) -> llama_cpp.llama_model_p:
         key = config.path, config.gpu_layers, config.devices, config.tensor_split, config.placement
         if key not in self._models:
-            self._models[key] = loading.load_weights(config, is_dry=True)
+            known = (model for other, model in self._models.items() if other[0] == config.path)
+            overrides = _without_vocabulary(earlier) if (earlier := next(known, None)) else None
+            self._models[key] = loading.load_weights(config, is_dry=True, metadata=overrides)
         return self._models[key]
 
     def _extrapolate(self, config: ModelConfig, unit: int) -> dict[str, Bytes]:
@@ -82,7 +123,9 @@ class Footprints:
 
     def _dry_run(self, config: ModelConfig) -> dict[str, Bytes]:
         model = self._model(config)
-        context, shape = loading.open_context(model, config)
+        # The kernels are on or off for the whole process, and another dry load may have switched.
+        with kernels.loading(config.placement, config.threads):
+            context, shape = loading.open_context(model, config)
         sizes = sizes_of(context, config)
         llama_cpp.llama_free(context)
         vocab = llama_cpp.llama_model_get_vocab(model)
@@ -90,6 +133,22 @@ class Footprints:
         logits = 4 * shape.logit_rows * llama_cpp.llama_vocab_n_tokens(vocab)
         sizes[devices.HOST][COMPUTE] += logits
         return dict(sizes)
+
+
+def _without_vocabulary(model: llama_cpp.llama_model_p) -> loading.Metadata:
+    """Overrides that give the model's file blank tokens. Building its tokenizer would take most of
+    each dry load."""
+    architecture = ctypes.create_string_buffer(64)
+    llama_cpp.llama_model_meta_val_str(model, b"general.architecture", architecture, 64)
+    vocab = llama_cpp.llama_model_get_vocab(model)
+    assert vocab is not None
+    overrides = (llama_cpp.llama_model_kv_override * 3)()  # an empty key ends the list
+    kind, size, _ = overrides
+    kind.tag, kind.key = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR, b"tokenizer.ggml.model"
+    kind.value.val_str = b"none"  # type: ignore[union-attr]
+    size.tag, size.key = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, architecture.value + b".vocab_size"
+    size.value.val_i64 = llama_cpp.llama_vocab_n_tokens(vocab)  # type: ignore[union-attr]
+    return overrides
 
 
 def sizes_of(context: llama_cpp.llama_context_p, config: ModelConfig) -> dict[str, Bytes]:

@@ -12,6 +12,7 @@ from common.model_file.vocabulary import take_llama_error
 from worker.backend.llama import kernels
 from worker.backend.llama.memory import MAX_SEQUENCES
 from worker.backend.llama.placement import place
+from worker.backend.llama.zero_pages import cleared_lazily
 from worker.config import ModelConfig
 
 # Each running or cached sequence takes an id. An id costs a row of logits, and in a recurrent or
@@ -22,6 +23,8 @@ _FLASH_ATTENTION = {
     "on": llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
     "off": llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
 }
+
+Metadata = ctypes.Array[llama_cpp.llama_model_kv_override]
 
 
 class Shape(NamedTuple):
@@ -36,9 +39,14 @@ class Shape(NamedTuple):
         return max(self.max_outputs, self.sequences)
 
 
-def load_weights(config: ModelConfig, *, is_dry: bool = False) -> llama_cpp.llama_model_p:
-    """Loads a model. With `is_dry`, neither it nor its contexts read or allocate any tensor."""
+def load_weights(
+    config: ModelConfig, *, is_dry: bool = False, metadata: Metadata | None = None
+) -> llama_cpp.llama_model_p:
+    """Loads a model. With `is_dry`, neither it nor its contexts read or allocate any tensor.
+    `metadata` overrides values of the file's."""
     params = llama_cpp.llama_model_default_params()
+    if metadata:
+        params.kv_overrides = metadata
     _kept_alive = place(params, config)
     if is_dry:
         params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
@@ -87,7 +95,8 @@ def open_context(
     params.kv_unified = True
     # KvPool tracks one pool. A smaller one for sliding-window layers could fill up unnoticed.
     params.swa_full = True
-    context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
+    with cleared_lazily():
+        context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
     if context is None:
         raise SetupError(
             f"cannot make a KV pool of {cells} cells for {config.path}: {take_llama_error()}",

@@ -64,6 +64,7 @@ class LlamaModel:
         self.allocated = footprint.sizes_of(self._context, config)
         on_host = self.allocated[devices.HOST]
         self.mapped_bytes = int(on_host[footprint.MAPPED])
+        self.host_kv_bytes = int(on_host[footprint.KV])
         self.repacked_bytes = int(on_host[footprint.REPACKED])
 
     def _can_shift(self, handle: llama_cpp.llama_memory_t) -> bool:

@@ -20,6 +20,7 @@ from tests.support.checkpoints import model_config
 from tests.support.processes import ROOT, SMALL_BATCHES, Server, environment, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.waiting import wait_for
+from worker.backend.fit.budget import Machine
 from worker.backend.kernels import build
 from worker.backend.llama.footprint import Footprints
 from worker.backend.llama.model import LlamaModel
@@ -96,20 +97,22 @@ def test_workers_share_mapped_weights_where_repacked_ones_would_not_fit(small_mo
         costs_folder="",
     )
     with closing(Footprints()) as footprints:
-        plans = [MemoryPlanner(footprints, {"CPU": 2100 * MIB}, n).plan(config) for n in (1, 4)]
+        machines = [Machine({"CPU": 2100 * MIB}, workers=count) for count in (1, 4)]
+        plans = [MemoryPlanner(footprints, machine).plan(config) for machine in machines]
     assert [plan.skips_repacking for plan in plans] == [False, True]
     assert [plan.config.target.placement.repacks for plan in plans] == [True, False]
     assert plans[1].overfull == []
 
 
-def test_up_tells_all_its_workers_when_repacked_weights_would_not_fit(small_model, cleanup):
+def test_up_tells_all_its_workers_when_repacked_weights_would_not_fit(
+    small_model, cleanup, tmp_path
+):
     """Each worker would find room for itself alone."""
-    script = (
-        "import paceline.memory_report, paceline.cli;"
-        "paceline.memory_report.available_bytes = lambda: 1000 * 2**20; paceline.cli.main()"
+    (tmp_path / "sitecustomize.py").write_text(
+        "import common.host.memory; common.host.memory.available_bytes = lambda: 1000 * 2**20"
     )
-    flags = "-m", small_model, "-c", 512, "--speculate", "off", "--workers", 2
-    server = Server("up", *flags, program=[sys.executable, "-c", script])
+    flags = "-m", small_model, "-c", 512, "--speculate", "off", "--workers", 2, *SMALL_BATCHES
+    server = Server("up", *flags, variables={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
     cleanup.callback(server.close)
     assert "repacked weights would not fit 2 times" in server.output
     wait_for(lambda: server.output.count("with no repacking (--no-repack)") == 2)

@@ -1,0 +1,61 @@
+"""What the fit has chosen, as a change to a config and as the flags that make the same change."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from worker.backend.llama.devices import HOST
+from worker.config import ModelConfig, WorkerConfig, expert_patterns
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A field that has its default leaves the config as it is."""
+
+    cells: int | None = None
+    devices: tuple[str, ...] | None = None
+    gpu_layers: int | None = None
+    tensor_split: tuple[int, ...] | None = None
+    host_experts: int = 0
+    draft_devices: tuple[str, ...] | None = None
+    repacks: bool = True
+
+    def applied(self, config: WorkerConfig) -> WorkerConfig:
+        target = self._changed(
+            config.target,
+            cells=self.cells,
+            devices=self.devices,
+            gpu_layers=self.gpu_layers,
+            tensor_split=self.tensor_split,
+        )
+        experts = ((pattern, HOST) for pattern in expert_patterns(self.host_experts))
+        placement = replace(target.placement, overrides=(*target.placement.overrides, *experts))
+        draft = config.draft and self._changed(config.draft, devices=self.draft_devices)
+        if draft and self.draft_devices is not None:
+            draft = replace(draft, placement=replace(draft.placement, main_gpu=0))
+        return replace(config, target=replace(target, placement=placement), draft=draft)
+
+    @property
+    def flags(self) -> dict[str, str]:
+        """Each flag with its value, which is empty for a switch."""
+        values = {
+            "-c": self.cells,
+            "-dev": self.devices,
+            "-ngl": self.gpu_layers,
+            "-ts": self.tensor_split,
+            "-ncmoe": self.host_experts or None,
+            "-devd": self.draft_devices,
+            "--no-repack": None if self.repacks else "",
+        }
+        return {flag: _as_text(value) for flag, value in values.items() if value is not None}
+
+    def __str__(self) -> str:
+        return " ".join(word for pair in self.flags.items() for word in pair if word)
+
+    def _changed(self, model: ModelConfig, **fields: Any) -> ModelConfig:
+        placement = replace(model.placement, repacks=model.placement.repacks and self.repacks)
+        chosen = {name: value for name, value in fields.items() if value is not None}
+        return replace(model, placement=placement, **chosen)
+
+
+def _as_text(value: object) -> str:
+    return (",".join(map(str, value)) or "none") if isinstance(value, tuple) else str(value)

@@ -1,0 +1,90 @@
+"""Divides a model's layers among GPUs by arithmetic alone, from an estimate of each layer's size.
+
+llama.cpp offloads the last layers, and gives each GPU a run of them in order.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from worker.backend.llama.footprint import Layers
+
+
+class Offload(NamedTuple):
+    gpu_layers: int  # as -ngl
+    host_experts: int  # as -ncmoe
+
+
+class Layout(NamedTuple):
+    offload: Offload
+    counts: tuple[int, ...]  # of layers, on each GPU
+
+
+def offloads(layers: Layers, gpu_layers: int | None, *, moves_experts: bool) -> list[Offload]:
+    """The ways to offload a model, the quickest first. Experts go to the host before whole layers
+    do, since a token reads only a few of them. `gpu_layers` is None if it may be chosen."""
+    count = len(layers.weights)
+    if gpu_layers is not None:
+        return [Offload(count if gpu_layers < 0 else min(gpu_layers, count), 0)]
+    with_experts = [n for n, size in enumerate(layers.experts, 1) if size and moves_experts]
+    whole = [Offload(count, n) for n in (0, *with_experts)]
+    return [*whole, *(Offload(n, whole[-1].host_experts) for n in reversed(range(count)))]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    layers: Layers
+    kv_bytes: int  # of the whole model, as far as the KV follows its layers
+    proportions: Sequence[float] | None = None  # -ts, if it was given
+
+    def best(self, choices: Sequence[Offload], room: Sequence[int]) -> Layout:
+        """The first of the choices that fits in each GPU's room, or else the last."""
+        first = bisect_left(choices, True, key=lambda each: bool(self._fill(each, room)))
+        offload = choices[min(first, len(choices) - 1)]
+        return Layout(offload, self._balanced(offload, room))
+
+    def bytes_of(self, layout: Layout) -> list[int]:
+        """What the layers take on each GPU."""
+        sizes, ends = self._sizes(layout.offload), list(accumulate(layout.counts, initial=0))
+        return [sum(sizes[start:end]) for start, end in pairwise(ends)]
+
+    def _sizes(self, offload: Offload) -> list[int]:
+        """The bytes of each offloaded layer. Not all layers of a hybrid or windowed model have the
+        same KV, but a run of them has about the mean."""
+        weights, experts = self.layers
+        blocks = [n for n, size in enumerate(weights[:-1]) if size]
+        sizes = list(weights)
+        for n in blocks:
+            sizes[n] += self.kv_bytes // len(blocks) - experts[n] * (n < offload.host_experts)
+        return sizes[len(sizes) - offload.gpu_layers :]
+
+    def _balanced(self, offload: Offload, room: Sequence[int]) -> tuple[int, ...]:
+        """The counts that leave the most to spare for each layer, and so for a longer context."""
+        if self.proportions:
+            return self._in_proportion(offload.gpu_layers, len(room))
+        # Where the layers do not fit, this is negative, and the GPUs share what lacks.
+        extras = range(-sum(self._sizes(offload)) - 1, max(*room, 0) + 1)
+        room = [max(size, 0) for size in room]
+        most = bisect_left(extras, True, key=lambda extra: not self._fill(offload, room, extra))
+        return self._fill(offload, room, extras[most - 1])
+
+    def _fill(self, offload: Offload, room: Sequence[int], extra: int = 0) -> tuple[int, ...]:
+        """Fills the GPUs from the last, with `extra` bytes added to each layer. Returns each one's
+        count of layers, or nothing if some are left over."""
+        if self.proportions:
+            given = self._in_proportion(offload.gpu_layers, len(room))
+            taken = zip(self.bytes_of(Layout(offload, given)), room, strict=True)
+            return given if all(not size or size <= spare for size, spare in taken) else ()
+        sizes, counts = self._sizes(offload), [0] * len(room)
+        for gpu, spare in reversed(list(enumerate(room))):
+            while sizes and sizes[-1] + extra <= spare:
+                spare -= sizes.pop() + extra
+                counts[gpu] += 1
+        return () if sizes else tuple(counts)
+
+    def _in_proportion(self, count: int, gpus: int) -> tuple[int, ...]:
+        ends = list(accumulate(self.proportions or ()))
+        owners = [bisect_right(ends, ends[-1] * n / count) for n in range(count)]
+        return tuple(map(owners.count, range(gpus)))
