@@ -23,7 +23,7 @@ install() {
         fail "the wheels are for Python 3.12, and $python is not; name one with PYTHON=..."
     # Debian's Python may lack ensurepip, so pip installs itself from its wheel.
     "$python" -m venv --without-pip .venv
-    .venv/bin/python "$(echo wheels/pip-*.whl)/pip" install --quiet pip cmake ninja
+    .venv/bin/python "$(echo wheels/pip-*.whl)/pip" install --quiet pip cmake ninja nvidia-nvml-dev
     sh scripts/build-llama.sh .venv
     echo "==> Installing Paceline"
     .venv/bin/pip install --quiet -c constraints.txt '.[valkey]'

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 
 _MAX_BYTES = 60 * 2**20
 _PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(5, 35)] + ["manylinux2014_x86_64"]
-_BUILD_TOOLS = "pip", "cmake", "ninja", "scikit-build-core", "hatchling"
+_BUILD_TOOLS = "pip", "cmake", "ninja", "scikit-build-core", "hatchling", "nvidia-nvml-dev"
 # Folders of llama.cpp that no build reads. They are three quarters of its source.
 _NOT_BUILT = re.compile(
     r"/\.git(/|$)|/vendor/llama\.cpp/(models|docs|examples|benches|media|tests|ui/apps/chat/(src|tests))/"

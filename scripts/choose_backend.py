@@ -49,23 +49,35 @@ def cuda(gpus: Sequence[Gpu]) -> list[str]:
         "-DGGML_CUDA=ON",
         f"-DCMAKE_CUDA_COMPILER={nvcc}",
         f"-DCMAKE_CUDA_ARCHITECTURES={architectures}",
-        *_cublas(nvcc, major),
+        *_missing_from_toolkit(nvcc, major),
     ]
 
 
-def _cublas(nvcc: str, major: int) -> list[str]:
-    """Takes cuBLAS from NVIDIA's Python package if the toolkit lacks it, as in PyTorch's images."""
-    if output_of(nvcc, "-M", "-x", "c++", "-include", "cublas_v2.h", os.devnull):
-        return []
-    folders = output_of("python3", "-c", "import nvidia; print(*nvidia.__path__, sep='\\n')")
-    for folder in folders.splitlines():
-        for library in Path(folder).glob(f"*/lib/libcublas.so.{major}"):
-            return [
-                f"-DCUDA_cublas_LIBRARY={library}",
-                f"-DCUDA_cublasLt_LIBRARY={library.with_name(f'libcublasLt.so.{major}')}",
-                f"-DPACELINE_CUBLAS_INCLUDE={library.parents[1] / 'include'}",
-            ]
-    raise Unavailable("the CUDA toolkit has no cuBLAS")
+def _missing_from_toolkit(nvcc: str, major: int) -> list[str]:
+    """Takes cuBLAS and NVML's header from NVIDIA's Python packages if the toolkit lacks them, as a
+    slim one does that relies on PyTorch's."""
+    listing = "import nvidia; print(*nvidia.__path__, sep='\\n')"
+    outputs = (output_of(python, "-c", listing) for python in ("python3", sys.executable))
+    packages = [Path(line) for output in outputs for line in output.splitlines()]
+
+    def find(pattern: str, name: str) -> Path:
+        if found := [path for package in packages for path in package.glob(f"*/{pattern}")]:
+            return found[0]
+        raise Unavailable(f"the CUDA toolkit has no {name}")
+
+    arguments, includes = [], []
+    if not _has_header([nvcc], "cublas_v2.h"):
+        library = find(f"lib/libcublas.so.{major}", "cuBLAS")
+        includes.append(library.parents[1] / "include")
+        arguments += [
+            f"-DCUDA_cublas_LIBRARY={library}",
+            f"-DCUDA_cublasLt_LIBRARY={library.with_name(f'libcublasLt.so.{major}')}",
+        ]
+    if not _has_header([nvcc], "nvml.h"):
+        includes.append(find("include/nvml.h", "nvml.h").parent)
+    if includes:
+        arguments.append(f"-DPACELINE_CUDA_INCLUDES={';'.join(map(str, dict.fromkeys(includes)))}")
+    return arguments
 
 
 def rocm(gpus: Sequence[Gpu]) -> list[str]:
@@ -94,7 +106,7 @@ def vulkan(gpus: Sequence[Gpu]) -> list[str]:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     sdk = [f"-I{folder}/include"] if (folder := os.environ.get("VULKAN_SDK")) else []
     for header in _VULKAN_HEADERS:
-        if not output_of(*compiler, *sdk, "-M", "-x", "c++", "-include", header, os.devnull):
+        if not _has_header([*compiler, *sdk], header):
             raise Unavailable(f"the compiler does not find {header}")
     return ["-DGGML_VULKAN=ON"]
 
@@ -153,6 +165,10 @@ def _tool(name: str, toolkit: str, prefix: str) -> str:
     if found := shutil.which(name) or shutil.which(name, path=f"{home}/bin"):
         return found
     raise Unavailable(f"there is no {name}; install the {toolkit} toolkit")
+
+
+def _has_header(compiler: Sequence[str], header: str) -> bool:
+    return bool(output_of(*compiler, "-M", "-x", "c++", "-include", header, os.devnull))
 
 
 def _version(text: str) -> tuple[int, int]:

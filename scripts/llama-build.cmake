@@ -7,8 +7,8 @@ set(LLAVA_BUILD OFF)
 # `--rpc` and `paceline rpc-server` need the RPC backend. It opens no port by itself.
 set(GGML_RPC ON CACHE BOOL "")
 
-# Set by choose_backend.py when cuBLAS is outside the CUDA toolkit. The toolkit's own headers must
-# come first, since this folder may hold another version of them.
-if(PACELINE_CUBLAS_INCLUDE)
-    add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-idirafter,${PACELINE_CUBLAS_INCLUDE}>")
-endif()
+# choose_backend.py names these folders for headers that the CUDA toolkit lacks. The toolkit's own
+# must come first, since the folders may hold another version of them.
+foreach(folder IN LISTS PACELINE_CUDA_INCLUDES)
+    add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-idirafter,${folder}>")
+endforeach()

@@ -60,15 +60,20 @@ def test_cuda_is_preferred_and_compiled_for_the_gpu_alone(machine):
     assert choice_for(machine) == (expected, "")
 
 
-def test_cublas_may_come_from_its_python_package(machine, tmp_path, monkeypatch):
+def test_what_a_slim_toolkit_lacks_may_come_from_python_packages(machine, tmp_path, monkeypatch):
     machine.nvidia(H100)
-    machine.nvcc(has_cublas=False)
+    machine.nvcc(is_whole=False)
     assert "has no cuBLAS" in choice_for(machine)[1]
     library = tmp_path / "site/nvidia/cu13/lib/libcublas.so.13"
     library.parent.mkdir(parents=True)
     library.touch()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    assert f"-DCUDA_cublas_LIBRARY={library} " in choice_for(machine)[0]
+    assert "has no nvml.h" in choice_for(machine)[1]
+    (include := library.parents[1] / "include").mkdir()
+    (include / "nvml.h").touch()
+    arguments, _ = choice_for(machine)
+    assert f"-DCUDA_cublas_LIBRARY={library} " in arguments
+    assert arguments.endswith(f" -DPACELINE_CUDA_INCLUDES={include}")
 
 
 @pytest.mark.parametrize(

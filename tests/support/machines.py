@@ -32,14 +32,14 @@ class Machine:
     def nvidia(self, *lines):
         self.program("nvidia-smi", "\n".join(f"echo '{line}'" for line in lines))
 
-    def nvcc(self, version="13.0", has_cublas=True):
+    def nvcc(self, version="13.0", is_whole=True):
         self.program("python3", f'exec {sys.executable} -S "$@"')
         return self.program(
             "nvcc",
             f"""case $1 in
             --version) echo 'Copyright 2005-2025; release {version}, V{version}.88' ;;
             --list-gpu-code) echo sm_86 sm_89 sm_90 sm_120 ;;
-            *) {"echo null.o" if has_cublas else "exit 1"} ;; esac""",
+            *) {"echo null.o" if is_whole else "exit 1"} ;; esac""",
         )
 
     def rocm(self, version="6.4.43482", kernels=("gfx1100", "gfx90a")):
