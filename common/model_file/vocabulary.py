@@ -22,7 +22,7 @@ _GGML_LOG_WARNING, _GGML_LOG_ERROR = 3, 4  # of ggml.h
 _EXPECTED = re.compile(
     "peer closed|possible training context overflow|full-size SWA cache|sharing with layer"
     "|overrides to CPU are used with mmap|setting new yarn_attn_factor|for Gemma4"
-    "|attribute to USER_DEFINED|from EOG list|control-looking token"
+    "|attribute to USER_DEFINED|from EOG list|control-looking token|dummy tokens"
 )
 _FIM = ("pre", "suf", "mid", "rep", "sep")
 

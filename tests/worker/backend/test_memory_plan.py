@@ -65,6 +65,12 @@ def test_other_architectures_are_within_5_percent_too(kind, tiny_model, tmp_path
     assert planned_mib(footprints, config) == pytest.approx(reported_mib(config), rel=0.05)
 
 
+def test_a_dry_run_without_the_vocabulary_gives_the_same_sizes(small_model):
+    with closing(Footprints()) as footprints:
+        first, later = (footprints.of(model_config(small_model, gpu_layers=n)) for n in (1, 2))
+    assert list(later["CPU"]) == list(first["CPU"])
+
+
 @pytest.mark.parametrize(
     ("flags", "mib"), [((), "896"), (("-ctkd", "q8_0", "-ctvd", "q8_0"), "476")]
 )

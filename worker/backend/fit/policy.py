@@ -44,13 +44,16 @@ class Fit:
     @cached_property
     def _useful_cells(self) -> int:
         """The most cells that are of use. With a RoPE flag a request may fill the whole pool, so
-        that is no longer than the stretched context."""
+        that is no longer than the stretched context. A shift rotates every key of the pool, used or
+        not, so --cache-reuse keeps it small."""
         target = self.config.target
         trained = self.budget.sizer.trained_length(target)
         if target.is_stretched:
             cells = int(trained / dict(target.rope).get("rope_freq_scale", 1))
         else:
             cells = max(trained, min(trained * target.sequences, _MANY_CELLS))
+        if target.shifts_cells:
+            cells = min(cells, max(AGENT_CELLS, self.config.fitting.min_cells or 0))
         return max(cells, DEFAULT_CELLS)
 
     def _floor(self, cells: int) -> int:

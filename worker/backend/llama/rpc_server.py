@@ -16,6 +16,7 @@ import psutil
 from common.errors import SetupError
 from common.model_file.vocabulary import take_llama_error
 from worker.backend.llama import devices, rpc
+from worker.backend.llama.zero_pages import cleared_lazily
 
 _POLL_SECONDS = 0.01
 
@@ -41,10 +42,11 @@ def serve(
     )
     _warn_of_access(address)
     server = threading.Thread(target=start, args=arguments, daemon=True)
-    server.start()
-    if port := _wait_until_listening(server):
-        log.info("serving %s, listening on %s:%d", ", ".join(served), address, port)
-    server.join()
+    with cleared_lazily():
+        server.start()
+        if port := _wait_until_listening(server):
+            log.info("serving %s, listening on %s:%d", ", ".join(served), address, port)
+        server.join()
     raise SetupError(f"the RPC server has stopped: {take_llama_error()}")
 
 

@@ -15,7 +15,7 @@ from tests.support.checkpoints import model_config
 from worker.backend.fit.budget import Machine, largest
 from worker.backend.llama.footprint import COMPUTE, COPIED, KV, MAPPED, Layers
 from worker.backend.memory_plan import MIB, MemoryPlanner
-from worker.config import Caching, Fitting, WorkerConfig
+from worker.config import Caching, Fitting, ModelConfig, WorkerConfig
 
 OPEN = Fitting(context=True, layers=True, experts=True, split=True, draft=True)
 LAYERS = 16
@@ -58,7 +58,7 @@ class RoundSizer:
 
 def plan_for(mib, *, host=65536, fitting=OPEN, model=None, draft=False, last=None, **options):
     """`mib` has each GPU's free memory. Other options are the target's, or else the machine's."""
-    own = {name: options.pop(name) for name in ("cells", "gpu_layers", "rope") if name in options}
+    own = {name: options.pop(name) for name in options.keys() & ModelConfig.__annotations__}
     target = model_config(Path("target"), **{"cells": 8192} | own)
     config = WorkerConfig(
         model_name="m",
@@ -108,6 +108,13 @@ def test_each_slot_may_have_the_trained_length_up_to_128k_in_all(trained, cells)
 def test_a_stretched_model_gets_its_stretched_length_and_no_more():
     rope = (("rope_freq_scale", 0.5),)
     assert flags({"G": 99999}, model=RoundSizer(8192), rope=rope) == "-c 16384"
+
+
+def test_a_pool_that_is_shifted_stays_at_32k_unless_more_is_asked_for():
+    assert flags({"G": 99999}, shifts_cells=True) == "-c 32768"
+    assert (
+        flags({"G": 99999}, shifts_cells=True, fitting=replace(OPEN, min_cells=65536)) == "-c 65536"
+    )
 
 
 def test_experts_leave_the_gpu_for_32k_cells_and_layers_only_for_8k():
