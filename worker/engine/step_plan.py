@@ -36,8 +36,8 @@ class StepPlan(NamedTuple):
         a draft only to give the batch its shape: their logits are never read."""
         feeds = {slot: _feed(slot, 1, drafts.get(slot, [])) for slot in self.decoding}
         for slot, count in padding.items():
-            sequence, tokens, outputs = feeds[slot]
-            feeds[slot] = Feed(sequence, [*tokens, *[tokens[-1]] * count], outputs + count)
+            sequence, fed, outputs = feeds[slot]
+            feeds[slot] = Feed(sequence, [*fed, *[fed[-1]] * count], outputs + count)
         room = self.batch_size - len(self.decoding) - sum(map(len, drafts.values()))
         for slot, tokens, _ in self.prefills:
             if room > 0:

@@ -58,6 +58,7 @@ class ShapePlanner(CostPlanner):
         self._local: list[tuple[Drafter, Callable[[], Prices]]] = []
 
     def begin_step(self, batch: DraftBatch) -> None:
+        self._last_size = 0  # a repeat is priced by `_discounts` alone
         super().begin_step(batch)
         slots = 0 if batch.prefill_tokens else len(batch.proposals)
         self._calm.add(0 < slots == self._last_slots)
@@ -82,12 +83,10 @@ class ShapePlanner(CostPlanner):
 
     def to_verify(self) -> list[int]:
         if not (prices := self._prices):
-            counts = super().to_verify()
-            self._last_size = 0  # a repeat is priced by `_discounts` alone
-            return counts
+            return super().to_verify()
         plans = ShapedPlans(np.stack([self._known(), self._net_worth()]), prices, self._min_length)
         plan = plans.counts(0)
-        counts = plan.tolist()
+        counts: list[int] = plan.tolist()
         self._last_shape = prices.shapes.of(counts)
         by_size = (prices.equal if self._last_shape <= self._width else prices.ragged).by_size
         seconds = float(by_size[sum(counts)] + plan @ prices.equal.token_seconds[:, 0])
