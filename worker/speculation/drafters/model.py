@@ -71,12 +71,14 @@ class DraftModel(Drafter):
     def price(self, proposals: Sequence[Proposal]) -> dict[Proposal, Price]:
         """Takes a pass's time as a straight line over the number of slots in it."""
         costs, count = self._costs, len(proposals)
+        surcharge = self._steady.surcharge.value
         if self._steady.width:  # then a pass takes the same time, whichever slots it drafts for
-            price = Price(self._steady.seconds, self._steady.seconds, self._runner.overhead.value)
+            seconds = self._steady.seconds + surcharge
+            price = Price(seconds, seconds, self._runner.overhead.value)
             return {each: price for each in proposals if each.slot not in self._skipped}
         one, whole = costs.seconds(1), costs.seconds(count)
         slope = (whole - one) / (count - 1) if count > 1 else 0.0
-        fixed, each = max(one - slope, 0.0), slope + self._runner.overhead.value
+        fixed, each = max(one - slope, 0.0) + surcharge, slope + self._runner.overhead.value
         per_cell, last = costs.per_decode_cell, (costs.seconds(_USUAL_LAG * count) - whole) / count
         return {
             proposal: Price(fixed, fixed, each + len(proposal.slot.tokens) * per_cell, last)

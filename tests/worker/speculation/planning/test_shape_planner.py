@@ -45,11 +45,12 @@ def test_where_graphs_are_replayed_both_models_keep_their_shapes_and_gain(client
 
 
 def test_where_unequal_spans_cost_more_drafts_are_equally_long():
-    def share_equal(rig):
-        return np.mean([len(set(each)) == 1 for each in lengths(rig.target) if len(each) == 4])
+    def share_equal(model):
+        return np.mean([len(set(each)) == 1 for each in lengths(model) if len(each) == 4])
 
     blind, knowing = (served(SLICES, 4, knows_gpu=knows) for knows in (False, True))
-    assert share_equal(knowing) > 0.9 > share_equal(blind)
+    assert share_equal(knowing.target) > 0.9 > share_equal(blind.target)
+    assert share_equal(knowing.draft) == 1 > share_equal(blind.draft)
     assert knowing.clock.now < 0.9 * blind.clock.now
 
 
