@@ -153,11 +153,9 @@ class CostCurve:
         attention = sum(contexts) * self.per_decode_cell
         return self.seconds(len(contexts)) + attention - self.graph_reuse_seconds
 
-    def tokens_within(self, seconds: float, context: int = 0, foreign: int = 0) -> int:
-        """The largest batch size whose pass after `context` cells takes at most `seconds`. The
-        batch's other sequences have `foreign` cells."""
-        per_token = context * self.per_attended_cell + foreign * self.per_foreign_cell
-        curve = self.by_size + per_token * self._sizes
+    def tokens_within(self, seconds: float, context: int = 0) -> int:
+        """The largest batch size whose pass after `context` cells takes at most `seconds`."""
+        curve = self.by_size + context * self.per_attended_cell * self._sizes
         seconds -= context * self.per_context_cell
         return max(int(curve.searchsorted(seconds, side="right")) - 1, 0)
 

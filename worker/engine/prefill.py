@@ -33,9 +33,7 @@ def size_with_decodes(
     costs = pool.prefill_costs
     plain = pool.costs.plain_step_seconds(decode_contexts)
     plain += context * max(pool.costs.per_decode_cell, _LONE_TOKEN_FACTOR * costs.per_attended_cell)
-    foreign = sum(decode_contexts)  # beside a prompt, the spans are never equal
-    plain += len(decode_contexts) * foreign * costs.per_foreign_cell
-    size = costs.tokens_within(_STEPS_WITH_DECODES * plain, context, foreign)
+    size = costs.tokens_within(_STEPS_WITH_DECODES * plain, context)
     size = max(size + _TILE // 2, len(decode_contexts) + _TILE) // _TILE * _TILE
     size, tokens = min(size, costs.max_batch_size), waiting + len(decode_contexts)
     return _amortized_size(size, tokens, context, _WORK_WITH_DECODES, costs) or size

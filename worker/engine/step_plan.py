@@ -61,9 +61,16 @@ def plan_step(
     batch_size = _batch_size(prefills, decoding, pool) if prefills else decodes
     prefill_tokens = max(min(sum(each.tokens for each in prefills), batch_size - decodes), 0)
 
+    if prefill_tokens and _is_cheaper_apart(prefill_tokens, decoding, pool):
+        if all(each.slot in skips for each in prefills):  # so prompts and replies take turns
+            return StepPlan([], prefills, prefill_tokens, 0, prefill_tokens)
+        batch_size, prefill_tokens, is_mixed = decodes, 0, False
+    else:
+        is_mixed = bool(prefills)
+
     # Drafts get only spare cells: no request is ever preempted for their sake.
     room = min(spare_cells, free_outputs, model.max_batch_size - decodes - prefill_tokens)
-    if prefills:
+    if is_mixed:
         unfilled = batch_size - decodes - prefill_tokens
         room = min(room, max(unfilled, int(_DRAFT_SHARE * prefill_tokens)))
     if pool.limits.is_recurrent and running > 1:
@@ -93,6 +100,13 @@ def _batch_size(prefills: Sequence[Prefill], decoding: Sequence[Slot], pool: KvP
     if decoding:
         return prefill.size_with_decodes(context, waiting, [s.n_past for s in decoding], pool)
     return prefill.size_alone(context, prefills[0].tokens, waiting, pool)
+
+
+def _is_cheaper_apart(prefill_tokens: int, decoding: Sequence[Slot], pool: KvPool) -> bool:
+    """Returns whether a pass of their own costs prompts less than the decoding slots' cells would.
+    Spans are unequal in a mixed batch, so on some GPUs every token then goes over all of those."""
+    foreign = (prefill_tokens + len(decoding) - 1) * sum(slot.n_past for slot in decoding)
+    return foreign * pool.costs.per_foreign_cell > pool.costs.seconds(1)
 
 
 def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:

@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 
 from tests.support.scripted import Rig, always_wrong, flat_cost, job
-from tests.support.simulated_gpu import GpuRig, host_experts_cost
+from tests.support.simulated_gpu import NO_EFFECTS, SLICES, GpuRig, host_experts_cost
 
 
 def chunks(rig):
@@ -38,6 +38,22 @@ def test_beside_a_reply_only_a_long_prompt_is_worth_that_fixed_cost(prompt, pass
     rig.admit(job("late", b"x" * prompt, 1))
     rig.run()
     assert sum(size > 1 for size in chunks(rig)) == passes
+
+
+def test_where_unequal_spans_are_costly_a_prompt_and_the_replies_take_turns():
+    def spans_beside_a_prompt(effects):
+        rig = GpuRig(effects)
+        rig.admit(*(job(str(number), [number] * 200) for number in range(3)))
+        while not rig.results["2"].ids:
+            rig.step()
+        rig.target.passes.clear()
+        rig.admit(job("late", b"x" * 150))
+        rig.step(6)
+        assert rig.results["late"].ids
+        return [len(spans) for spans in rig.target.passes]
+
+    assert spans_beside_a_prompt(SLICES) == [3, 1, 3, 1, 3, 1]
+    assert spans_beside_a_prompt(NO_EFFECTS) == [4] * 6
 
 
 def test_long_fixed_drafts_do_not_hold_up_a_waiting_prompt():

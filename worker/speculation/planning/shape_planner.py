@@ -61,8 +61,9 @@ class ShapePlanner(CostPlanner):
         self._last_size = 0  # a repeat is priced by `_discounts` alone
         super().begin_step(batch)
         slots = 0 if batch.prefill_tokens else len(batch.proposals)
-        self._calm.add(0 < slots == self._last_slots)
-        if slots != self._last_slots:
+        is_calm = slots == self._last_slots == batch.requests
+        self._calm.add(is_calm)
+        if not is_calm:
             self._streak = Streak()
         self._last_slots, self._local = slots, []
 

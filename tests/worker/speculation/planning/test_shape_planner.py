@@ -50,7 +50,7 @@ def test_where_unequal_spans_cost_more_drafts_are_equally_long():
 
     blind, knowing = (served(SLICES, 4, knows_gpu=knows) for knows in (False, True))
     assert share_equal(knowing.target) > 0.9 > share_equal(blind.target)
-    assert share_equal(knowing.draft) == 1 > share_equal(blind.draft)
+    assert share_equal(knowing.draft) > 0.95 > share_equal(blind.draft)
     assert knowing.clock.now < 0.9 * blind.clock.now
 
 
