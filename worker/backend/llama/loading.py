@@ -11,6 +11,7 @@ from common.errors import SetupError
 from common.model_file.vocabulary import take_llama_error
 from worker.backend.llama import kernels
 from worker.backend.llama.memory import MAX_SEQUENCES
+from worker.backend.llama.pipeline import can_pipeline
 from worker.backend.llama.placement import place
 from worker.backend.llama.zero_pages import cleared_lazily
 from worker.config import ModelConfig
@@ -66,7 +67,7 @@ def open_context(
     model: llama_cpp.llama_model_p, config: ModelConfig
 ) -> tuple[llama_cpp.llama_context_p, Shape]:
     cells = config.cells or llama_cpp.llama_model_n_ctx_train(model)
-    # A pass stays within one micro-batch. llama.cpp would split a larger one, and a
+    # Most passes stay within one micro-batch. llama.cpp would split a larger one, and a
     # sliding-window cache may then drop cells that a rollback still needs.
     max_batch_size = min(config.batch_size, config.micro_batch_size, cells)
     sequences = max(min(_wanted_sequences(model, config), max_batch_size), config.sequences)
@@ -85,6 +86,9 @@ def open_context(
     params.n_outputs_max = shape.logit_rows
     params.n_threads = config.threads
     params.n_threads_batch = config.batch_threads or config.threads
+    if can_pipeline(model, config):  # only a prefill is then larger than a micro-batch
+        params.n_batch = min(config.batch_size, cells)
+        shape = shape._replace(max_batch_size=params.n_batch)
     params.offload_kqv = config.offloads_kv
     for name, value in config.rope:
         setattr(params, name, value)
