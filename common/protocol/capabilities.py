@@ -11,6 +11,7 @@ CAPABILITIES: dict[str, Callable[[Job], bool]] = {
     "grammar": lambda job: bool(job.grammar),
     "logprobs": lambda job: job.logprobs is not None,
     "least_indent": lambda job: job.least_indent != 0,
+    "tags": lambda job: bool(job.tags),
     "dry": lambda job: "dry" in active_samplers(job.sampling),
     "sampler_chain": lambda job: needs_chain(job.sampling),
     "post_sampling_probs": lambda job: job.post_sampling_probs,

@@ -95,6 +95,7 @@ class Job(Message, frozen=True, kw_only=True):
     family: str | None = None  # with n > 1, the id of the first choice with this prompt
     grammar: str | None = None  # as llguidance takes it
     shows_tags: bool = False
+    tags: dict[int, str] = {}  # control tokens besides `TAGS` that add this text to the reply
     logprobs: int | None = None  # how many top logprobs to return for each token
     least_indent: int = 0  # n_indent: the reply ends before a later line that is indented less
     soft_seconds: float | None = None  # t_max_predict_ms, in seconds

@@ -17,6 +17,7 @@ from gateway.config import GatewayConfig
 from gateway.generation.redis_health import RedisHealth
 from gateway.generation.retry import Retry
 from gateway.prompt.pool import EncoderPool
+from gateway.prompt.tasks import DescribeFormat
 
 _REFRESH_SECONDS = 1.0
 # Requests that wait for a model share a view of the fleet that is at most this old.
@@ -206,6 +207,9 @@ class Catalog:
             if card_id not in self._warmed:
                 await self._encoders.warm(card_id, card)
                 self._warmed.add(card_id)
+                with suppress(RequestError):  # a request is told what is wrong with the template
+                    format = await self._encoders.run(card_id, card, DescribeFormat())
+                    log.info("the chat format of %s: %s", card.name, format.text)
 
     async def watch(self) -> None:
         while True:

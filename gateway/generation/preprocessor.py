@@ -62,6 +62,7 @@ class Preprocessor:
                 cache_scope=scope if request.cache_prompt else None,
                 family=family[0] if request.n > 1 else None,
                 shows_tags=bool(syntax or first.grammar),
+                tags=first.tags,
             )
             sampling = sampling or await self._with_texts(job.sampling, request, served, caller)
             for seed, job_id in enumerate(family, job.sampling.seed):

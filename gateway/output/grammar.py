@@ -4,261 +4,202 @@ A reply is any reasoning, and then an answer or tool calls. Free text may come b
 """
 
 import json
-import re
-from typing import Any
+from collections import defaultdict
 
-from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from msgspec.structs import replace
 
-from common.errors import RequestError
-from gateway.output.parser import PARAMETER_END
-from gateway.output.schema import json_rule, too_many_optional
-from gateway.output.syntax import CallStyle, Syntax
-from gateway.request import Format, Tool, Tools
+from gateway.output.argument_grammar import ArgumentGrammar
+from gateway.output.formats import STYLES, Calls, Content
+from gateway.output.markers import split_at_hole
+from gateway.output.parser import opener_in_reasoning
+from gateway.output.rules import (
+    ANY,
+    GAP,
+    LARGEST_GRAMMAR,
+    Rules,
+    check,
+    literal,
+    one_of,
+    too_large,
+    unenforceable,
+)
+from gateway.output.syntax import Syntax
+from gateway.request import Format, Tools
 
-LARGEST_GRAMMAR = 2**20  # characters
-
-_ANY = "/(?s:.*)/"
-_MISTRAL_ID = "/[a-zA-Z0-9]{9}/"
-_PYTHON_TAG = "<|python_tag|>"
-_LLAMA_STARTS = ('{"name": "', '{"type": "function", "name": "')
-_DEFINITIONS = ("$defs", "definitions")
-_COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
-_BARE_KEYWORDS = {"type", "description", "title", "default", "enum", "minLength", "maxLength"}
+_LEADING_SPACE = "/\\s{0,4}/"
 
 
 def constrain(
-    syntax: Syntax, style: CallStyle, tools: Tools | None, format: Format | None
+    syntax: Syntax, calls: Calls | None, tools: Tools | None, format: Format | None
 ) -> tuple[str | None, Syntax]:
-    """Returns the grammar, if a reply needs one, and `syntax` with the calls' style added."""
+    """Returns the grammar, if a reply needs one, and `syntax` with how to parse the calls."""
     if not (tools or format):
         return None, syntax
-    writer = _Writer(syntax)
-    answers = []
-    if format and not (tools and tools.is_required):
-        answers.append(writer.formatted(format))
-    if tools:
-        answers += writer.calls(style, tools, has_free_text=not (answers or tools.is_required))
-    grammar = writer.finish(answers)
-    _check(grammar, format.param if format and not tools else "tools")
+    is_required = tools is not None and tools.is_required
+    writer = _Writer(syntax, has_free_text=not (format or is_required))
+    answer = writer.formatted(format) if format and not is_required else None
+    if tools and calls:
+        writer.add_tools(calls, tools, is_beside_format=answer is not None)
+    if answer and not tools and format and _spells_markers(format, syntax):
+        grammar = writer.finish(answer)
+    elif syntax.content:
+        grammar = writer.finish(writer.labelled_reply(syntax.content, answer))
+    else:
+        grammar = writer.finish(writer.plain_reply(answer))
+    check(grammar, format.param if format and not tools else "tools")
     return grammar, writer.syntax
 
 
-class _Writer:
-    def __init__(self, syntax: Syntax) -> None:
-        self.syntax = syntax
-        self._rules: list[str] = []
-        self._others: list[dict[str, str]] = []  # grammars with names of their own
-        self._has_free_start = False
+def _spells_markers(format: Format, syntax: Syntax) -> bool:
+    """Whether a GBNF grammar has the format's markers, and so describes the whole reply."""
+    markers = [*(syntax.reasoning or ()), *(syntax.content.openings if syntax.content else ())]
+    return any(marker in (format.gbnf or "") for marker in markers if not marker.isalnum())
 
-    def finish(self, answers: list[str]) -> str:
-        thought = ""
-        if self.syntax.reasoning:
-            opening, closing = map(_text, self.syntax.reasoning)
-            start = "" if self.syntax.is_reasoning else f"/\\s?/ {opening}"
-            thought = self._rule(f"{start} {_ANY} {closing}", is_lazy=True)
-            thought += "" if self._has_free_start else " /\\s{1,4}/?"
-            thought = thought if self.syntax.is_reasoning else f"({thought})?"
-        lark = "\n".join([f"start: {thought} ({' | '.join(answers)})", *self._rules])
+
+class _Writer:
+    def __init__(self, syntax: Syntax, *, has_free_text: bool) -> None:
+        self.syntax = syntax
+        self._has_free_text = has_free_text
+        self._rules = Rules()
+        self._others: list[dict[str, str]] = []  # grammars with names of their own
+        # By the literal text that calls may begin with, the rule for all that follows it.
+        self._calls: dict[str, str] = {}
+
+    def finish(self, start: str) -> str:
+        lark = "\n".join([f"start: {start}", *self._rules.lines])
         return json.dumps({"grammars": [{"lark_grammar": lark}, *self._others]})
 
     def formatted(self, format: Format) -> str:
         if format.gbnf is None:
-            return self._json(format.param, format.schema)
+            return self._rules.json(format.param, format.schema)
         if len(format.gbnf) > LARGEST_GRAMMAR:
-            raise _too_large(format.param)
+            raise too_large(format.param)
         try:
             self._others.append({"name": "given", "lark_grammar": gbnf_to_lark(format.gbnf)})
         except Exception as error:  # the converter raises any kind
-            raise _bad(format.param, str(error)) from None
+            raise unenforceable(format.param, str(error)) from None
         return "@given"
 
-    def calls(self, style: CallStyle, tools: Tools, *, has_free_text: bool) -> list[str]:
-        """Returns the alternatives that end in calls, and free text alone if that is allowed."""
-        self._has_free_start = has_free_text
-        self.syntax = replace(self.syntax, style=style, calls_come_first=not has_free_text)
+    def add_tools(self, calls: Calls, tools: Tools, *, is_beside_format: bool) -> None:
         usable = [tool for tool in tools.all if not tools.allowed or tool.name in tools.allowed]
-        call = self._rule(" | ".join(self._call(style, tool) for tool in usable))
-        if style == "llama3":
-            return self._llama_calls(call, tools, has_free_text=has_free_text)
+        arguments = {tool.name: ArgumentGrammar(self._rules, calls, tool) for tool in usable}
+        by_start = self._one_call(calls, arguments)
+        rest = self._further_calls(calls, by_start, is_parallel=tools.is_parallel)
+        firsts = {
+            (calls.start + start).lstrip(): f"{call} {rest}" for start, call in by_start.items()
+        }
+        # Beside a format, a call that is bare JSON could not be told from the answer.
+        tagged = {start: rule for start, rule in firsts.items() if not start.startswith("{")}
+        self._calls = (tagged or firsts) if is_beside_format else firsts
 
-        opener = "[TOOL_CALLS]" if style.startswith("mistral") else "<tool_call>"
-        self.syntax = replace(self.syntax, openers=(opener,))
-        is_list = style == "mistral_list"
-        between = '", "' if is_list else self._terminal(f"/\\n{{0,2}}/ {_text(opener)}")
-        rest = f"{call} ({between} {call})*" if tools.is_parallel else call
-        if is_list:
-            rest = f'" "? "[" {rest} "]"'
-        if not has_free_text:
-            return [f"{_text(opener)} {rest}"]
-        lead = self._rule(self._free(f"{_ANY} {_text(opener)}"), is_lazy=True)
-        return [f"{lead} {rest}", self._terminal(self._free(_ANY))]
-
-    def _llama_calls(self, call: str, tools: Tools, *, has_free_text: bool) -> list[str]:
-        """Like `calls`, for Llama 3. A call is the whole reply; beside a format it needs a tag."""
-        starts = " | ".join(map(_text, _LLAMA_STARTS))
-        if not (has_free_text or tools.is_required):
-            self.syntax = replace(self.syntax, openers=(_PYTHON_TAG,))
-            return [f"{_text(_PYTHON_TAG)} ({starts}) {call}"]
-        openers = (_PYTHON_TAG, *_LLAMA_STARTS)
-        self.syntax = replace(self.syntax, openers=openers, calls_come_first=True)
-        if not has_free_text:
-            return [f"{_text(_PYTHON_TAG)}? ({starts}) {call}"]
-        tagged, bare = (self._terminal(f"/\\s*/ ({it})") for it in (_text(_PYTHON_TAG), starts))
-        text = self._terminal(self._free(_ANY, *openers))
-        return [f"({tagged} ({starts}) | {bare}) {call}", text]
-
-    def _call(self, style: CallStyle, tool: Tool) -> str:
-        """Returns the rule for one call, after its opening tag."""
-        name = tool.name
-        if style == "qwen_xml":
-            head, tail = _text(f"\n<function={name}>\n"), _text("</function>\n</tool_call>")
-            return f"{head} {self._xml_parameters(tool)} {tail}"
-        # Whatever the schema says, the arguments are an object.
-        schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
-        arguments = self._argument(tool, schema, fallback={"type": "object"})
-        head = f'{{"name": "{name}", "arguments": '
-        if style == "hermes":
-            head, tail = _text(f"\n{head}"), _text("}\n</tool_call>")
-        elif style == "llama3":
-            head, tail = _text(f'{name}", "parameters": '), '"}"'
-        elif style == "mistral_list":
-            head, tail = _text(head), f'(", \\"id\\": \\"" {_MISTRAL_ID} "\\"")? "}}"'
+        if self.syntax.content:
+            openers = [(calls.start + head).lstrip() for head in calls.heads]
         else:
-            marked = f'{_text(f"{name}[CALL_ID]")} {_MISTRAL_ID} "[ARGS]"'
-            head, tail = f"({_text(f'{name}[ARGS]')} | {marked})", ""
-        return f"{head} {arguments} {tail}"
+            openers = [calls.opener] if calls.opener else list(self._calls)
+        self.syntax = replace(
+            self.syntax,
+            calls=calls,
+            style=next((style for style, known in STYLES.items() if known == calls), None),
+            openers=tuple(openers),
+            calls_come_first=not (self._has_free_text and calls.opener),
+            bare_parameters={name: each.bare for name, each in arguments.items() if each.bare},
+            mixed_parameters={name: each.mixed for name, each in arguments.items() if each.mixed},
+        )
 
-    def _xml_parameters(self, tool: Tool) -> str:
-        root, parts, bare = tool.parameters or {}, [], []
-        definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-        schema = _resolved(root)
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        is_listed = isinstance(properties, dict) and isinstance(required, list)
-        is_map = not properties and schema.get("additionalProperties")
-        if (problem := too_many_optional(schema)) and tool.is_strict:
-            raise _bad("tools", f"in {tool.name}, {problem}")
-        if problem or not is_listed or is_map or schema.keys() & _COMBINING:
-            return self._any_xml_parameters(tool)
-        end = _text(f"{PARAMETER_END}\n")
-        for key, its in properties.items():
-            its = its if isinstance(its, dict) else {}
-            if key not in required:
-                its = _without_null(its)  # an optional one is left out, and not null
-            if _is_bare(its, tool):
-                bare.append(key)
-                value = f'{self._bare_value(its)} "\\n"'
+    def plain_reply(self, answer: str | None) -> str:
+        """Returns the rule for a reply whose content has no markers."""
+        rules, syntax = self._rules, self.syntax
+        choices = [answer] if answer else []
+        for opener in syntax.openers:
+            if syntax.calls_come_first:
+                space = "/\\s*/" if self._has_free_text else "/\\s?/"
+                lead = rules.terminal(f"{space} {literal(opener)}")
             else:
-                value = f"{self._argument(tool, its | definitions, fallback={})} {end}"
-            head = _text(f"<parameter={key}>\n")
-            parts.append(f"({head} {value}){'' if key in required else '?'}")
-        by_tool = self.syntax.bare_parameters | {tool.name: bare}
-        self.syntax = replace(self.syntax, bare_parameters=by_tool)
-        return " ".join(parts)
+                lead = rules.lazy(self._free(f"{ANY} {literal(opener)}"))
+            choices.append(f"{lead} {self._calls_after(opener)}")
+        if self._has_free_text:
+            excluded = syntax.openers if syntax.calls_come_first else ()
+            choices.append(rules.terminal(self._free(ANY, *excluded)))
+        rest = rules.rule(one_of(choices))
+        if not syntax.reasoning:
+            return rest
 
-    def _any_xml_parameters(self, tool: Tool) -> str:
-        if tool.is_strict:
-            raise _bad(
-                "tools", f"with this model, the strict {tool.name} must list its `properties`"
-            )
-        end = _text(f"{PARAMETER_END}\n")
-        return f'("<parameter=" /[^>\\n]+/ ">\\n" {self._rule(json_rule({}))} {end})*'
+        opening, closing = map(literal, syntax.reasoning)
+        thought = ANY if syntax.is_reasoning else f"{_LEADING_SPACE} {opening} {ANY}"
+        space = "" if self._has_free_text else "/\\s{1,4}/?"
+        replies = [f"{rules.lazy(f'{thought} {closing}')} {space} {rest}"]
+        if syntax.calls and (start := opener_in_reasoning(syntax.calls)):
+            unclosed = rules.lazy(f"{thought} {literal(start)}")
+            replies.append(f"{unclosed} {self._calls_after(start)}")
+        return one_of(replies if syntax.is_reasoning else [*replies, rest])
 
-    def _bare_value(self, schema: dict[str, Any]) -> str:
-        if "enum" in schema:
-            return f"({' | '.join(_text(option + PARAMETER_END) for option in schema['enum'])})"
-        text, end = _ANY, _text(PARAMETER_END)
-        if schema.keys() & {"minLength", "maxLength"}:
-            lengths = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
-            text = f"(/(?s:.{{{lengths}}})/ & ~({_ANY} {end} {_ANY}))"
-        return self._rule(f"{text} {end}", is_lazy=True)
+    def labelled_reply(self, content: Content, answer: str | None) -> str:
+        """Returns the rule for a reply in which content has markers, as reasoning has."""
+        rules, syntax = self._rules, self.syntax
+        calls = [f"{GAP} {self._calls_after('')}"] if self._calls else []
+        closing, ending = rules.marker(content.closing), rules.marker(content.ending)
+        # What may follow the opening of content, up to the end of the reply.
+        whole, inside = rules.new_name(), []
+        if self._has_free_text:
+            after_closing = rules.marker(content.ending.removeprefix(content.closing))
+            can_end = f" | {after_closing}" if content.ending.startswith(content.closing) else ""
+            inside += [rules.terminal(ANY), f"{rules.through(content.closing)} ({whole}{can_end})"]
+        else:
+            inside += [f"{answer} ({ending})?"] if answer else []
+            inside += [f"{closing} {each}" for each in calls]
+        answering = rules.rule(one_of(inside))
+        labels = one_of([rules.marker(opening) for opening in content.openings])
+        choices = [f"{GAP} {labels} {answering}", *calls]
+        thinking = ""
+        if syntax.reasoning:
+            thinking = f"{rules.through(syntax.reasoning[1])} {whole}"
+            choices.append(f"{GAP} {rules.marker(syntax.reasoning[0])} {thinking}")
+        rules.lines.append(f"{whole}: {one_of(choices)}")
+        return thinking if syntax.is_reasoning else answering if syntax.is_answering else whole
 
-    def _argument(self, tool: Tool, schema: dict[str, Any], fallback: dict[str, Any]) -> str:
-        """Returns a schema's rule, relaxed as needed: one odd tool must not fail a whole agent."""
-        is_lenient = not tool.is_strict
-        for has_patterns in (True, False):
-            try:
-                return self._json("tools", schema, is_lenient=is_lenient, has_patterns=has_patterns)
-            except RequestError as error:
-                if tool.is_strict or error.code != "invalid_grammar":
-                    message = f"{error.message} The tool is {tool.name}."
-                    raise RequestError(message, param=error.param, code=error.code) from None
-        return self._rule(json_rule(fallback))
+    def _one_call(self, calls: Calls, arguments: dict[str, ArgumentGrammar]) -> dict[str, str]:
+        """Returns the rule for the rest of a call, by the text that its head begins with."""
+        rules, rests = self._rules, defaultdict(list)
+        for start, rest in map(split_at_hole, calls.heads):
+            rests[start].append(rest)
+        tail = one_of([rules.marker(tail.rstrip()) for tail in calls.tails])
 
-    def _json(self, param: str, schema: Any, **options: bool) -> str:
-        try:
-            body = json_rule(schema, **options)
-        except ValueError as error:
-            raise _bad(param, str(error)) from None
-        _check(f"start: {body}", param)
-        return self._rule(body)
+        def call(heads: list[str]) -> str:
+            choices = [
+                f"{one_of([rules.marker(head, name=literal(name)) for head in heads])} {each.rule}"
+                for name, each in arguments.items()
+            ]
+            return rules.rule(f"{one_of(choices)} {tail}")
+
+        return {start: call(heads) for start, heads in rests.items()}
+
+    def _further_calls(self, calls: Calls, by_start: dict[str, str], *, is_parallel: bool) -> str:
+        """Returns the rule for what follows the first call. The space between calls is free."""
+        rules = self._rules
+        end = f"{GAP} {rules.marker(calls.end.strip())}" if calls.end.strip() else ""
+        if calls.separator is None or not is_parallel:
+            return end
+        call = one_of(
+            [f"{rules.marker(start.lstrip())} {rest}" for start, rest in by_start.items()]
+        )
+        separator = (
+            f"{GAP} {rules.marker(calls.separator.strip())}" if calls.separator.strip() else ""
+        )
+        return rules.rule(f"({separator} {GAP} {call})* {end or GAP}")
+
+    def _calls_after(self, opener: str) -> str:
+        return one_of(
+            [
+                f"{self._rules.marker(start.removeprefix(opener))} {rest}"
+                for start, rest in self._calls.items()
+                if start.startswith(opener)
+            ]
+        )
 
     def _free(self, pattern: str, *excluded_starts: str) -> str:
         """Restricts a pattern to text that begins with neither reasoning nor an excluded start."""
         starts = [*excluded_starts, *(self.syntax.reasoning or ())[:1]]
         if not starts:
             return pattern
-        return f"({pattern}) & ~(/\\s*/ ({' | '.join(map(_text, starts))}) {_ANY})"
-
-    def _rule(self, body: str, *, is_lazy: bool = False) -> str:
-        """Adds a rule and returns its name. A lazy one is a lexeme that ends at its first match."""
-        body = self._terminal(body) if is_lazy else body
-        name = f"r{len(self._rules)}"
-        self._rules.append(f"{name}{'[lazy]' if is_lazy else ''}: {body}")
-        return name
-
-    def _terminal(self, body: str) -> str:
-        name = f"T{len(self._rules)}"
-        self._rules.append(f"{name}: {body}")
-        return name
-
-
-def _resolved(schema: dict[str, Any]) -> dict[str, Any]:
-    """Follows a `$ref` to one of the schema's own definitions."""
-    match str(schema.get("$ref")).split("/"):
-        case ["#", place, name] if isinstance(schema.get(place), dict):
-            found = schema[place].get(name)
-            return found if isinstance(found, dict) else schema
-    return schema
-
-
-def _without_null(schema: dict[str, Any]) -> dict[str, Any]:
-    match schema:
-        case {"anyOf": [dict(other), {"type": "null"}], **rest}:
-            return rest | other
-        case {"type": [str(kind), "null"]}:
-            return schema | {"type": kind}
-    return schema
-
-
-def _is_bare(schema: dict[str, Any], tool: Tool) -> bool:
-    """Whether a value is an unquoted string, as models prefer. Patterns and formats need JSON."""
-    options = schema.get("enum", [""])
-    has_texts = options and isinstance(options, list) and all(isinstance(o, str) for o in options)
-    has_counts = all(type(schema.get(key, 0)) is int for key in ("minLength", "maxLength"))
-    needs_json = tool.is_strict and not schema.keys() <= _BARE_KEYWORDS
-    return schema.get("type") == "string" and bool(has_texts) and has_counts and not needs_json
-
-
-def _text(literal: str) -> str:
-    return json.dumps(literal, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _check(grammar: str, param: str) -> None:
-    if len(grammar) > LARGEST_GRAMMAR:
-        raise _too_large(param)
-    if problem := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
-        prefix = r"^at \d+\(\d+\): (failed to compile JSON schema: )?"
-        raise _bad(param, re.sub(prefix, "", problem))
-
-
-def _bad(param: str, problem: str) -> RequestError:
-    problem = re.sub(r"(?m)^ *((\d+ )?\|.*|\^+)$", "", problem)  # lines that quote the grammar
-    problem = " ".join(problem.split())[:300].rstrip(".")
-    message = f"`{param}` cannot be enforced: {problem}."
-    return RequestError(message, param=param, code="invalid_grammar")
-
-
-def _too_large(param: str) -> RequestError:
-    return RequestError(f"`{param}` makes a grammar of over 1 MiB.", param=param)
+        return f"({pattern}) & ~(/\\s*/ {one_of(list(map(literal, starts)))} {ANY})"

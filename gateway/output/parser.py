@@ -1,26 +1,26 @@
 """Splits a reply's text into reasoning, content and tool calls, as it arrives.
 
-The result does not depend on how the text was split: whatever might yet become a tag, or the space
-before one, is held back. The parser is a generator, which pauses whenever it needs more text.
+The result does not depend on how the text was split. The parser is a generator, which pauses
+whenever it needs more text.
 """
 
-import json
 import re
-from collections.abc import Callable, Generator, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from functools import partial
+from typing import Literal, NamedTuple
 
-from common.protocol.stop_strings import first_stop, open_stop_length
+from gateway.output.formats import CDATA, STYLES, Calls, Content, Parameters
+from gateway.output.literals import guess_value, quoted, read_literal, read_string
+from gateway.output.markers import fill, split_at_hole
+from gateway.output.reader import Found, Parsing, Reader, Sink, discard
 from gateway.output.syntax import Syntax
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
-_Result = TypeVar("_Result")
-_Parsing = Generator[None, None, _Result]
 
-# What stands before a call's arguments, with the tool's name.
-_JSON_HEAD = re.compile(r'"name":\s*"([^"]+)",\s*"(?:arguments|parameters)":\s*\Z')
-_MISTRAL_HEAD = re.compile(r"([^][\s]+)(?:\[CALL_ID]\w*)?\[ARGS]\s*\Z")
-_LONGEST_HEAD = 256
-PARAMETER_END = "\n</parameter>"
+NOT_STRINGS = ["number", "boolean", "null", "object", "array"]
+
+_SPACE = re.compile(r"\s*")
+_EMPTY = {"array": "[]", "object": "{}", "null": "null"}
+_DEEPEST = 64  # levels of nested parameters
 
 
 class Piece(NamedTuple):
@@ -28,148 +28,109 @@ class Piece(NamedTuple):
     text: str  # for a call, the tool's name; the `arguments` that follow are its own
 
 
+def opener_in_reasoning(calls: Calls) -> str | None:
+    """Returns the text that begins calls in reasoning that the model has not closed.
+
+    It runs up to the tool's name, so that reasoning can still mention the opener."""
+    return split_at_hole(calls.start + calls.heads[0])[0] if calls.opener else None
+
+
 class ReplyParser:
     def __init__(self, syntax: Syntax) -> None:
         self.calls = 0
         self.is_in_call = False
         self._syntax = syntax
-        self._text = ""
-        self._has_ended = False
+        self._calls = syntax.calls or (STYLES[syntax.style] if syntax.style else None)
+        self._reader = Reader()
         self._pieces: list[Piece] = []
+        self._add_content = partial(self._add, "content")
+        self._add_markup: Sink = self._add_content if syntax.keeps_markers else discard
         self._parsing = self._parse()
 
     def add(self, text: str, *, is_last: bool = False) -> list[Piece]:
-        self._text += text
-        self._has_ended = is_last
+        self._reader.text += text
+        self._reader.has_ended = is_last
         next(self._parsing, None)
         pieces, self._pieces = self._pieces, []
         return pieces
 
-    def _parse(self) -> _Parsing[None]:
-        syntax = self._syntax
-        if syntax.reasoning:
-            opening, closing = syntax.reasoning
-            if syntax.is_reasoning or (yield from self._take_start([opening])):
-                yield from self._skip_space()
-                yield from self._until([closing], self._adder("reasoning"), trims=True)
-                yield from self._skip_space()
-        if syntax.calls_come_first:
-            opener = yield from self._take_start(syntax.openers)
-            if not opener:
-                yield from self._until([], self._adder("content"))
-        else:
+    def _parse(self) -> Parsing[None]:
+        content = self._syntax.content
+        opener = yield from self._labelled_text(content) if content else self._free_text()
+        if opener and self._calls:
+            self._reader.put_back(opener)
+            yield from self._read_calls(self._calls)
+
+    def _free_text(self) -> Parsing[Found | None]:
+        """Reads any reasoning and then content. Returns the start of the calls, if any follow."""
+        syntax, reader = self._syntax, self._reader
+        if syntax.reasoning and (
+            syntax.is_reasoning or (yield from self._skip(syntax.reasoning[:1]))
+        ):
+            yield from self._reasoning(syntax.reasoning[1])
+        if not syntax.calls_come_first:
             trims = bool(syntax.openers)
-            opener = yield from self._until(syntax.openers, self._adder("content"), trims=trims)
-        if opener:
-            self._text = opener + self._text
-            yield from self._xml_calls() if syntax.style == "qwen_xml" else self._json_calls()
+            return (yield from reader.until(syntax.openers, self._add_content, trims=trims))
+        opener = yield from reader.match(syntax.openers)
+        return opener or (yield from reader.until([], self._add_content))
 
-    def _json_calls(self) -> _Parsing[None]:
-        pattern = _MISTRAL_HEAD if self._syntax.style == "mistral_args" else _JSON_HEAD
-        head = ""
-        while (before := (yield from self._text_until("{"))) is not None:
-            head = (head + before)[-_LONGEST_HEAD:]
-            if match := pattern.search(head):
-                self._begin_call(match[1])
-                self.is_in_call, head = not (yield from self._rest_of_object()), ""
+    def _labelled_text(self, content: Content) -> Parsing[Found | None]:
+        """Like `_free_text`, where reasoning and content each have markers, in any order."""
+        syntax, reader = self._syntax, self._reader
+        opening, closing = syntax.reasoning or ("", "")
+        labels = [opening, *content.openings]
+        rest_of_ending = content.ending.removeprefix(content.closing)
+        if syntax.is_reasoning:
+            yield from self._reasoning(closing)
+        elif syntax.is_answering:
+            yield from self._content(content)
+        while found := (yield from reader.match([*labels, rest_of_ending, *syntax.openers])):
+            if found.marker not in (*labels, rest_of_ending):
+                return found
+            self._add_markup(found.text)
+            if found.marker == opening:
+                yield from self._reasoning(closing)
+            elif found.marker in labels:
+                yield from self._content(content)
+        return (yield from reader.until([], self._add_content))
+
+    def _reasoning(self, closing: str) -> Parsing[None]:
+        keeps, reader = self._syntax.keeps_markers, self._reader
+        opener = opener_in_reasoning(self._calls) if self._calls else None
+        self._add_markup((yield from reader.run_of(_SPACE)))
+        take = self._add_content if keeps else partial(self._add, "reasoning")
+        found = yield from reader.until([closing, *filter(None, [opener])], take, trims=not keeps)
+        if found and found.marker == closing:
+            self._add_markup(found.text + (yield from reader.run_of(_SPACE)))
+        elif found:
+            reader.put_back(found)
+
+    def _content(self, content: Content) -> Parsing[None]:
+        ends = [end for end in (content.closing, content.ending) if end]
+        if found := (yield from self._reader.until(ends, self._add_content)):
+            self._add_markup(found.text)
+
+    def _skip(self, markers: tuple[str, ...]) -> Parsing[bool]:
+        if found := (yield from self._reader.match(markers)):
+            self._add_markup(found.text)
+        return found is not None
+
+    def _read_calls(self, calls: Calls) -> Parsing[None]:
+        reader, write = self._reader, partial(self._add, "arguments")
+        heads = [head.lstrip() for head in calls.heads]
+        yield from reader.match([calls.start.strip()])
+        while head := (yield from reader.until(heads, discard)):
+            name = head.holes["name"]
+            self.calls += 1
+            self.is_in_call = True
+            self._pieces.append(Piece("call", name))
+            if calls.parameters:
+                tagged = _TaggedArguments(reader, self._syntax, calls, name, write)
+                self.is_in_call = not (yield from tagged.read())
             else:
-                head += "{"
-
-    def _rest_of_object(self) -> _Parsing[bool]:
-        depth, is_in_string, is_escaped = 1, False, False
-        while True:
-            length = 0
-            for character in self._text:
-                length += 1
-                if is_in_string:
-                    is_in_string = is_escaped or character != '"'
-                    is_escaped = not is_escaped and character == "\\"
-                else:
-                    is_in_string = character == '"'
-                    depth += (character == "{") - (character == "}")
-                    if not depth:
-                        break
-            self._add("arguments", self._text[:length])
-            self._text = self._text[length:]
-            if not depth or self._has_ended:
-                return not depth
-            yield
-
-    def _xml_calls(self) -> _Parsing[None]:
-        while (yield from self._text_until("<function=")) is not None:
-            if not (name := (yield from self._text_until(">"))):
-                continue
-            self._begin_call(name)
-            bare, separator = self._syntax.bare_parameters.get(name, ()), ""
-            tags = ["<parameter=", "</function>"]
-            while (tag := (yield from self._until(tags, lambda _: None))) == tags[0]:
-                if (key := (yield from self._text_until(">\n"))) is None:
-                    return
-                self._add("arguments", f"{separator}{_quoted(key)}: ")
-                yield from self._xml_value(is_bare=key in bare)
-                separator = ", "
-            if tag:
-                self._add("arguments", "}")
-                self.is_in_call = False
-
-    def _xml_value(self, *, is_bare: bool) -> _Parsing[None]:
-        if not is_bare:
-            yield from self._until([PARAMETER_END], self._adder("arguments"))
-            return
-        self._add("arguments", '"')
-        if (yield from self._until([PARAMETER_END], self._add_escaped)):
-            self._add("arguments", '"')
-
-    def _add_escaped(self, text: str) -> None:
-        self._add("arguments", _quoted(text)[1:-1])
-
-    def _begin_call(self, name: str) -> None:
-        self.calls += 1
-        self.is_in_call = True
-        self._pieces += [Piece("call", name), Piece("arguments", "{")]
-
-    def _until(
-        self, tags: Sequence[str], take: Callable[[str], None], *, trims: bool = False
-    ) -> _Parsing[str | None]:
-        """Passes `take` the text before the first tag. Returns that tag, or None at the end."""
-        while not (found := first_stop(self._text, tags)):
-            text = self._text
-            if self._has_ended:
-                self._text = ""
-                take(text)
-                return None
-            certain = text[: len(text) - open_stop_length(text, tags)]
-            certain = certain.rstrip() if trims else certain
-            self._text = text[len(certain) :]
-            take(certain)
-            yield
-        start, tag = found
-        before, self._text = self._text[:start], self._text[start + len(tag) :]
-        take(before.rstrip() if trims else before)
-        return tag
-
-    def _text_until(self, tag: str) -> _Parsing[str | None]:
-        parts: list[str] = []
-        return "".join(parts) if (yield from self._until([tag], parts.append)) else None
-
-    def _take_start(self, tags: Sequence[str]) -> _Parsing[str | None]:
-        """Consumes and returns a tag, if only whitespace stands before it."""
-        while True:
-            text = self._text.lstrip()
-            if tag := next(filter(text.startswith, tags), None):
-                self._text = text[len(tag) :]
-                return tag
-            if self._has_ended or not any(tag.startswith(text) for tag in tags):
-                return None
-            yield
-
-    def _skip_space(self) -> _Parsing[None]:
-        while not (self._text.strip() or self._has_ended):
-            yield
-        self._text = self._text.lstrip()
-
-    def _adder(self, kind: Kind) -> Callable[[str], None]:
-        return lambda text: self._add(kind, text)
+                self.is_in_call = not (yield from read_literal(reader, calls.notation, write))
+                yield from reader.match([tail.strip() for tail in calls.tails])
+            yield from reader.match([(calls.separator or "").strip()])
 
     def _add(self, kind: Kind, text: str) -> None:
         if self._pieces and self._pieces[-1].kind == kind:
@@ -178,5 +139,69 @@ class ReplyParser:
             self._pieces.append(Piece(kind, text))
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+class _TaggedArguments:
+    """Reads one call's arguments, each between markers, and writes them as a JSON object."""
+
+    def __init__(self, reader: Reader, syntax: Syntax, calls: Calls, name: str, write: Sink):
+        assert calls.parameters
+        self._reader, self._write = reader, write
+        self._markers: Parameters = calls.parameters
+        self._notation = calls.notation
+        self._tails = [tail.strip() for tail in calls.tails]
+        self._heads = [
+            pair[0].lstrip() for pair in (self._markers.text, self._markers.value) if pair
+        ]
+        self._bare = syntax.bare_parameters.get(name, [])
+        self._mixed = syntax.mixed_parameters.get(name, {})
+
+    def read(self) -> Parsing[bool]:
+        """Returns whether the arguments were complete, as do the other methods."""
+        return (yield from self._members((), self._tails, "{}"))
+
+    def _members(self, path: tuple[str, ...], ends: list[str], brackets: str) -> Parsing[bool]:
+        self._write(brackets[0])
+        comma = ""
+        while found := (yield from self._reader.until([*ends, *self._heads], discard)):
+            if found.marker in ends:
+                self._write(brackets[1])
+                return True
+            key = found.holes["key"]
+            self._write(f"{comma}{quoted(key)}: " if brackets == "{}" else comma)
+            if not (yield from self._value((*path, key), found.marker)):
+                break
+            yield from self._reader.match([self._markers.separator.strip()])
+            comma = ", "
+        return False
+
+    def _value(self, path: tuple[str, ...], head: str) -> Parsing[bool]:
+        markers, reader, place = self._markers, self._reader, "/".join(path)
+        text_end, end = (
+            fill(m[1], key=path[-1]) for m in (markers.text or markers.value, markers.value)
+        )
+        is_marked = markers.text is not None and markers.text != markers.value
+        if markers.has_cdata and (yield from reader.match(CDATA[:1])):
+            return (yield from read_string(reader, CDATA[1] + end, self._write, has_escapes=False))
+        if (is_marked and head == self._heads[0]) or place in self._bare:
+            return (yield from read_string(reader, text_end, self._write, has_escapes=False))
+        if (
+            markers.item_key
+            and len(path) < _DEEPEST
+            and (inner := (yield from reader.match(self._heads)))
+        ):
+            reader.put_back(inner)
+            is_array = inner.holes["key"] == markers.item_key
+            return (yield from self._members(path, [end], "[]" if is_array else "{}"))
+        if place in self._mixed or markers.item_key:
+            return (yield from self._value_of_any_type(end, self._mixed.get(place)))
+        is_complete = yield from read_literal(reader, self._notation, self._write)
+        yield from reader.match([end])
+        return is_complete
+
+    def _value_of_any_type(self, end: str, types: list[str] | None) -> Parsing[bool]:
+        if (text := (yield from self._reader.text_until(end))) is None:
+            return False
+        # Where values nest in markers, one with nothing in it has no text at all.
+        empty = [_EMPTY[kind] for kind in types or () if kind in _EMPTY and self._markers.item_key]
+        guessed = guess_value(text, self._notation, NOT_STRINGS if types is None else types)
+        self._write(empty[0] if empty and not text else guessed)
+        return True

@@ -41,7 +41,8 @@ def json_rule(schema: Any, *, is_lenient: bool = False, has_patterns: bool = Tru
             node.pop("pattern", None)
         if can_close and _lists_its_properties(node):
             node["additionalProperties"] = False  # or a model would make up more
-    return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": is_lenient}})
+    options = {"lenient": is_lenient, "json_allow_general_unicode_escapes": True}
+    return "%json " + json.dumps(schema | {"x-guidance": _SPACING | options})
 
 
 def too_many_optional(node: dict[str, Any]) -> str | None:

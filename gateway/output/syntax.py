@@ -1,22 +1,23 @@
 """How to parse one reply's text. It is stored with the request, so all gateways agree."""
 
-from typing import Literal
-
 import msgspec
 
-# hermes        <tool_call>\n{"name": "f", "arguments": {...}}\n</tool_call>
-# qwen_xml      <tool_call>\n<function=f>\n<parameter=a>\n...\n</parameter>\n</function>\n...
-# llama3        {"name": "f", "parameters": {...}}
-# mistral_list  [TOOL_CALLS][{"name": "f", "arguments": {...}}]
-# mistral_args  [TOOL_CALLS]f[ARGS]{...}
-CallStyle = Literal["hermes", "qwen_xml", "llama3", "mistral_list", "mistral_args"]
+from gateway.output.formats import Calls, CallStyle, Content
 
 
 class Syntax(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    reasoning: tuple[str, str] | None = None  # the tags, if the reply may begin with reasoning
+    """The parts of a chat format that one reply may use, and where in them its prompt ends."""
+
+    reasoning: tuple[str, str] | None = None  # the markers, if the reply may begin with reasoning
     is_reasoning: bool = False  # the prompt ends inside the reasoning
-    style: CallStyle | None = None
+    content: Content | None = None
+    is_answering: bool = False  # the prompt ends inside the markers of content
+    keeps_markers: bool = False  # all that is not a call is content, as the model wrote it
+    calls: Calls | None = None
+    style: CallStyle | None = None  # the name of `calls` in release 0.2, if it had them
     openers: tuple[str, ...] = ()  # any of these begins the calls, which go on to the end
-    calls_come_first: bool = False  # calls cannot follow text
-    # For qwen_xml: by tool, the parameters that are written as bare text, and not as JSON.
+    calls_come_first: bool = False  # calls cannot follow free text
+    # Where a format does not mark strings, a value's type comes from the tool's schema. By tool:
+    # the parameters that are strings, and the other types of those that may be strings.
     bare_parameters: dict[str, list[str]] = {}
+    mixed_parameters: dict[str, dict[str, list[str]]] = {}

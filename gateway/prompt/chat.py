@@ -1,17 +1,21 @@
 """Renders a chat with one model's templates, and says how to parse the reply."""
 
-from collections.abc import Container, Iterator
-from functools import cached_property, partial
+from collections.abc import Collection, Container
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from common.errors import RequestError
 from common.protocol.card import ModelCard
-from gateway.output.syntax import CallStyle, Syntax
+from gateway.output.formats import HERMES, ChatFormat
+from gateway.output.parser import ReplyParser
+from gateway.output.syntax import Syntax
+from gateway.output.writer import write_calls
 from gateway.prompt import tool_prompts
+from gateway.prompt.habits import ANSWER, KEY, QUESTION, VALUE, find_habits, reply
+from gateway.prompt.inference import infer_format
 from gateway.prompt.template import ChatTemplate
+from gateway.prompt.tidy import Tidier
 from gateway.request import TemplateMessage
-
-_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 class Chat(NamedTuple):
@@ -20,86 +24,145 @@ class Chat(NamedTuple):
     variables: dict[str, Any]
 
 
-class ChatFormat:
-    def __init__(self, card: ModelCard, bos: str, eos: str, tokens: Container[str]) -> None:
-        sources = [source for source in (card.chat_template, card.tool_template) if source]
-        if not sources:
+class Tokens(NamedTuple):
+    """What rendering needs of a vocabulary, as text."""
+
+    bos: str
+    eos: str
+    all: Container[str] = ()
+    ends: Collection[str] = ()  # those that end a reply
+
+
+class ChatRenderers:
+    """A model's renderers. Some models have a second template, for chats with tools."""
+
+    def __init__(self, card: ModelCard, tokens: Tokens) -> None:
+        self._sources = [source for source in (card.chat_template, card.tool_template) if source]
+        self._tokens = tokens
+        if not self._sources:
             raise RequestError(
                 f"{card.name} has no chat template. Use /v1/completions.", param="messages"
             )
-        self._sources, self._ends = sources, (bos, eos)
-        self._plain = ChatTemplate(sources[0], bos, eos)
-        known = (t for t in _REASONING_TAGS if t[1] in sources[0] or t[1] in tokens)
-        # A model may have the tokens of both pairs, and its template then tells which it uses.
-        self._reasoning = max(known, key=lambda tags: tags[1] in sources[0], default=None)
+
+    @cached_property
+    def plain(self) -> "ChatRenderer":
+        return ChatRenderer(self._sources[0], self._tokens)
+
+    @cached_property
+    def for_tools(self) -> "ChatRenderer":
+        return ChatRenderer(self._sources[1], self._tokens) if self._sources[1:] else self.plain
+
+    def for_chat(self, messages: list[TemplateMessage], *, has_tools: bool) -> "ChatRenderer":
+        has_calls = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
+        return self.for_tools if has_tools or has_calls else self.plain
+
+
+class ChatRenderer:
+    def __init__(self, source: str, tokens: Tokens) -> None:
+        self._template = ChatTemplate(source, tokens.bos, tokens.eos)
+        self._tidier = Tidier(self._template)
+        self.habits = find_habits(self._template)
+        self._inferred = infer_format(self.habits, tokens.all, tokens.ends)
+        self.format: ChatFormat = self._inferred.format
 
     @property
-    def call_style(self) -> CallStyle:
-        return self._native_style or "hermes"
+    def description(self) -> str:
+        """Names the format, and shows its markers."""
+        format = self.format
+        call = write_calls(format.calls, [{"name": "NAME", "arguments": {"KEY": "VALUE"}}])
+        reasoning = f", reasoning as {'...'.join(format.reasoning)}" if format.reasoning else ""
+        return f"{format.name}, with calls as {call.strip()}{reasoning}".replace("\n", "\\n")
 
     def render(self, chat: Chat, sentinel: str | None) -> tuple[str, Syntax]:
         """Renders a chat. A `sentinel`, any unused character, leaves the last message open."""
-        if not (chat.tools or any(m["role"] == "tool" or "tool_calls" in m for m in chat.messages)):
-            return self._render(self._plain, chat, sentinel)
-        errors = []
-        for template, attempt in self._attempts_with_tools(chat):
-            try:
-                return self._render(template, attempt, sentinel)
-            except RequestError as error:
-                errors.append(error)
-        raise errors[0]
+        try:
+            return self._render(self._prepared(chat, lists_tools=self.habits.shows_tools), sentinel)
+        except RequestError:
+            if not (chat.tools and self.habits.shows_tools):
+                raise
+        # Some templates fail on a schema that they did not expect, and agents send all kinds.
+        return self._render(self._prepared(chat, lists_tools=False), sentinel)
 
-    def _render(
-        self, template: ChatTemplate, chat: Chat, sentinel: str | None
-    ) -> tuple[str, Syntax]:
+    def without_markers(self, message: TemplateMessage) -> TemplateMessage:
+        """Takes apart an earlier reply that has its channels in its content, as with
+        `reasoning_format` none. Templates do that themselves only for tags such as `<think>`."""
+        format = self.format
+        if not format.content or message["role"] != "assistant":
+            return message
+        labels = [*(format.reasoning or ())[:1], *format.content.openings]
+        if not any(label in message["content"] for label in labels if not label.isalnum()):
+            return message
+        parser = ReplyParser(Syntax(reasoning=format.reasoning, content=format.content))
+        pieces = parser.add(message["content"], is_last=True)
+        thought, text = (
+            "".join(p.text for p in pieces if p.kind == k) for k in ("reasoning", "content")
+        )
+        return ({"reasoning_content": thought} if thought else {}) | message | {"content": text}
+
+    @cached_property
+    def _takes_reasoning_as_text(self) -> bool:
+        """Whether the template has no field for reasoning, and adds no markers of its own."""
+        habits, reasoning = self.habits, self.format.reasoning
+        if habits.reasoning_field or not reasoning or self.format.content:
+            return False
+        own = habits.sample(reply(ANSWER, {KEY: VALUE})).partition(QUESTION)[2]
+        has_room = habits.takes_text_with_calls and reasoning[1] not in own
+        return has_room or not self._inferred.is_native
+
+    def _prepared(self, chat: Chat, *, lists_tools: bool) -> Chat:
+        """Writes into the messages whatever the template does not render, and tidies them."""
+        habits, format, messages = self.habits, self.format, chat.messages
+        _, is_native, is_generic = self._inferred
+        if format.reasoning and self._takes_reasoning_as_text:
+            messages = tool_prompts.with_reasoning_as_text(messages, *format.reasoning)
+        if not is_native:
+            messages = tool_prompts.with_calls_as_text(messages, format.calls)
+        if not habits.shows_results or (not is_native and format.calls == HERMES):
+            messages = tool_prompts.with_results_as_text(messages)
+        if chat.tools and (is_generic or not lists_tools):
+            unlisted = [] if lists_tools else chat.tools
+            messages = tool_prompts.with_instructions(messages, format.calls, unlisted)
+        messages = habits.adapted(self._tidier.tidied(messages))
+        return Chat(messages, chat.tools if lists_tools else [], chat.variables)
+
+    def _render(self, chat: Chat, sentinel: str | None) -> tuple[str, Syntax]:
         def render(messages: list[TemplateMessage], *, opens_reply: bool) -> str:
             variables = chat.variables | {"add_generation_prompt": opens_reply}
             return template.render(messages, tools=chat.tools or template.no_tools, **variables)
 
+        template, reasoning, content = self._template, self.format.reasoning, self.format.content
         if sentinel is None:
             text = render(chat.messages, opens_reply=True)
             return text, self._syntax_after(text)
         *earlier, last = chat.messages
-        if self._reasoning and (thought := _open_reasoning(last, *self._reasoning)) is not None:
+        if reasoning and (thought := _open_reasoning(last, *reasoning)) is not None:
             text = render(earlier, opens_reply=True)
-            opening = "" if self._syntax_after(text).is_reasoning else f"{self._reasoning[0]}\n"
-            return text + opening + thought, Syntax(reasoning=self._reasoning, is_reasoning=True)
+            gap = "" if content else "\n"
+            opening = "" if self._syntax_after(text).is_reasoning else reasoning[0] + gap
+            syntax = Syntax(reasoning=reasoning, is_reasoning=True, content=content)
+            return text + opening + thought, syntax
         whole = render(
             [*earlier, last | {"content": last["content"] + sentinel}], opens_reply=False
         )
         if sentinel not in whole:
             problem = "leaves out the last message, which is to be continued"
             raise RequestError(f"The model's chat template {problem}.", param="messages")
-        return whole.partition(sentinel)[0], Syntax()
+        return whole.partition(sentinel)[0], Syntax(content=content, is_answering=bool(content))
 
     def _syntax_after(self, prompt: str) -> Syntax:
-        if self._reasoning is None or prompt.rstrip().endswith(self._reasoning[1]):
-            return Syntax()
-        is_open = prompt.rstrip().endswith(self._reasoning[0])
-        return Syntax(reasoning=self._reasoning, is_reasoning=is_open)
-
-    def _attempts_with_tools(self, chat: Chat) -> Iterator[tuple[ChatTemplate, Chat]]:
-        """Yields fallbacks in order: agents send chats and schemas that many templates refuse."""
-        normalized = partial(tool_prompts.normalized, has_system_role=self._has_system_role)
-        if style := self._native_style:
-            messages = tool_prompts.adapted(chat.messages, style)
-            yield self._for_tools, chat._replace(messages=messages)
-            yield self._for_tools, chat._replace(messages=normalized(messages))
-        if self.call_style == "hermes":
-            messages = normalized(tool_prompts.generic_format(chat.messages, chat.tools))
-            yield self._plain, chat._replace(messages=messages, tools=[])
-
-    @cached_property
-    def _for_tools(self) -> ChatTemplate:
-        return ChatTemplate(self._sources[1], *self._ends) if self._sources[1:] else self._plain
-
-    @cached_property
-    def _native_style(self) -> CallStyle | None:
-        return tool_prompts.native_style(self._for_tools)
-
-    @cached_property
-    def _has_system_role(self) -> bool:
-        return tool_prompts.takes_system_message(self._plain)
+        """Says from a prompt's end which part of a reply comes first."""
+        format, prompt = self.format, prompt.rstrip()
+        content, reasoning = format.content, format.reasoning
+        if content and prompt.endswith(content.openings):
+            return Syntax(content=content, is_answering=True)
+        if reasoning is None:
+            return Syntax(content=content)
+        opening, closing = reasoning
+        # With channels, the marker that closes reasoning also begins every reply.
+        is_closed = prompt.endswith(opening + closing if content else closing)
+        if is_closed and not format.reopens_reasoning:
+            return Syntax(content=content)
+        return Syntax(reasoning=reasoning, is_reasoning=prompt.endswith(opening), content=content)
 
 
 def _open_reasoning(message: TemplateMessage, opening: str, closing: str) -> str | None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from common.errors import RequestError
 from common.protocol.card import ModelCard
 from gateway.output.grammar import constrain
-from gateway.output.syntax import CallStyle, Syntax
+from gateway.output.syntax import Syntax
 from gateway.prompt import tasks
 from gateway.prompt.breakers import find_breakers
 from gateway.prompt.encoder import PromptEncoder
@@ -72,6 +72,8 @@ def run_task(task: tasks.Task, encoder: PromptEncoder) -> Result:
         case tasks.TokenizeSampling(texts, breakers):
             biased = [encoder.tokenize([t], "logit_bias", parses_control=False) for t in texts]
             return Result(biased=biased, breakers=find_breakers(breakers, vocabulary))
+        case tasks.DescribeFormat():
+            return Result(text=encoder.renderers.for_tools.description)
         case tasks.Detokenize():
             tokens = encoder.tokenize(task.tokens, "tokens", parses_control=False)
             return Result(text=b"".join(pieces(tokens)).decode(errors="replace"))
@@ -80,21 +82,21 @@ def run_task(task: tasks.Task, encoder: PromptEncoder) -> Result:
 
 
 def _prepare(task: tasks.Prepare, encoder: PromptEncoder) -> Result:
-    prompt, tools = task.prompt, None
-    style: CallStyle = "hermes"
-    if isinstance(prompt, ChatPrompt):
-        (tokens, syntax), tools = encoder.encode_chat(prompt), prompt.tools
-        style = encoder.chat_format.call_style if tools else style
-        is_constrained = task.format or (tools and tools.is_required)
-        if prompt.is_continued and is_constrained and not syntax.is_reasoning:
-            message = "A last assistant message cannot be continued under a format or forced tool."
-            raise RequestError(message, param="messages", code="unsupported")
-    else:
-        tokens, syntax = encoder.encode(prompt), Syntax()
-    grammar, syntax = constrain(syntax, style, tools, task.format)
-    if task.keeps_reasoning and syntax.reasoning:  # it is then content, before any calls
-        syntax = replace(syntax, reasoning=None, is_reasoning=False, calls_come_first=False)
-    return Result(tokens, grammar=grammar, syntax=syntax)
+    prompt = task.prompt
+    if not isinstance(prompt, ChatPrompt):
+        tokens = encoder.encode(prompt)
+        return Result(tokens, grammar=constrain(Syntax(), None, None, task.format)[0])
+    (tokens, syntax), tools = encoder.encode_chat(prompt), prompt.tools
+    is_constrained = task.format or (tools and tools.is_required)
+    if prompt.is_continued and is_constrained and not syntax.is_reasoning:
+        message = "A last assistant message cannot be continued under a format or forced tool."
+        raise RequestError(message, param="messages", code="unsupported")
+    chat_format = encoder.renderer_for(prompt).format
+    grammar, syntax = constrain(syntax, chat_format.calls, tools, task.format)
+    if task.keeps_reasoning and (syntax.reasoning or syntax.content):
+        syntax = replace(syntax, keeps_markers=True)
+    tags = encoder.tags_of(chat_format) if syntax != Syntax() else {}
+    return Result(tokens, grammar=grammar, syntax=syntax, tags=tags)
 
 
 if __name__ == "__main__":

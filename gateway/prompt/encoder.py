@@ -20,8 +20,10 @@ from common.errors import RequestError
 from common.model_file.gguf_header import PREPEND_SCHEME_KEY, GgufHeader
 from common.model_file.vocabulary import Vocabulary
 from common.protocol.card import ModelCard
+from common.protocol.messages import TAGS
+from gateway.output.formats import ChatFormat
 from gateway.output.syntax import Syntax
-from gateway.prompt.chat import Chat, ChatFormat
+from gateway.prompt.chat import Chat, ChatRenderer, ChatRenderers, Tokens
 from gateway.prompt.infill import infill_tokens
 from gateway.request import (
     ChatPrompt,
@@ -36,6 +38,7 @@ from gateway.request import (
 
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
 _CHARACTERS_PER_TOKEN = 16  # more than any ordinary text averages
+_BRACKETS = "<>[]\uff5c"  # MiniMax turns them outwards, and DeepSeek has a wide bar
 _SPACE = " \t\n\v\f\r"
 
 
@@ -65,11 +68,16 @@ class PromptEncoder:
             header = header.without_leading_space()
         self.vocabulary = vocabulary = Vocabulary(header)
 
+        # llama.cpp makes some control tokens user-defined by their text, such as gpt-oss's.
+        declared = {token for token, kind in enumerate(types) if kind == TokenType.CONTROL}
         self._controls = {
             vocabulary.text(token): token
             for token in range(vocabulary.size)
-            if vocabulary.is_control(token) and vocabulary.text(token).strip()
+            if (token in declared or vocabulary.is_control(token))
+            and vocabulary.text(token).strip()
         }
+        self._user_defined = frozenset(tags)
+        self._tags: dict[ChatFormat, dict[int, str]] = {}
         self._control_ids = frozenset(self._controls.values())
         self._any_control = _any_of(self._controls)
         self._openers = sorted({text.lstrip()[0] for text in self._controls})
@@ -79,12 +87,29 @@ class PromptEncoder:
         )
 
     @cached_property
-    def chat_format(self) -> ChatFormat:
+    def renderers(self) -> ChatRenderers:
         bos, eos = (
             "" if token is None else self.vocabulary.text(token)
             for token in (self.vocabulary.bos, self.vocabulary.eos)
         )
-        return ChatFormat(self._card, bos, eos, set(self._texts))
+        ends = [self.vocabulary.text(token) for token in self.vocabulary.end_tokens]
+        return ChatRenderers(self._card, Tokens(bos, eos, set(self._texts), ends))
+
+    def renderer_for(self, prompt: ChatPrompt) -> ChatRenderer:
+        return self.renderers.for_chat(prompt.messages, has_tools=prompt.tools is not None)
+
+    def tags_of(self, format: ChatFormat) -> dict[int, str]:
+        """Returns the tokens in a format's markers that a worker must be told to show as text."""
+        if format not in self._tags:
+            markers, vocabulary = "\n".join(format.markers), self.vocabulary
+            shown = self._user_defined | vocabulary.end_tokens
+            self._tags[format] = {
+                token: text
+                for text, token in self._controls.items()
+                if text in markers
+                and not (text in TAGS or token in shown or vocabulary.piece(token))
+            }
+        return self._tags[format]
 
     def encode(self, text: Prompt | Prediction) -> list[int]:
         limit = self._card.context_limit
@@ -137,11 +162,13 @@ class PromptEncoder:
         """Returns the masked text, the table that unmasks it, and the reply's syntax."""
         offered = prompt.tools.all if prompt.tools else []
         tools = [tool.definition for tool in offered if not tool.is_deferred]
-        chat = Chat(list(map(_with_parsed_arguments, prompt.messages)), tools, prompt.variables)
+        renderer = self.renderer_for(prompt)
+        messages = [_with_parsed_arguments(renderer.without_markers(m)) for m in prompt.messages]
+        chat = Chat(messages, tools, prompt.variables)
         sentinel, masks = self._masks_for(chat)
         messages = [self._masked(message, masks) for message in chat.messages]
         chat = Chat(messages, _translated(tools, masks), _translated(prompt.variables, masks))
-        text, syntax = self.chat_format.render(chat, sentinel if prompt.is_continued else None)
+        text, syntax = renderer.render(chat, sentinel if prompt.is_continued else None)
         for mask in masks.values():  # as a template's `tojson` or `string` may have escaped it
             text = text.replace(json.dumps(mask)[1:-1], mask).replace(repr(mask)[1:-1], mask)
         return text, {ord(mask): chr(code) for code, mask in masks.items()}, syntax
@@ -235,7 +262,7 @@ def _with_parsed_arguments(message: TemplateMessage) -> TemplateMessage:
 
 def _is_tag(text: str, template: str) -> bool:
     """Whether a user-defined token structures a chat, as opposed to a run of spaces, say."""
-    is_bracketed = len(text) > 2 and text[0] in "<[" and text[-1] in ">]"
+    is_bracketed = len(text) > 2 and text[0] in _BRACKETS and text[-1] in _BRACKETS
     # A template may also put a tag together from a role: '<|' + role + '|>'.
     return is_bracketed and (text in template or text.startswith("<|"))
 

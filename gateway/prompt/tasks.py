@@ -44,7 +44,12 @@ class Describe(msgspec.Struct, frozen=True, tag=True):
     """Gets the pieces of BOS and EOS."""
 
 
-Task = Prepare | Prediction | Render | Tokenize | Detokenize | TokenizeSampling | Describe
+class DescribeFormat(msgspec.Struct, frozen=True, tag=True):
+    """Gets a line on the model's chat format."""
+
+
+_Description = Describe | DescribeFormat
+Task = Prepare | Prediction | Render | Tokenize | Detokenize | TokenizeSampling | _Description
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -62,6 +67,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
     breakers: list[Breaker] = []
     grammar: str | None = None
     syntax: Syntax = Syntax()
+    tags: dict[int, str] = {}  # for the job
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -83,6 +89,8 @@ def refusal(task: Task, problem: str) -> Refusal:
         case TokenizeSampling(biased):
             param = "logit_bias" if biased else "dry_sequence_breakers"
             return Refusal(f"The text in `{param}` {problem}", param)
+        case DescribeFormat():
+            return Refusal(f"The chat template {problem}", None)
         case Describe():
             return Refusal(f"The vocabulary {problem}", None)
     return Refusal(f"The text {problem}", "tokens" if isinstance(task, Detokenize) else "content")

@@ -10,9 +10,11 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from common.errors import RequestError
+
+_NO_REASONING = {"reasoning_content": ""}
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -31,11 +33,16 @@ def _raise_exception(message: str) -> NoReturn:
 
 def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Dumps JSON. Unlike Jinja's filter, it keeps the keys' order and does not escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
-_environment = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+# Templates in GGUFs are often written for llama.cpp, which lets them change a list and look into
+# what is undefined.
+_environment = SandboxedEnvironment(
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=jinja2.ChainableUndefined,
+    extensions=[jinja2.ext.loopcontrols, _GenerationTag],
 )
 _environment.filters["tojson"] = to_json
 _environment.globals["raise_exception"] = _raise_exception
@@ -44,13 +51,16 @@ _environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 
 class ChatTemplate:
     def __init__(self, source: str, bos_token: str, eos_token: str) -> None:
-        self._variables = {
+        self.source = source
+        self._variables: dict[str, Any] = {
             "bos_token": bos_token,
             "eos_token": eos_token,
             "add_generation_prompt": True,
             "tools": None,
             "documents": None,
         }
+        # FireFunction's template takes its tools, and the date, as text under names of its own.
+        self._wants_functions = "functools[" in source
         try:
             self._template = _environment.from_string(source)
         except jinja2.TemplateError as error:
@@ -67,8 +77,28 @@ class ChatTemplate:
         return None
 
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
+        if self._needs_reasoning:
+            messages = [_NO_REASONING | m if m["role"] == "assistant" else m for m in messages]
+        return self._render(messages, variables)
+
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        """Whether the template refuses an earlier reply that lacks the field for reasoning."""
+        question, reply = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}
+        for extra in ({}, _NO_REASONING):
+            with suppress(RequestError):
+                self._render([question, reply | extra], {})
+                return bool(extra)
+        return False
+
+    def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        variables = self._variables | variables
+        if self._wants_functions:
+            functions = [tool["function"] for tool in variables["tools"] or ()]
+            today = datetime.now().strftime("%b %d %Y")
+            variables = {"functions": to_json(functions, indent=2), "datetime": today} | variables
         try:
-            return self._template.render(self._variables | variables, messages=messages)
+            return self._template.render(variables, messages=messages)
         except Exception as error:  # a template is a program, and can fail in any way
             message = f"The model's chat template refused the messages: {error}"
             raise RequestError(message, param="messages") from None

@@ -1,5 +1,10 @@
 """Tools, and small templates that write calls as each family of models does."""
 
+import sys
+from pathlib import Path
+
+TEMPLATES = Path(sys.prefix, "share/llama.cpp/models/templates")
+
 WEATHER = {
     "name": "weather",
     "description": "The weather in a city",
@@ -24,10 +29,11 @@ _CALLS = {
     "qwen_xml": (
         "<tool_call>\n<function={{ c.function.name }}>\n"
         "{% for k, v in c.function.arguments | items %}"
-        "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+        "<parameter={{ k }}>\n{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}"
+        "</function>\n</tool_call>"
     ),
     "llama3": (
-        "{{ raise_exception('One call only') if not loop.first }}<|end_header_id|>\n\n"
+        "{{ raise_exception('One call only') if not loop.first }}"
         '{"name": "{{ c.function.name }}", "parameters": @}'
     ),
     "mistral_list": (

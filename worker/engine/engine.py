@@ -100,7 +100,9 @@ class Engine:
         if slot.finish_reason:  # after a failover, the reply so far may fill this pool
             self._complete(slot)
         elif job.grammar is not None and self._vocabulary.grammars:
-            self._compiling[slot] = self._vocabulary.grammars.compile(job.grammar, job.written)
+            self._compiling[slot] = self._vocabulary.grammars.compile(
+                job.grammar, job.written, job.tags
+            )
             self._await_grammars([slot], _COMPILE_WAIT_SECONDS)
         self._rebalance()
         self._emit_progress([slot])

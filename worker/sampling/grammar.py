@@ -3,9 +3,10 @@
 The grammar's state depends only on the reply's tokens, so after a failover it is rebuilt from them.
 """
 
+import functools
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 
@@ -17,9 +18,9 @@ from common.protocol.messages import TAGS
 from worker.kv.token_lists import common_length
 
 Mask = NDArray[np.bool_]
+_Tags = tuple[tuple[int, str], ...]
 
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that no text matches
-_TAG = re.compile(b"(%b)" % b"|".join(re.escape(tag.encode()) for tag in TAGS))
 _LONGEST_RUN = 1024  # bytes; some native tokenizers crash on far longer words
 _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 # Matching blocks the whole batch, and an ambiguous grammar gets slower with each token. So a
@@ -123,20 +124,30 @@ class Grammars:
     ) -> None:
         """`pieces` include the text of `TAGS`. `tokenize` takes plain text, and adds no space."""
         self._executor = executor
-        self._size = len(pieces)
-        self._tokenizer = None
-        if ends := sorted(end_tokens):
-            wrapper = TokenizerWrapper(_Tokenizer(pieces, ends, tokenize))
-            self._tokenizer = LLTokenizer(wrapper, eos_token=ends)
+        self._pieces, self._ends, self._tokenize = pieces, sorted(end_tokens), tokenize
+        # A model's jobs all have the tags of its chat format, or none.
+        self._tokenizer_with = functools.lru_cache(maxsize=4)(self._new_tokenizer)
+        if self._ends:
+            self._tokenizer_with(())
 
-    def compile(self, grammar: str, written: Sequence[int]) -> Future[Constraint]:
-        return self._executor.submit(self._compile, grammar, written)
+    def compile(
+        self, grammar: str, written: Sequence[int], tags: Mapping[int, str] | None = None
+    ) -> Future[Constraint]:
+        """`tags` has the text of further control tokens, as in `Job.tags`."""
+        return self._executor.submit(self._compile, grammar, written, tuple((tags or {}).items()))
 
-    def _compile(self, grammar: str, written: Sequence[int]) -> Constraint:
-        if self._tokenizer is None:
+    def _compile(self, grammar: str, written: Sequence[int], tags: _Tags) -> Constraint:
+        if not self._ends:
             raise GrammarError("the model has no token that ends a reply")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        return Constraint(matcher, written, self._size)
+        matcher = LLMatcher(self._tokenizer_with(tags), grammar, log_level=0, limits=_LIMITS)
+        return Constraint(matcher, written, len(self._pieces))
+
+    def _new_tokenizer(self, tags: _Tags) -> LLTokenizer:
+        shown = {token: text.encode() for token, text in tags}
+        pieces = [shown.get(token, piece) for token, piece in enumerate(self._pieces)]
+        texts = [*(tag.encode() for tag in TAGS), *filter(None, shown.values())]
+        wrapper = TokenizerWrapper(_Tokenizer(pieces, self._ends, self._tokenize, texts))
+        return LLTokenizer(wrapper, eos_token=self._ends)
 
 
 class _Tokenizer:
@@ -145,8 +156,14 @@ class _Tokenizer:
     bos_token_id = None
 
     def __init__(
-        self, pieces: Sequence[bytes], ends: list[int], tokenize: Callable[[str], list[int]]
+        self,
+        pieces: Sequence[bytes],
+        ends: list[int],
+        tokenize: Callable[[str], list[int]],
+        tags: list[bytes],
     ) -> None:
+        longest_first = sorted(tags, key=len, reverse=True)
+        self._tag = re.compile(b"(%b)" % b"|".join(map(re.escape, longest_first)))
         self.eos_token_id = ends[0]
         self.tokens = [piece or b"%b<%d>" % (_SPECIAL, token) for token, piece in enumerate(pieces)]
         for token in ends:
@@ -156,8 +173,8 @@ class _Tokenizer:
 
     def __call__(self, text: bytes) -> list[int]:
         tokens = []
-        for part in _TAG.split(text):
-            if _TAG.fullmatch(part) and part in self._by_piece:
+        for part in self._tag.split(text):
+            if self._tag.fullmatch(part) and part in self._by_piece:
                 tokens.append(self._by_piece[part])
             else:
                 for start in range(0, len(part), _LONGEST_RUN):

@@ -125,6 +125,8 @@ class Slot:
         return text
 
     def piece(self, token: int) -> bytes:
+        if token in self.job.tags:
+            return self.job.tags[token].encode()
         is_shown = self.job.shows_tags and token in self.vocabulary.tags
         return self.vocabulary.tags[token] if is_shown else self.vocabulary.piece(token)
 

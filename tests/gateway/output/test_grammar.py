@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from common.errors import RequestError
+from gateway.output import formats
 from gateway.output.grammar import constrain
 from gateway.output.syntax import Syntax
 from gateway.request import Format, Tool, Tools
@@ -37,7 +38,7 @@ def allows(grammar, text):
 
 
 def grammar_of(tools=None, format=None, style="hermes", syntax=Syntax()):  # noqa: B008
-    return constrain(syntax, style, tools, format)[0]
+    return constrain(syntax, formats.STYLES[style], tools, format)[0]
 
 
 def wander(grammar, seed):
@@ -48,7 +49,7 @@ def wander(grammar, seed):
         b"",
     )
     weights = np.ones(EOS + 1)
-    weights[[*b'"}]', EOS]] = 30
+    weights[[*b'"}]<[,', EOS]] = 30
     while not constraint.is_complete:
         chances = constraint.mask(())[: EOS + 1] * weights
         token = int(rng.choice(EOS + 1, p=chances / chances.sum()))
@@ -61,7 +62,9 @@ def wander(grammar, seed):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_whatever_a_required_call_allows_is_parsed_as_valid_calls(style):
-    grammar, syntax = constrain(Syntax(), style, Tools(BOTH, is_required=True), None)
+    grammar, syntax = constrain(
+        Syntax(), formats.STYLES[style], Tools(BOTH, is_required=True), None
+    )
     names, most = set(), 0
     for seed in range(40):
         pieces = parse(syntax, [wander(grammar, seed)])
@@ -85,7 +88,7 @@ CLOCK_CALLS = {
 
 
 @pytest.mark.parametrize(("style", "call"), CLOCK_CALLS.items())
-@pytest.mark.parametrize("thought", ["", "<think>\nMaybe <tool_call> [TOOL_CALLS]\n</think>\n\n"])
+@pytest.mark.parametrize("thought", ["", "<think>\nMaybe <tool_call> or {}\n</think>\n\n"])
 def test_each_tool_choice_allows_what_it_should(style, call, thought):
     def allowed(tools, format=None):
         grammar = grammar_of(tools, format, style, MAY_THINK)
@@ -144,7 +147,9 @@ def test_schemas_as_people_write_them_work(schema, good, bad):
     ],
 )
 def test_qwens_parameters_follow_schemas_of_other_shapes(parameters, value):
-    grammar, syntax = constrain(Syntax(), "qwen_xml", Tools([Tool("f", "", parameters)]), None)
+    grammar, syntax = constrain(
+        Syntax(), formats.QWEN_XML, Tools([Tool("f", "", parameters)]), None
+    )
     call = f"<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>"
     text = f"<tool_call>\n{call}\n</tool_call>"
     assert allows(grammar, text)

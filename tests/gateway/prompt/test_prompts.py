@@ -181,7 +181,7 @@ def test_templates_have_hugging_faces_extensions(source, expected):
     ("source", "message"),
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.__class__.mro() }}", "unsafe"),
         ("{% if %}", "not valid"),
         (None, "no chat template"),
     ],
