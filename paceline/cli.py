@@ -14,7 +14,12 @@ from paceline.commands import COMMANDS, list_devices
 from paceline.logs import set_up_logging
 from paceline.settings import flags
 from paceline.settings.config_file import read_config
-from paceline.settings.llama_server_flags import ALWAYS_ON, alternatives, normalize_spellings
+from paceline.settings.llama_server_flags import (
+    ALWAYS_ON,
+    IGNORED_BY_GATEWAYS,
+    alternatives,
+    normalize_spellings,
+)
 from paceline.settings.model import DeviceSettings
 from paceline.settings.precedence import merged
 from paceline.settings.shared import LogSettings
@@ -45,7 +50,8 @@ def _parser() -> _Parser:
         for settings in command.groups:
             flags.add_flags(subparser, settings)
         if name in _LIKE_LLAMA_SERVER:
-            subparser.add_argument(*ALWAYS_ON, action="store_true", help=argparse.SUPPRESS)
+            ignored = ALWAYS_ON + (IGNORED_BY_GATEWAYS if name == "gateway" else ())
+            subparser.add_argument(*ignored, action="store_true", help=argparse.SUPPRESS)
         if any(issubclass(group, DeviceSettings) for group in command.groups):
             subparser.add_argument(
                 "--list-devices", action="store_true", help="print the GPUs, and exit"

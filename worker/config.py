@@ -45,6 +45,7 @@ class ModelConfig:
     tensor_split: tuple[float, ...] | None
     caches_prompts: bool = False  # it needs spare sequence ids, for the prompt cache
     shifts_cells: bool = False  # for --cache-reuse, if the model allows it
+    swa_full: bool = False  # sliding-window layers get the whole pool, as `shifts_cells` needs too
     # Copies of a recurrent state, by which each sequence can take back so many drafted tokens.
     rollback_states: int = 0
     batch_threads: int | None = None  # for a pass of several tokens, if not `threads`

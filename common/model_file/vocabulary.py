@@ -10,6 +10,8 @@ import os
 import re
 import tempfile
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import llama_cpp
@@ -30,12 +32,15 @@ _log = logging.getLogger("llama.cpp")
 _log.addHandler(logging.NullHandler())  # or a gateway's children would repeat a worker's warnings
 _errors: deque[str] = deque(maxlen=8)
 _warned: set[str] = set()
+_recordings: list[list[str]] = []
 
 
 def _record(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
     """Keeps errors for `take_llama_error`, and logs each kind of warning once. Many come for each
     layer or token, and all come again with each dry run."""
     line = text.decode(errors="replace").strip()
+    for lines in _recordings:
+        lines.append(line)
     if level == _GGML_LOG_ERROR:
         _errors.append(line)
     if level == _GGML_LOG_WARNING and not _EXPECTED.search(line):
@@ -60,6 +65,16 @@ def start_backends() -> None:
     llama_cpp.llama_backend_init()
     while _errors:
         _log.warning("llama.cpp: %s", _errors.popleft())
+
+
+@contextmanager
+def recorded_log() -> Iterator[list[str]]:
+    """Collects the lines that llama.cpp logs meanwhile, for facts that it reports nowhere else."""
+    _recordings.append(lines := [])
+    try:
+        yield lines
+    finally:
+        _recordings.pop()
 
 
 def take_llama_error() -> str:

@@ -156,6 +156,7 @@ def _model_config(settings: DeviceSettings, path: Path, cells: int, sequences: i
         devices=settings.devices,
         tensor_split=settings.tensor_split,
         batch_threads=settings.batch_threads,
+        swa_full=settings.swa_full,
         offloads_kv=not settings.no_kv_offload,
         placement=Placement(
             overrides=_overrides(settings.overrides, settings.cpu_moe, settings.cpu_moe_layers),

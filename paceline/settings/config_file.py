@@ -14,7 +14,7 @@ from typing import Any
 
 from common.errors import SetupError
 from paceline.settings.flags import Flag
-from paceline.settings.llama_server_flags import ALWAYS_ON, alternatives
+from paceline.settings.llama_server_flags import ALWAYS_ON, IGNORED_BY_GATEWAYS, alternatives
 from paceline.settings.precedence import merged
 
 VERSION = 1
@@ -64,7 +64,7 @@ def _variables(
     variables = {}
     for key, value in table.items():
         if not (flag := _find(key, allowed)):
-            if f"--{_name(key)}" in ALWAYS_ON and value is True:
+            if f"--{_name(key)}" in ALWAYS_ON + IGNORED_BY_GATEWAYS and value is True:
                 continue
             if instead := alternatives().get(f"--{_name(key)}"):
                 raise SetupError(

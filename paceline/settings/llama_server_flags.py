@@ -6,10 +6,12 @@ from importlib import resources
 
 # These are accepted and ignored, since Paceline always does what they ask for.
 ALWAYS_ON = (
-    *("--jinja", "--metrics", "--slots", "--swa-full", "--no-context-shift", "--spec-default"),
+    *("--jinja", "--metrics", "--slots", "--no-context-shift", "--spec-default"),
     *("-cb", "--cont-batching", "-kvu", "--kv-unified", "--no-mmproj", "--no-mmproj-auto"),
     *("--warmup", "--prefill-assistant", "--ui", "--webui"),
 )
+# A gateway accepts and ignores these settings of a worker, as earlier releases did.
+IGNORED_BY_GATEWAYS = ("--swa-full",)
 
 
 def normalize_spellings(words: list[str]) -> list[str]:

@@ -177,6 +177,11 @@ class DeviceSettings(SourceSettings):
     no_kv_offload: bool = switch(
         "-nkvo --no-kv-offload", "keep the KV cache on the CPU", negations="-kvo --kv-offload"
     )
+    swa_full: bool = switch(
+        "--swa-full",
+        "give sliding-window layers the whole KV pool, so that any cached prefix can be reused; "
+        "--cache-reuse and a drafter always do",
+    )
     no_mmap: bool = switch(
         "--no-mmap", "read the weights instead of mapping them", negations="--mmap"
     )

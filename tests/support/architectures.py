@@ -41,7 +41,6 @@ def _experts(writer, layers, head):
 
 def _gemma3(writer, layers, head):
     writer.add_head_count_kv(_KV_HEADS)
-    writer.add_sliding_window(WINDOW)
     writer.add_sliding_window_pattern(2)
     norms = {"post_attention_norm.weight": (_WIDTH,), "post_ffw_norm.weight": (_WIDTH,)}
     return [_attention(head, has_norms=True) | _FEED_FORWARD | norms] * layers
@@ -89,7 +88,7 @@ KINDS = {
 WITH_EXPERTS = KINDS | {"experts": ("llama", _experts)}
 
 
-def write_gguf(path, kind, tokenizer_from, *, layers=2, head=16, yarn=None):
+def write_gguf(path, kind, tokenizer_from, *, layers=2, head=16, yarn=None, window=None):
     """Writes a model with the tokenizer of another GGUF, and at least `TOKENS` token ids."""
     architecture, describe = WITH_EXPERTS[kind]
     writer = gguf.GGUFWriter(path, architecture)
@@ -106,6 +105,8 @@ def write_gguf(path, kind, tokenizer_from, *, layers=2, head=16, yarn=None):
     writer.add_key_length(head)
     writer.add_value_length(head)
     writer.add_layer_norm_rms_eps(1e-5)
+    if window or kind == "sliding-window":  # a hybrid may have one too
+        writer.add_sliding_window(window or WINDOW)
     if yarn:
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(yarn)

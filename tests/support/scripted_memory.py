@@ -62,10 +62,13 @@ class ScriptedMemory:
     def min_position(self, sequence):
         return self.held[sequence][0].position if self.held[sequence] else -1
 
-    def state_size(self, sequence):
+    def dense_cells(self):
+        return 0
+
+    def state_size(self, sequence, *, is_partial=False):
         return 4 * len(self.held[sequence])
 
-    def save(self, sequence):
+    def save(self, sequence, *, is_partial=False):
         assert self._moving.isdisjoint(self.held[sequence]), "no pass has completed the shift"
         return np.array(self.tokens(sequence), np.int32).view(np.uint8)
 

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 Logits = NDArray[np.float32]
 SequenceState = NDArray[np.uint8]  # a sequence, copied to host memory
 
+CELL_STEP = 256  # llama.cpp rounds a pool up to this, and the cells that a pass attends to
+_LONGEST_DRAFT = 64
+
 
 class Span(NamedTuple):
     """A sequence's part of a batch. Only the last `outputs` tokens need logits."""
@@ -28,10 +31,17 @@ class Limits(NamedTuple):
     max_rollback: int | None = None
     window: int = 0  # of sliding-window attention, or 0
     can_shift: bool = True
+    window_cells: int = 0  # of the windowed layers' own pool, or 0 if they have the whole pool
 
     @property
     def is_recurrent(self) -> bool:
         return self.max_rollback is not None
+
+
+def rollback_margin(window: int) -> int:
+    """The cells that a running sequence keeps before its window. A draft model needs them, to take
+    back the tokens of several passes."""
+    return min(_LONGEST_DRAFT, window // 2)
 
 
 class Memory(Protocol):
@@ -42,8 +52,8 @@ class Memory(Protocol):
     def truncate(self, sequence: int, length: int) -> None:
         """Drops a sequence's cells from position `length` on."""
 
-    def clear(self) -> None:
-        """Drops all sequences and zeroes the cells, since even a free cell's NaN can spread."""
+    def clear(self, *, zeroes: bool = True) -> None:
+        """Drops all sequences. It may zero the cells, since even a free cell's NaN can spread."""
 
     def drop_before(self, sequence: int, position: int) -> None: ...
 
@@ -57,12 +67,23 @@ class Memory(Protocol):
     def min_position(self, sequence: int) -> int:
         """The first position that every layer still has, or -1."""
 
-    def state_size(self, sequence: int) -> int: ...
+    def keep_windows(self) -> None:
+        """From now on, a cell that has left a sliding window stays until it is dropped."""
 
-    def save(self, sequence: int) -> SequenceState: ...
+    def drop_window(self, sequence: int, position: int) -> None:
+        """Drops a sequence's cells before `position`, in the windowed layers only."""
 
-    def restore(self, sequence: int, state: SequenceState) -> None:
-        """Loads a saved state into an empty sequence, in new cells."""
+    def dense_cells(self) -> int:
+        """The cells that every token of a pass attends to, whichever sequence holds them. That is
+        0 on a backend whose attention reads only the cells of the token's own sequence."""
+
+    def state_size(self, sequence: int, *, is_partial: bool = False) -> int: ...
+
+    def save(self, sequence: int, *, is_partial: bool = False) -> SequenceState:
+        """Copies a sequence. A partial state has only its last window, and any recurrent state."""
+
+    def restore(self, sequence: int, state: SequenceState, *, is_partial: bool = False) -> None:
+        """Loads a saved state into new cells. They replace the sequence's own in those layers."""
 
 
 class Model(Protocol):

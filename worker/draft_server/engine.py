@@ -13,6 +13,7 @@ from worker.draft_server.request import DraftRequest
 from worker.draft_server.sequences import MAX_TREE_SEQUENCES, TreeSequences
 from worker.draft_server.tree import BRANCHES
 from worker.kv.cache import PrefixCache
+from worker.kv.idle import IdleSweeper
 from worker.kv.pool import Feed
 from worker.speculation.draft_runner import HEADROOM_CELLS, DraftRunner
 from worker.speculation.pairing import within_vocabulary
@@ -32,6 +33,7 @@ class DraftEngine:
         self.busy_seconds = 0.0
         self.pool = cache.pool
         self._runner, self._clock = DraftRunner(cache), cache.pool.clock
+        self._sweeper = IdleSweeper(cache)
         self._sequences_each = min(self.pool.limits.sequences // slots, MAX_TREE_SEQUENCES)
         self._longest_draft = min(wire.LONGEST_DRAFT, self.pool.model.max_outputs - 1)
         self._requests: dict[tuple[str, int], DraftRequest] = {}  # by worker and handle
@@ -106,6 +108,8 @@ class DraftEngine:
         """Returns False if nothing was worth doing."""
         start = self._clock()
         self._make_room()
+        # A move keeps only a sequence's last window, and a tree rolls back further than that.
+        self._sweeper.sweep(may_compact=not self.pool.limits.window)
         requests = list(self._requests.values())
         behind = [each for each in requests if each.sequences.uncomputed > batch.MAX_LAG]
         ready = [each for each in requests if each not in behind]

@@ -1,6 +1,7 @@
 """Builds a draft server's engine: loads its model and measures it."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from common.errors import SetupError
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def load(config: ModelConfig, model_name: str, slots: int, costs_folder: Path) -> DraftEngine:
-    model = load_checked(config)
+    model = load_checked(replace(config, swa_full=True))  # a tree's branches roll back any way
     if model.memory.limits.is_recurrent:
         raise SetupError(f"{config.path} cannot draft: it {RECURRENT}")
     log.info("draft model: %s", describe_model(config, model))

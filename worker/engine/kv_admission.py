@@ -9,15 +9,14 @@ from worker.backend.protocol import Limits
 from worker.config import Caching
 from worker.engine.step_plan import Prefill
 from worker.kv.cache import PrefixCache
+from worker.kv.idle import IdleSweeper
 from worker.kv.reuse import ParkedTail, park_tail
+from worker.kv.snapshots import snapshot_lengths, window_lengths
 from worker.kv.token_lists import common_length
 from worker.slots.slot import Slot, State
 
 # A request starts only with room to grow by this much, so that it is not preempted at once.
 _HEADROOM_CELLS = 32
-# A recurrent model cannot roll back, so its state is cached this far before a prompt's end. A
-# regenerate resumes there, and so does a next turn whose template rewrites this reply's opening.
-_SNAPSHOT_MARGIN = 8
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +41,7 @@ def can_reuse_chunks(limits: Limits, slot_count: int) -> bool:
 class KvAdmission:
     def __init__(self, cache: PrefixCache, caching: Caching, slot_count: int) -> None:
         self._cache, self._pool = cache, cache.pool
+        self._sweeper = IdleSweeper(cache)
         can_reuse = can_reuse_chunks(self._pool.limits, slot_count)
         self._min_reused_chunk = caching.min_reused_chunk if can_reuse else 0
         self._uses = defaultdict[Slot, _CacheUse](_CacheUse)
@@ -76,6 +76,7 @@ class KvAdmission:
 
         Call it just before that pass: it moves the reused chunks that a prompt has reached, and
         llama.cpp completes such a shift only in a pass."""
+        self._sweeper.sweep()  # before any shift, since a cell cannot be saved during one
         prefills: dict[Slot, Prefill] = {}
         for slot in running:
             if not slot.is_decoding:
@@ -100,7 +101,7 @@ class KvAdmission:
                 self._cache.add_hashes(slot.sequence)
             if slot.sequence and slot.n_past in (snapshots := self._uses[slot].snapshots):
                 snapshots.remove(slot.n_past)
-                self._cache.snapshot(slot.sequence)
+                self._cache.snapshot(slot.sequence, slot.n_past)
 
     def release(self, slot: Slot, *, has_failed: bool) -> None:
         """Unpins the cells of a request that has ended. They stay cached until others need them,
@@ -134,8 +135,11 @@ class KvAdmission:
         slot.state = State.RUNNING
         self._count_cached(slot, slot.n_past)
         if slot.may_cache and self._pool.limits.is_recurrent:
-            lengths = hit.common_length, len(slot.job.prompt) - _SNAPSHOT_MARGIN
+            lengths = snapshot_lengths(len(slot.job.prompt), hit.common_length)
             use.snapshots = {each for each in lengths if self._is_worth_a_pass(each - slot.n_past)}
+        if slot.may_cache:
+            lengths = window_lengths(len(slot.job.prompt), hit.common_length)
+            self._cache.hold_windows(slot.sequence, lengths)
         if slot.may_cache and not slot.is_scoring and (least := self._min_reused_chunk):
             room = self.spare_cells(slots) - headroom
             use.parked = park_tail(self._cache, slot.scope, slot.tokens, slot.n_past, least, room)
@@ -156,6 +160,8 @@ class KvAdmission:
             slot.state = State.FOLLOWING
             if self._pool.limits.is_recurrent:
                 self._uses[use.leader].snapshots.add(use.shared_length)
+            elif use.leader.sequence:
+                self._cache.hold_windows(use.leader.sequence, [use.shared_length])
         return use.leader is not None
 
     def _check_leader(self, slot: Slot) -> None:

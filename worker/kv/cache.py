@@ -2,9 +2,14 @@
 
 A new request shares the cells of the longest matching prefix among running and cached sequences,
 or restores one from host memory. It matches only within its scope, such as one API key's requests.
+
+Where windowed layers have a pool of their own, a prefix also needs its last window. So snapshots
+hold the windows at likely places, and a cached sequence whose window must go leaves a checkpoint.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from common.protocol.prefixes import length_of, prefix_hashes
@@ -29,6 +34,7 @@ class CacheHit(NamedTuple):
     pinned_length: int = 0  # of that, the cells that requests hold: sharing them takes no room
     # The longest prefix in common with any sequence, even if the model cannot roll back to it.
     common_length: int = 0
+    checkpoint: SavedSequence | None = None  # the window at `length`, if the source has lost it
 
 
 class PrefixCache:
@@ -38,26 +44,36 @@ class PrefixCache:
         self._running: dict[KvSequence, str] = {}  # with their scopes
         self._cached: dict[KvSequence, _Entry] = {}  # least recently used first
         self._published: dict[KvSequence, list[str]] = {}  # prefix hashes of running ones
-        self._changes = 0
+        self._snapshots_due: dict[KvSequence, set[int]] = {}  # lengths, by running sequence
+        self.changes = 0
         self._hashes, self._hashed_at = frozenset[str](), (0, 0)
+
+    @property
+    def running(self) -> list[KvSequence]:
+        return list(self._running)
+
+    @property
+    def cached(self) -> list[KvSequence]:
+        return list(self._cached)
 
     def find(self, scope: str, tokens: list[int]) -> CacheHit:
         """Finds the longest reusable prefix. The last token is left out, as it must give logits."""
-        best, longest = CacheHit(), 0
-        running = [sequence for sequence, its in self._running.items() if its == scope]
-        for sequence in running + self.cached_in(scope):
-            length = min(common_length(sequence.tokens, tokens), len(tokens) - 1)
-            longest = max(longest, length)
-            if length >= max(best.length, 1) and length >= self.pool.shortest_prefix(sequence):
-                pinned = min(self.pool.pinned_length(sequence), length)
-                if (length, pinned) > (best.length, best.pinned_length):
-                    best = CacheHit(sequence, length, pinned)
-        return best._replace(common_length=longest)
+        pool, matches = self.pool, self._matches(scope, tokens)
+        longest = next(iter(matches), CacheHit())
+        usable = (m for m in matches if m.source and m.length >= pool.shortest_prefix(m.source))
+        best = next(usable, CacheHit())
+        checkpoint, length = self._find_checkpoint(scope, tokens, best.length, longest.length)
+        if checkpoint:
+            pinned = min(longest.pinned_length, length)
+            best = CacheHit(longest.source, length, pinned, checkpoint=checkpoint)
+        return best._replace(common_length=longest.length)
 
     def open(self, scope: str, tokens: list[int], hit: CacheHit, room: int) -> KvSequence:
         """Starts a sequence from `match`, or from a longer one in host memory that fits `room`."""
         saved, length = self._find_saved(scope, tokens, hit.length, room)
+        checkpoint = hit.checkpoint
         if saved:
+            checkpoint, _ = self._find_checkpoint(scope, tokens, hit.length, length)
             sequence = self._restore(saved, length)
         elif hit.source:
             sequence = self._fork(hit.source, hit.length)
@@ -65,11 +81,19 @@ class PrefixCache:
             self._ensure_free_id()
             sequence = self.pool.open()
         self._running[sequence] = scope
+        if checkpoint:
+            self.pool.drop_window(sequence)
+            self._make_window_room(min(len(checkpoint.tokens), self.pool.limits.window))
+            self.host.restore_checkpoint(checkpoint, sequence)
+        assert sequence.length >= self.pool.shortest_prefix(sequence)
         return sequence
 
     def close(self, sequence: KvSequence, *, keep: bool = True) -> None:
+        if keep:
+            self._take_due_snapshots()
+        self._snapshots_due.pop(sequence, None)
         scope = self._running.pop(sequence)
-        self._changes += self._published.pop(sequence, None) is not None
+        self.changes += self._published.pop(sequence, None) is not None
         if keep and sequence.length:
             self._keep(scope, sequence)
         else:
@@ -79,27 +103,24 @@ class PrefixCache:
         """Adds a running sequence to `hashes`. A regenerate can be queued before the Stop of its
         predecessor takes effect, and should still be routed to this worker."""
         self._published[sequence] = prefix_hashes(self._running[sequence], sequence.tokens)
-        self._changes += 1
+        self.changes += 1
 
-    def snapshot(self, sequence: KvSequence) -> None:
+    def snapshot(self, sequence: KvSequence, length: int) -> None:
         """Caches a copy of a running sequence, for a model that cannot roll back to this point."""
         if self._ensure_free_id():
-            self._keep(self._running[sequence], self.pool.fork(sequence, sequence.length))
+            self._keep(self._running[sequence], self.pool.fork(sequence, length))
+
+    def hold_windows(self, sequence: KvSequence, lengths: Iterable[int]) -> None:
+        """Has a running sequence snapshotted at these lengths, if it could lose its window there.
+        That takes no pass of its own: the window is still whole after the pass that reaches it."""
+        if self.pool.windows:
+            due = self._snapshots_due.setdefault(sequence, set())
+            due.update(length for length in lengths if length > sequence.length)
 
     def make_room(self, cells: int) -> None:
         """Empties `cells` cells by evicting the least recently used sequences, from their ends."""
-        pool = self.pool
-        while (lacking := cells - pool.empty_cells) > 0:
-            oldest = next(iter(self._cached))
-            length = oldest.length - max(lacking, _MIN_EVICTED_CELLS)
-            if length > max(pool.shared_length(oldest), pool.shortest_prefix(oldest)):
-                self._offload(oldest)
-                pool.roll_back(oldest, length)
-                entry = self._cached[oldest]
-                entry.hashes = [each for each in entry.hashes if length_of(each) <= length]
-                self._changes += 1
-            else:
-                self._evict(oldest)
+        self._make_cell_room(cells)
+        self._make_window_room(cells)
 
     def take_tail(self, sequence: KvSequence, start: int) -> None:
         """Hands a cached sequence's cells from `start` on to the caller, who will shift them. No
@@ -110,6 +131,12 @@ class PrefixCache:
                 self._evict(other)
         self._take(sequence)
         self.pool.drop_front(sequence, start)
+
+    def evict_all(self) -> None:
+        """Moves all cached sequences to the host tier, as far as that takes them."""
+        self._take_due_snapshots()
+        for sequence in self.cached:
+            self._evict(sequence)
 
     def forget(self, scope: str) -> None:
         for sequence in self.cached_in(scope):
@@ -128,11 +155,31 @@ class PrefixCache:
 
     def hashes(self) -> frozenset[str]:
         """The prefix hashes of both tiers, for routing. It is the same object until they change."""
-        if self._hashed_at != (now := (self._changes, self.host.changes)):
+        if self._hashed_at != (now := (self.changes, self.host.changes)):
             lists = [*self._published.values(), *(entry.hashes for entry in self._cached.values())]
             lists += [saved.hashes for saved in self.host.entries(self.pool)]
             self._hashes, self._hashed_at = frozenset[str]().union(*lists), now
         return self._hashes
+
+    def _matches(self, scope: str, tokens: list[int]) -> list[CacheHit]:
+        """Returns each sequence's common prefix: longest first, and then by pinned cells."""
+        running = [sequence for sequence, its in self._running.items() if its == scope]
+        matches = []
+        for sequence in running + self.cached_in(scope):
+            if length := min(common_length(sequence.tokens, tokens), len(tokens) - 1):
+                pinned = min(self.pool.pinned_length(sequence), length)
+                matches.append(CacheHit(sequence, length, pinned))
+        return sorted(matches, key=lambda match: (-match.length, -match.pinned_length))
+
+    def _find_checkpoint(
+        self, scope: str, tokens: list[int], to_beat: int, most: int
+    ) -> tuple[SavedSequence | None, int]:
+        """Finds the longest checkpoint that is worth restoring, and its length."""
+        if self.pool.windows and most > to_beat:
+            saved, length = self.host.find_checkpoint(self.pool, scope, tokens, to_beat, most)
+            if saved and self.host.beats_prefill(self.pool, length - to_beat, saved.state.nbytes):
+                return saved, length
+        return None, to_beat
 
     def _find_saved(
         self, scope: str, tokens: list[int], to_beat: int, room: int
@@ -140,9 +187,11 @@ class PrefixCache:
         """Finds the host tier's longest match that is worth restoring, and its length."""
         best, longest = None, to_beat
         for saved in self.host.entries(self.pool, scope):
-            if not agree_at(saved.tokens, tokens, to_beat):
+            if saved.is_checkpoint or not agree_at(saved.tokens, tokens, to_beat):
                 continue
             length = min(common_length(saved.tokens, tokens), len(tokens) - 1)
+            if self.pool.windows:
+                _, length = self._find_checkpoint(scope, tokens, to_beat, length)
             if (
                 length > longest
                 and length >= saved.shortest_prefix
@@ -154,16 +203,50 @@ class PrefixCache:
 
     def _restore(self, saved: SavedSequence, length: int) -> KvSequence:
         pool = self.pool
-        self.make_room(len(saved.tokens))
+        self._make_cell_room(len(saved.tokens))
         self._ensure_free_id()
         sequence = self.host.restore(saved)
-        pool.roll_back(sequence, length)
+        pool.truncate(sequence, length)
         # A restore fills new cells. If the pool already has the prefix, that copy is shared.
         if not (saved.shortest_prefix or pool.limits.is_recurrent):
-            hit = self.find(saved.scope, sequence.tokens)
-            if hit.source and not pool.shortest_prefix(hit.source):
-                pool.share_prefix(sequence, hit.source, hit.length)
+            for source, common, *_ in self._matches(saved.scope, sequence.tokens):
+                if source and (pool.windows or not pool.shortest_prefix(source)):
+                    pool.share_prefix(sequence, source, common)
+                    break
         return sequence
+
+    def _make_cell_room(self, cells: int) -> None:
+        pool = self.pool
+        while (lacking := cells - pool.empty_cells) > 0:
+            oldest = next(iter(self._cached))
+            length = oldest.length - max(lacking, _MIN_EVICTED_CELLS)
+            shortest = max(pool.shared_length(oldest), pool.shortest_prefix(oldest))
+            if length > shortest and not pool.windows:
+                self._offload(oldest)
+                pool.roll_back(oldest, length)
+                entry = self._cached[oldest]
+                entry.hashes = [each for each in entry.hashes if length_of(each) <= length]
+                self.changes += 1
+            else:
+                self._evict(oldest)
+
+    def _make_window_room(self, cells: int) -> None:
+        """Empties windowed cells: those that have left their windows, and then the windows of the
+        least recently used sequences. The pool is sized so that running ones always fit."""
+        if not (windows := self.pool.windows):
+            return
+        self._take_due_snapshots()
+        while not windows.trim(cells):
+            oldest = next(each for each in self._cached if windows.count(each.id))
+            is_saved = self._offload_window(oldest)
+            if not is_saved or self.pool.shared_length(oldest) == oldest.length:
+                self._evict(oldest)
+
+    def _take_due_snapshots(self) -> None:
+        for sequence, due in self._snapshots_due.items():
+            for length in sorted(each for each in due if each <= sequence.length):
+                due.remove(length)
+                self.snapshot(sequence, length)
 
     def _fork(self, source: KvSequence, length: int) -> KvSequence:
         if source in self._cached and length == source.length:
@@ -178,16 +261,19 @@ class PrefixCache:
         """Caches a sequence, without duplicates: of two where one can be rolled back to the other,
         only the longer is kept."""
         pool = self.pool
+        # Of a windowed sequence, only what a checkpoint would have is sure to last.
+        shortest = partial(pool.shortest_prefix, if_saved=pool.windows is not None)
         for other in self.cached_in(scope):
             common = common_length(other.tokens, sequence.tokens)
-            if common == sequence.length and common >= pool.shortest_prefix(other):
+            if common == sequence.length and common >= shortest(other):
                 pool.release(sequence)
                 return self._touch(other)
-            if common == other.length and common >= pool.shortest_prefix(sequence):
+            has_no_window = pool.windows and not pool.windows.count(other.id)
+            if common == other.length and (has_no_window or common >= shortest(sequence)):
                 self._remove(other)
         pool.pin(sequence, False)
         self._cached[sequence] = _Entry(scope, prefix_hashes(scope, sequence.tokens))
-        self._changes += 1
+        self.changes += 1
         return None
 
     def _ensure_free_id(self, sparing: KvSequence | None = None) -> bool:
@@ -203,12 +289,23 @@ class PrefixCache:
         entry = self._cached[sequence]
         if not entry.was_offloaded:
             entry.was_offloaded = True
+            self._offload_window(sequence)
             self.host.save(self.pool, entry.scope, sequence, entry.hashes)
+
+    def _offload_window(self, sequence: KvSequence) -> bool:
+        """Moves a cached sequence's window, if it has one, to the host tier. Returns whether that
+        has taken it."""
+        pool = self.pool
+        if not (pool.windows and pool.windows.count(sequence.id)):
+            return False
+        is_saved = self.host.save_checkpoint(pool, self._cached[sequence].scope, sequence)
+        pool.drop_window(sequence)
+        return is_saved
 
     def _take(self, sequence: KvSequence) -> None:
         self._offload(sequence)
         del self._cached[sequence]
-        self._changes += 1
+        self.changes += 1
         self.pool.pin(sequence, True)
 
     def _evict(self, sequence: KvSequence) -> None:
@@ -217,5 +314,5 @@ class PrefixCache:
 
     def _remove(self, sequence: KvSequence) -> None:
         del self._cached[sequence]
-        self._changes += 1
+        self.changes += 1
         self.pool.release(sequence)

@@ -1,8 +1,14 @@
-"""The prompt cache's second tier: evicted sequences of target and draft, saved in host memory."""
+"""The prompt cache's second tier: evicted sequences of target and draft, saved in host memory.
+
+Where windowed layers have a pool of their own, a sequence's last window is saved apart from the
+rest, as a *checkpoint*. It lets any sequence that has the same tokens be continued from there.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from worker.backend.protocol import SequenceState
 from worker.costs.average import MovingAverage
@@ -11,6 +17,7 @@ from worker.kv.token_lists import agree_at, common_length
 
 _INITIAL_BYTES_PER_SECOND = 2e9
 _MIN_TIMED_BYTES = 2**20  # a smaller copy's time says little about the bandwidth
+_NO_STATE: SequenceState = np.empty(0, np.uint8)
 
 
 @dataclass(eq=False, frozen=True)
@@ -21,6 +28,17 @@ class SavedSequence:
     shortest_prefix: int
     state: SequenceState
     hashes: list[str]
+    is_checkpoint: bool = False
+
+    def covers(self, other: "SavedSequence") -> bool:
+        """Whether the other is redundant, since this one can be rolled back to it."""
+        length = len(other.tokens)
+        return (
+            other.is_checkpoint == self.is_checkpoint
+            and length >= self.shortest_prefix
+            and agree_at(other.tokens, self.tokens, length - 1)
+            and common_length(other.tokens, self.tokens) == length
+        )
 
 
 class HostTier:
@@ -38,16 +56,69 @@ class HostTier:
 
     def save(self, pool: KvPool, scope: str, sequence: KvSequence, hashes: list[str]) -> None:
         """Saves a sequence, unless prefilling its unshared tokens beats a copy out and back."""
-        size = pool.model.memory.state_size(sequence.id) if self.capacity else 0
         # A recurrent state is never shared, whatever tokens it has in common with others.
         own = sequence.length - (0 if pool.limits.is_recurrent else pool.shared_length(sequence))
-        if not (0 < size <= self.capacity and self.beats_prefill(pool, own, 2 * size)):
-            return
-        shortest = pool.shortest_prefix(sequence, if_saved=True)
-        for older in self.entries(pool, scope):  # saved prefixes of this one become redundant
-            length = len(older.tokens)
-            is_likely = length >= shortest and agree_at(older.tokens, sequence.tokens, length - 1)
-            if is_likely and common_length(older.tokens, sequence.tokens) == length:
+        shortest = 0 if pool.windows else pool.shortest_prefix(sequence, if_saved=True)
+        entry = SavedSequence(pool, scope, list(sequence.tokens), shortest, _NO_STATE, hashes)
+        self._save(entry, sequence, own)
+
+    def save_checkpoint(self, pool: KvPool, scope: str, sequence: KvSequence) -> bool:
+        """Saves a sequence's last window. Returns whether the tier now has it."""
+        tokens, shortest = list(sequence.tokens), pool.shortest_prefix(sequence, if_saved=True)
+        known, _ = self.find_checkpoint(pool, scope, tokens, len(tokens) - 1, len(tokens))
+        if known:
+            self._touch(known)
+            return True
+        entry = SavedSequence(pool, scope, tokens, shortest, _NO_STATE, [], is_checkpoint=True)
+        return self._save(entry, sequence, len(tokens))
+
+    def find_checkpoint(
+        self, pool: KvPool, scope: str, tokens: list[int], to_beat: int, most: int
+    ) -> tuple[SavedSequence | None, int]:
+        """Finds the checkpoint for the longest prefix of `tokens`, above `to_beat` and up to
+        `most`. Returns it and that length, or None and `to_beat`."""
+        best, longest = None, to_beat
+        for saved in self.entries(pool, scope):
+            if saved.is_checkpoint and agree_at(saved.tokens, tokens, longest):
+                length = min(common_length(saved.tokens, tokens), most)
+                if length > longest and length >= saved.shortest_prefix:
+                    best, longest = saved, length
+        return best, longest
+
+    def restore(self, saved: SavedSequence) -> KvSequence:
+        self._touch(saved)
+        with self._timing(saved.pool, saved.state.nbytes):
+            return saved.pool.restore(saved.state, saved.tokens)
+
+    def restore_checkpoint(self, saved: SavedSequence, sequence: KvSequence) -> None:
+        self._touch(saved)
+        with self._timing(saved.pool, saved.state.nbytes):
+            saved.pool.restore_window(sequence, saved.state, len(saved.tokens))
+
+    def has_spare(self, size: int) -> bool:
+        """Whether the host has so many bytes free, beside what the tier holds."""
+        return not self._spare_bytes or size <= self._spare_bytes()
+
+    def copy_seconds(self, size: int) -> float:
+        return size * self._seconds_per_byte.value
+
+    def beats_prefill(self, pool: KvPool, tokens: int, size: int) -> bool:
+        """Whether copying `size` bytes is quicker than prefilling `tokens` tokens."""
+        return self.copy_seconds(size) < tokens * pool.prefill_costs.token_seconds
+
+    def forget(self, pool: KvPool, scope: str) -> None:
+        for saved in self.entries(pool, scope):
+            self._drop(saved)
+
+    def _save(self, entry: SavedSequence, sequence: KvSequence, spared_tokens: int) -> bool:
+        """Fills in an entry's state and keeps it, if there is room and the copies would pay."""
+        pool, is_partial = entry.pool, entry.is_checkpoint
+        memory = pool.model.memory
+        size = memory.state_size(sequence.id, is_partial=is_partial) if self.capacity else 0
+        if not (0 < size <= self.capacity and self.beats_prefill(pool, spared_tokens, 2 * size)):
+            return False
+        for older in self.entries(pool, entry.scope):
+            if entry.covers(older):
                 self._drop(older)
         room = self.capacity
         if self._spare_bytes:
@@ -56,25 +127,15 @@ class HostTier:
             self._drop(next(iter(self._saved)))
         if size <= room:
             with self._timing(pool, size):
-                state = pool.model.memory.save(sequence.id)
-            saved = SavedSequence(pool, scope, list(sequence.tokens), shortest, state, hashes)
-            self._saved[saved] = None
+                state = memory.save(sequence.id, is_partial=is_partial)
+            self._saved[replace(entry, state=state)] = None
             self.size += state.nbytes
             self.changes += 1
+        return size <= room
 
-    def restore(self, saved: SavedSequence) -> KvSequence:
+    def _touch(self, saved: SavedSequence) -> None:
         if saved in self._saved:
             self._saved[saved] = self._saved.pop(saved)
-        with self._timing(saved.pool, saved.state.nbytes):
-            return saved.pool.restore(saved.state, saved.tokens)
-
-    def beats_prefill(self, pool: KvPool, tokens: int, size: int) -> bool:
-        """Whether copying `size` bytes is quicker than prefilling `tokens` tokens."""
-        return size * self._seconds_per_byte.value < tokens * pool.prefill_costs.token_seconds
-
-    def forget(self, pool: KvPool, scope: str) -> None:
-        for saved in self.entries(pool, scope):
-            self._drop(saved)
 
     def _drop(self, saved: SavedSequence) -> None:
         del self._saved[saved]

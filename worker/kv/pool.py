@@ -5,14 +5,16 @@ Sequences share only prefixes, so reference counts never rise along a sequence, 
 
 import copy
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from worker.backend.protocol import Logits, Model, SequenceState, Span
+from worker.backend.protocol import CELL_STEP, Logits, Model, SequenceState, Span
 from worker.costs.curve import Clock, CostCurve
 from worker.costs.load import Load, Streak, attention_slices
+from worker.kv.ref_counts import RefCounts
 from worker.kv.token_lists import common_length
+from worker.kv.windows import WindowPool
 
 
 @dataclass(eq=False)
@@ -36,19 +38,6 @@ class Feed(NamedTuple):
     outputs: int
 
 
-class _RefCounts(dict[int, int]):
-    """How many sequences hold each cell."""
-
-    def add(self, cells: Iterable[int]) -> None:
-        for cell in cells:
-            self[cell] = self.get(cell, 0) + 1
-
-    def drop(self, cells: Iterable[int]) -> None:
-        for cell in cells:
-            if (count := self.pop(cell)) > 1:
-                self[cell] = count - 1
-
-
 class KvPool:
     """Runs every pass and every change to the KV cache, so cell counts and costs cannot drift."""
 
@@ -62,9 +51,13 @@ class KvPool:
         self.pass_seconds = 0.0  # of all passes so far
         self._memory = model.memory
         self._free_ids = list(reversed(range(self.limits.sequences)))
-        self._used, self._pinned = _RefCounts(), _RefCounts()
+        self._used, self._pinned = RefCounts(), RefCounts()
         self._next_cell = 0
         self._streak = Streak()
+        self.idle_seconds = 0.0  # lost to idle cells, since a pass last had none
+        self.windows = WindowPool(model.memory) if self.limits.window_cells else None
+        if self.limits.window:
+            self._memory.keep_windows()
 
     @property
     def free_cells(self) -> int:
@@ -76,6 +69,16 @@ class KvPool:
         return self.model.cells - len(self._used)
 
     @property
+    def dense_cells(self) -> int:
+        """The cells that every token of a pass attends to, or 0 if it attends only to its own."""
+        return self._memory.dense_cells()
+
+    @property
+    def idle_cells(self) -> int:
+        """Those of the dense cells that no request holds: cached ones, and holes."""
+        return max(self.dense_cells - len(self._pinned), 0)
+
+    @property
     def free_ids(self) -> int:
         return len(self._free_ids)
 
@@ -85,25 +88,43 @@ class KvPool:
     def run(self, feeds: Sequence[Feed]) -> list[Logits]:
         """Runs the feeds as one batch. Returns each one's logits, valid until the next pass."""
         spans = [Span(f.sequence.id, f.sequence.length, f.tokens, f.outputs) for f in feeds]
+        load = Load.of(spans)
+        if self.windows:
+            self.windows.trim(load.batch_size)
+        if dense := self.dense_cells:
+            load = load._replace(context=dense, attended=dense * load.batch_size, foreign=0)
         start = self.clock()
         logits = self.model.decode(spans)
         seconds = self.clock() - start
         self.pass_seconds += seconds
-        load = Load.of(spans)
         shape = load.batch_size, len(logits), self.costs.device and attention_slices(spans)
         costs = self.costs if all(feed.outputs for feed in feeds) else self.prefill_costs
         costs.observe(load._replace(repeats=self._streak.add(shape)), seconds)
+        if dense:
+            self._count_idle(costs, load.batch_size)
         by_feed, row = [], 0
         for feed in feeds:
-            self._extend(feed.sequence, feed.tokens, self._new_cells(len(feed.tokens)))
+            self._extend(feed.sequence, feed.tokens, cells := self._new_cells(len(feed.tokens)))
+            if self.windows:
+                self.windows.extend(feed.sequence.id, cells)
             by_feed.append(logits[row : row + feed.outputs])
             row += feed.outputs
         return by_feed
 
     def roll_back(self, sequence: KvSequence, length: int) -> None:
+        """Shortens a sequence. If it has lost the window before that length, it is emptied."""
+        if length < sequence.length:
+            if self.windows and length < self.windows.shortest_prefix(sequence.id):
+                length = 0
+            self.truncate(sequence, length)
+
+    def truncate(self, sequence: KvSequence, length: int) -> None:
+        """Shortens a sequence, whether or not it can be continued from there."""
         if length < sequence.length:
             self._memory.truncate(sequence.id, sequence.start + length)
             self._drop(sequence, slice(length, None))
+            if self.windows:
+                self.windows.truncate(sequence.id, length)
 
     def release(self, sequence: KvSequence) -> None:
         self.roll_back(sequence, 0)
@@ -119,10 +140,13 @@ class KvPool:
         sequence = self.open()
         self._memory.share(source.id, sequence.id, 0, length)
         self._extend(sequence, source.tokens[:length], source.cell_ids[:length])
+        if self.windows:
+            self.windows.share(source.id, sequence.id, length)
         return sequence
 
     def sync_to(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
         """Turns `sequence` into a fork of `source`, replacing only the cells that differ."""
+        assert not self.windows
         start = min(common_length(sequence.cell_ids, source.cell_ids), length)
         self.roll_back(sequence, start)
         if start < length:
@@ -137,6 +161,8 @@ class KvPool:
             counts.drop(sequence.cell_ids[:length])
             counts.add(source.cell_ids[:length])
         sequence.cell_ids[:length] = source.cell_ids[:length]
+        if self.windows:
+            self.windows.share(source.id, sequence.id, length)
 
     def drop_front(self, parked: KvSequence, count: int) -> None:
         """Drops a sequence's first cells. What remains is a parked tail, which no pass may use."""
@@ -159,7 +185,50 @@ class KvPool:
         sequence = self.open()
         self._memory.restore(sequence.id, state)
         self._extend(sequence, tokens, self._new_cells(len(tokens)))
+        if self.windows:  # a sequence is saved apart from its window
+            self.windows.replace(sequence.id, len(tokens), [])
         return sequence
+
+    def drop_window(self, sequence: KvSequence) -> None:
+        """Frees a sequence's windowed cells. No pass may use it until `restore_window`."""
+        assert self.windows
+        self.windows.replace(sequence.id, sequence.length, [])
+        self._memory.drop_window(sequence.id, sequence.length)
+
+    def restore_window(self, sequence: KvSequence, state: SequenceState, end: int) -> None:
+        """Gives a sequence a saved window, which ends at its length or at a later position."""
+        assert self.windows
+        self._memory.restore(sequence.id, state, is_partial=True)
+        self.windows.replace(sequence.id, end, self._new_cells(min(end, self.limits.window)))
+        self._memory.truncate(sequence.id, sequence.length)
+        self.windows.truncate(sequence.id, sequence.length)
+
+    def compact(self, sequences: list[KvSequence]) -> None:
+        """Moves all sequences to the lowest cells, through host memory. Shared cells stay shared.
+        It does nothing if others are open, or if a state that cannot be split is shared."""
+        memory, limits = self._memory, self.limits
+        if len(sequences) + self.free_ids < limits.sequences:
+            return
+        # Each sequence is saved without the cells that it shares with an earlier one, its parent.
+        parents = [_parent(each, sequences[:at]) for at, each in enumerate(sequences)]
+        if (limits.window or limits.is_recurrent) and any(shared for _, shared in parents):
+            return
+        states = {}
+        for sequence, (_, shared) in zip(sequences, parents, strict=True):
+            if shared:
+                memory.drop_before(sequence.id, shared)
+            if shared < sequence.length:
+                states[sequence] = memory.save(sequence.id)
+            memory.truncate(sequence.id, 0)
+        memory.clear(zeroes=False)  # which makes llama.cpp fill the pool from its start
+        for sequence, (parent, shared) in zip(sequences, parents, strict=True):
+            if sequence in states:
+                memory.restore(sequence.id, states.pop(sequence))
+            if shared:
+                memory.share(parent.id, sequence.id, 0, shared)
+            if self.windows:
+                window = self._new_cells(min(sequence.length, limits.window))
+                self.windows.replace(sequence.id, sequence.length, window)
 
     def shortest_prefix(self, sequence: KvSequence, *, if_saved: bool = False) -> int:
         """The shortest length that a sequence can be rolled back to and continued from. That is 0
@@ -168,6 +237,9 @@ class KvPool:
         length, window = sequence.length, self.limits.window
         if self.limits.is_recurrent:
             return length
+        if self.windows:
+            saved = length - 1 if if_saved and length > window else 0
+            return max(self.windows.shortest_prefix(sequence.id), saved)
         oldest = self._memory.min_position(sequence.id) if window else 0
         if if_saved and length > window > 0:  # llama.cpp saves no more than the window
             oldest = max(oldest, length - window)
@@ -183,11 +255,18 @@ class KvPool:
         """The length of the prefix whose cells some request holds."""
         return bisect_left(sequence.cell_ids, True, key=lambda cell: cell not in self._pinned)
 
+    def _count_idle(self, costs: CostCurve, batch_size: int) -> None:
+        if (idle := self.idle_cells - batch_size) > CELL_STEP:
+            each = costs.per_context_cell + batch_size * costs.per_attended_cell
+            self.idle_seconds += idle * each
+        else:
+            self.idle_seconds = 0.0
+
     def _new_cells(self, count: int) -> range:
         self._next_cell += count
         return range(self._next_cell - count, self._next_cell)
 
-    def _ref_counts(self, sequence: KvSequence) -> tuple[_RefCounts, ...]:
+    def _ref_counts(self, sequence: KvSequence) -> tuple[RefCounts, ...]:
         return (self._used, self._pinned) if sequence.is_pinned else (self._used,)
 
     def _extend(self, sequence: KvSequence, tokens: Sequence[int], cells: Sequence[int]) -> None:
@@ -200,3 +279,9 @@ class KvPool:
         for counts in self._ref_counts(sequence):
             counts.drop(sequence.cell_ids[part])
         del sequence.tokens[part], sequence.cell_ids[part]
+
+
+def _parent(sequence: KvSequence, others: list[KvSequence]) -> tuple[KvSequence, int]:
+    """Returns the one of `others` that shares the most cells with a sequence, and how many."""
+    shares = ((other, common_length(other.cell_ids, sequence.cell_ids)) for other in others)
+    return max(shares, key=lambda share: share[1], default=(sequence, 0))

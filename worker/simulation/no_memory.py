@@ -11,13 +11,16 @@ class NoMemory:
     def _ignore(self, *arguments: object, **keywords: object) -> None:
         pass
 
-    truncate = clear = drop_before = share = shift = restore = _ignore
+    truncate = clear = drop_before = share = shift = restore = keep_windows = drop_window = _ignore
 
     def min_position(self, sequence: int) -> int:
         return 0
 
-    def state_size(self, sequence: int) -> int:
+    def dense_cells(self) -> int:
         return 0
 
-    def save(self, sequence: int) -> SequenceState:
+    def state_size(self, sequence: int, *, is_partial: bool = False) -> int:
+        return 0
+
+    def save(self, sequence: int, *, is_partial: bool = False) -> SequenceState:
         return np.empty(0, np.uint8)

@@ -12,7 +12,9 @@ def test_a_long_prompt_shows_its_progress_also_after_a_reload(page, worker):
     worker.hold()
     send(page, "word " * 1200)
     bar = page.get_by_role("progressbar", name="Prompt read")
-    expect(page.get_by_text(re.compile(r"Reading the prompt: 0 of 1,2\d\d tokens$"))).to_be_visible()
+    expect(
+        page.get_by_text(re.compile(r"Reading the prompt: 0 of 1,2\d\d tokens$"))
+    ).to_be_visible()
     expect(bar).to_have_attribute("value", "0")
 
     def expect_one_more_chunk():

@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.scripted import Rig, job
 from tests.support.simulated_drafter import RemoteRig, draft_engine
-from tests.worker.kv.test_architectures import check_logits, open_model, write  # noqa: F401
+from tests.worker.kv.conftest import open_model, write  # noqa: F401
+from tests.worker.kv.real_models import check_logits
 
 
 @pytest.mark.parametrize("kind", ["grouped-query", "sliding-window"])
@@ -25,7 +26,7 @@ def test_every_branch_gives_the_logits_of_its_whole_text(kind, write, open_model
     # Random weights favour no token, so every branch is given a try.
     monkeypatch.setattr("worker.draft_server.tree._MIN_WORTH", 1e-9)
     monkeypatch.setattr("worker.draft_server.batch._OVERDUE_WORTH", 0.0)
-    check_logits(monkeypatch, model, reference)
+    check_logits(monkeypatch, [model], reference)
     jobs = [job(name, prompt=name.encode() * 40, max_tokens=12) for name in "ab"]
     assert rig.run(*jobs).ids == Rig().run(jobs[0]).ids
     assert drafter.engine.drafted > 100

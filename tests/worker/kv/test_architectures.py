@@ -6,66 +6,16 @@ import re
 import numpy as np
 import pytest
 
-from tests.support.architectures import KINDS, write_gguf
-from tests.support.checkpoints import TOKENS, model_config
+from tests.support.architectures import KINDS
+from tests.support.checkpoints import model_config
 from tests.support.scripted import Driver, ScriptedModel, babble, build_engine, job
-from tests.worker.kv.traffic import POOL_CELLS, Traffic, audit, count_calls
-from worker.backend.llama.model import LlamaModel
+from tests.worker.kv.real_models import STATES, VOCABULARY, check_logits
+from tests.worker.kv.traffic import Traffic, audit, count_calls
 from worker.backend.protocol import Span
 from worker.config import Caching, Drafting, WorkerConfig
-from worker.costs.curve import CostCurve
 from worker.engine import assembly
 from worker.kv.pool import KvPool
-from worker.slots.slot import WorkerVocabulary
 from worker.startup import load
-
-# With these, logits do not depend on the shape of a batch beyond rounding.
-EXACT = {"key_type": "f32", "value_type": "f32", "flash_attention": "off", "threads": 1}
-STATES = {"caches_prompts": True, "shifts_cells": True, "rollback_states": 3}
-VOCABULARY = WorkerVocabulary(lambda token: b"x", frozenset())
-
-
-class Model(LlamaModel):
-    """With set costs and a clock that stands still, so that a seed decides every step."""
-
-    clock = staticmethod(lambda: 0.0)
-    curve = property(lambda self: CostCurve({1: 0.1, 64: 2.0}, self.max_batch_size))
-
-
-@pytest.fixture(scope="module")
-def write(make_tiny_model, tmp_path_factory):
-    padded = make_tiny_model(vocab_size=TOKENS + 40)
-
-    def write(kind, **options):
-        return write_gguf(tmp_path_factory.mktemp("kind") / "model.gguf", kind, padded, **options)
-
-    return write
-
-
-@pytest.fixture
-def open_model(cleanup):
-    def open_model(path, **options):
-        model = Model(model_config(path, **{"cells": POOL_CELLS, **EXACT, **STATES} | options))
-        cleanup.callback(model.close)
-        return model
-
-    return open_model
-
-
-def check_logits(monkeypatch, target, reference):
-    """Checks all of the target's logits against a prefill of the whole text into an empty cache."""
-    run = KvPool.run
-
-    def checked(pool, feeds):
-        outputs = run(pool, feeds)
-        for feed, logits in zip(feeds, outputs, strict=True):
-            if feed.outputs and pool.model is target:
-                reference.memory.truncate(1, 0)
-                expected = reference.decode([Span(1, 0, feed.sequence.tokens, feed.outputs)])
-                assert np.abs(logits - expected).max() < 2e-3
-        return outputs
-
-    monkeypatch.setattr(KvPool, "run", checked)
 
 
 def assert_exactly_so_many_cells_are_empty(pool):
@@ -88,7 +38,7 @@ def run_traffic(path, open_model, monkeypatch, seed, min_reused_chunk=0, slots=4
         vocabulary=VOCABULARY,
         caching=Caching(is_on=True, host_bytes=2**22, min_reused_chunk=min_reused_chunk),
     )
-    check_logits(monkeypatch, target, reference)
+    check_logits(monkeypatch, [target], reference)
 
     def check():
         for sequence in audit(engine._cache, engine):

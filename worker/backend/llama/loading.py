@@ -1,6 +1,7 @@
 """Turns a `ModelConfig` into llama.cpp's model and context: for real, or only to size them."""
 
 import ctypes
+import math
 import os
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ from worker.backend.llama import kernels
 from worker.backend.llama.memory import MAX_SEQUENCES
 from worker.backend.llama.pipeline import can_pipeline
 from worker.backend.llama.placement import place
+from worker.backend.llama.windowed import MAX_WINDOWED_SEQUENCES
 from worker.backend.llama.zero_pages import cleared_lazily
+from worker.backend.protocol import CELL_STEP, rollback_margin
 from worker.config import ModelConfig
 
 # Each running or cached sequence takes an id. An id costs a row of logits, and in a recurrent or
@@ -33,11 +36,13 @@ class Shape(NamedTuple):
     max_batch_size: int
     max_outputs: int
     sequences: int
+    batch_ids: int  # the sequence ids that a batch may use
+    window_cells: int = 0  # of the windowed layers' own pool, or 0 if they have the whole pool
 
     @property
     def logit_rows(self) -> int:
-        """The size of the logits buffer. llama.cpp keeps at least a row for each sequence."""
-        return max(self.max_outputs, self.sequences)
+        """The size of the logits buffer. llama.cpp keeps at least a row for each batch id."""
+        return max(self.max_outputs, self.batch_ids)
 
 
 def load_weights(
@@ -71,7 +76,9 @@ def open_context(
     # sliding-window cache may then drop cells that a rollback still needs.
     max_batch_size = min(config.batch_size, config.micro_batch_size, cells)
     sequences = max(min(_wanted_sequences(model, config), max_batch_size), config.sequences)
-    shape = Shape(cells, max_batch_size, min(config.max_outputs, max_batch_size), sequences)
+    max_outputs = min(config.max_outputs, max_batch_size)
+    shape = Shape(cells, max_batch_size, max_outputs, sequences, batch_ids=sequences)
+    shape = _with_window_pool(shape, model, config)
     if config.sequences > max_batch_size:
         raise SetupError(
             f"-np {config.sequences} needs a token in the batch and a cell for each slot, but the "
@@ -80,7 +87,7 @@ def open_context(
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = cells
     params.n_batch = params.n_ubatch = max_batch_size
-    params.n_seq_max = sequences
+    params.n_seq_max = shape.batch_ids
     if has_recurrent_state(model):
         params.n_rs_seq = min(config.rollback_states, max_batch_size - 1)
     params.n_outputs_max = shape.logit_rows
@@ -97,8 +104,7 @@ def open_context(
     params.type_v = GGMLQuantizationType[config.value_type.upper()]
     # Without this, a batch of unequal spans takes several passes over the weights.
     params.kv_unified = True
-    # KvPool tracks one pool. A smaller one for sliding-window layers could fill up unnoticed.
-    params.swa_full = True
+    params.swa_full = not shape.window_cells
     with cleared_lazily():
         context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
     if context is None:
@@ -126,14 +132,29 @@ def apply_adapters(
     llama_cpp.llama_set_adapters_lora(context, handles, len(adapters), scales)
 
 
+def _with_window_pool(shape: Shape, model: llama_cpp.llama_model_p, config: ModelConfig) -> Shape:
+    """Gives sliding-window layers a pool of their own, if that is smaller than the whole one.
+    llama.cpp makes it a window for each batch id, plus a batch, and cannot shift its cells."""
+    window, slots = llama_cpp.llama_model_n_swa(model), config.sequences
+    if not window or config.swa_full or config.shifts_cells:
+        return shape
+    small = shape
+    if not has_recurrent_state(model):
+        ids = slots + math.ceil(slots * rollback_margin(window) / window)
+        if ids > min(MAX_WINDOWED_SEQUENCES, shape.max_batch_size):
+            return shape
+        sequences = min(max(shape.sequences, ids), MAX_WINDOWED_SEQUENCES)
+        small = shape._replace(sequences=sequences, batch_ids=ids)
+    cells = math.ceil((window * small.batch_ids + shape.max_batch_size) / CELL_STEP) * CELL_STEP
+    return small._replace(window_cells=cells) if cells < shape.cells else shape
+
+
 def _wanted_sequences(model: llama_cpp.llama_model_p, config: ModelConfig) -> int:
     slots = config.sequences
     if not config.caches_prompts:
         return slots
     if has_recurrent_state(model):
         return min(slots + slots + _SPARE_STATES, MAX_SEQUENCES)
-    # Without flash attention, a pass pays in full for every cell of the pool that is in use.
-    usual = 0 if config.flash_attention == "off" else _DEFAULT_SEQUENCES
     # With a sliding window, half of the ids are shadow ids: see LlamaMemory.
     most = MAX_SEQUENCES // 2 if llama_cpp.llama_model_n_swa(model) else MAX_SEQUENCES
-    return min(max(2 * slots, usual), most)
+    return min(max(2 * slots, _DEFAULT_SEQUENCES), most)

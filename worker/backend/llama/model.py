@@ -8,13 +8,16 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from common.model_file.vocabulary import take_llama_error
-from worker.backend.llama import devices, footprint, kernels, loading
+from common.model_file.vocabulary import recorded_log, take_llama_error
+from worker.backend.llama import devices, footprint, internals, kernels, loading
 from worker.backend.llama.memory import LlamaMemory
+from worker.backend.llama.windowed import WindowedHybridMemory, WindowedMemory
 from worker.backend.protocol import Limits, Logits, Span
 from worker.config import ModelConfig
 
 _REQUANTIZED_SHARE = 0.001  # of a quantized cache's bytes may change when it is rewritten
+# llama.cpp logs this if attention on every layer's device can read just a sequence's own cells.
+_READS_OWN_CELLS = "over K/V rows enabled"
 
 
 def setup_of(config: ModelConfig) -> str:
@@ -41,11 +44,12 @@ class LlamaModel:
         assert vocab is not None
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.trained_length: int = llama_cpp.llama_model_n_ctx_train(self._model)
-        self._context, shape = loading.open_context(self._model, config)
+        with recorded_log() as lines:
+            self._context, shape = loading.open_context(self._model, config)
         self._allocated.callback(llama_cpp.llama_free, self._context)
         if config.adapters:
             loading.apply_adapters(self._model, self._context, config)
-        self.cells, self.max_batch_size, self.max_outputs, ids = shape
+        self.cells, self.max_batch_size, self.max_outputs = shape[:3]
         gpus = devices.for_layers(config)
         self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
         # Even with -ngl 0, a GPU computes the large batches.
@@ -53,19 +57,31 @@ class LlamaModel:
         self._batch = _Batch(self.max_batch_size)
         handle = llama_cpp.llama_get_memory(self._context)
         assert handle is not None
-        if loading.has_recurrent_state(self._model) or not self._can_truncate(handle):
-            limits = Limits(ids, llama_cpp.llama_n_rs_seq(self._context), can_shift=False)
-        else:
-            limits = Limits(ids, None, llama_cpp.llama_model_n_swa(self._model), can_shift=False)
-        self.memory = LlamaMemory(self._context, limits)
+        is_dense = not any(_READS_OWN_CELLS in line for line in lines)
+        self.memory = self._open_memory(handle, shape, is_dense)
         if config.shifts_cells and self._can_shift(handle):
-            self.memory.limits = limits._replace(can_shift=True)
+            self.memory.limits = self.memory.limits._replace(can_shift=True)
         self.setup = setup_of(config)
         self.allocated = footprint.sizes_of(self._context, config)
         on_host = self.allocated[devices.HOST]
         self.mapped_bytes = int(on_host[footprint.MAPPED])
         self.host_kv_bytes = int(on_host[footprint.KV])
         self.repacked_bytes = int(on_host[footprint.REPACKED])
+
+    def _open_memory(
+        self, handle: llama_cpp.llama_memory_t, shape: loading.Shape, is_dense: bool
+    ) -> LlamaMemory:
+        # Some models name a window, and yet keep all their layers in one pool.
+        window_cells = shape.window_cells if internals.windowed_part(handle) else 0
+        if loading.has_recurrent_state(self._model) or not self._can_truncate(handle):
+            rollback = llama_cpp.llama_n_rs_seq(self._context)
+            limits = Limits(shape.batch_ids, rollback, can_shift=False)
+            kind = WindowedHybridMemory if window_cells else LlamaMemory
+        else:
+            window = llama_cpp.llama_model_n_swa(self._model)
+            limits = Limits(shape.sequences, None, window, False, window_cells)
+            kind = WindowedMemory if shape.window_cells else LlamaMemory
+        return kind(self._context, limits, is_dense)
 
     def _can_shift(self, handle: llama_cpp.llama_memory_t) -> bool:
         """Tests whether shifting one sequence leaves another intact. llama.cpp applies RoPE to
@@ -96,7 +112,7 @@ class LlamaModel:
         return bool(can_truncate)
 
     def decode(self, spans: Sequence[Span]) -> Logits:
-        self._run(spans)
+        self._run(self.memory.before_pass(spans))
         self.memory.after_pass(spans)
         shape = (sum(span.outputs for span in spans), self.vocabulary_size)
         if not shape[0]:

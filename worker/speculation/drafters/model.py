@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from worker.backend.protocol import Logits
 from worker.kv.cache import PrefixCache
+from worker.kv.idle import IdleSweeper
 from worker.kv.pool import Feed, KvPool, KvSequence
+from worker.kv.snapshots import window_lengths
 from worker.sampling.grammar import GrammarError
 from worker.slots.slot import Slot
 from worker.speculation.draft_runner import HEADROOM_CELLS, DraftRunner
@@ -29,7 +31,7 @@ class DraftModel(Drafter):
     name, kind = "draft_model", "local"
 
     def __init__(self, cache: PrefixCache, target: KvPool) -> None:
-        self._runner = DraftRunner(cache)
+        self._runner, self._sweeper = DraftRunner(cache), IdleSweeper(cache)
         self._cache, self._pool, self._costs = cache, cache.pool, cache.pool.costs
         self._target_costs = target.costs
         self._steady = SteadyPasses(self._pool)
@@ -53,6 +55,7 @@ class DraftModel(Drafter):
             is_ready = slot in self._sequences and self._lag(slot) <= _USUAL_LAG
             if not is_ready and self._searched_version.get(slot) != self._cache_version:
                 self._open(slot)
+        self._sweeper.sweep()
         self._decoding_count, self._skipped = len(decoding), set()
         self._steady.begin_step(self._sequences.values())
         is_short = len(self._sequences) < len(decoding)
@@ -166,6 +169,9 @@ class DraftModel(Drafter):
         room = self._spare_cells() - min(slot.remaining, HEADROOM_CELLS)
         if sequence := self._runner.open(slot.scope, slot.tokens, hit, room):
             self._sequences[slot] = sequence
+            if slot.may_cache:
+                lengths = window_lengths(len(slot.job.prompt), hit.common_length)
+                self._cache.hold_windows(sequence, lengths)
 
     def _close(self, slot: Slot) -> None:
         if slot in self._sequences:
