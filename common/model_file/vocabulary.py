@@ -61,8 +61,12 @@ llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p(0))
 def start_backends() -> None:
     """Starts llama.cpp's backends. One that fails, as CUDA does under a driver that is too old,
     only leaves its GPUs out, so its error is logged here."""
-    _errors.clear()
     llama_cpp.llama_backend_init()
+    log_llama_errors()
+
+
+def log_llama_errors() -> None:
+    """Logs the errors that made no call fail, and so are nobody's to take."""
     while _errors:
         _log.warning("llama.cpp: %s", _errors.popleft())
 

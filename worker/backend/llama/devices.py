@@ -94,11 +94,7 @@ def for_layers(config: ModelConfig) -> dict[str, int]:
 
 def used_by(*configs: ModelConfig | None) -> list[str]:
     """The names of the GPUs that these models may put anything on."""
-    names: list[str] = []
-    for config in filter(None, configs):
-        overridden = (name for _, name in config.placement.overrides if name.upper() != HOST)
-        names += [*for_layers(config), *select(overridden)]
-    return list(dict.fromkeys(names))
+    return list({name: None for config in configs if config for name in for_layers(config)})
 
 
 def free_bytes(names: Iterable[str] | None = None) -> dict[str, int]:

@@ -55,6 +55,11 @@ def place(params: llama_cpp.llama_model_params, config: ModelConfig) -> Any:
     # borrows them for a prefill.
     has_cpu_override = any(name.upper() == devices.HOST for _, name in placement.overrides)
     params.no_host = has_cpu_override and kernels.in_use(placement)
+    # llama.cpp would load such a tensor, and then abort for want of a backend to compute with it.
+    named = devices.select(name for _, name in placement.overrides if name.upper() != devices.HOST)
+    if strays := [name for name in named if name not in gpus]:
+        own = ", ".join([*gpus, devices.HOST])
+        raise SetupError(f"-ot names {strays[0]}, but the model's devices are: {own}")
     overrides = [
         _Override(pattern.encode(), devices.buffer_type(name))
         for pattern, name in placement.overrides

@@ -9,16 +9,19 @@ import threading
 from collections.abc import Sequence
 from ctypes import c_char_p, c_size_t, c_void_p
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
 from common.errors import SetupError
-from common.model_file.vocabulary import take_llama_error
+from common.host.memory import available_bytes
+from common.model_file.vocabulary import log_llama_errors, take_llama_error
 from worker.backend.llama import devices, rpc
 from worker.backend.llama.zero_pages import cleared_lazily
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS, _LOG_SECONDS = 0.01, 1.0
+# A client whose machine has vanished is dropped after a minute. It would keep the server for ever.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ def serve(
     start = rpc.function(
         "ggml_backend_rpc_start_server", None, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p
     )
-    served = devices.select(names) or {devices.HOST: devices.cpu()}
+    served = devices.select(names) or {devices.HOST: _honest_cpu()}
     address = _bindable_address(host, port)
     arguments = (
         f"{address}:{port}".encode(),
@@ -44,10 +47,31 @@ def serve(
     server = threading.Thread(target=start, args=arguments, daemon=True)
     with cleared_lazily():
         server.start()
-        if port := _wait_until_listening(server):
+        if listener := _wait_until_listening(server):
+            with listener:
+                _keep_alive(listener)
+                address, port = listener.getsockname()
             log.info("serving %s, listening on %s:%d", ", ".join(served), address, port)
-        server.join()
+        while server.is_alive():
+            log_llama_errors()
+            server.join(_LOG_SECONDS)
     raise SetupError(f"the RPC server has stopped: {take_llama_error()}")
+
+
+def _report_memory(_device: int, free: Any, total: Any) -> None:
+    free[0], total[0] = max(available_bytes(), 0), psutil.virtual_memory().total
+
+
+_memory_callback = ctypes.CFUNCTYPE(None, c_void_p, *[ctypes.POINTER(c_size_t)] * 2)(_report_memory)
+
+
+def _honest_cpu() -> int:
+    """The CPU device, made to report the memory that is available. ggml's reports all of it as
+    free, and a client would fit a model to that."""
+    cpu = devices.cpu()
+    # A device starts with its functions: for the name, the description, and then the memory.
+    (c_void_p * 3).from_address(cpu)[2] = ctypes.cast(_memory_callback, c_void_p)
+    return cpu
 
 
 def _bindable_address(host: str, port: int) -> str:
@@ -77,11 +101,18 @@ def _warn_of_access(address: str) -> None:
     )
 
 
-def _wait_until_listening(server: threading.Thread) -> int | None:
-    """Returns the port that llama.cpp listens on, which it does not report, or None if it fails."""
+def _wait_until_listening(server: threading.Thread) -> socket.socket | None:
+    """Returns a copy of the socket that llama.cpp listens on, or None if it fails to."""
     while server.is_alive():
         for connection in psutil.Process().net_connections("tcp4"):
             if connection.status == psutil.CONN_LISTEN:
-                return int(connection.laddr[1])
+                return socket.fromfd(connection.fd, socket.AF_INET, socket.SOCK_STREAM)
         server.join(_POLL_SECONDS)
     return None
+
+
+def _keep_alive(listener: socket.socket) -> None:
+    """Turns on TCP's probes of a silent peer. Accepted connections inherit them."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in _KEEPALIVE.keys() & vars(socket).keys():  # macOS lacks the first
+        listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
