@@ -18,7 +18,7 @@ from paceline.memory_report import make_plan
 from paceline.settings.build_worker_config import worker_config
 from paceline.settings.flags import flags_of, resolve
 from paceline.settings.worker import WorkerSettings
-from worker.backend.llama import devices
+from worker.backend.llama import devices, rpc
 from worker.backend.llama.footprint import COMPUTE, Bytes
 from worker.backend.llama.model import LlamaModel
 from worker.backend.llama.unused_gpus import describe_unused_gpus
@@ -42,7 +42,9 @@ def inspect(variables: Mapping[str, str], cache: Path, max_tokens: int) -> Inspe
     plan = make_plan(worker_config(settings, cache), [settings])
     reference = _logits_on_cpu(plan.config.target)
 
-    gpus = devices.used_by(plan.config.target, plan.config.draft)
+    # A remote device may be a CPU, whose free memory moves with all else on its machine.
+    used = devices.used_by(plan.config.target, plan.config.draft)
+    gpus = [name for name in used if not rpc.is_remote(name)]
     free_before = devices.free_bytes(gpus)
     parts, _ = load(plan.config)
     assert parts.draft is not None

@@ -110,7 +110,9 @@ def test_a_reply_goes_on_when_its_workers_server_is_killed(common, small_model, 
     wait_for(lambda: len(re.findall(r"worker: \S+ serves", up.output)) == 3, 100)
 
 
-def test_an_idle_drafter_ends_when_a_server_dies_and_names_it(common, tiny_model, redis_server, cleanup):
+def test_an_idle_drafter_ends_when_a_server_dies_and_names_it(
+    common, tiny_model, redis_server, cleanup
+):
     servers = cleanup.enter_context(rpc_servers(2))
     flags = ("-m", tiny_model, "--rpc", endpoints(servers), "--redis-url", redis_server.url)
     drafter = Process("drafter", *common, *flags, "-c", "512")
