@@ -4,16 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from gateway.output.keywords import lists_its_properties, rewrite_keywords
+from gateway.output.patterns import enforceable
+
 # Any other `format` is a mere annotation, which llguidance would refuse.
 _FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
 _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _ITEMS = ("items", "prefixItems", "additionalItems")
 _NESTED = (*_ITEMS, "additionalProperties", "anyOf", "oneOf", "allOf")
-_OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties"}
-_NO_OPS: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [{"type": "string"}, {}]}
-# Zod's pattern for an address looks ahead, which llguidance cannot. This one is no looser.
-_ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
-_PLAIN_EMAIL = r"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
 # With one spacing, the text between two values is forced, and a model cannot loop on whitespace.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance's parser keeps four items for each optional property that may come next, and a worker
@@ -26,20 +24,19 @@ def json_rule(schema: Any, *, is_lenient: bool = False, has_patterns: bool = Tru
     schema = json.loads(json.dumps({} if schema is True else schema))
     if not isinstance(schema, dict):
         raise ValueError("a schema must be an object")
-    nodes = list(_nodes(schema))
+    for node in list(_nodes(schema)):
+        rewrite_keywords(node, schema)
+    nodes = list({id(node): node for node in _nodes(schema)}.values())  # a rewrite may share some
     if problem := next(filter(None, map(too_many_optional, nodes)), None):
         raise ValueError(problem)
     can_close = not any(map(_combines_objects, nodes))
     for node in nodes:
         if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
             del node["format"]
-        for keyword in [key for key, noop in _NO_OPS.items() if key in node and node[key] in noop]:
-            del node[keyword]
-        if str(node.get("pattern")).startswith(_ZOD_EMAIL):
-            node["pattern"] = _PLAIN_EMAIL
         if not has_patterns:
             node.pop("pattern", None)
-        if can_close and _lists_its_properties(node):
+        _rewrite_pattern(node)
+        if can_close and lists_its_properties(node):
             node["additionalProperties"] = False  # or a model would make up more
     options = {"lenient": is_lenient, "json_allow_general_unicode_escapes": True}
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | options})
@@ -52,6 +49,13 @@ def too_many_optional(node: dict[str, Any]) -> str | None:
     count = len(names.difference(map(str, required if isinstance(required, list) else ())))
     problem = f"an object has {count} optional properties, and may have {_MAX_OPTIONAL}"
     return problem if count > _MAX_OPTIONAL else None
+
+
+def _rewrite_pattern(node: dict[str, Any]) -> None:
+    if isinstance(node.get("pattern"), str) and isinstance(node.get("allOf", []), list):
+        node["pattern"], *others = enforceable(node["pattern"])
+        if others:
+            node["allOf"] = node.get("allOf", []) + [{"pattern": other} for other in others]
 
 
 def _nodes(node: Any) -> Iterator[dict[str, Any]]:
@@ -71,11 +75,3 @@ def _combines_objects(node: dict[str, Any]) -> bool:
     """Whether a schema combines objects, so that closing one would change what the others mean."""
     has_own = bool(node.keys() & {"properties", "required"})
     return bool(node.keys() & {"allOf", "oneOf"} or (has_own and node.keys() & {"anyOf", "$ref"}))
-
-
-def _lists_its_properties(node: dict[str, Any]) -> bool:
-    properties, required = node.get("properties"), node.get("required", [])
-    if not (isinstance(properties, dict) and isinstance(required, list)):
-        return False
-    has_all = all(isinstance(name, str) and name in properties for name in required)
-    return has_all and not node.keys() & (_OPEN_ENDED | {"const", "enum"})
