@@ -6,11 +6,11 @@ A reply is any reasoning, and then an answer or tool calls. Free text may come b
 import json
 from collections import defaultdict
 
-from llguidance.gbnf_to_lark import gbnf_to_lark
 from msgspec.structs import replace
 
 from gateway.output.argument_grammar import ArgumentGrammar
 from gateway.output.formats import STYLES, Calls, Content
+from gateway.output.gbnf import Tokenizer, to_lark
 from gateway.output.markers import split_at_hole
 from gateway.output.parser import opener_in_reasoning
 from gateway.output.rules import (
@@ -31,14 +31,18 @@ _LEADING_SPACE = "/\\s{0,4}/"
 
 
 def constrain(
-    syntax: Syntax, calls: Calls | None, tools: Tools | None, format: Format | None
+    syntax: Syntax,
+    calls: Calls | None,
+    tools: Tools | None,
+    format: Format | None,
+    tokenizer: Tokenizer | None = None,
 ) -> tuple[str | None, Syntax]:
     """Returns the grammar, if a reply needs one, and `syntax` with how to parse the calls."""
     if not (tools or format):
         return None, syntax
     is_required = tools is not None and tools.is_required
     writer = _Writer(syntax, has_free_text=not (format or is_required))
-    answer = writer.formatted(format) if format and not is_required else None
+    answer = writer.formatted(format, tokenizer) if format and not is_required else None
     if tools and calls:
         writer.add_tools(calls, tools, is_beside_format=answer is not None)
     if answer and not tools and format and _spells_markers(format, syntax):
@@ -70,14 +74,14 @@ class _Writer:
         lark = "\n".join([f"start: {start}", *self._rules.lines])
         return json.dumps({"grammars": [{"lark_grammar": lark}, *self._others]})
 
-    def formatted(self, format: Format) -> str:
+    def formatted(self, format: Format, tokenizer: Tokenizer | None) -> str:
         if format.gbnf is None:
             return self._rules.json(format.param, format.schema)
         if len(format.gbnf) > LARGEST_GRAMMAR:
             raise too_large(format.param)
         try:
-            self._others.append({"name": "given", "lark_grammar": gbnf_to_lark(format.gbnf)})
-        except Exception as error:  # the converter raises any kind
+            self._others.append({"name": "given", "lark_grammar": to_lark(format.gbnf, tokenizer)})
+        except ValueError as error:
             raise unenforceable(format.param, str(error)) from None
         return "@given"
 

@@ -85,14 +85,15 @@ def _prepare(task: tasks.Prepare, encoder: PromptEncoder) -> Result:
     prompt = task.prompt
     if not isinstance(prompt, ChatPrompt):
         tokens = encoder.encode(prompt)
-        return Result(tokens, grammar=constrain(Syntax(), None, None, task.format)[0])
+        grammar, _ = constrain(Syntax(), None, None, task.format, encoder.vocabulary)
+        return Result(tokens, grammar=grammar)
     (tokens, syntax), tools = encoder.encode_chat(prompt), prompt.tools
     is_constrained = task.format or (tools and tools.is_required)
     if prompt.is_continued and is_constrained and not syntax.is_reasoning:
         message = "A last assistant message cannot be continued under a format or forced tool."
         raise RequestError(message, param="messages", code="unsupported")
     chat_format = encoder.renderer_for(prompt).format
-    grammar, syntax = constrain(syntax, chat_format.calls, tools, task.format)
+    grammar, syntax = constrain(syntax, chat_format.calls, tools, task.format, encoder.vocabulary)
     if task.keeps_reasoning and (syntax.reasoning or syntax.content):
         syntax = replace(syntax, keeps_markers=True)
     tags = encoder.tags_of(chat_format) if syntax != Syntax() else {}

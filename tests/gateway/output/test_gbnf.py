@@ -14,6 +14,9 @@ import pytest
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.vocabulary import Vocabulary
 from gateway.output.gbnf import lexemes, to_lark
+from gateway.output.grammar import constrain
+from gateway.output.syntax import Syntax
+from gateway.request import Format
 from tests.support.scripted import AtOnce
 from worker.sampling.grammar import GrammarError, Grammars
 
@@ -41,10 +44,10 @@ class Oracle:
         self.vocabulary = Vocabulary(GgufHeader.read(path).without_leading_space())
         self._to_lark = lru_cache(1)(lambda gbnf: to_lark(gbnf, self.vocabulary))
         pieces = list(map(self.vocabulary.piece, range(len(TEXTS))))
-        self._grammars = Grammars(pieces, [END], lambda text: list(text.encode()), AtOnce())
+        self.grammars = Grammars(pieces, [END], lambda text: list(text.encode()), AtOnce())
 
     def ours(self, gbnf):
-        return self._grammars.compile(self._to_lark(gbnf), []).result()
+        return self.grammars.compile(self._to_lark(gbnf), []).result()
 
     def allows(self, gbnf, text):
         constraint = self.ours(gbnf)
@@ -247,6 +250,13 @@ def test_open_text_in_a_recursive_grammar_stays_within_one_lexeme():
     users = re.findall(rf"(?m)^(\w+): .*\b{open_class}\b", lark)
     (repeat,) = (name for user in users for name in re.findall(rf"(?m)^(\w+): .?{user}\*", lark))
     assert repeat.startswith("T")
+
+
+def test_a_request_may_name_the_models_tokens(oracle):
+    format = Format("grammar", gbnf='root ::= start <open> [+\\-]\nstart ::= ("a"+)?')
+    grammar, _ = constrain(Syntax(), None, None, format, oracle.vocabulary)
+    constraint = oracle.grammars.compile(grammar, [*b"aa", OPEN]).result()
+    assert list(constraint.mask(()).nonzero()[0]) == [*b"+-"]
 
 
 def test_a_grammar_that_is_too_large_to_analyse_is_still_followed(oracle, monkeypatch):
