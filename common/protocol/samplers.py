@@ -1,5 +1,6 @@
 """llama-server's samplers by name: their usual order, and which of them a request has turned on."""
 
+import re
 from collections.abc import Callable, Iterable
 
 from common.protocol.messages import SamplerName, Sampling
@@ -29,6 +30,12 @@ def sampler_named(spelling: str) -> SamplerName | None:
     """Finds a sampler by any of llama-server's spellings, or by its letter."""
     name = spelling.strip().lower().replace("_", "").replace("-", "")
     return _BY_SPELLING.get(name) or _BY_LETTER.get(name)
+
+
+def split_samplers(text: str) -> list[str]:
+    """Splits names between semicolons or commas, or else a word of the samplers' letters."""
+    words = re.findall(r"[^;,\s]+", text)
+    return list(words[0]) if len(words) == 1 and not sampler_named(words[0]) else words
 
 
 def active_samplers(sampling: Sampling) -> list[SamplerName]:

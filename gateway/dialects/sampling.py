@@ -9,12 +9,12 @@ from msgspec import Meta
 
 from common.protocol.defaults import MAX_DRY_BREAKERS
 from common.protocol.messages import SamplerName
-from common.protocol.samplers import sampler_named
+from common.protocol.samplers import sampler_named, split_samplers
 from gateway.dialects.fields import invalid
 from gateway.request import TextBias
 
 _ID = re.compile(r"-?[0-9]+(\.0*)?")
-_MAX_SAMPLERS = 32
+_MAX_SAMPLERS = 16
 _MAX_BIASED_CHARACTERS = 2**16
 
 Count = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 stands for "no limit"
@@ -54,10 +54,7 @@ class SamplingOptions(_AsInJobs, kw_only=True):
     repetition_penalty: _RepeatPenalty | None = None
     logit_bias: _Biases = {}
     dry_sequence_breakers: list[str] | str | None = None
-    samplers: (
-        Annotated[list[str], Meta(max_length=_MAX_SAMPLERS)]
-        | Annotated[str, Meta(max_length=_MAX_SAMPLERS)]
-    ) = []
+    samplers: _Names | Annotated[str, Meta(max_length=256)] = []
     adaptive_target: float = -1
 
 
@@ -104,15 +101,17 @@ def breakers_of(options: SamplingOptions) -> list[str] | None:
 def _samplers(options: SamplingOptions) -> list[SamplerName] | None:
     """Reads the order, as names or as a string of letters. Unknown names are skipped, as in
     llama-server, since web chats still list samplers that it has dropped."""
-    given = {name.lower().replace("-", "").replace("_", "") for name in options.samplers}
+    order = options.samplers
+    spellings = split_samplers(order) if isinstance(order, str) else order
+    given = {name.lower().replace("-", "").replace("_", "") for name in spellings}
     if options.adaptive_target >= 0 and given & {"adaptivep", "a"}:
         raise invalid("adaptive_target", "is not supported", "unsupported")
     # Editors list `infill` in place of min-p and temperature, which then stand in for it.
     if not given or given & {"infill", "i"}:
         return None
-    names = [name for name in map(sampler_named, options.samplers) if name]
-    if not names:
-        raise invalid("samplers", "names no known sampler")
+    names = [name for name in map(sampler_named, spellings) if name]
+    if not 0 < len(names) <= _MAX_SAMPLERS:
+        raise invalid("samplers", f"must name 1 to {_MAX_SAMPLERS} known samplers")
     return names
 
 

@@ -4,7 +4,7 @@ import re
 
 from common.protocol.defaults import MAX_DRY_BREAKERS
 from common.protocol.messages import SamplerName
-from common.protocol.samplers import USUAL_ORDER, sampler_named
+from common.protocol.samplers import USUAL_ORDER, sampler_named, split_samplers
 
 _ESCAPE = re.compile(r"""\\(?:[nrt\\'"]|x[0-7][0-9a-fA-F])""")
 
@@ -21,9 +21,8 @@ def breakers(text: str) -> tuple[str, ...]:
 
 
 def samplers(text: str) -> list[SamplerName]:
-    """Takes names between semicolons or commas, or a word of their letters."""
-    for spellings in (re.findall(r"[^;,\s]+", text), list(text)):
-        names = [name for name in map(sampler_named, spellings) if name]
-        if names and len(names) == len(spellings):
-            return names
-    raise ValueError(f"some of {';'.join(USUAL_ORDER)}")
+    spellings = split_samplers(text)
+    names = [name for name in map(sampler_named, spellings) if name]
+    if not 0 < len(names) == len(spellings):
+        raise ValueError(f"some of {';'.join(USUAL_ORDER)}")
+    return names

@@ -53,6 +53,7 @@ def test_each_sampler_changes_the_text_as_it_should(gateway, words):
     assert text_for(gateway, **dry, samplers=["top-k", "tfs_z", "temp"]) == plain
     assert text_for(gateway, xtc_probability=1, xtc_threshold=0.25) == " blue" * 5
     assert text_for(gateway, xtc_probability=1, samplers="tx") == plain
+    assert text_for(gateway, xtc_probability=1, samplers="xtc;temp") == "\n" * 5
     assert text_for(gateway, typical_p=0.1) == " blue" * 5
     assert text_for(gateway, top_n_sigma=1, temperature=50, seed=1) == plain
 
@@ -188,6 +189,12 @@ def test_llama_servers_clients_find_a_fingerprint_a_count_and_prompt_objects(gat
     prompts = ["a b", {"prompt_string": "a b c", "multimodal_data": []}, [5]]
     results = post(gateway, "/completion", prompt=prompts, n_predict=1)
     assert [each["tokens_evaluated"] for each in results] == [2, 3, 1]
+
+
+def test_a_harness_can_tokenize_through_the_gateway(gateway, worker):
+    end = gateway.get("/tokenizer_info")["eos_token"]
+    tokens = post(gateway, "/tokenize", prompt=end, add_special_tokens=False)["tokens"]
+    assert tokens == [worker.vocabulary.eos]
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,9 @@ class InfillBody(_LlamaOptions, kw_only=True):
 class TokenizeBody(msgspec.Struct):
     content: str | list[str | int] = ""
     add_special: bool = False
+    # vLLM's names for those two, which evaluation harnesses send.
+    prompt: str | None = None
+    add_special_tokens: bool = False
     parse_special: bool = True
     with_pieces: bool = False
     model: str | None = None

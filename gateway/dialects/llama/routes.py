@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
+from common.protocol.card import ModelCard
 from common.protocol.messages import Sampling
 from common.protocol.samplers import USUAL_ORDER
 from gateway.dialects.fields import parse
@@ -35,6 +36,7 @@ class LlamaRoutes:
             post("/detokenize", self._detokenize, requests.DetokenizeBody),
             post("/apply-template", self._apply_template, ChatBody),
             get("/props", self._props),
+            get("/tokenizer_info", self._tokenizer_info),
         ]
 
     async def _complete(self, request: Request) -> Response:
@@ -48,9 +50,10 @@ class LlamaRoutes:
     async def _tokenize(self, request: Request) -> Response:
         """A text's token ids"""
         given = parse(await read_json_object(request), requests.TokenizeBody)
-        content = given.content
+        content = given.content or given.prompt or ""
+        adds_bos = given.add_special or given.add_special_tokens
         parts: list[str | int] = [content] if isinstance(content, str) else content
-        task = Tokenize(parts, given.add_special, given.parse_special, given.with_pieces)
+        task = Tokenize(parts, adds_bos, given.parse_special, given.with_pieces)
         result = await self._run(given.model, task, request.user)
         pairs = zip(result.tokens, result.pieces, strict=False)
         pieces = [{"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs]
@@ -72,7 +75,6 @@ class LlamaRoutes:
         """A model's context, template and default sampling"""
         catalog, config = self._service.catalog, self._service.config
         card = (await catalog.require(request.query_params.get("model"))).card
-        bos, eos = (await self._run(card.name, Describe(), request.user)).pieces
         workers = (await catalog.fleet()).workers
         sampling = Sampling(**default_sampling(card, {"seed": -1} | config.sampling_defaults))
         params = _settings(sampling, config.max_tokens or -1, [])
@@ -83,13 +85,25 @@ class LlamaRoutes:
                 "model_alias": card.name,
                 "model_path": card.name,
                 "modalities": {"vision": False, "audio": False},
-                "chat_template": card.chat_template or card.tool_template or "",
-                "bos_token": bos.decode(errors="replace"),
-                "eos_token": eos.decode(errors="replace"),
+                **await self._describe(card, request),
                 "build_info": f"paceline {version('paceline')}",
                 "is_sleeping": False,
             }
         )
+
+    async def _tokenizer_info(self, request: Request) -> Response:
+        """A model's template, BOS and EOS, as vLLM gives them to evaluation harnesses"""
+        card = (await self._service.catalog.require(request.query_params.get("model"))).card
+        described = await self._describe(card, request)
+        return JsonResponse({name: text or None for name, text in described.items()})
+
+    async def _describe(self, card: ModelCard, request: Request) -> dict[str, str]:
+        bos, eos = (await self._run(card.name, Describe(), request.user)).pieces
+        return {
+            "chat_template": card.chat_template or card.tool_template or "",
+            "bos_token": bos.decode(errors="replace"),
+            "eos_token": eos.decode(errors="replace"),
+        }
 
     def _serve(self, request: Request, parsed: ParsedRequest) -> Response:
         async def add_settings(reply: Reply) -> None:
