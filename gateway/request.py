@@ -96,7 +96,7 @@ Prompt = ChatPrompt | RawPrompt | MixedPrompt | InfillPrompt
 
 
 def default_sampling(card: ModelCard, flags: dict[str, Any]) -> dict[str, Any]:
-    return FALLBACK_SAMPLING | card.recommended_sampling | flags
+    return FALLBACK_SAMPLING | card.recommended_sampling | card.recommended_xtc | flags
 
 
 def no_such_token(param: str, token: int, vocabulary_size: int) -> RequestError:

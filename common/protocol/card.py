@@ -15,10 +15,12 @@ _RECOMMENDED_SAMPLING = {
     "top_k": "general.sampling.top_k",
     "top_p": "general.sampling.top_p",
     "min_p": "general.sampling.min_p",
-    "xtc_probability": "general.sampling.xtc_probability",
-    "xtc_threshold": "general.sampling.xtc_threshold",
     "repeat_penalty": "general.sampling.penalty_repeat",
     "repeat_last_n": "general.sampling.penalty_last_n",
+}
+_RECOMMENDED_XTC = {
+    "xtc_probability": "general.sampling.xtc_probability",
+    "xtc_threshold": "general.sampling.xtc_threshold",
 }
 
 
@@ -32,6 +34,8 @@ class ModelCard(Message, frozen=True, kw_only=True):
     header: bytes
     tool_template: str | None = None  # some models have a second one, for requests with tools
     aliases: tuple[str, ...] = ()  # other names that reach the model
+    # Apart from the rest, since a gateway of an earlier release fails on a field that it lacks.
+    recommended_xtc: dict[str, float] = {}
 
     @classmethod
     def of(
@@ -47,11 +51,8 @@ class ModelCard(Message, frozen=True, kw_only=True):
             context_limit=context_limit,
             vocabulary_size=len(header.get("tokenizer.ggml.tokens", [])),
             chat_template=template or header.get("tokenizer.chat_template"),
-            recommended_sampling={
-                field: header.get(key)
-                for field, key in _RECOMMENDED_SAMPLING.items()
-                if key in header.entries
-            },
+            recommended_sampling=_values(header, _RECOMMENDED_SAMPLING),
+            recommended_xtc=_values(header, _RECOMMENDED_XTC),
             header=header.to_bytes(),
             tool_template=None if template else header.get("tokenizer.chat_template.tool_use"),
         )
@@ -64,3 +65,7 @@ class ModelCard(Message, frozen=True, kw_only=True):
     @classmethod
     def unpack(cls, packed: bytes) -> "ModelCard":
         return msgspec.msgpack.decode(packed, type=cls)
+
+
+def _values(header: GgufHeader, keys: dict[str, str]) -> dict[str, int | float]:
+    return {field: header.get(key) for field, key in keys.items() if key in header.entries}

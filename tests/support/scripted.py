@@ -240,7 +240,7 @@ def job(
 class Result:
     def __init__(self):
         self.ids, self.text, self.ending, self.steps = [], "", None, 0
-        self.logprobs = []
+        self.logprobs, self.prompt_logprobs = [], []
 
 
 class Driver:
@@ -279,6 +279,7 @@ class Driver:
                 result.ids += event.ids
                 result.text += event.text
                 result.logprobs += event.logprobs or []
+                result.prompt_logprobs += event.prompt_logprobs or []
                 result.steps += 1
             else:
                 result.ending = event

@@ -37,7 +37,7 @@ class Listener(Rig):
         return [e for each, e in self.events if each == request_id and isinstance(e, Tokens)]
 
     def scores(self, request_id="a"):
-        return [each for event in self.tokens(request_id) for each in event.prompt_logprobs or ()]
+        return self.results[request_id].prompt_logprobs
 
 
 def scoring(id="a", prompt=PROMPT, max_tokens=3, **fields):

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tests.support.architectures import KINDS
 from tests.support.checkpoints import model_config
@@ -145,3 +146,20 @@ def test_start_up_says_once_what_a_model_does_not_allow(kind, lines, write, tmp_
     assert len(said) == len(lines)
     assert all(part in line for part, line in zip(lines, said, strict=True))
     assert len(Driver(engine).run(job(prompt=[5, 6, 7] * 20, ignore_eos=True)).ids) == 40
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prompt_scored_in_chunks_beside_others_has_the_logprobs_of_one_pass(
+    kind, write, open_model
+):
+    path, prompt = write(kind), np.random.default_rng(0).integers(5, 200, 40).tolist()
+    target = open_model(path, max_outputs=8)
+    driver = Driver(build_engine(target, vocabulary=VOCABULARY, caching=Caching(is_on=True)))
+    driver.run(job("cached", prompt, 1))
+    scoring = replace(job("scored", prompt, 1), logprobs=0, scores_prompt=True)
+    scores = driver.run(scoring, job("decoding", prompt[:3], 12)).prompt_logprobs
+    logits = open_model(path).decode([Span(0, 0, prompt, len(prompt))])
+    expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    assert [each.logprob for each in scores[1:]] == pytest.approx(
+        expected[range(len(prompt) - 1), prompt[1:]], abs=2e-3
+    )
