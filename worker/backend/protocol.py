@@ -32,6 +32,7 @@ class Limits(NamedTuple):
     window: int = 0  # of sliding-window attention, or 0
     can_shift: bool = True
     window_cells: int = 0  # of the windowed layers' own pool, or 0 if they have the whole pool
+    window_share: float = 0.0  # with such a pool, those layers' share of a token's KV
 
     @property
     def is_recurrent(self) -> bool:
@@ -75,7 +76,8 @@ class Memory(Protocol):
 
     def dense_cells(self) -> int:
         """The cells that every token of a pass attends to, whichever sequence holds them. That is
-        0 on a backend whose attention reads only the cells of the token's own sequence."""
+        0 on a backend whose attention reads only the cells of the token's own sequence. With a
+        windowed pool it is the mean of the two pools, weighted by `window_share`."""
 
     def state_size(self, sequence: int, *, is_partial: bool = False) -> int: ...
 

@@ -93,7 +93,9 @@ class HostTier:
     def restore_checkpoint(self, saved: SavedSequence, sequence: KvSequence) -> None:
         self._touch(saved)
         with self._timing(saved.pool, saved.state.nbytes):
-            saved.pool.restore_window(sequence, saved.state, len(saved.tokens))
+            saved.pool.restore_window(
+                sequence, saved.state, saved.shortest_prefix, len(saved.tokens)
+            )
 
     def has_spare(self, size: int) -> bool:
         """Whether the host has so many bytes free, beside what the tier holds."""

@@ -51,6 +51,7 @@ class KvPool:
         self.pass_seconds = 0.0  # of all passes so far
         self._memory = model.memory
         self._free_ids = list(reversed(range(self.limits.sequences)))
+        self._sequences: set[KvSequence] = set()
         self._used, self._pinned = RefCounts(), RefCounts()
         self._next_cell = 0
         self._streak = Streak()
@@ -76,14 +77,20 @@ class KvPool:
     @property
     def idle_cells(self) -> int:
         """Those of the dense cells that no request holds: cached ones, and holes."""
-        return max(self.dense_cells - len(self._pinned), 0)
+        needed = len(self._pinned)
+        if self.windows:
+            running = [each.id for each in self._sequences if each.is_pinned]
+            windowed = min(sum(map(self.windows.count, running)), needed)
+            needed += round(self.limits.window_share * (windowed - needed))
+        return max(self.dense_cells - needed, 0)
 
     @property
     def free_ids(self) -> int:
         return len(self._free_ids)
 
     def open(self) -> KvSequence:
-        return KvSequence(self._free_ids.pop())
+        self._sequences.add(sequence := KvSequence(self._free_ids.pop()))
+        return sequence
 
     def run(self, feeds: Sequence[Feed]) -> list[Logits]:
         """Runs the feeds as one batch. Returns each one's logits, valid until the next pass."""
@@ -91,6 +98,8 @@ class KvPool:
         load = Load.of(spans)
         if self.windows:
             self.windows.trim(load.batch_size)
+            if self.dense_cells:  # so cells that have left their windows would slow every pass
+                self.windows.trim_all()
         if dense := self.dense_cells:
             load = load._replace(context=dense, attended=dense * load.batch_size, foreign=0)
         start = self.clock()
@@ -128,6 +137,7 @@ class KvPool:
 
     def release(self, sequence: KvSequence) -> None:
         self.roll_back(sequence, 0)
+        self._sequences.remove(sequence)
         self._free_ids.append(sequence.id)
 
     def pin(self, sequence: KvSequence, is_pinned: bool) -> None:
@@ -195,11 +205,15 @@ class KvPool:
         self.windows.replace(sequence.id, sequence.length, [])
         self._memory.drop_window(sequence.id, sequence.length)
 
-    def restore_window(self, sequence: KvSequence, state: SequenceState, end: int) -> None:
-        """Gives a sequence a saved window, which ends at its length or at a later position."""
+    def restore_window(
+        self, sequence: KvSequence, state: SequenceState, shortest_prefix: int, end: int
+    ) -> None:
+        """Gives a sequence a saved window, which serves the lengths from `shortest_prefix` to
+        `end`. The sequence's length is among those."""
         assert self.windows
         self._memory.restore(sequence.id, state, is_partial=True)
-        self.windows.replace(sequence.id, end, self._new_cells(min(end, self.limits.window)))
+        start = shortest_prefix and shortest_prefix - self.limits.window + 1
+        self.windows.replace(sequence.id, end, self._new_cells(end - start))
         self._memory.truncate(sequence.id, sequence.length)
         self.windows.truncate(sequence.id, sequence.length)
 
@@ -207,7 +221,7 @@ class KvPool:
         """Moves all sequences to the lowest cells, through host memory. Shared cells stay shared.
         It does nothing if others are open, or if a state that cannot be split is shared."""
         memory, limits = self._memory, self.limits
-        if len(sequences) + self.free_ids < limits.sequences:
+        if set(sequences) != self._sequences:
             return
         # Each sequence is saved without the cells that it shares with an earlier one, its parent.
         parents = [_parent(each, sequences[:at]) for at, each in enumerate(sequences)]
@@ -227,7 +241,7 @@ class KvPool:
             if shared:
                 memory.share(parent.id, sequence.id, 0, shared)
             if self.windows:
-                window = self._new_cells(min(sequence.length, limits.window))
+                window = self._new_cells(min(self.windows.count(sequence.id), limits.window))
                 self.windows.replace(sequence.id, sequence.length, window)
 
     def shortest_prefix(self, sequence: KvSequence, *, if_saved: bool = False) -> int:

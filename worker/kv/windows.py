@@ -74,8 +74,16 @@ class WindowPool:
         `cells` are empty. Returns whether they are."""
         while (lacking := cells - self.empty_cells) > 0:
             longest = max(self._windows, key=self.count)
-            surplus = self.count(longest) - self._size - rollback_margin(self._size)
-            if surplus <= 0:
+            if (surplus := self._surplus(longest)) <= 0:
                 return False
             self.drop_oldest(longest, min(surplus, max(lacking, _MIN_TRIMMED_CELLS)))
         return True
+
+    def trim_all(self) -> None:
+        """Drops cells that have left their windows, whether or not their room is needed."""
+        for sequence in self._windows:
+            if (surplus := self._surplus(sequence)) >= _MIN_TRIMMED_CELLS:
+                self.drop_oldest(sequence, surplus)
+
+    def _surplus(self, sequence: int) -> int:
+        return self.count(sequence) - self._size - rollback_margin(self._size)

@@ -80,6 +80,14 @@ def test_idle_prefixes_leave_the_pool_for_a_reply_and_come_back_from_host_memory
         assert driver.run(job(f"again {number}", [*text, 5], 1)).ending.timings.cached == 600
 
 
+def test_a_reply_attends_to_little_more_than_its_window_in_the_windowed_layers(serve):
+    driver, cache, attended = serve("sliding-window", sequences=16)
+    limits = cache.pool.limits
+    assert (limits.window_cells, limits.window_share) == (1024, pytest.approx(0.5, abs=0.05))
+    driver.run(job("reply", words(990, "long"), 20))
+    assert attended[-1] == pytest.approx((1024 + 256) / 2, rel=0.05)
+
+
 def test_without_a_host_tier_a_short_reply_leaves_the_cache_alone(serve):
     driver, _, attended = serve(host_bytes=0)
     texts = fill_cache(driver)

@@ -1,13 +1,18 @@
 """Sliding-window layers with a small pool of their own, on llama.cpp's real KV cache."""
 
 import random
+from contextlib import closing
 
 import numpy as np
 import pytest
 
+from paceline.settings.build_worker_config import worker_config
+from tests.support.real_shapes import write_hollow_gguf
 from tests.support.scripted import Driver, ScriptedModel, babble, engine_parts, job
+from tests.support.settings import settings
 from tests.worker.kv.real_models import VOCABULARY, check_logits
 from tests.worker.kv.traffic import Traffic, audit, count_calls
+from worker.backend.llama.footprint import KV, Footprints
 from worker.backend.protocol import Span
 from worker.config import Caching
 from worker.engine import assembly
@@ -29,8 +34,10 @@ def path(write):
 def serve(path, open_model, monkeypatch):
     """Starts an engine, whose logits are all checked against a cold run on a full pool."""
 
-    def serve(host_bytes=2**24, has_draft=False, stride=64, **options):
+    def serve(host_bytes=2**24, has_draft=False, stride=64, is_dense=False, **options):
         models = [open_model(path, **SMALL | options) for _ in range(1 + has_draft)]
+        for model in models if not is_dense else ():  # exact logits need -fa off, which is dense
+            monkeypatch.setattr(model.memory, "dense_cells", lambda: 0)
         assert models[0].memory.limits.window_cells == WINDOW_CELLS
         reference = open_model(path, cells=2048, micro_batch_size=2048, batch_size=2048)
         assert not reference.memory.limits.window_cells
@@ -69,7 +76,7 @@ def audit_windows(cache, engine=None):
 
 @pytest.mark.parametrize(("seed", "host_bytes"), [(0, 2**24), (1, 2**18), (2, 0)])
 def test_random_traffic_gets_the_logits_of_a_cold_run(seed, host_bytes, serve, monkeypatch):
-    driver, parts = serve(host_bytes, has_draft=seed == 0, stride=3, cells=300)
+    driver, parts = serve(host_bytes, has_draft=seed == 0, stride=3, is_dense=seed == 1, cells=300)
     calls = count_calls(monkeypatch, KvPool, "restore", "restore_window", "drop_window")
     trims = count_calls(monkeypatch, WindowPool, "drop_oldest")
 
@@ -123,6 +130,22 @@ def test_a_next_turn_a_regenerate_and_a_rewrite_prefill_little(place, serve, mon
     assert set(calls) == {"pool": set(), "checkpoint": {"restore_window"}}.get(place, set(names))
 
 
+def test_a_restored_window_serves_no_shorter_prefix_than_it_did(serve):
+    """A sequence that was rolled back as far as it could be has one cell less than a window."""
+    driver, parts = serve(cells=2048)
+    cache, text = parts.target, words(100, "text")
+    ask(driver, text)
+    length = 99
+    for _ in range(2):
+        crowd_out_windows(driver)
+        hit = cache.find("", [*text[:length], 1])
+        sequence = cache.open("", [*text[:length], 1], hit, 0)
+        assert (hit.checkpoint is not None, sequence.length) == (True, length)
+        audit_windows(cache)
+        cache.host.forget(cache.pool, "")  # so that the next round finds only this one's window
+        cache.close(sequence)
+
+
 def test_an_edit_of_the_last_message_resumes_512_tokens_before_the_end(serve):
     driver, _ = serve(cells=2048)
     prompt = words(900, "prompt")
@@ -158,6 +181,20 @@ def test_a_request_that_opts_out_leaves_no_window_behind(serve):
     driver.run(job("private", words(300, 0), 10, scope=None))
     assert [each.pool.windows.empty_cells for each in (parts.target, parts.draft)] == [256, 256]
     assert parts.target.host.size == 0
+
+
+def test_gemma_3_27b_with_4_slots_and_32k_cells_plans_under_5_gib_of_kv(tmp_path):
+    path = write_hollow_gguf(tmp_path / "gemma.gguf", "gemma3-27b")
+
+    def planned_gib(flags):
+        config = worker_config(settings(f"-m {path} -md none -np 4 -c 32768 {flags}"), tmp_path)
+        with closing(Footprints()) as footprints:
+            return sum(footprints.of(config.target).values())[KV] / 2**30
+
+    # A cell takes 8 KiB in each of 10 full layers, and of 52 with five windows and a batch.
+    assert planned_gib("") == pytest.approx((10 * 32768 + 52 * 5632) / 2**17, rel=0.01)
+    assert planned_gib("") < 5
+    assert planned_gib("--swa-full") == pytest.approx(15.5, rel=0.01)
 
 
 def test_a_hybrid_with_a_window_has_a_small_pool_too(write, open_model, monkeypatch):

@@ -61,6 +61,8 @@ class LlamaModel:
         self.memory = self._open_memory(handle, shape, is_dense)
         if config.shifts_cells and self._can_shift(handle):
             self.memory.limits = self.memory.limits._replace(can_shift=True)
+        if self.memory.limits.window_cells:
+            self.memory.limits = self.memory.limits._replace(window_share=self._window_share())
         self.setup = setup_of(config)
         self.allocated = footprint.sizes_of(self._context, config)
         on_host = self.allocated[devices.HOST]
@@ -99,6 +101,13 @@ class LlamaModel:
         for sequence in (0, 1):
             memory.truncate(sequence, 0)
         return changed < _REQUANTIZED_SHARE
+
+    def _window_share(self) -> float:
+        """Measures the windowed layers' share of a token's KV, from the sizes of its states."""
+        self._run([Span(0, 0, [0], 0)])
+        share = self.memory.state_size(0, is_partial=True) / self.memory.state_size(0)
+        self.memory.truncate(0, 0)
+        return share
 
     def _can_truncate(self, handle: llama_cpp.llama_memory_t) -> bool:
         """Tests whether a sequence can be rolled back. Some models that llama.cpp does not call

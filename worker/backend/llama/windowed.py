@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import llama_cpp
 
+from worker.backend.llama import internals
 from worker.backend.llama.memory import MAX_SEQUENCES, LlamaMemory
 from worker.backend.protocol import Limits, Span
 
@@ -35,6 +36,12 @@ class WindowedMemory(LlamaMemory):
     def drop_window(self, sequence: int, position: int) -> None:
         for each in self._id(sequence), self._shadow(sequence):
             llama_cpp.llama_memory_seq_rm(self._windowed, each, 0, position)
+
+    def dense_cells(self) -> int:
+        if not (full := super().dense_cells()):
+            return 0
+        windowed = internals.used_range(self._windowed)
+        return full + round(self.limits.window_share * (windowed - full))
 
     def before_pass(self, spans: Sequence[Span]) -> Sequence[Span]:
         for span in spans:  # first, so that none of these gives up its id to another of them
