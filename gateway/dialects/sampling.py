@@ -24,6 +24,7 @@ _Factor = Annotated[float, Meta(ge=0, le=100)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _RepeatPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+_Names = Annotated[list[str], Meta(max_length=64)]
 _Biases = dict[str, Any] | list[tuple[Any, Any]]
 
 
