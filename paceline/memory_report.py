@@ -140,7 +140,8 @@ def describe(plan: Plan) -> list[str]:
         lines.append(kernels.describe(plan.config.target.placement, plan.repacked_bytes))
     lines += (_describe_total(plan, device) for device in sorted(plan.needed))
     if plan.choice.flags:
-        lines.append(f"Fitted to the free memory: {plan.choice}")
+        kept = ", with the last start's context" if plan.keeps_last_context else ""
+        lines.append(f"Fitted to the free memory{kept}: {plan.choice}")
     if plan.could_trade_speed_for_context:
         lines.append(
             f"For a coding agent, --fit-ctx {AGENT_CELLS} moves weights to the CPU to make room"

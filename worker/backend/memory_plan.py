@@ -12,7 +12,7 @@ from worker.backend.fit.choice import Choice
 from worker.backend.fit.policy import AGENT_CELLS, Fit
 from worker.backend.llama.devices import HOST
 from worker.backend.llama.footprint import CELL_STEP, KV, MAPPED, REPACKED, Bytes, Footprints
-from worker.config import Fitting, ModelConfig, WorkerConfig
+from worker.config import DEFAULT_CELLS, Fitting, ModelConfig, WorkerConfig
 
 MIB = 2**20
 _SMALL_MICRO_BATCH = 128
@@ -35,6 +35,7 @@ class Plan:
     remedies: list[str]  # flags that would make it fit, each enough by itself
     choice: Choice  # of what the flags left open
     config: WorkerConfig  # to run with
+    keeps_last_context: bool = False  # in place of what the free memory suggests now
 
     @property
     def free(self) -> Mapping[str, int]:
@@ -83,9 +84,12 @@ class MemoryPlanner:
         return Fit(wanted, self.budget).choose().applied(wanted)
 
     def with_draft(self, wanted: WorkerConfig, draft: ModelConfig) -> WorkerConfig | None:
-        """Fits the config with this draft model. Returns None if there is no room for both."""
+        """Fits the config with this draft model. Returns None if there is no room for both, or only
+        without repacking, which gains more than a draft model does."""
+        repacks = self.fitted(wanted).target.placement.repacks
         with suppress(SetupError):
-            if self.fits(paired := self.fitted(replace(wanted, draft=draft))):
+            paired = self.fitted(replace(wanted, draft=draft))
+            if self.fits(paired) and paired.target.placement.repacks == repacks:
                 return paired
         return None
 
@@ -97,13 +101,12 @@ class MemoryPlanner:
         memory drifts, and clients size their chats by the context, so a restart keeps it where it
         can, even at the cost of half the margins."""
         choice = Fit(wanted, self.budget).choose()
-        cells = choice.cells
-        if cells and last_cells and 1 / _STEADY_FACTOR <= cells / last_cells <= _STEADY_FACTOR:
+        if choice.cells and last_cells and _is_worth_keeping(last_cells, choice.cells):
             kept = replace(choice, cells=last_cells)
             margins = {device: self.machine.margin(device) // 2 for device in self.machine.free}
             for planner in (self, self._on(margins=margins)):
                 if planner.fits(kept.applied(wanted)):
-                    return planner._plan(wanted, kept)
+                    return replace(planner._plan(wanted, kept), keeps_last_context=kept != choice)
         return self._plan(wanted, choice)
 
     def fits(self, config: WorkerConfig) -> bool:
@@ -179,6 +182,12 @@ class MemoryPlanner:
             if not slowed:  # the draft model follows -ctk and -ctv
                 flags = f"-ctk {kind} -ctv {kind} {draft_flags}".strip()
                 yield flags, _with_draft(_with_target(config, **types), **types)
+
+
+def _is_worth_keeping(last_cells: int, cells: int) -> bool:
+    """Whether a new context is near the last, and brings none of the sizes that clients need."""
+    is_a_step_up = any(last_cells < needed <= cells for needed in (DEFAULT_CELLS, AGENT_CELLS))
+    return not is_a_step_up and 1 / _STEADY_FACTOR <= cells / last_cells <= _STEADY_FACTOR
 
 
 def _cheaper(config: WorkerConfig) -> Iterator[tuple[str, WorkerConfig]]:

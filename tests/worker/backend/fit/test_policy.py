@@ -241,6 +241,7 @@ def test_a_restart_keeps_its_context_while_free_memory_drifts():
 
     assert [restarted(mib) for mib in (-512, -100, 0, 1000)] == ["-c 51200"] * 4
     assert [restarted(mib) for mib in (-640, 3200)] == ["-c 40960", "-c 102400"]
+    assert flags({"G": 5504 + 64 * 32}, last=30720) == "-c 32768"
 
 
 @pytest.mark.parametrize("power", [1, 0.2, 9])

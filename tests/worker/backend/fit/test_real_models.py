@@ -129,6 +129,17 @@ def test_the_flags_that_a_plan_prints_give_the_same_config(hollow, on_devices):
     assert on_devices(sizes, f"{line} --fit off {printed}")[0] == plan.config
 
 
+def test_md_auto_takes_no_draft_model_that_would_cost_the_repacking(hollow, on_devices):
+    def is_taken(gib):
+        line = f"-m {hollow['llama-8b']} -md {hollow['llama-1b']} -c 8192"
+        config, given = on_devices([], line, host=int(gib * GIB))
+        with planner_for(config, [given] * 2) as planner:
+            assert planner.fits(planner.fitted(config))
+            return bool(planner.with_draft(replace(config, draft=None), config.draft))
+
+    assert [is_taken(12.5), is_taken(16)] == [False, True]
+
+
 def test_a_short_context_comes_with_the_flag_that_lengthens_it(hollow, on_devices):
     for line, is_short in (("", True), ("--fit-ctx 32768", False)):
         config, given = on_devices([7 * GIB], f"-m {hollow['llama-8b']} {line}")
