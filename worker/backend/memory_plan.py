@@ -11,7 +11,8 @@ from worker.backend.fit.budget import Budget, Machine, is_enough, largest
 from worker.backend.fit.choice import Choice
 from worker.backend.fit.policy import AGENT_CELLS, Fit
 from worker.backend.llama.devices import HOST
-from worker.backend.llama.footprint import CELL_STEP, KV, MAPPED, REPACKED, Bytes, Footprints
+from worker.backend.llama.footprint import KV, MAPPED, REPACKED, Bytes, Footprints
+from worker.backend.protocol import CELL_STEP
 from worker.config import DEFAULT_CELLS, Fitting, ModelConfig, WorkerConfig
 
 MIB = 2**20

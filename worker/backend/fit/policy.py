@@ -9,7 +9,8 @@ from worker.backend.fit.budget import Budget, Slack, is_enough, largest
 from worker.backend.fit.choice import Choice
 from worker.backend.fit.placing import Placer, is_whole
 from worker.backend.llama.devices import HOST
-from worker.backend.llama.footprint import CELL_STEP, COMPUTE, KV
+from worker.backend.llama.footprint import COMPUTE, KV
+from worker.backend.protocol import CELL_STEP
 from worker.config import DEFAULT_CELLS, WorkerConfig
 
 _LEAST_CELLS = 4096  # only where no placement has room for DEFAULT_CELLS

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.shards import shards_of
 from worker.backend.llama import devices, kernels, loading
+from worker.backend.protocol import CELL_STEP
 from worker.config import EXPERTS, ModelConfig
 
 # Bytes by use: weights that are memory-mapped, copied as they are, or repacked by Paceline's
@@ -22,7 +23,6 @@ from worker.config import EXPERTS, ModelConfig
 Bytes = NDArray[np.int64]
 MAPPED, COPIED, REPACKED, KV, COMPUTE = range(5)
 
-CELL_STEP = 256  # llama.cpp rounds a pool up to this
 # Even a dry run allocates metadata for each cell, so sizes for more cells are extrapolated.
 _MAX_DRY_CELLS = 2**18
 
@@ -69,7 +69,8 @@ class Footprints:
         sizes = self.measure(config)
         if not loading.has_recurrent_state(self._model(config)):
             # What llama.cpp reports as KV for zero cells is tables, which count as compute.
-            for device, parts in self._extrapolate(replace(config, cells=0), CELL_STEP).items():
+            linear = replace(config, cells=0, swa_full=True)  # a window's own pool does not grow
+            for device, parts in self._extrapolate(linear, CELL_STEP).items():
                 sizes[device][[KV, COMPUTE]] += -parts[KV], parts[KV]
         return sizes
 
