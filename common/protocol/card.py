@@ -35,7 +35,7 @@ class ModelCard(Message, frozen=True, kw_only=True):
     tool_template: str | None = None  # some models have a second one, for requests with tools
     aliases: tuple[str, ...] = ()  # other names that reach the model
     # Apart from the rest, since a gateway of an earlier release fails on a field that it lacks.
-    recommended_xtc: dict[str, float] = {}
+    recommended_xtc: dict[str, float] = msgspec.field(default_factory=dict)
 
     @classmethod
     def of(
