@@ -101,7 +101,7 @@ class DeviceSettings(SourceSettings):
         "-ub --ubatch-size",
         "N",
         size,
-        "also limits a batch; the smaller of -b and -ub applies",
+        "also limits a batch, unless micro-batches are pipelined across GPUs",
         default="512",
     )
     flash_attention: FlashAttention = setting(

@@ -65,6 +65,7 @@ class CostCurve:
         self, measured: Mapping[int, float], max_batch_size: int, device: DeviceCosts | None = None
     ) -> None:
         self.device = device
+        self.dense_cells = 0  # as of the last pass: see `KvPool.dense_cells`
         found = device or DeviceCosts()
         sizes = [0, *sorted(measured)]
         seconds = [0.0, *(measured[size] for size in sizes[1:])]
@@ -145,16 +146,25 @@ class CostCurve:
         passes, rest = divmod(tokens, self.max_batch_size)
         seconds = float(passes * self.by_size[-1] + self.by_size[rest])
         if context and tokens:
+            context = max(context, self.dense_cells)
             seconds += context * (tokens * self.per_attended_cell + self.per_context_cell)
         return seconds
 
+    def attention_seconds(self, contexts: Sequence[int], width: int = 1) -> float:
+        """What sequences of these lengths add to a pass that has `width` tokens of each."""
+        attended = width * self.per_attended_cell
+        if self.dense_cells:
+            return self.dense_cells * (len(contexts) * attended + self.per_context_cell)
+        return sum(contexts) * (attended + self.per_context_cell)
+
     def plain_step_seconds(self, contexts: Sequence[int]) -> float:
         """The time of a steady decode step without drafts, for sequences of these lengths."""
-        attention = sum(contexts) * self.per_decode_cell
+        attention = self.attention_seconds(contexts)
         return self.seconds(len(contexts)) + attention - self.graph_reuse_seconds
 
     def tokens_within(self, seconds: float, context: int = 0) -> int:
         """The largest batch size whose pass after `context` cells takes at most `seconds`."""
+        context = max(context, self.dense_cells)
         curve = self.by_size + context * self.per_attended_cell * self._sizes
         seconds -= context * self.per_context_cell
         return max(int(curve.searchsorted(seconds, side="right")) - 1, 0)

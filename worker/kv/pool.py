@@ -109,6 +109,7 @@ class KvPool:
         shape = load.batch_size, len(logits), self.costs.device and attention_slices(spans)
         costs = self.costs if all(feed.outputs for feed in feeds) else self.prefill_costs
         costs.observe(load._replace(repeats=self._streak.add(shape)), seconds)
+        self.costs.dense_cells = self.prefill_costs.dense_cells = dense
         if dense:
             self._count_idle(costs, load.batch_size)
         by_feed, row = [], 0

@@ -83,6 +83,9 @@ class DraftModel(Drafter):
         slope = (whole - one) / (count - 1) if count > 1 else 0.0
         fixed, each = max(one - slope, 0.0) + surcharge, slope + self._runner.overhead.value
         per_cell, last = costs.per_decode_cell, (costs.seconds(_USUAL_LAG * count) - whole) / count
+        if dense := costs.dense_cells:  # then a slot's own length makes no difference
+            fixed += dense * costs.per_context_cell
+            each, per_cell = each + dense * costs.per_attended_cell, 0.0
         return {
             proposal: Price(fixed, fixed, each + len(proposal.slot.tokens) * per_cell, last)
             for proposal in proposals

@@ -69,9 +69,8 @@ class SteadyPasses:
         return feeds
 
     def _seconds(self, sequences: Collection[KvSequence], width: int) -> float:
-        costs, context = self._costs, sum(sequence.length for sequence in sequences)
-        per_cell = width * costs.per_attended_cell + costs.per_context_cell
-        return costs.seconds(width * len(sequences)) + context * per_cell
+        attention = self._costs.attention_seconds([each.length for each in sequences], width)
+        return self._costs.seconds(width * len(sequences)) + attention
 
     def _can_widen(self, feeds: Sequence[Feed], width: int) -> bool:
         """A sliding window limits how far a sequence can go back."""

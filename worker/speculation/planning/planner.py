@@ -92,7 +92,7 @@ class CostPlanner:
     def begin_step(self, batch: DraftBatch) -> None:
         contexts = [proposal.slot.n_past for proposal in batch.proposals]
         size = min(batch.requests, self._costs.max_batch_size)
-        per_request = sum(contexts) / len(contexts) * self._costs.per_decode_cell
+        per_request = self._costs.attention_seconds(contexts) / len(contexts)
         # The tokens a second of decoding with no drafts, once all prompts are prefilled.
         self._plain_rate = size / float(self._costs.optimistic_by_size[size] + size * per_request)
         self._batch, self._pass = batch, self._price_pass(batch, contexts)
@@ -150,7 +150,7 @@ class CostPlanner:
         room = min(batch.room, self._most_tokens(batch))
         curve = costs.by_size if batch.prefill_tokens else costs.optimistic_by_size
         by_size = curve[plain_size : plain_size + room + 1] + (
-            sum(contexts) * costs.per_decode_cell - curve[batch.prefill_tokens]
+            costs.attention_seconds(contexts) - curve[batch.prefill_tokens]
         )
         if not batch.prefill_tokens and 0 <= self._last_size - plain_size < len(by_size):
             spread = max(_RESIZE_SPREAD * self._steps_at_size, 1)
@@ -162,7 +162,7 @@ class CostPlanner:
         best_per_token = float((by_size / np.arange(decoding, decoding + len(by_size))).min())
         if not batch.prefill_tokens and rate * best_per_token > 1:
             rate = 1 / best_per_token
-        per_token = np.array(contexts, np.float64)[:, None] * costs.per_attended_cell
+        per_token = np.maximum(contexts, costs.dense_cells)[:, None] * costs.per_attended_cell
         return PassPrices(rate, by_size, per_token)
 
     def _best_ask(self, drafter: Drafter, prices: Prices, is_first: bool) -> Ask | None:

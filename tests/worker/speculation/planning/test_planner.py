@@ -157,6 +157,19 @@ def test_where_a_new_shape_is_costly_the_planner_keeps_its_shape():
     assert changes(reshaping=0.04) < changes(reshaping=0) / 3
 
 
+def test_drafts_shorten_where_every_token_attends_to_the_whole_pool():
+    def mean_size(dense_cells):
+        draft = right_sometimes(babble, 0.8)
+        rig = Rig(draft=draft, speculate="auto", cost=lambda size: 0.1 + 0.005 * size)
+        rig.target.cost = lambda size: 0.1 + size * (0.005 + dense_cells * 1e-5)
+        rig.target.memory.dense_cells = lambda: dense_cells
+        rig.parts.target.pool.compact = lambda sequences: None  # so those cells stay in use
+        rig.run(job(max_tokens=300))
+        return np.mean([len(span.tokens) for (span,) in rig.target.passes[-40:]])
+
+    assert mean_size(3000) < 0.7 * mean_size(0)
+
+
 def test_drafts_shorten_where_a_long_context_makes_tokens_costly():
     def mean_size(seconds_a_cell):
         def cost(size):
