@@ -17,8 +17,10 @@ from paceline.settings.config_file import read_config
 from paceline.settings.llama_server_flags import (
     ALWAYS_ON,
     IGNORED_BY_GATEWAYS,
-    alternatives,
+    Translation,
+    is_flag,
     normalize_spellings,
+    translate,
 )
 from paceline.settings.model import DeviceSettings
 from paceline.settings.precedence import merged
@@ -29,6 +31,14 @@ _PREFIX = "PACELINE_"
 _LIKE_LLAMA_SERVER = ("up", "plan", "pair", "worker", "gateway", "drafter")
 
 log = logging.getLogger(__name__)
+
+
+class _ProblemsError(SetupError):
+    """All that is wrong with a command line, so that one run shows what to mend."""
+
+    def __init__(self, problems: list[str]) -> None:
+        self.problems = list(dict.fromkeys(problems))
+        super().__init__(self.problems[0])
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,19 +82,29 @@ def _parser() -> _Parser:
     return parser
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    arguments, unknown = _parser().parse_known_args(normalize_spellings(argv))
+def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Returns the arguments, and notes on those that are ignored. Raises all problems at once."""
+    words = normalize_spellings(argv)
+    line = translate(words) if words and words[0] in _LIKE_LLAMA_SERVER else Translation(words)
+    try:
+        arguments, unknown = _parser().parse_known_args(line.words)
+    except SetupError as error:
+        raise _ProblemsError([*line.problems, str(error)]) from None
     if arguments.command == "pair" and not any(word.startswith("-") for word in unknown):
         arguments.candidates += unknown  # argparse takes only the first run of positionals
-    elif unknown:
-        word = unknown[0].partition("=")[0]  # its value may be a secret
-        raise SetupError(_explain_unknown(arguments.command, word))
-    return arguments
+        unknown = []
+    # What follows an unknown flag is taken for its value, which may be a secret.
+    named = [word for i, word in enumerate(unknown) if is_flag(word) or i == 0]
+    problems = line.problems
+    problems += [_explain_unknown(arguments.command, word.partition("=")[0]) for word in named]
+    for group in COMMANDS[arguments.command].groups:
+        problems += flags.bad_values(group, arguments)
+    if problems:
+        raise _ProblemsError(problems)
+    return arguments, line.notes
 
 
 def _explain_unknown(command: str, word: str) -> str:
-    if command in _LIKE_LLAMA_SERVER and word in alternatives():
-        return f"{word} is a flag of llama-server that Paceline lacks: {alternatives()[word]}"
     spellings = {
         name: {s for f in each.flags for s in f.spellings} for name, each in COMMANDS.items()
     }
@@ -126,16 +146,21 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     logs = None
     try:
-        arguments = _parse(sys.argv[1:])
+        arguments, notes = _parse(sys.argv[1:])
         _apply_config(arguments)
         logs = flags.resolve(LogSettings, arguments)
         set_up_logging(arguments.command, logs)
+        for note in notes:
+            log.warning("%s", note)
         _warn_of_misspelt_variables()
         is_listing = getattr(arguments, "list_devices", None)
         (list_devices if is_listing else COMMANDS[arguments.command].run)(arguments)
     except SetupError as error:
         if logs and logs.log_format == "json":
             log.error("%s", error)
+        elif isinstance(error, _ProblemsError) and error.problems[1:]:
+            heading = f"paceline: the command line has {len(error.problems)} problems:"
+            print(heading, *error.problems, sep="\n  - ", file=sys.stderr)
         else:
             print("paceline:", *str(error).splitlines(), file=sys.stderr)
         sys.exit(SETUP_ERROR_STATUS)

@@ -4,16 +4,24 @@ import json
 import logging
 import re
 from datetime import UTC, datetime
+from logging.handlers import WatchedFileHandler
 from typing import Any
 
+from common.errors import SetupError
 from paceline.settings.shared import LogSettings
 
 
 def set_up_logging(command: str, settings: LogSettings) -> None:
-    handler = logging.StreamHandler()
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    if settings.log_file:
+        try:  # this handler opens the file again after logrotate has moved it
+            handlers.append(WatchedFileHandler(settings.log_file, "a", "utf-8", errors="replace"))
+        except OSError as error:
+            raise SetupError(f"cannot log to {settings.log_file}: {error.strerror}") from None
     text = _Text(f"%(asctime)s {command}: %(message)s", "%H:%M:%S")
-    handler.setFormatter(_Json(command) if settings.log_format == "json" else text)
-    logging.basicConfig(handlers=[handler])
+    for handler in handlers:
+        handler.setFormatter(_Json(command) if settings.log_format == "json" else text)
+    logging.basicConfig(handlers=handlers)
     logging.captureWarnings(True)
     for package in ("common", "gateway", "paceline", "worker"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -2,10 +2,11 @@
 
 import inspect
 import textwrap
+from collections.abc import Iterable
 
 from paceline.commands import COMMANDS
 from paceline.settings import flags
-from paceline.settings.llama_server_flags import ALWAYS_ON
+from paceline.settings.llama_server_flags import ALWAYS_ON, EQUIVALENTS
 
 _BAR = r"\|"
 _OPENING = """# Settings
@@ -40,15 +41,20 @@ def manual() -> str:
     for name, command in COMMANDS.items():
         for group in (part for each in command.groups for part in reversed(each.__mro__[:-1])):
             commands_of.setdefault(group, []).append(f"`{name}`")
-    ignored = textwrap.fill(
-        ", ".join(f"`{flag}`" for flag in ALWAYS_ON), 99, break_on_hyphens=False
-    )
+    ignored = _listed(ALWAYS_ON)
     closing = (
         "## llama-server's other flags\n\n"
         f"These are accepted and ignored, since Paceline always works that way:\n{ignored}.\n\n"
-        "Any other is an error that names the nearest alternative. `LLAMA_ARG_*` is not read.\n"
+        f"These stand for settings above, as flags only:\n{_listed(EQUIVALENTS)}.\n\n"
+        "A flag that only tunes llama-server, such as `--prio`, `--numa`, `--no-warmup` or\n"
+        "`--threads-http`, is ignored with a note in the log. Any other is an error that names the\n"
+        "nearest alternative. `LLAMA_ARG_*` is not read.\n"
     )
     return "\n".join([_OPENING, *(_section(*each) for each in commands_of.items()), closing])
+
+
+def _listed(spellings: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(f"`{flag}`" for flag in spellings), 99, break_on_hyphens=False)
 
 
 def _section(group: type, commands: list[str]) -> str:

@@ -98,6 +98,18 @@ def given_as_words(settings: type, arguments: Namespace) -> list[str]:
     return words
 
 
+def bad_values(settings: type, arguments: Namespace) -> list[str]:
+    """The problem with each flag on the command line whose value cannot be read."""
+    problems = []
+    for name, flag in flags_of(settings).items():
+        try:
+            if (text := getattr(arguments, name)) is not None:
+                flag.read(text, flag.long)
+        except SetupError as error:
+            problems.append(str(error))
+    return problems
+
+
 def resolve(
     settings: type[_Settings], arguments: Namespace, environment: Mapping[str, str] = os.environ
 ) -> _Settings:

@@ -19,6 +19,9 @@ class LogSettings:
 
     config: Path | None = setting("--config", "FILE", values.path, "a TOML file of settings")
     verbose: bool = switch("-v --verbose --log-verbose", "also print llama.cpp's log")
+    log_file: Path | None = setting(
+        "--log-file", "FILE", values.path, "append log lines to this file too"
+    )
     log_format: str = setting(
         "--log-format",
         "text|json",
