@@ -47,8 +47,8 @@ def manual() -> str:
         f"These are accepted and ignored, since Paceline always works that way:\n{ignored}.\n\n"
         f"These stand for settings above, as flags only:\n{_listed(EQUIVALENTS)}.\n\n"
         "A flag that only tunes llama-server, such as `--prio`, `--numa`, `--no-warmup` or\n"
-        "`--threads-http`, is ignored with a note in the log. Any other is an error that names the\n"
-        "nearest alternative. `LLAMA_ARG_*` is not read.\n"
+        "`--threads-http`, is ignored with a note in the log. Any other is an error that names\n"
+        "the nearest alternative. `LLAMA_ARG_*` is not read.\n"
     )
     return "\n".join([_OPENING, *(_section(*each) for each in commands_of.items()), closing])
 
