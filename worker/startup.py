@@ -206,9 +206,11 @@ def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None)
 
 
 def describe_model(config: ModelConfig, model: LlamaModel) -> str:
+    windowed = model.memory.limits.window_cells
     return (
         f"{config.path} on {', '.join(model.device_names)}, {config.threads} threads, "
         f"{model.cells} KV cells (K {config.key_type}, V {config.value_type}), "
         f"flash attention {config.flash_attention}, {model.max_batch_size} tokens a batch"
+        + (f", {windowed} cells in windowed layers" if windowed else "")
         + "".join(f", adapter {path.name} at {scale:g}" for path, scale in config.adapters)
     )
