@@ -4,8 +4,9 @@ llama.cpp offloads the last layers, and gives each GPU a run of them in order.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -36,8 +37,19 @@ def offloads(layers: Layers, gpu_layers: int | None, *, moves_experts: bool) -> 
 @dataclass(frozen=True)
 class Estimate:
     layers: Layers
-    kv_bytes: int  # of the whole model, as far as the KV follows its layers
+    # The KV of all the layers before a given one, where a dry run has shown it. Layers of a hybrid
+    # or windowed model differ in it, and those between two such points are taken to be alike.
+    kv_before: Mapping[int, int]
     proportions: Sequence[float] | None = None  # -ts, if it was given
+
+    def corrected(self, layout: Layout, kv_by_gpu: Sequence[int]) -> "Estimate":
+        """Learns from the KV that a dry run of a layout has put on each GPU."""
+        known, layer = dict(self.kv_before), len(self.layers.weights)
+        size = known[layer]
+        for count, kv_bytes in zip(reversed(layout.counts), reversed(kv_by_gpu), strict=True):
+            layer, size = layer - count, size - kv_bytes
+            known.setdefault(layer, size)
+        return replace(self, kv_before=known)
 
     def best(self, choices: Sequence[Offload], room: Sequence[int]) -> Layout:
         """The first of the choices that fits in each GPU's room, or else the last."""
@@ -51,14 +63,20 @@ class Estimate:
         return [sum(sizes[start:end]) for start, end in pairwise(ends)]
 
     def _sizes(self, offload: Offload) -> list[int]:
-        """The bytes of each offloaded layer. Not all layers of a hybrid or windowed model have the
-        same KV, but a run of them has about the mean."""
-        weights, experts = self.layers
-        blocks = [n for n, size in enumerate(weights[:-1]) if size]
-        sizes = list(weights)
-        for n in blocks:
-            sizes[n] += self.kv_bytes // len(blocks) - experts[n] * (n < offload.host_experts)
+        """The bytes of each offloaded layer."""
+        sizes = list(self._with_kv)
+        for n in range(offload.host_experts):
+            sizes[n] -= self.layers.experts[n]
         return sizes[len(sizes) - offload.gpu_layers :]
+
+    @cached_property
+    def _with_kv(self) -> list[int]:
+        sizes = list(self.layers.weights)
+        for (start, before), (end, after) in pairwise(sorted(self.kv_before.items())):
+            blocks = [n for n in range(start, min(end, len(sizes) - 1)) if sizes[n]]
+            for n in blocks:
+                sizes[n] += (after - before) // len(blocks)
+        return sizes
 
     def _balanced(self, offload: Offload, room: Sequence[int]) -> tuple[int, ...]:
         """The counts that leave the most to spare for each layer, and so for a longer context."""

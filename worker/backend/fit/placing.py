@@ -13,6 +13,7 @@ from worker.config import WorkerConfig
 # For so many dry runs an estimate is corrected both ways. After that it only gets more cautious,
 # which rules out every layout that has failed, so the search ends.
 _HOPEFUL_ROUNDS = 2
+_MAX_ROUNDS = 6  # once a layout fits
 _MAX_DRAFT_SHARE = 0.5  # of its GPU, when the target does not fit there whole
 
 
@@ -83,31 +84,38 @@ class Placer:
 
     def place_target(self, start: Choice) -> Choice:
         """Estimates the best layout, corrects the estimate by a dry run of it, and repeats."""
-        fitting, target = self.config.fitting, self.config.target
+        fitting = self.config.fitting
         if not self.chooses_split and (not (self.gpus and fitting.layers) or self._fits(start)):
             return start
-        sizes = self.budget.sizes(start.applied(self.config))["target"]
-        kv_bytes = sum(int(parts[KV]) for parts in sizes.values()) * target.offloads_kv
-        proportions = target.tensor_split if len(self.gpus) > 1 else None
-        estimate = Estimate(self.layers, kv_bytes, proportions)
-        given = None if fitting.layers else target.gpu_layers
+        given = None if fitting.layers else self.config.target.gpu_layers
         choices = offloads(self.layers, given, moves_experts=fitting.experts)
-        in_layers = [int(sizes[gpu][:COMPUTE].sum()) if gpu in sizes else 0 for gpu in self.gpus]
-        room = self._room_beside(start, in_layers)
+        estimate = self._first_estimate(start)
+        room = self._room_beside(start, self._on_gpus(start, slice(COMPUTE)))
         tried, fitting_layouts = list[Layout](), list[Layout]()
         while True:
-            layout, is_hopeful = estimate.best(choices, room), len(tried) < _HOPEFUL_ROUNDS
-            if fitting_layouts and (layout in tried or len(tried) > _HOPEFUL_ROUNDS):
+            layout = estimate.best(choices, room)
+            if fitting_layouts and (layout in tried or len(tried) >= _MAX_ROUNDS):
                 best = min(reversed(fitting_layouts), key=lambda each: choices.index(each.offload))
                 return self._with(start, best)
-            choice = self._with(start, layout)
-            if self._fits(choice):
+            if self._fits(choice := self._with(start, layout)):
                 fitting_layouts.append(layout)
             elif layout in tried[_HOPEFUL_ROUNDS:]:
                 return start if self._fits(start) else choice
             tried.append(layout)
+            estimate = estimate.corrected(layout, self._on_gpus(choice, KV))
             measured = self._room_beside(choice, estimate.bytes_of(layout))
-            room = measured if is_hopeful else list(map(min, room, measured))
+            room = measured if len(tried) <= _HOPEFUL_ROUNDS else list(map(min, room, measured))
+
+    def _first_estimate(self, start: Choice) -> Estimate:
+        target, sizes = self.config.target, self.budget.sizes(start.applied(self.config))["target"]
+        kv_bytes = sum(int(parts[KV]) for parts in sizes.values()) if target.offloads_kv else 0
+        proportions = target.tensor_split if len(self.gpus) > 1 else None
+        return Estimate(self.layers, {0: 0, len(self.layers.weights): kv_bytes}, proportions)
+
+    def _on_gpus(self, choice: Choice, parts: int | slice) -> list[int]:
+        """The bytes that some parts of the target take on each GPU."""
+        sizes = self.budget.sizes(choice.applied(self.config))["target"]
+        return [int(sizes[gpu][parts].sum()) if gpu in sizes else 0 for gpu in self.gpus]
 
     def _with(self, start: Choice, layout: Layout) -> Choice:
         (gpu_layers, host_experts), count = layout.offload, len(self.layers.weights)
