@@ -60,8 +60,8 @@ class ChatRenderers:
 class ChatRenderer:
     def __init__(self, source: str, tokens: Tokens) -> None:
         self._template = ChatTemplate(source, tokens.bos, tokens.eos)
-        self._tidier = Tidier(self._template)
         self.habits = find_habits(self._template)
+        self._tidiers = {each: Tidier(self.habits, has_tools=each) for each in (False, True)}
         self._inferred = infer_format(self.habits, tokens.all, tokens.ends)
         self.format: ChatFormat = self._inferred.format
 
@@ -122,7 +122,8 @@ class ChatRenderer:
         if chat.tools and (is_generic or not lists_tools):
             unlisted = [] if lists_tools else chat.tools
             messages = tool_prompts.with_instructions(messages, format.calls, unlisted)
-        messages = habits.adapted(self._tidier.tidied(messages))
+        has_tools = bool(chat.tools and lists_tools) or any("tool_calls" in m for m in messages)
+        messages = habits.adapted(self._tidiers[has_tools].tidied(messages))
         return Chat(messages, chat.tools if lists_tools else [], chat.variables)
 
     def _render(self, chat: Chat, sentinel: str | None) -> tuple[str, Syntax]:

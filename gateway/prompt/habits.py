@@ -35,13 +35,23 @@ class Habits:
     takes_several_calls: bool = True
     ids: Literal["any", "short", "numbered"] = "any"
 
-    def sample(self, *turns: TemplateMessage, opens_reply: bool = False, **variables: Any) -> str:
+    def sample(self, *turns: TemplateMessage, **options: Any) -> str:
         """Renders a question and `turns`, with a tool. Returns "" if the template refuses."""
+        return self.sample_chat([{"role": "user", "content": QUESTION}, *turns], **options)
+
+    def sample_chat(
+        self,
+        chat: list[TemplateMessage],
+        *,
+        has_tools: bool = True,
+        opens_reply: bool = False,
+        **variables: Any,
+    ) -> str:
         function = {"name": NAME, "description": _DESCRIPTION, "parameters": _PARAMETERS}
-        tools = [{"type": "function", "function": function}] if self.shows_tools else None
+        tools = [{"type": "function", "function": function}] * (has_tools and self.shows_tools)
         variables = {"add_generation_prompt": opens_reply, "enable_thinking": True} | variables
         with suppress(RequestError):
-            messages = self.adapted([{"role": "user", "content": QUESTION}, *turns])
+            messages = self.adapted(chat)
             return self.template.render(
                 messages, tools=tools or self.template.no_tools, **variables
             )
