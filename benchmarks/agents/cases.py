@@ -7,6 +7,7 @@ from benchmarks.agents.clients import NOTE, Agent, ClaudeCode, Codex, OpenCode
 
 WORK = "@WORK@"  # stands for the agent's work folder
 SOURCE = "The bird of the day is heron-41.\n"  # the text of source.txt
+COPY = "heron-41\n"  # what each task writes to copy.txt
 _TASK, _FOLLOW_UP = "Do chore-17 in this folder.", "Now do chore-18."
 _DONE, _DONE_AGAIN = "The first chore is done.", "The second chore is done."
 _SUMMARY = "Chore nineteen is half done."
@@ -31,7 +32,6 @@ class Case:
     model: str = "local"
     context: int = 65536
     messages: tuple[str, ...] = (_TASK, _FOLLOW_UP)
-    files: dict[str, str] = field(default_factory=lambda: {"copy.txt": "heron-41\n"})
     overflows: bool = False
 
 
@@ -43,7 +43,7 @@ _PATCH = "*** Begin Patch\n*** Add File: copy.txt\n+heron-41\n*** End Patch"
 
 _CLAUDE = [
     Step(_TASK, "Read", {"file_path": f"{WORK}/source.txt"}),
-    Step(SOURCE.strip(), "Write", {"file_path": f"{WORK}/copy.txt", "content": "heron-41\n"}),
+    Step(SOURCE.strip(), "Write", {"file_path": f"{WORK}/copy.txt", "content": COPY}),
     Step("copy.txt", "Bash", {"command": _COUNT}),
     Step("size-9", text=_DONE),
     # A deferred tool is looked up, and then called.
@@ -68,7 +68,7 @@ _CODEX_PATCH = [
 ]
 _OPENCODE = [
     Step(_TASK, "read", {"filePath": f"{WORK}/source.txt"}),
-    Step(SOURCE.strip(), "write", {"content": "heron-41\n", "filePath": f"{WORK}/copy.txt"}),
+    Step(SOURCE.strip(), "write", {"content": COPY, "filePath": f"{WORK}/copy.txt"}),
     Step("copy.txt", "bash", {"command": _COUNT}),
     *_ENDING,
 ]

@@ -21,10 +21,11 @@ class Agent(ABC):
 
     def ask(self, text: str, *, is_follow_up: bool) -> str:
         """Gives the agent one message in its work folder, and returns all that it prints."""
-        variables = {"HOME": str(self.home), "PATH": "/usr/bin:/bin"} | self.set_up()
+        (scratch := self.home / "tmp").mkdir(exist_ok=True)
+        variables = {"HOME": str(self.home), "TMPDIR": str(scratch), "PATH": "/usr/bin:/bin"}
         done = subprocess.run(
             [*self.command(is_follow_up=is_follow_up), text],
-            env=variables,
+            env=variables | self.set_up(),
             cwd=self.home / "work",
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

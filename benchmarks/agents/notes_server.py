@@ -1,4 +1,4 @@
-"""An MCP server on standard input and output, with one tool, which returns its argument."""
+"""An MCP server on standard input and output, with one tool, which returns the command's argument."""
 
 import json
 import sys

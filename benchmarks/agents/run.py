@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.agents.cases import ASIDE, SOURCE, WORK, Case
+from benchmarks.agents.cases import ASIDE, COPY, SOURCE, WORK, Case
 from benchmarks.private_redis import private_redis
 from paceline.bench.processes import PACELINE, running, serving
 
 _LEAST_CACHED = 0.95
+_OPENING_TOKENS = 4  # with which a prompt opens the reply
 
 
 class Outcome(NamedTuple):
@@ -46,22 +47,37 @@ def run(case: Case, modules: Path, home: Path) -> Outcome:
     problems = _unfinished(case, home, requests)
     if refusals and not case.overflows:
         problems.append(f"{refusals} requests were refused")
-    sizes = [request["tokens"] for request in requests]
-    if case.overflows:
+    if problems or case.overflows:
+        sizes = [request["tokens"] for request in requests]
         return Outcome(f"{refusals} refused; prompts of {sizes} tokens", problems)
-    shares = [min(new["cached"] / old["tokens"], 1) for old, new in pairwise(requests)]
-    if min(shares, default=0) < _LEAST_CACHED:
-        problems.append("too little was cached")
-    cached = ", ".join(f"{share:.1%}" for share in shares)
-    return Outcome(f"prompts of {sizes} tokens; of each earlier one, {cached} cached", problems)
+    return _cache_outcome(case, requests)
+
+
+def _cache_outcome(case: Case, requests: list[dict[str, Any]]) -> Outcome:
+    """Judges the cache. At the user's next question, both templates leave out the reasoning of
+    the task before it, so all that can stay cached there is the first prompt."""
+    within_tasks, problems = [], []
+    first = requests[0]["tokens"]
+    for old, new in pairwise(requests):
+        if new["cue"] == case.messages[-1]:
+            at_question = new["cached"] / old["tokens"]
+            is_kept = new["cached"] >= first - _OPENING_TOKENS
+        else:
+            within_tasks.append(min(new["cached"] / old["tokens"], 1))
+            is_kept = within_tasks[-1] >= _LEAST_CACHED
+        problems += [] if is_kept else [f"too little was cached at {new['cue']!r}"]
+    figures = (
+        f"first prompt {first:,} tokens; of the earlier prompt, at least {min(within_tasks):.1%} "
+        f"cached in {len(within_tasks)} turns, and {at_question:.1%} at the next question"
+    )
+    return Outcome(figures, problems)
 
 
 def _unfinished(case: Case, home: Path, requests: list[dict[str, Any]]) -> list[str]:
     reached = {request["cue"] for request in requests}
     problems = [f"no prompt led to {step.cue!r}" for step in case.steps if step.cue not in reached]
-    for name, text in case.files.items():
-        if not (path := home / "work" / name).exists() or path.read_text() != text:
-            problems.append(f"{name} was not written")
+    if not (copy := home / "work/copy.txt").exists() or copy.read_text() != COPY:
+        problems.append("copy.txt was not written")
     if case.steps[-1].text not in (home / "output.txt").read_text():
         problems.append("the agent did not print the last answer")
     return problems

@@ -19,6 +19,7 @@ _LONGEST_LISTS = {
     **dict.fromkeys(["stop", "stop_sequences"], MAX_STOPS),
     "tools": MAX_TOOLS,
 }
+_PART_LISTS = ("content", "output", "tool_calls", "tools")
 _Shape = TypeVar("_Shape")
 
 
@@ -97,7 +98,7 @@ def _text(part: Part | str, path: str) -> str:
 def _count_parts(holders: Iterable[Any]) -> int:
     count = 0
     for holder in holders:
-        for key in ("content", "output", "tool_calls") if isinstance(holder, dict) else ():
+        for key in _PART_LISTS if isinstance(holder, dict) else ():
             if isinstance(parts := holder.get(key), list):
                 count += len(parts)
                 count += _count_parts(parts) if count <= MAX_ITEMS else 0

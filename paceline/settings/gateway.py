@@ -39,7 +39,7 @@ class GatewaySettings:
         "--sse-keep-alive --sse-ping-interval",
         "SECONDS",
         word_or({"-1": 0.0}, number(float, 0)),
-        "time between a stream's keep-alive comments; 0 sends none",
+        "time between a stream's keep-alives; 0 sends none",
         default="10",
     )
     temperature: float | None = setting(

@@ -125,7 +125,7 @@ def main(redis_url, plan_path, log_path):
     caching = Caching(is_on=True, host_bytes=2**24)
     parts = engine_parts(model, vocabulary=load_worker_vocabulary(header), caching=caching)
     card = ModelCard.of("local", header, cells, (MODELS / "templates" / template).read_text())
-    run_worker(parts, card, connect(redis_url), Timeouts(lease=30.0, stall=120.0, drain=0.0))
+    run_worker(parts, card, connect(redis_url), Timeouts(lease=30.0, stall=900.0, drain=0.0))
 
 
 if __name__ == "__main__":

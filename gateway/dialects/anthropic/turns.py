@@ -5,12 +5,16 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
+from common.errors import RequestError
 from gateway.dialects import chats, parts
-from gateway.dialects.fields import required, unsupported_type
+from gateway.dialects.fields import MAX_TOOLS, invalid, required, unsupported_type
 from gateway.dialects.parts import Part, Parts
 from gateway.request import TemplateMessage, Tool
 
 _REMINDER = "<system-reminder>"
+# At these words, Claude Code takes the attachment out. Otherwise it would join the refused message
+# to the user's next one, and be refused for ever.
+_UNREADABLE = {"image": "Could not process image: ", "document": "Could not process PDF: "}
 
 
 class ClientTool(msgspec.Struct):
@@ -54,6 +58,7 @@ class Transcript:
         self.messages: list[TemplateMessage] = []
         self.tools = [_tool(each, f"tools[{index}]") for index, each in enumerate(tools)]
         self.removed: set[str] = set()  # still listed for the cache's sake, but not to be called
+        self._defined: dict[str, Tool] = {}
         self._add({"role": "system", "content": parts.text_of_parts(system, "system")})
         roles = [turn.role for turn in turns]
         newest = parts.newest_question(roles)
@@ -80,7 +85,7 @@ class Transcript:
             elif block.type in ("tool_addition", "tool_removal"):
                 texts.append(self._change_tools(block, at))
             elif not block.is_reasoning:
-                texts.append(parts.text_of_part(block, at, is_newest=is_newest))
+                texts.append(_text(block, at, is_newest=is_newest))
         if has_results and not (texts or calls):
             return
         # Claude Code's reminders beside a result are no new question, and must not end the task.
@@ -116,6 +121,8 @@ class Transcript:
         if change.definition:
             added = replace(_tool(change.definition, f"{path}.tool.definition"), is_deferred=True)
             name, self.tools = added.name, chats.with_loaded(self.tools, [added])
+            if len(self.tools) > MAX_TOOLS:
+                raise invalid(f"{path}.tool", f"is one tool more than the {MAX_TOOLS} allowed")
         name = required(name, f"{path}.tool.name")
         if block.type == "tool_removal":
             self.removed.add(name)
@@ -126,7 +133,19 @@ class Transcript:
     def _describe(self, name: str) -> str:
         """Returns the text for a reference to a tool: a deferred one is defined only here."""
         tool = next((each for each in self.tools if each.name == name), None)
-        return chats.announcement(tool) if tool else f"The tool `{name}` is not available."
+        if tool is None:
+            return f"The tool `{name}` is not available."
+        # A short reference may name a long definition, so that is given only once.
+        is_defined, self._defined[name] = self._defined.get(name) is tool, tool
+        return chats.announcement(replace(tool, is_deferred=False) if is_defined else tool)
+
+
+def _text(block: ContentBlock, path: str, *, is_newest: bool) -> str:
+    try:
+        return parts.text_of_part(block, path, is_newest=is_newest)
+    except RequestError as error:
+        error.message = _UNREADABLE.get(block.type, "") + error.message
+        raise
 
 
 def _tool(given: ClientTool, path: str) -> Tool:

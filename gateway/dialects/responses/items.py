@@ -77,6 +77,8 @@ def split_tools(messages: list[TemplateMessage]) -> tuple[list[TemplateMessage],
             message = {key: value for key, value in message.items() if key != _LOADED}
             message["content"] = "\n".join(filter(None, texts))
             functions += added
+            if message["role"] == "system" and not message["content"]:
+                continue
         plain.append(message)
     return plain, functions
 

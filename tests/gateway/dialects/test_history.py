@@ -89,6 +89,12 @@ def test_an_attachment_is_refused_when_it_is_new_and_later_becomes_a_note(parse,
         assert contents(parse([*question, *ending]))[0].startswith(f"Look\n{note}")
 
 
+def test_a_refused_image_has_the_words_at_which_claude_code_takes_it_out():
+    with pytest.raises(RequestError) as caught:
+        anthropic(user([{"type": "image"}]))
+    assert caught.value.message.startswith("Could not process image: `messages[0].content[0]`")
+
+
 def test_an_image_in_a_tools_result_becomes_a_note():
     image = [{"type": "image"}]
     call = {"id": "t", "function": {"name": "shell"}}
@@ -154,10 +160,11 @@ def test_a_reminder_beside_a_result_is_not_the_users_next_question(text, role):
 
 def test_a_deferred_tool_is_defined_where_it_is_referred_to_and_not_at_the_front():
     tools = [SHELL, TIDES | {"defer_loading": True}]
-    references = [{"type": "tool_reference", "tool_name": name} for name in ("tides", "gone")]
+    names = ("tides", "tides", "gone")
+    references = [{"type": "tool_reference", "tool_name": name} for name in names]
     prompt = anthropic([*user("Go"), USE, *user([result(references)])], tools=tools)
     assert (listed(prompt), len(prompt.tools.all)) == (["shell"], 2)
-    assert TIDES["description"] in contents(prompt)[-1]
+    assert contents(prompt)[-1].count(TIDES["description"]) == 1
     assert contents(prompt)[-1].endswith("`gone` is not available.")
     forced = anthropic(user("Go"), tools=tools, tool_choice={"type": "tool", "name": "tides"})
     assert listed(forced) == ["shell", "tides"]
@@ -214,7 +221,9 @@ def test_a_tool_that_cannot_be_offered_is_named(tools, param):
 def test_tools_that_items_bring_are_listed_only_if_they_come_first():
     extra = {"type": "additional_tools", "role": "developer", "tools": [SEA]}
     found = {"type": "tool_search_output", "call_id": "t", "tools": [SEA]}
-    assert listed(responses([extra, *user("Go")], tools=[SHELL])) == ["shell", "sea__tides"]
+    first = responses([extra, *user("Go")], tools=[SHELL])
+    assert (listed(first), contents(first)) == (["shell", "sea__tides"], ["Go"])
+    assert refusal_of(responses, [extra | {"tools": [SHELL] * 3000}] * 2) == "input"
     for item in (extra, found):
         prompt = responses([*user("Go"), item], tools=[SEARCH])
         assert (listed(prompt), prompt.tools.all[1].name) == (["tool_search"], "sea__tides")
