@@ -4,14 +4,14 @@ from typing import Any
 
 from gateway.output.branches import Members, Schema
 from gateway.output.formats import Calls, Parameters
-from gateway.output.markers import fill, patterns
+from gateway.output.markers import HOLE, fill, patterns
 from gateway.output.parser import NOT_STRINGS
 from gateway.output.rules import Rules, literal, one_of, unenforceable
 from gateway.output.schema import too_many_optional
 from gateway.output.value_grammar import ValueGrammar
 from gateway.request import Tool
 
-_DEEPEST = 8  # levels of nested markers that follow the schema, which may hold itself
+_DEEPEST = 6  # levels of nested markers that follow the schema, which may hold itself
 _Path = tuple[str, ...]
 
 
@@ -35,20 +35,24 @@ class ArgumentGrammar:
     def _listed_parameters(self) -> Members:
         first, *others = self._branches.of(self._values.root)
         members = None if others else self._branches.members({"properties": {}} | first)
-        if members and all(map(self._can_write, (*members.required, *members.optional))):
-            return members
-        self._values.refuse_if_strict("must list its `properties`, under plain names")
-        return Members({}, {}, others={})
+        if members is None:
+            self._values.refuse_if_strict("must be one object that lists its `properties`")
+            members = self._branches.all_members(self._values.root)
+        if unwritable := [key for key in members.required if not self._can_write(key)]:
+            self._values.refuse_if_strict(f"cannot have a parameter named `{unwritable[0]}`")
+        return members
 
     def _can_write(self, key: str) -> bool:
         """Whether the parser would read a parameter's name back."""
         head = self._markers.value[0].lstrip()
         match = patterns(head).whole.match(fill(head, key=key, type="null"))
-        return match is not None and match["key"] == key
+        return match is not None and match["key"] == key and not HOLE.search(key)
 
     def _members(self, members: Members, path: _Path) -> str:
-        required = [self._parameter((*path, k), s) for k, s in members.required.items()]
-        optional = [self._parameter((*path, k), s) for k, s in members.optional.items()]
+        required, optional = (
+            [self._parameter((*path, key), each) for key, each in listed.items() if self._can_write(key)]
+            for listed in (members.required, members.optional)
+        )
         others = [] if members.others is None else [self._unlisted(members)]
         separator = self._rules.marker(self._markers.separator)
         return self._rules.any_order(required, optional, others, separator)
@@ -79,7 +83,11 @@ class ArgumentGrammar:
         return rules.rule(one_of(choices))
 
     def _texts(self, branches: list[Schema], end: str) -> list[str]:
-        """Returns the rules for unquoted strings, as models prefer. A strict pattern needs JSON."""
+        """Returns the rules for unquoted strings, as models prefer. Under `strict`, a pattern needs
+        JSON, and so does a string that the parser might take for a value of another type."""
+        kinds = {str(branch.get("type")) for branch in branches} - {"string", "null"}
+        if kinds and self._tool.is_strict and self._markers.text == self._markers.value:
+            return []
         strings = [branch for branch in branches if branch.get("type") == "string"]
         texts = [self._values.bare_string(branch, end) for branch in strings]
         return [text for text in texts if text] if all(texts) else []

@@ -50,6 +50,19 @@ class Branches:
         others = branch.get("additionalProperties", False)
         return Members(needed, optional, None if others is False else others)
 
+    def all_members(self, schema: Any, depth: int = 0) -> Members:
+        """Returns the properties of all the objects that a schema combines, in whatever way. Only
+        those that every alternative requires are required."""
+        found = []
+        for branch in self.of(schema):
+            own = {key: value for key, value in branch.items() if key in _OBJECT_KEYWORDS}
+            members = self.members({"properties": {}} | own) or Members({}, {}, others={})
+            lists = (branch.get(key) for key in sorted(COMBINING) if depth < _DEEPEST)
+            parts = [part for each in lists if isinstance(each, list) for part in each]
+            inner = [self.all_members(part, depth + 1) for part in parts]
+            found.append(_joined([members, *inner], set(members.required)))
+        return _joined(found, set.intersection(*(set(each.required) for each in found)))
+
     def counts(self, branch: Schema, kind: str) -> str | None:
         """Returns the bounds of a plain array's or string's length as "LEAST,MOST", else None."""
         least, most = _COUNTS[kind]
@@ -93,6 +106,20 @@ class Branches:
         for step in steps:
             found = found.get(step) if isinstance(found, dict) else None
         return found
+
+
+def _joined(parts: list[Members], required: set[str]) -> Members:
+    schemas: dict[str, list[Any]] = {}
+    for part in parts:
+        for key, schema in (part.required | part.optional).items():
+            known = schemas.setdefault(key, [])
+            known += [schema] if schema and schema not in known else []
+    listed = {key: {"anyOf": each} if each else {} for key, each in schemas.items()}
+    return Members(
+        {key: schema for key, schema in listed.items() if key in required},
+        {key: schema for key, schema in listed.items() if key not in required},
+        next((part.others for part in parts if part.others is not None), None),
+    )
 
 
 def _merged(choices: list[Any], rest: Schema) -> list[Schema]:

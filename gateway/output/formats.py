@@ -165,6 +165,7 @@ HARMONY = ChatFormat(
             *(f"<|channel|>final{label}<|message|>" for label in _JSON_LABELS if label),
         ),
         _NEXT_MESSAGE,
+        "<|end|>",
     ),
     calls=Calls(
         heads=tuple(

@@ -58,7 +58,7 @@ def constrain(
 def _spells_markers(format: Format, syntax: Syntax) -> bool:
     """Whether a GBNF grammar has the format's markers, and so describes the whole reply."""
     markers = [*(syntax.reasoning or ()), *(syntax.content.openings if syntax.content else ())]
-    return any(marker in (format.gbnf or "") for marker in markers if not marker.isalnum())
+    return any(marker in (format.gbnf or "") for marker in markers if not marker.strip().isalnum())
 
 
 class _Writer:

@@ -27,20 +27,19 @@ def read_literal(reader: Reader, notation: Notation, write: Sink) -> Parsing[boo
     brackets: list[str] = []
     last = ""  # the first character of the last item that was not space
     while first := (yield from reader.peek()):
-        is_key = brackets[-1:] == ["{"] and last in "{," and first != "}"
         if first.isspace():
             write(reader.consume(1))
             continue
-        if is_key and notation.has_bare_keys:
-            if (key := (yield from reader.text_until(":"))) is None:
-                return False
-            write(f"{quoted(key)}:")
-        elif first in "{[]},:":
+        if first in "{[]},:":
             write(reader.consume(1))
             brackets = brackets[:-1] if first in "]}" else brackets + [first] * (first in "{[")
         elif quote := (yield from reader.match(notation.quotes)):
             if not (yield from read_string(reader, quote.marker, write, has_escapes=True)):
                 return False
+        elif notation.has_bare_keys and brackets[-1:] == ["{"] and last in "{,":
+            if (key := (yield from reader.text_until(":"))) is None:
+                return False
+            write(f"{quoted(key)}:")
         else:
             word = (yield from reader.run_of(_WORD)) or reader.consume(1)
             write(PYTHON_WORDS.get(word, word))

@@ -56,6 +56,8 @@ class ReplyParser:
 
     def _parse(self) -> Parsing[None]:
         content = self._syntax.content
+        if self._syntax.keeps_markers and not self._calls:  # then no text need be held back
+            yield from self._reader.until([], self._add_content)
         opener = yield from self._labelled_text(content) if content else self._free_text()
         if opener and self._calls:
             self._reader.put_back(opener)

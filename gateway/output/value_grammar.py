@@ -5,12 +5,13 @@ in the schema's order. A model that wrote a later property first could then neve
 """
 
 import json
+import re
 from typing import Any
 
 from common.errors import RequestError
 from gateway.output.branches import DEFINITIONS, Branches, Members, Schema
 from gateway.output.formats import Notation
-from gateway.output.literals import PYTHON_WORDS
+from gateway.output.literals import PYTHON_WORDS, quoted
 from gateway.output.rules import ANY, Rules, literal, one_of, unenforceable
 from gateway.output.writer import write_value
 from gateway.request import Tool
@@ -85,7 +86,7 @@ class ValueGrammar:
             spellings = [
                 write_value(v, self._notation, q) for v in options for q in self._notation.quotes
             ]
-            return one_of([self._rules.marker(spelling) for spelling in spellings])
+            return one_of(list(map(literal, spellings)))
         if kind == "string" and (strings := self._strings(branch)):
             return one_of(strings)
         if kind == "object" and branch.keys() <= {"type", "additionalProperties"}:
@@ -118,8 +119,10 @@ class ValueGrammar:
         return f'"{{" {self._indent} {inside} {self._indent} "}}"'
 
     def _key(self, key: str) -> str:
-        is_bare = self._notation.has_bare_keys
-        return self._quoted(literal(key if is_bare else json.dumps(key, ensure_ascii=False)[1:-1]))
+        if not self._notation.has_bare_keys:
+            return self._quoted(literal(quoted(key)[1:-1]))
+        is_plain = re.fullmatch(r"[\w$@][^:]*", key)
+        return literal(key if is_plain else write_value(key, self._notation, self._notation.quotes[0]))
 
     def _quoted(self, key: str) -> str:
         if self._notation.has_bare_keys:

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from gateway.output.formats import CDATA, MISTRAL_LIST, Calls, Notation, Parameters
 from gateway.output.markers import split_at_hole
+from gateway.output.parser import ReplyParser
+from gateway.output.syntax import Syntax
 from gateway.prompt.habits import CALL_IDS, KEY, NAME, OTHER_KEY, VALUE
 from gateway.prompt.overlap import TAG, common_end, common_start
 
@@ -42,12 +44,27 @@ def infer_calls(written: Written, turn_end: str, *, may_be_several: bool) -> Cal
             calls = replace(_around(argument, one, two), parameters=parameters, notation=notation)
     except _UnknownShapeError:
         return None
-    if "{name}" not in calls.heads[0] or "{name}" in calls.start + calls.tails[0] + calls.end:
+    if not _reads_back(calls, written({KEY: VALUE, OTHER_KEY: _NUMBER}).strip()):
         return None
     # In a JSON list of calls, a model may or may not write an id after the arguments.
     is_list = calls.start.endswith("[") and calls.heads[0] == MISTRAL_LIST.heads[0]
     tails = MISTRAL_LIST.tails if is_list and calls.tails[0] in MISTRAL_LIST.tails else calls.tails
     return replace(calls, tails=tails, opener=_opener(calls, turn_end))
+
+
+def _reads_back(calls: Calls, text: str) -> bool:
+    """Whether the inferred markers are such that the parser finds the sample call in its text."""
+    markers, closings = calls.parameters, calls.start + calls.tails[0] + calls.end
+    if "{name}" not in calls.heads[0] or "{name}" in closings:
+        return False
+    if markers and not (calls.tails[0].strip() and all(markers.text or ())):
+        return False
+    opener = (calls.start + calls.heads[0]).lstrip()
+    bare = {NAME: [KEY]} if markers and markers.text == markers.value else {}
+    parser = ReplyParser(Syntax(calls=calls, openers=(opener,), bare_parameters=bare))
+    pieces = [(kind, "".join(text.split())) for kind, text in parser.add(text, is_last=True)]
+    arguments = f'{{"{KEY}":"{VALUE}","{OTHER_KEY}":{_NUMBER}}}'
+    return pieces == [("call", NAME), ("arguments", arguments)]
 
 
 def _around(arguments: str, one: str, two: str) -> Calls:

@@ -11,7 +11,7 @@ from gateway.output.parser import ReplyParser
 from gateway.output.syntax import Syntax
 from gateway.output.writer import write_calls
 from gateway.prompt import tool_prompts
-from gateway.prompt.habits import ANSWER, KEY, QUESTION, VALUE, find_habits, reply
+from gateway.prompt.habits import ANSWER, KEY, QUESTION, THOUGHT, VALUE, find_habits, reply
 from gateway.prompt.inference import infer_format
 from gateway.prompt.template import ChatTemplate
 from gateway.prompt.tidy import Tidier
@@ -90,7 +90,7 @@ class ChatRenderer:
         if not format.content or message["role"] != "assistant":
             return message
         labels = [*(format.reasoning or ())[:1], *format.content.openings]
-        if not any(label in message["content"] for label in labels if not label.isalnum()):
+        if not any(label in message["content"] for label in labels if not label.strip().isalnum()):
             return message
         parser = ReplyParser(Syntax(reasoning=format.reasoning, content=format.content))
         pieces = parser.add(message["content"], is_last=True)
@@ -101,13 +101,16 @@ class ChatRenderer:
 
     @cached_property
     def _takes_reasoning_as_text(self) -> bool:
-        """Whether the template has no field for reasoning, and adds no markers of its own."""
+        """Whether the template has no field for reasoning, keeps it in the content of an earlier
+        step, and adds no markers of its own."""
         habits, reasoning = self.habits, self.format.reasoning
         if habits.reasoning_field or not reasoning or self.format.content:
             return False
         own = habits.sample(reply(ANSWER, {KEY: VALUE})).partition(QUESTION)[2]
         has_room = habits.takes_text_with_calls and reasoning[1] not in own
-        return has_room or not self._inferred.is_native
+        result = {"role": "user", "content": "<tool_response>\nDone\n</tool_response>"}
+        earlier = habits.sample(reply(THOUGHT.join(reasoning) + ANSWER), result, reply(ANSWER))
+        return THOUGHT in earlier and (has_room or not self._inferred.is_native)
 
     def _prepared(self, chat: Chat, *, lists_tools: bool) -> Chat:
         """Writes into the messages whatever the template does not render, and tidies them."""

@@ -62,8 +62,10 @@ class Habits:
         result: list[TemplateMessage] = []
         numbers = count()
         for message, results in _with_results(messages):
-            calls = message.get("tool_calls")
-            result += self._exchange(message, results, numbers) if calls else [message, *results]
+            if message.get("tool_calls"):
+                result += self._exchange(message, results, numbers)
+            else:
+                result += map(self._without_call, [message, *results])
         return list(map(self._with_reasoning_field, result))
 
     def _exchange(
@@ -89,13 +91,19 @@ class Habits:
             reply = {"role": "assistant", "content": self.no_text}
         return exchange
 
+    def _without_call(self, message: TemplateMessage) -> TemplateMessage:
+        """Adapts the id of a result whose call is not in the chat."""
+        if message["role"] != "tool" or self.ids != "short":
+            return message
+        return message | {"tool_call_id": _short_id(message.get("tool_call_id", ""))}
+
     def _call(self, call: TemplateMessage, number: int) -> TemplateMessage:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         arguments = arguments if isinstance(arguments, dict) else {}  # as of a call that was cut
         arguments = to_json(arguments) if self.wants_text_arguments else arguments
         call_id = {
             "any": call["id"],
-            "short": hashlib.sha256(call["id"].encode()).hexdigest()[:9],
+            "short": _short_id(call["id"]),
             "numbered": f"functions.{name}:{number}",
         }[self.ids]
         return call | {"id": call_id, "function": {"name": name, "arguments": arguments}}
@@ -164,6 +172,10 @@ def _with_text_habit(habits: Habits) -> Habits:
     )
     is_alike = with_text.partition(RESULT)[2] == without.partition(RESULT)[2]
     return replace(habits, takes_text_with_calls=VALUE in with_text and is_alike)
+
+
+def _short_id(call_id: str) -> str:
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def _result() -> TemplateMessage:

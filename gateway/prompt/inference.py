@@ -64,12 +64,14 @@ def infer_format(habits: Habits, tokens: Container[str], end_tokens: Collection[
     replies = _Replies(habits, end_tokens)
     reasoning = replies.reasoning or _tags_in(source, tokens)
     native = replies.calls(reasoning) if habits.shows_calls else None
+    content = replies.content(reasoning, native)
+    if native and content:  # then calls begin only where content has been closed
+        native = replace(native, opener="")
+    elif native and not split_at_hole(native.start + native.heads[0])[0].strip():
+        native = None  # nothing would tell a call from an answer
     prompt = habits.sample(opens_reply=True) if habits.shows_tools else ""
     calls = native or next((each for sign, each in _ASKED_FOR.items() if sign in prompt), None)
     name = _name(calls) if calls else "generic"
-    content = replies.content(reasoning, native)
-    if calls and content:  # then calls begin only where content has been closed
-        calls = replace(calls, opener="")
     format = ChatFormat(
         name=name,
         calls=calls or formats.HERMES,
@@ -108,7 +110,8 @@ class _Replies:
     def content(self, reasoning: tuple[str, str] | None, calls: Calls | None) -> Content | None:
         """Returns the markers of content, if an answer begins with one that calls lack."""
         opening, has_answer, ending = self._written(self._answer, reasoning).partition(ANSWER)
-        opening = opening.strip()
+        # A label that is a plain word keeps the space after it, as a tool's name does.
+        opening = opening.lstrip() if opening.strip().isalnum() else opening.strip()
         if not (has_answer and opening and calls):
             return None
         first = split_at_hole(calls.start + calls.heads[0])[0].strip()
@@ -119,7 +122,8 @@ class _Replies:
         other_opening, has_text, rest = with_text.partition(ANSWER)
         if has_text and VALUE in rest and other_opening.strip():
             closing = self._closing(rest.partition(VALUE)[0])
-            return Content(tuple(dict.fromkeys([opening, other_opening.strip()])), closing, ending)
+            others = {other_opening.strip()} - {opening.strip()}
+            return Content((opening, *others), closing, ending)
         closing = ending or (reasoning[1] if reasoning else "")
         return Content((opening,), closing, ending) if closing else None
 

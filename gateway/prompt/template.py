@@ -15,6 +15,9 @@ from jinja2.sandbox import SandboxedEnvironment
 from common.errors import RequestError
 
 _NO_REASONING = {"reasoning_content": ""}
+# Templates' switches for the reasoning of earlier turns. Keeping it keeps a chat's cached prefix.
+_KEEPS_REASONING = ("preserve_thinking", "preserved_thinking", "keep_past_thinking")
+_DROPS_REASONING = ("clear_thinking", "drop_thinking", "truncate_history_thinking")
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -92,7 +95,9 @@ class ChatTemplate:
         return False
 
     def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        variables = self._variables | variables
+        keeps = variables.get("preserve_reasoning", True) not in (False, "false")
+        switches = dict.fromkeys(_KEEPS_REASONING, keeps) | dict.fromkeys(_DROPS_REASONING, not keeps)
+        variables = self._variables | switches | variables
         if self._wants_functions:
             functions = [tool["function"] for tool in variables["tools"] or ()]
             today = datetime.now().strftime("%b %d %Y")

@@ -192,3 +192,36 @@ def test_a_tool_that_cannot_be_enforced_fails_only_if_it_is_strict():
     assert not allows(grammar_of(Tools([Tool("f", "", parameters)])), hermes_call("f", '{"a": 1}'))
     with pytest.raises(RequestError, match="The tool is f"):
         grammar_of(Tools([Tool("f", "", parameters, is_strict=True)]))
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.parametrize(
+    ("arguments", "is_allowed"),
+    [
+        ('{"path": "a", "limit": 9, "offset": 5}', True),
+        ('{"limit": 9, "next": {"limit": 1, "path": "b"}, "path": "a"}', True),
+        ('{"more": {"y": 1, "other": 2, "x": 3}, "path": "a"}', True),
+        ('{"more": {"x": "3"}, "path": "a"}', False),
+        ('{"limit": 9}', False),
+        ('{"path": "a", "limit": 9, "limit": 9}', False),
+        ('{"path": "a", "next": {}}', False),
+        ('{"path": "a", "other": 1}', False),
+    ],
+)
+def test_arguments_come_in_any_order_and_once_each(arguments, is_allowed, is_strict):
+    number = {"type": "integer"}
+    more = {"properties": {"x": number, "y": number}, "additionalProperties": True}
+    properties = {"path": {"type": "string"}, "offset": number, "limit": number, "more": more}
+    parameters = {"properties": properties | {"next": {"$ref": "#"}}, "required": ["path"]}
+    grammar = grammar_of(Tools([Tool("f", "", parameters, is_strict)]))
+    assert allows(grammar, hermes_call("f", arguments)) == is_allowed
+
+
+@pytest.mark.parametrize("required", [0, 64, 70])
+def test_a_tool_may_have_more_arguments_than_the_grammar_has_bits_for(required):
+    keys = [f"p{n}" for n in range(72)]
+    parameters = {"properties": {key: {"const": 1} for key in keys}, "required": keys[:required]}
+    grammar = grammar_of(Tools([Tool("f", "", parameters)]))
+    order = [keys[71], *keys[63::-1], *keys[64:70]]
+    assert allows(grammar, hermes_call("f", json.dumps(dict.fromkeys(order, 1))))
+    assert allows(grammar, hermes_call("f", '{"p0": 1}')) == (required == 0)
