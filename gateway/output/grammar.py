@@ -170,13 +170,17 @@ class _Writer:
         tail = one_of([rules.marker(tail.rstrip()) for tail in calls.tails])
 
         def call(heads: list[str]) -> str:
-            choices = [
-                f"{one_of([rules.marker(head, name=literal(name)) for head in heads])} {each.rule}"
-                for name, each in arguments.items()
-            ]
+            choices = [f"{self._head(heads, name)} {each.rule}" for name, each in arguments.items()]
             return rules.rule(f"{one_of(choices)} {tail}")
 
         return {start: call(heads) for start, heads in rests.items()}
+
+    def _head(self, heads: list[str], name: str) -> str:
+        """Returns the rule for any of `heads`. What follows the name is shared by all tools."""
+        rules, after = self._rules, [head.removeprefix("{name}") for head in heads]
+        if all(head.startswith("{name}") and head.count("{name}") == 1 for head in heads):
+            return f"{literal(name)} {rules.rule(one_of(list(map(rules.marker, after))))}"
+        return one_of([rules.marker(head, name=literal(name)) for head in heads])
 
     def _further_calls(self, calls: Calls, by_start: dict[str, str], *, is_parallel: bool) -> str:
         """Returns the rule for what follows the first call. The space between calls is free."""

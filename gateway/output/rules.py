@@ -4,6 +4,7 @@ llguidance's lexer takes the longest match and never backs up. So markers, of wh
 like another, are written as words and single characters, and its parser tells them apart.
 """
 
+import functools
 import json
 import re
 from typing import Any
@@ -19,6 +20,7 @@ LARGEST_GRAMMAR = 2**20  # characters
 ANY = "/(?s:.*)/"
 GAP = "/[ \\n]{1,8}/?"
 
+_LARGEST_CACHED = 2000  # characters
 _LEXEME = re.compile(r"(?s)\w+|.")
 _HOLES = {"id": f"/{ID}/", "type": f"/{TYPE}/"}
 
@@ -63,8 +65,7 @@ class Rules:
             body = json_rule(schema, **options)
         except ValueError as error:
             raise unenforceable(param, str(error)) from None
-        if ("r", body) not in self._names:
-            check(f"start: {body}", param)
+        check(f"start: {body}", param)
         return self.rule(body)
 
     def any_order(
@@ -111,9 +112,18 @@ def one_of(choices: list[str]) -> str:
 def check(grammar: str, param: str) -> None:
     if len(grammar) > LARGEST_GRAMMAR:
         raise too_large(param)
-    if problem := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
+    validate = _validate_again if len(grammar) < _LARGEST_CACHED else _validate
+    if problem := validate(grammar):
         prefix = r"^at \d+\(\d+\): (failed to compile JSON schema: )?"
         raise unenforceable(param, re.sub(prefix, "", problem))
+
+
+def _validate(grammar: str) -> str:
+    return LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False))
+
+
+# An agent sends the same tools in every turn, and each of their parameters is checked on its own.
+_validate_again = functools.lru_cache(maxsize=4096)(_validate)
 
 
 def unenforceable(param: str, problem: str) -> RequestError:

@@ -36,7 +36,8 @@ class ValueGrammar:
     def value(self, schema: Any) -> str:
         branches = self.branches.of(schema)
         key = json.dumps(branches)
-        if self._is_json and not ('"properties"' in key or '"$ref"' in key):
+        has_objects = '"properties"' in key or '"$ref"' in key
+        if self._is_json and (not has_objects or self._has_rival_objects(branches)):
             return self._json(branches[0] if len(branches) == 1 else {"anyOf": branches})
         if key not in self._names:
             self._names[key] = self._rules.new_name()  # first, since a schema may hold itself
@@ -69,6 +70,12 @@ class ValueGrammar:
     def refuse_if_strict(self, problem: str) -> None:
         if self._tool.is_strict:
             raise unenforceable("tools", f"with this model, the strict {self._tool.name} {problem}")
+
+    def _has_rival_objects(self, branches: list[Schema]) -> bool:
+        """Whether a union has an object that only llguidance can write. Its lexer would then take
+        the keys of the others for that one's."""
+        objects = [branch for branch in branches if branch.get("type", "object") == "object"]
+        return len(objects) > 1 and not all(map(self.branches.members, objects))
 
     def _branch(self, branch: Schema) -> str:
         if members := self.branches.members(branch):

@@ -225,3 +225,24 @@ def test_a_tool_may_have_more_arguments_than_the_grammar_has_bits_for(required):
     order = [keys[71], *keys[63::-1], *keys[64:70]]
     assert allows(grammar, hermes_call("f", json.dumps(dict.fromkeys(order, 1))))
     assert allows(grammar, hermes_call("f", '{"p0": 1}')) == (required == 0)
+
+
+CAT = {"properties": {"kind": {"const": "cat"}, "lives": {"type": "integer"}}, "required": ["kind"]}
+CART = {"properties": {"kind": {"const": "cart"}, "load": {"type": "number"}}, "required": ["kind"]}
+LABELS = {"type": "object", "additionalProperties": {"type": "string"}}
+
+
+@pytest.mark.parametrize(
+    ("choices", "good", "bad"),
+    [
+        ([CAT, CART], [{"lives": 9, "kind": "cat"}, {"kind": "cart", "load": 1.5}], {"kind": "c"}),
+        ([CAT, CART], [{"load": 1, "kind": "cart"}], {"lives": 9, "kind": "cart"}),
+        ([CAT, LABELS], [{"kind": "cat", "lives": 9}, {"k": "v"}], {"k": 1}),
+        ([CAT, {"type": "integer"}, {"type": "number"}, {"type": "null"}], [1, 1.5, None], "a"),
+        ([{"type": "array", "items": CAT, "minItems": 1}], [[{"kind": "cat"}] * 3], []),
+    ],
+)
+def test_each_choice_of_a_union_can_be_written(choices, good, bad):
+    grammar = grammar_of(Tools([Tool("f", "", {"properties": {"a": {"anyOf": choices}}})]))
+    for value in (*good, bad):
+        assert allows(grammar, hermes_call("f", json.dumps({"a": value}))) == (value is not bad)

@@ -271,7 +271,7 @@ def test_a_worker_writes_a_formats_control_tokens_as_text_and_under_its_grammar(
     vocabulary = load_worker_vocabulary(GgufHeader.from_bytes(header))
     job = Job(id="a", prompt=[1], max_tokens=99, shows_tags=True, tags=result.tags)
     assert "tags" in needs_of(job)
-    slot = Slot(job, vocabulary, 0.0)
+    slot = Slot(0, job, vocabulary, 0.0)
     constraint = vocabulary.grammars.compile(result.grammar, [], job.tags).result()
     text, shown = '<|tool_call>call:edit{path:<|"|>a<|"|>}<tool_call|>', b""
     for token in encoder.vocabulary.tokenize(text, parse_control=True):
