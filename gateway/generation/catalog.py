@@ -206,6 +206,7 @@ class Catalog:
         for card_id, card in list(self.models.values()):
             if card_id not in self._warmed:
                 await self._encoders.warm(card_id, card)
+            if card_id not in self._warmed:  # several callers may have waited for that
                 self._warmed.add(card_id)
                 with suppress(RequestError):  # a request is told what is wrong with the template
                     format = await self._encoders.run(card_id, card, DescribeFormat())

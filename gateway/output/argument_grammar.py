@@ -50,7 +50,11 @@ class ArgumentGrammar:
 
     def _members(self, members: Members, path: _Path) -> str:
         required, optional = (
-            [self._parameter((*path, key), each) for key, each in listed.items() if self._can_write(key)]
+            [
+                self._parameter((*path, key), each)
+                for key, each in listed.items()
+                if self._can_write(key)
+            ]
             for listed in (members.required, members.optional)
         )
         others = [] if members.others is None else [self._unlisted(members)]

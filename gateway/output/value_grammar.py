@@ -129,7 +129,9 @@ class ValueGrammar:
         if not self._notation.has_bare_keys:
             return self._quoted(literal(quoted(key)[1:-1]))
         is_plain = re.fullmatch(r"[\w$@][^:]*", key)
-        return literal(key if is_plain else write_value(key, self._notation, self._notation.quotes[0]))
+        return literal(
+            key if is_plain else write_value(key, self._notation, self._notation.quotes[0])
+        )
 
     def _quoted(self, key: str) -> str:
         if self._notation.has_bare_keys:

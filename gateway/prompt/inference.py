@@ -100,9 +100,7 @@ class _Replies:
             text = self._written(self._after_question(reply("", *arguments)), reasoning)
             return self._without_end(text)
 
-        calls = infer_calls(
-            written, self._ends[0], may_be_several=self._habits.takes_several_calls
-        )
+        calls = infer_calls(written, self._ends[0], may_be_several=self._habits.takes_several_calls)
         # A declaration also has the variants that the family's models write.
         known = (each for each in formats.STYLES.values() if calls and _is_variant(calls, each))
         return next(known, calls)

@@ -96,7 +96,9 @@ class ChatTemplate:
 
     def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         keeps = variables.get("preserve_reasoning", True) not in (False, "false")
-        switches = dict.fromkeys(_KEEPS_REASONING, keeps) | dict.fromkeys(_DROPS_REASONING, not keeps)
+        switches = dict.fromkeys(_KEEPS_REASONING, keeps) | dict.fromkeys(
+            _DROPS_REASONING, not keeps
+        )
         variables = self._variables | switches | variables
         if self._wants_functions:
             functions = [tool["function"] for tool in variables["tools"] or ()]

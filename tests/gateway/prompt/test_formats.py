@@ -58,7 +58,10 @@ def qwen_call(name, **arguments):
     ("name", "call"),
     [
         (QWEN, qwen_call("edit", path="a")),
-        ("GLM-4.7-Flash", "<tool_call>edit<arg_key>path</arg_key><arg_value>a</arg_value></tool_call>"),
+        (
+            "GLM-4.7-Flash",
+            "<tool_call>edit<arg_key>path</arg_key><arg_value>a</arg_value></tool_call>",
+        ),
     ],
 )
 def test_a_call_in_reasoning_that_was_not_closed_is_a_call(name, call, tools):
@@ -199,7 +202,9 @@ def test_a_format_that_nobody_has_seen_is_inferred(call):
 
 
 def test_calls_of_a_shape_that_cannot_be_read_get_the_generic_format():
-    calls = "{% for c in m.tool_calls or [] %}{{ c.function.arguments.values() | list }}{% endfor %}"
+    calls = (
+        "{% for c in m.tool_calls or [] %}{{ c.function.arguments.values() | list }}{% endfor %}"
+    )
     format, prompt, _ = prompt_from(turns(calls, "TOOLS {{ tools | tojson }}"), user("Hi"))
     assert format.name == "generic"
     assert (prompt.count("Edits a file"), prompt.count("<tool_call>")) == (1, 1)
@@ -216,7 +221,9 @@ def test_a_templates_own_tool_block_is_used_although_it_renders_no_calls():
 
 def test_a_schema_that_a_template_refuses_is_listed_in_the_system_message():
     block = "{% for t in tools or [] %}{{ t.function.description }} Use <tool_call>."
-    block += "{{ raise_exception('No') if 'edits' in t.function.parameters.properties }}{% endfor %}"
+    block += (
+        "{{ raise_exception('No') if 'edits' in t.function.parameters.properties }}{% endfor %}"
+    )
     assert "You can call these tools" in prompt_from(turns("{{ m.content }}", block), user("Hi"))[1]
 
 

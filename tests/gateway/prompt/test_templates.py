@@ -27,7 +27,9 @@ ONE_CALL = re.compile("meta-llama|GigaChat|gpt-oss")
 # It writes a double quote within a string as it is, so that the string seems to end there.
 UNREADABLE = "LFM2.5-VL"
 # These do not render text before calls as content.
-DROPS_TEXT = re.compile("meta-llama|oss-120b|llm-jp|gemma-4|Hermes|Mistral-|R1|r1|Cohere2|r7b|2.5-VL|M1|glimmer|Solar")
+DROPS_TEXT = re.compile(
+    "meta-llama|oss-120b|llm-jp|gemma-4|Hermes|Mistral-|R1|r1|Cohere2|r7b|2.5-VL|M1|glimmer|Solar"
+)
 # It moves the system message into the last message, if that is the user's.
 MOVES_SYSTEM = "mistralai-Mistral-Nemo-Instruct-2407"
 FOR_CHAT = [name for name in SOURCES if not re.search("tts|ASR|translate", name)]
@@ -109,8 +111,7 @@ def written(name, later, last_word, tools=TOOLS):
     """Returns what a model writes after the question, cut out of the prompt of the next turn."""
     prompt, syntax = render(name, user(QUESTION), tools)
     before, after = (
-        p.rpartition(QUESTION)[2]
-        for p in (prompt, render(name, user(QUESTION) + later, tools)[0])
+        p.rpartition(QUESTION)[2] for p in (prompt, render(name, user(QUESTION) + later, tools)[0])
     )
     text = after.removeprefix(common_start(before, after))
     text = text.removeprefix("<|CHATBOT_TOKEN|>")  # Command R+ has instructions before this
