@@ -40,5 +40,7 @@ class IdleSweeper:
         own_tokens = sequence.length - pool.pinned_length(sequence)
         prefill = own_tokens * pool.prefill_costs.token_seconds
         size = pool.model.memory.state_size(sequence.id)
-        is_savable = size <= self._host.capacity
+        # Under --swa-full a saved sequence keeps only its last window, so a regenerate is lost.
+        loses_windows = not pool.windows and sequence.length > pool.limits.window > 0
+        is_savable = size <= self._host.capacity and not loses_windows
         return min(prefill, self._host.copy_seconds(2 * size)) if is_savable else prefill

@@ -88,8 +88,11 @@ def test_a_reply_attends_to_little_more_than_its_window_in_the_windowed_layers(s
     assert attended[-1] == pytest.approx((1024 + 256) / 2, rel=0.05)
 
 
-def test_without_a_host_tier_a_short_reply_leaves_the_cache_alone(serve):
-    driver, _, attended = serve(host_bytes=0)
+@pytest.mark.parametrize(
+    "options", [{"host_bytes": 0}, {"kind": "sliding-window", "swa_full": True}]
+)
+def test_a_short_reply_leaves_alone_what_host_memory_could_not_keep(options, serve):
+    driver, _, attended = serve(**options)
     texts = fill_cache(driver)
     driver.run(job("title", words(20, "new"), 10))
     assert attended[-1] == 2560
