@@ -38,7 +38,7 @@ class ScriptedMemory:
         while cells and cells[-1].position >= length:
             self._let_go(cells.pop())
 
-    def clear(self):
+    def clear(self, *, zeroes=True):
         assert not self.used, "a sequence was still open"
 
     def drop_before(self, sequence, position):
