@@ -37,7 +37,7 @@ def place(params: llama_cpp.llama_model_params, config: ModelConfig) -> Any:
     placement, gpus = config.placement, devices.for_layers(config)
     # Left to choose, llama.cpp would open a context on every GPU, and not see the remote ones.
     handles = (ctypes.c_void_p * (len(gpus) + 1))(*gpus.values(), None)
-    params.devices = ctypes.cast(handles, ctypes.c_void_p)
+    params.devices = ctypes.cast(handles, ctypes.c_void_p)  # type: ignore[assignment]
     params.n_gpu_layers = config.gpu_layers
     params.split_mode = _split_mode(config, gpus)
     # As in llama-server, a split means nothing with no GPU, or under -sm none.

@@ -71,7 +71,7 @@ def connect(endpoints: Sequence[str] | None) -> None:
     for endpoint in _servers.keys() - endpoints:
         ggml.free_backend(_servers.pop(endpoint).backend)
     for endpoint in endpoints:
-        _servers[endpoint] = _servers.pop(endpoint, None) or _open(endpoint)
+        _servers[endpoint] = _servers.pop(endpoint) if endpoint in _servers else _open(endpoint)
     for name in _SWITCHES:
         if endpoints:
             os.putenv(name, "1")
