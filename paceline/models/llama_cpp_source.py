@@ -17,8 +17,8 @@ CONVERTER = "convert_hf_to_gguf.py"
 _PACKAGE = "llama-cpp-python"
 _KEPT_BY_BUILD = Path(sys.prefix, "share/llama.cpp")
 # Two architectures take their tokenizer from a vocabulary file.
-_NEEDED = (CONVERTER, "conversion/", "gguf-py/gguf/", "LICENSE")
-_NEEDED += ("models/ggml-vocab-gpt-neox.gguf", "models/ggml-vocab-llama-spm.gguf")
+_VOCABULARIES = ("models/ggml-vocab-gpt-neox.gguf", "models/ggml-vocab-llama-spm.gguf")
+_NEEDED = (CONVERTER, "conversion/", "gguf-py/gguf/", "LICENSE", *_VOCABULARIES)
 
 log = logging.getLogger(__name__)
 

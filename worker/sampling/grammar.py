@@ -27,6 +27,11 @@ _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 # grammar has a budget of CPU time for each token, and fails once it is too far over it in total.
 _SECONDS_PER_TOKEN, _MAX_OVERTIME = 0.02, 0.5
 _TOO_SLOW = "it takes too long to follow, as one that is ambiguous does"
+# Plain words for llguidance's errors, by a part of their text.
+_CAUSES = {
+    "NoExtensionBias": "it allows none of the model's tokens at this point",
+    "ff_tokens": "it forces too long a text, as a rule that never ends does",
+}
 
 
 class GrammarError(ValueError):
@@ -104,7 +109,8 @@ class Constraint:
         self.allows_drafts &= self._overtime < _MAX_OVERTIME / 4 and not matcher.is_error()
         if matcher.is_error():
             self._rebuild_matcher()
-            raise GrammarError(matcher.get_error().partition("\n")[0][:300])
+            error = matcher.get_error().partition("\n")[0][:300]
+            raise GrammarError(next((_CAUSES[part] for part in _CAUSES if part in error), error))
 
     def _rebuild_matcher(self) -> None:
         self._matcher = self._initial.deep_copy()

@@ -152,7 +152,7 @@ def compare_seeded(oracle, gbnf, rng, **options):
     try:
         return oracle.compare(gbnf, rng, **options)
     except GrammarError as error:
-        if "ff_tokens" not in str(error):
+        if "never ends" not in str(error):
             raise
         return 0
 
@@ -166,6 +166,14 @@ def test_random_grammars_allow_what_llama_cpp_allows(oracle):
     rngs = map(random.Random, range(100))
     places = [compare_seeded(oracle, random_grammar(rng), rng) for rng in rngs]
     assert sum(map(bool, places)) > 45
+
+
+def test_random_grammars_with_tokens_allow_what_llama_cpp_allows(oracle):
+    leaves, places = [*LEAVES[:8], "[^a]", "<open>", "<close>", "<[257-258]>"], []
+    for rng in map(random.Random, range(30)):
+        gbnf = f"names ::= <open> <close>\n{random_grammar(rng, leaves)}"
+        places.append(compare_seeded(oracle, gbnf, rng, walks=2))
+    assert sum(map(bool, places)) > 10
 
 
 def test_a_mistyped_grammar_is_taken_if_llama_cpp_takes_it_and_never_crashes(oracle):
@@ -250,6 +258,11 @@ def test_open_text_in_a_recursive_grammar_stays_within_one_lexeme():
     users = re.findall(rf"(?m)^(\w+): .*\b{open_class}\b", lark)
     (repeat,) = (name for user in users for name in re.findall(rf"(?m)^(\w+): .?{user}\*", lark))
     assert repeat.startswith("T")
+
+
+def test_a_dead_end_is_named(oracle):
+    with pytest.raises(GrammarError, match="none of the model's tokens"):
+        oracle.allows("root ::= <[99999]>", "a")
 
 
 def test_a_request_may_name_the_models_tokens(oracle):
