@@ -10,7 +10,6 @@ import pytest
 import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
 
 from common.errors import RequestError
 from common.model_file.gguf_header import GgufHeader
@@ -23,6 +22,7 @@ from gateway.request import ChatPrompt, Prediction, RawPrompt
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from tests.support.checkpoints import TAGS, sentencepiece_model, write_checkpoint
+from tests.support.reference_tokenizer import reference_tokenizer
 from tests.support.requests import user
 
 TEXTS = [
@@ -48,7 +48,7 @@ def byte_level(small_model):
 
 @pytest.fixture(scope="module")
 def reference(small_checkpoint):
-    return Tokenizer.from_file(str(small_checkpoint / "tokenizer.json")).compile()
+    return reference_tokenizer((small_checkpoint / "tokenizer.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,7 @@ def test_a_sentencepiece_chat_follows_its_tokenizers_rule_for_the_leading_space(
     path = pull(parse_reference(f"{tmp_path}/model:F32"), tmp_path)
     template = start + "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     encoder = PromptEncoder(card_of(path, chat_template=template))
-    reference = Tokenizer.from_str(json.dumps(definition)).compile()
+    reference = reference_tokenizer(json.dumps(definition))
     for text in ("the object", " the name", "안녕 the\nclass"):
         expected = reference.encode(f"{start}{text}</s>{text}</s>").ids
         assert encoder.encode(ChatPrompt(user(text) * 2)) == ([] if start else [1]) + expected

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 import sentencepiece
-from tokenizers import Tokenizer
 
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
@@ -18,6 +17,7 @@ from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
 from paceline.models.safetensors import read_tensors
 from tests.support.checkpoints import forward, model_config, sentencepiece_model, write_checkpoint
+from tests.support.reference_tokenizer import reference_tokenizer
 from worker.backend.llama.model import LlamaModel
 from worker.backend.protocol import Span
 
@@ -64,7 +64,7 @@ def test_smollm2_at_q8_0_stays_close_to_its_checkpoint(small_model, small_checkp
     config = json.loads((small_checkpoint / "config.json").read_text())
     tensors = read_tensors(small_checkpoint / "model.safetensors")
     weights = {name: tensor.as_float32() for name, tensor in tensors.items()}
-    tokenizer = Tokenizer.from_file(str(small_checkpoint / "tokenizer.json")).compile()
+    tokenizer = reference_tokenizer((small_checkpoint / "tokenizer.json").read_text())
     tokens = list(
         tokenizer.encode("The capital of France is Paris, and the capital of Italy is").ids
     )
@@ -128,7 +128,7 @@ def test_a_byte_level_tokenizer_gives_the_ids_of_the_tokenizers_library(
     tokens = vocabulary.tokenize(text, parse_control=True)
     assert header.get("tokenizer.ggml.pre") == name
     assert tokens == list(
-        Tokenizer.from_file(str(folder / "tokenizer.json")).compile().encode(text).ids
+        reference_tokenizer((folder / "tokenizer.json").read_text()).encode(text).ids
     )
     assert b"".join(map(vocabulary.piece, tokens)).decode() == TEXT
     assert (vocabulary.eos, vocabulary.adds_bos) == (2, False)
