@@ -6,12 +6,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from common.errors import DamagedModelError, RequestError, SetupError
+from common.errors import DamagedModelError, SetupError
 from common.host.cores import usable_cores
 from common.model_file.gguf_header import GgufHeader
-from gateway.prompt.template import ChatTemplate
 from paceline.models.pull import packaged_template, pull
 from paceline.models.reference import parse_reference
+from paceline.settings.chat_template import chosen_template, read_template
 from paceline.settings.model import DeviceSettings, TuningSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSettings, WorkerSettings
 from worker.backend.llama import devices, rpc
@@ -73,11 +73,11 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     drafting = _drafting(settings)
     rpc.connect(settings.rpc_servers)
     _check(settings)
-    chat_template = _chat_template(settings.chat_template_file)
+    chat_template = chosen_template(settings.chat_template, settings.chat_template_file)
 
     longest_draft = drafting.max_length if drafting else 0
     path = pull(target_reference, cache, settings)
-    chat_template = chat_template or _chat_template(packaged_template(target_reference, path))
+    chat_template = chat_template or read_template(packaged_template(target_reference, path))
     cells = DEFAULT_CELLS if settings.cells is None else settings.cells
     target = replace(
         _model_config(settings, path, cells, settings.slots),
@@ -193,21 +193,6 @@ def _rope(settings: TuningSettings) -> tuple[tuple[str, float], ...]:
 
 def _adapters(settings: TuningSettings) -> tuple[tuple[Path, float], ...]:
     return (*((path, 1.0) for path in settings.loras or ()), *(settings.scaled_loras or ()))
-
-
-def _chat_template(path: Path | None) -> str | None:
-    if path is None:
-        return None
-    try:
-        source = path.read_text(encoding="utf-8-sig")
-        ChatTemplate(source, "", "")
-    except OSError as error:
-        raise SetupError(f"cannot read the chat template {path}: {error.strerror}") from None
-    except (UnicodeDecodeError, RequestError) as error:
-        raise SetupError(f"cannot use {path}: {error}") from None
-    if not source.strip():
-        raise SetupError(f"the chat template {path} is empty")
-    return source
 
 
 def _caching(settings: WorkerSettings) -> Caching:

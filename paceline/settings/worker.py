@@ -58,6 +58,12 @@ class WorkerSettings(TuningSettings):
         not_empty,
         "the model's name in the API, and any others that reach it",
     )
+    chat_template: str | None = setting(
+        "--chat-template",
+        "TEMPLATE",
+        not_empty,
+        "Jinja text, or a name such as chatml, in place of the model's template",
+    )
     chat_template_file: Path | None = setting(
         "--chat-template-file", "FILE", values.path, "a Jinja template, in place of the model's"
     )
