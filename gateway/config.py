@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gateway.reasoning import ReasoningDefaults
+
 SECRET = re.compile(r"[!-~]{1,1024}")  # what a client can send in a header
 
 
@@ -42,6 +44,7 @@ class GatewayConfig:
     dry_breakers: tuple[str, ...]  # for a request that names none
     max_tokens: int | None
     template_variables: dict[str, Any]
+    reasoning: ReasoningDefaults
     log_prompts: bool
     access: Access
     limits: Limits

@@ -13,6 +13,7 @@ from common.errors import RequestError
 from common.protocol.card import ModelCard
 from common.protocol.defaults import FALLBACK_SAMPLING
 from common.protocol.messages import Job, Sampling
+from gateway.reasoning import Reasoning
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
@@ -58,6 +59,7 @@ class ChatPrompt(msgspec.Struct, frozen=True, tag=True):
     variables: dict[str, Any] = {}  # for the template
     is_continued: bool = False  # the reply continues the last message
     param: str = "messages"  # the field that errors name
+    implies_thinking: bool = False  # `enable_thinking` is the dialect's default, not the client's
 
 
 class RawPrompt(msgspec.Struct, frozen=True, tag=True):
@@ -121,7 +123,7 @@ class GenerationRequest:
     n: int = 1  # choices for each prompt
     format: Format | None = None
     logprobs: int | None = None  # how many top logprobs to return
-    keeps_reasoning: bool = False  # leave reasoning and its tags in the content
+    reasoning: Reasoning = field(default_factory=Reasoning)
     least_indent: int = 0  # llama-server's `n_indent`
     soft_seconds: float | None = None  # llama-server's `t_max_predict_ms`
     model: str | None = None

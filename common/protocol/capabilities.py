@@ -16,6 +16,8 @@ CAPABILITIES: dict[str, Callable[[Job], bool]] = {
     "sampler_chain": lambda job: needs_chain(job.sampling),
     "post_sampling_probs": lambda job: job.post_sampling_probs,
     "prompt_logprobs": lambda job: job.scores_prompt,
+    "content_stops": lambda job: bool(job.stop and job.sections),
+    "reasoning_budget": lambda job: job.reasoning_budget is not None,
 }
 # What a worker that publishes no capabilities can do. Never add to these.
 _BASELINE = frozenset({"grammar", "logprobs", "least_indent"})

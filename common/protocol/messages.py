@@ -10,6 +10,8 @@ from typing import Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from common.protocol.sections import ReasoningBudget, Section
+
 PROTOCOL_VERSION = 1
 # The version of a job that needs any capability, so that a worker of release 0.1 refuses it.
 EXTENDED_JOB_VERSION = 2
@@ -103,6 +105,8 @@ class Job(Message, frozen=True, kw_only=True):
     scores_prompt: bool = False  # the prompt's tokens get logprobs too
     scored: int = 0  # how many of them have one, when a worker takes the job over from another
     reports_progress: bool = False  # of its prefill; a worker that cannot gives the same reply
+    sections: list[Section] = []  # if there are any, stop strings apply only in content
+    reasoning_budget: ReasoningBudget | None = None
 
 
 class Timings(msgspec.Struct, frozen=True, kw_only=True):

@@ -19,6 +19,7 @@ from gateway.dialects.sampling import (
     text_biases_of,
 )
 from gateway.generation.reply import View
+from gateway.reasoning import LONGEST_BUDGET_MESSAGE, Reasoning
 from gateway.request import MAX_CHOICES, REQUEST_ID, Format, GenerationRequest, Prediction, Prompt
 
 _LONGEST_STOP = 1024
@@ -31,6 +32,7 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["echo", "include_stop_str_in_output", "use_beam_search"], (False,)),
     "grammar_lazy": (False,),
     **dict.fromkeys(["min_tokens", "dynatemp_range", "mirostat"], (0,)),
+    **{f"reasoning_budget_{name}": ("", []) for name in ("start_tag", "end_tag", "end_tags")},
     "best_of": (1,),
     "truncate_prompt_tokens": (),
     "function_call": ("auto", "none"),
@@ -60,6 +62,10 @@ class Options(SamplingOptions, kw_only=True):
     ignore_eos: bool = False
     post_sampling_probs: bool = False
     return_progress: bool = False
+    reasoning_budget_tokens: Count | None = None
+    thinking_budget_tokens: Count | None = None
+    thinking_token_budget: Count | None = None  # vLLM's name
+    reasoning_budget_message: Annotated[str, Meta(max_length=LONGEST_BUDGET_MESSAGE)] | None = None
     grammar: str | None = None
     json_schema: dict[str, Any] | None = None
     prediction: PredictedOutput | None = None
@@ -81,6 +87,7 @@ def parsed(
     id_prefix: str,
     view: View,
     format: Format | None = None,
+    reasoning: Reasoning | None = None,
     **fields: Any,
 ) -> ParsedRequest:
     """Builds a request from the shared options, and the `fields` that a dialect read itself."""
@@ -99,6 +106,7 @@ def parsed(
         stop=stops(options.stop, "stop"),
         ignore_eos=options.ignore_eos,
         format=_format(options, format),
+        reasoning=_with_budget(reasoning or Reasoning(), options),
         prediction=_prediction(options.prediction) if options.prediction else None,
         cache_prompt=bool(options.cache_prompt),
         priority=_priority(options),
@@ -134,6 +142,14 @@ def stops(stop: Stops, param: str) -> list[str]:
     if len(texts) > MAX_STOPS or any(len(text) > _LONGEST_STOP for text in texts):
         raise invalid(param, f"takes up to {MAX_STOPS} strings of {_LONGEST_STOP} characters")
     return texts
+
+
+def _with_budget(own: Reasoning, options: Options) -> Reasoning:
+    own = msgspec.structs.replace(own, budget_message=options.reasoning_budget_message)
+    for name in ("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"):
+        if (budget := getattr(options, name)) not in (None, -1):
+            return msgspec.structs.replace(own, budget=budget, budget_param=name)
+    return own
 
 
 def _format(options: Options, own: Format | None) -> Format | None:

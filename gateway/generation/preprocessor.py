@@ -13,6 +13,7 @@ from gateway.auth.keys import Caller
 from gateway.config import GatewayConfig
 from gateway.generation.admission import Admission
 from gateway.generation.catalog import Catalog, ServedModel
+from gateway.output.sections import sections_of
 from gateway.output.syntax import Syntax
 from gateway.prompt.pool import CHILDREN, EncoderPool
 from gateway.prompt.tasks import Prepare, Render, Result, Task, Tokenize, TokenizeSampling
@@ -45,8 +46,7 @@ class Preprocessor:
         longest = request.max_tokens or self._config.max_tokens
         request = dataclasses.replace(request, max_tokens=longest)
         # Only a chat has a grammar that depends on its prompt, and a request has only one chat.
-        task = Prepare(request.prompts[0], request.format, request.keeps_reasoning)
-        first = await self._run(served, task, caller)
+        first = await self._run(served, self._preparation(request), caller)
         others = [await self._run(served, Prepare(each), caller) for each in request.prompts[1:]]
         prediction = request.prediction
         predicted = (await self._run(served, prediction, caller)).tokens if prediction else []
@@ -64,6 +64,7 @@ class Preprocessor:
                 shows_tags=bool(syntax or first.grammar),
                 tags=first.tags,
             )
+            job = _with_sections(job, first)
             sampling = sampling or await self._with_texts(job.sampling, request, served, caller)
             for seed, job_id in enumerate(family, job.sampling.seed):
                 jobs.append(replace(job, id=job_id, sampling=replace(sampling, seed=seed % 2**63)))
@@ -76,6 +77,12 @@ class Preprocessor:
         assert isinstance(prompt, MixedPrompt)
         result = await self._run(served, Tokenize(prompt.parts, with_pieces=True), caller)
         return b"".join(result.pieces).decode(errors="replace")
+
+    def _preparation(self, request: GenerationRequest) -> Prepare:
+        prompt = request.prompts[0]
+        variables = prompt.variables if isinstance(prompt, ChatPrompt) else {}
+        reasoning = self._config.reasoning.applied_to(request.reasoning, variables)
+        return Prepare(prompt, request.format, reasoning)
 
     async def _with_texts(
         self, sampling: Sampling, request: GenerationRequest, served: ServedModel, caller: Caller
@@ -100,7 +107,16 @@ class Preprocessor:
 
     async def _run(self, served: ServedModel, task: Task, caller: Caller) -> Result:
         if isinstance(task, Prepare | Render) and isinstance(task.prompt, ChatPrompt):
-            variables = self._config.template_variables | task.prompt.variables
-            task = replace(task, prompt=replace(task.prompt, variables=variables))
+            config, prompt = self._config, task.prompt
+            own = config.reasoning.variables(prompt.variables, is_implied=prompt.implies_thinking)
+            task = replace(task, prompt=replace(prompt, variables=config.template_variables | own))
         async with self._permits[caller.scope]:
             return await self._encoders.run(*served, task)
+
+
+def _with_sections(job: Job, prepared: Result) -> Job:
+    """Adds what stop strings and a reasoning budget need. Other jobs ask nothing of a worker."""
+    can_be_spent = prepared.budget and prepared.budget.tokens < job.max_tokens
+    budget = prepared.budget if can_be_spent else None
+    sections = sections_of(prepared.syntax) if job.stop or budget else []
+    return replace(job, sections=sections, reasoning_budget=budget)

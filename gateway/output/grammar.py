@@ -45,7 +45,7 @@ def constrain(
     answer = writer.formatted(format, tokenizer) if format and not is_required else None
     if tools and calls:
         writer.add_tools(calls, tools, is_beside_format=answer is not None)
-    if answer and not tools and format and _spells_markers(format, syntax):
+    if answer and not tools and format and spells_markers(format, syntax):
         grammar = writer.finish(answer)
     elif syntax.content:
         grammar = writer.finish(writer.labelled_reply(syntax.content, answer))
@@ -55,7 +55,7 @@ def constrain(
     return grammar, writer.syntax
 
 
-def _spells_markers(format: Format, syntax: Syntax) -> bool:
+def spells_markers(format: Format, syntax: Syntax) -> bool:
     """Whether a GBNF grammar has the format's markers, and so describes the whole reply."""
     markers = [*(syntax.reasoning or ()), *(syntax.content.openings if syntax.content else ())]
     return any(marker in (format.gbnf or "") for marker in markers if not marker.strip().isalnum())

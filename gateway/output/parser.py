@@ -55,8 +55,9 @@ class ReplyParser:
         return pieces
 
     def _parse(self) -> Parsing[None]:
-        content = self._syntax.content
-        if self._syntax.keeps_markers and not self._calls:  # then no text need be held back
+        syntax, content = self._syntax, self._syntax.content
+        is_all_content = syntax.keeps_markers and not (syntax.repeats_reasoning or self._calls)
+        if is_all_content:  # then no text need be held back
             yield from self._reader.until([], self._add_content)
         opener = yield from self._labelled_text(content) if content else self._free_text()
         if opener and self._calls:
@@ -97,11 +98,16 @@ class ReplyParser:
         return (yield from reader.until([], self._add_content))
 
     def _reasoning(self, closing: str) -> Parsing[None]:
-        keeps, reader = self._syntax.keeps_markers, self._reader
+        syntax, reader = self._syntax, self._reader
         opener = opener_in_reasoning(self._calls) if self._calls else None
         self._add_markup((yield from reader.run_of(_SPACE)))
-        take = self._add_content if keeps else partial(self._add, "reasoning")
-        found = yield from reader.until([closing, *filter(None, [opener])], take, trims=not keeps)
+        is_apart = syntax.repeats_reasoning or not syntax.keeps_markers
+
+        def take(text: str) -> None:
+            self._add("reasoning", text if is_apart else "")
+            self._add_markup(text)
+
+        found = yield from reader.until([closing, *filter(None, [opener])], take, trims=is_apart)
         if found and found.marker == closing:
             self._add_markup(found.text + (yield from reader.run_of(_SPACE)))
         elif found:

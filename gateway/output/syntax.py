@@ -13,6 +13,7 @@ class Syntax(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     content: Content | None = None
     is_answering: bool = False  # the prompt ends inside the markers of content
     keeps_markers: bool = False  # all that is not a call is content, as the model wrote it
+    repeats_reasoning: bool = False  # beside that content, the reasoning is given as such too
     calls: Calls | None = None
     style: CallStyle | None = None  # the name of `calls` in release 0.2, if it had them
     openers: tuple[str, ...] = ()  # any of these begins the calls, which go on to the end

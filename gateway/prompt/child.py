@@ -16,6 +16,7 @@ from gateway.output.grammar import constrain
 from gateway.output.syntax import Syntax
 from gateway.prompt import tasks
 from gateway.prompt.breakers import find_breakers
+from gateway.prompt.budget import budget_of
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.tasks import LENGTH_BYTES, Call, Refusal, Result, frame, refusal
 from gateway.request import ChatPrompt, Prediction
@@ -94,10 +95,12 @@ def _prepare(task: tasks.Prepare, encoder: PromptEncoder) -> Result:
         raise RequestError(message, param="messages", code="unsupported")
     chat_format = encoder.renderer_for(prompt).format
     grammar, syntax = constrain(syntax, chat_format.calls, tools, task.format, encoder.vocabulary)
-    if task.keeps_reasoning and (syntax.reasoning or syntax.content):
-        syntax = replace(syntax, keeps_markers=True)
+    repeats = task.reasoning.format == "deepseek-legacy"
+    if (repeats or task.reasoning.format == "none") and (syntax.reasoning or syntax.content):
+        syntax = replace(syntax, keeps_markers=True, repeats_reasoning=repeats)
     tags = encoder.tags_of(chat_format) if syntax != Syntax() else {}
-    return Result(tokens, grammar=grammar, syntax=syntax, tags=tags)
+    budget = budget_of(task, tools, syntax, encoder)
+    return Result(tokens, grammar=grammar, syntax=syntax, tags=tags, budget=budget)
 
 
 if __name__ == "__main__":

@@ -135,6 +135,11 @@ class PromptEncoder:
         self._refuse_huge(prompt, text)
         return self.with_bos(self._tokenize_chat(self._with_leading_space(text), unmasks)), syntax
 
+    def encode_reply(self, text: str, markers: str) -> list[int]:
+        """Returns the tokens with which a reply would go on with plain text, and then markers."""
+        tokens = self._tokenize_as_text(text) if text else []
+        return tokens + self._exact_vocabulary.tokenize(markers, parse_control=True)
+
     def render(self, prompt: ChatPrompt) -> str:
         text, unmasks, _ = self._render(prompt)
         return text.translate(unmasks)
@@ -237,6 +242,14 @@ class PromptEncoder:
             else:
                 tokens.append(token)
         return tokens
+
+    @cached_property
+    def _exact_vocabulary(self) -> Vocabulary:
+        """The vocabulary without SentencePiece's leading spaces, which would break up a marker."""
+        tokens = self.vocabulary.tokenize("a", parse_control=False)
+        if b"".join(map(self.vocabulary.piece, tokens)) == b"a":
+            return self.vocabulary
+        return Vocabulary(GgufHeader.from_bytes(self._card.header).without_leading_space())
 
     @cached_property
     def _by_char(self) -> dict[str, int]:

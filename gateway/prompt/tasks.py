@@ -4,7 +4,9 @@ import msgspec
 
 from common.protocol.card import ModelCard
 from common.protocol.messages import Breaker
+from common.protocol.sections import ReasoningBudget
 from gateway.output.syntax import Syntax
+from gateway.reasoning import Reasoning
 from gateway.request import ChatPrompt, Format, Prediction, Prompt
 
 LENGTH_BYTES = 4
@@ -15,7 +17,7 @@ class Prepare(msgspec.Struct, frozen=True, tag=True):
 
     prompt: Prompt
     format: Format | None = None
-    keeps_reasoning: bool = False
+    reasoning: Reasoning = Reasoning()
 
 
 class Render(msgspec.Struct, frozen=True, tag=True):
@@ -68,6 +70,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
     grammar: str | None = None
     syntax: Syntax = Syntax()
     tags: dict[int, str] = {}  # for the job
+    budget: ReasoningBudget | None = None
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):

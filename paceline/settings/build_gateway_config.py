@@ -1,11 +1,13 @@
 """Builds the `GatewayConfig` that a gateway runs with, from its settings."""
 
 from argparse import Namespace
+from typing import Any
 
 from common.errors import SetupError
 from common.protocol.defaults import DRY_BREAKERS
 from common.protocol.messages import Sampling
 from gateway.config import Access, GatewayConfig, Limits
+from gateway.reasoning import ReasoningDefaults
 from paceline.settings import values
 from paceline.settings.flags import flags_of, resolve
 from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
@@ -25,7 +27,13 @@ def gateway_config(arguments: Namespace) -> GatewayConfig:
         sampling_defaults={name: value for name, value in given.items() if value is not None},
         dry_breakers=DRY_BREAKERS if settings.breakers is None else settings.breakers,
         max_tokens=settings.max_tokens,
-        template_variables=settings.template_variables or {},
+        template_variables=_template_variables(settings),
+        reasoning=ReasoningDefaults(
+            is_on=settings.reasoning,
+            format=settings.reasoning_format,
+            budget=settings.reasoning_budget,
+            budget_message=settings.reasoning_budget_message or "",
+        ),
         log_prompts=settings.log_prompts,
         access=Access(
             api_keys=_api_keys(access),
@@ -48,6 +56,17 @@ def gateway_config(arguments: Namespace) -> GatewayConfig:
             storing=admission.store_seconds,
         ),
     )
+
+
+def _template_variables(settings: GatewaySettings) -> dict[str, Any]:
+    variables = dict(settings.template_variables or {})
+    if settings.reasoning_effort == "none":  # as in a request
+        variables["enable_thinking"] = False
+    elif settings.reasoning_effort:
+        variables["reasoning_effort"] = settings.reasoning_effort
+    if not settings.preserves_reasoning:
+        variables["preserve_reasoning"] = False
+    return variables
 
 
 def _api_keys(access: AccessSettings) -> tuple[str, ...]:

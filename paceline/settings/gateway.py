@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from common.protocol.defaults import FALLBACK_SAMPLING, RETENTION_SECONDS
 from common.protocol.messages import SamplerName
+from gateway.reasoning import ReasoningFormat
 from paceline.settings import sampling_values, values
 from paceline.settings.flags import setting, switch
 from paceline.settings.values import count, fraction, not_empty, number, seconds, size, word_or
@@ -138,6 +139,44 @@ class GatewaySettings:
         "JSON",
         values.json_object,
         "variables for the chat template, unless a request has its own",
+    )
+    reasoning: bool | None = setting(
+        "-rea --reasoning",
+        "on|off|auto",
+        word_or({"auto": None}, values.boolean),
+        "whether a model reasons, unless a request says; auto leaves it to the template",
+        default="auto",
+    )
+    reasoning_format: ReasoningFormat = setting(
+        "--reasoning-format",
+        "FORMAT",
+        values.choice(*get_args(ReasoningFormat)),
+        "where reasoning goes: apart (auto or deepseek), into the content (none), or both "
+        "(deepseek-legacy)",
+        default="auto",
+    )
+    reasoning_effort: str | None = setting(
+        "--reasoning-effort",
+        "LEVEL",
+        word_or({"default": None}, not_empty),
+        "the default reasoning_effort, such as low or high; if unset, the template's",
+    )
+    reasoning_budget: int | None = setting(
+        "--reasoning-budget",
+        "N",
+        word_or({"-1": None}, count),
+        "the default limit on a reply's reasoning tokens; if unset, none",
+    )
+    reasoning_budget_message: str | None = setting(
+        "--reasoning-budget-message", "TEXT", str, "what a reasoning that is cut short ends with"
+    )
+    preserves_reasoning: bool = setting(
+        "--reasoning-preserve",
+        None,
+        values.boolean,
+        "keep earlier turns' reasoning, where the template has a switch for that; on by default",
+        "true",
+        negations=("--no-reasoning-preserve",),
     )
     # How `up` hands its socket to the gateway, so that the port stays taken across a restart.
     listen_fd: int | None = setting("--listen-fd", "FD", number(int, 0), "")

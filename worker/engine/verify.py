@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from common.protocol.messages import Declined, Failed, Logprob
 from worker.backend.output_check import is_usable
 from worker.backend.protocol import Logits
+from worker.sampling.chain import as_row
 from worker.sampling.grammar import GrammarError
 from worker.sampling.logprobs import logprob_of
 from worker.slots.slot import Slot
@@ -28,25 +31,35 @@ def verify(slot: Slot, logits: Logits, draft: list[DraftToken]) -> Verdict | Fai
             return _NOT_FINITE
         prompt_logprobs, logits = _score_prompt(slot, logits)
     picks, logprobs, _ = verdict = Verdict([], [], prompt_logprobs)
+    budget = slot.budget
     for row, drafted in zip(logits, [*draft, None], strict=False):
+        forced = budget.forced if budget else ()
+        if forced and not is_usable(row):
+            return _NOT_FINITE
         try:
-            picks.append(slot.sampler.pick(row, slot.tokens, picks))
+            picks.append(forced[0] if forced else slot.sampler.pick(row, slot.tokens, picks))
         except ValueError as error:
             return _sampling_failure(error, row)
         if slot.job.logprobs is not None:
-            logprobs += _logprobs_of_last(slot, row, picks)
+            logprobs += _logprobs_of_last(slot, row, picks, is_forced=bool(forced))
         if drafted is None or drafted.token != picks[-1]:
             break
+        if budget:
+            budget = budget.after(slot.piece(picks[-1]))
     return verdict
 
 
-def _logprobs_of_last(slot: Slot, row: Logits, picks: list[int]) -> list[Logprob]:
+def _logprobs_of_last(
+    slot: Slot, row: Logits, picks: list[int], *, is_forced: bool
+) -> list[Logprob]:
     """Returns the last pick's logprob. An end token has one only after a prompt's, since harnesses
     drop the last entry as the one that they had to generate."""
     job, (*before, token) = slot.job, picks
     if token in slot.vocabulary.end_tokens and not job.scores_prompt:
         return []
-    if job.post_sampling_probs:
+    if job.post_sampling_probs and is_forced:
+        row = as_row(np.array([token]), np.zeros(1, np.float32), len(row))
+    elif job.post_sampling_probs:
         row = slot.sampler.distribution(row, slot.tokens, before)
     return [logprob_of(token, row, job.logprobs or 0, slot.piece)]
 

@@ -9,6 +9,7 @@ from common.protocol.messages import FinishReason, Job, Progress, Timings
 from worker.kv.pool import KvSequence
 from worker.sampling.grammar import Constraint, Grammars
 from worker.sampling.sampler import Sampler
+from worker.slots.budget import Budget
 from worker.slots.text import ReplyText
 
 
@@ -55,7 +56,9 @@ class Slot:
         self.tokens = list(job.prompt)  # and then the reply
         banned = vocabulary.suppressed_tokens | (vocabulary.end_tokens if job.ignore_eos else set())
         self.sampler = Sampler(job.sampling, len(job.prompt), banned)
-        self.text = ReplyText(job.stop, job.least_indent)
+        self.text = ReplyText(job.stop, job.least_indent, job.sections)
+        budget = job.reasoning_budget
+        self.budget = Budget.of(budget, job.sections) if budget else None
         self.finish_reason: FinishReason | None = None
         self.stats = Stats(now)
         # How many of the prompt's tokens have their logprobs, or need none.
@@ -113,15 +116,17 @@ class Slot:
         """Adds a token to the reply, and returns the text that is now safe to send."""
         self.tokens.append(token)
         if token in self.vocabulary.end_tokens:
-            self.finish_reason = "stop"
+            self._finish("stop")
             return ""
-        text = self.text.add(self.piece(token))
+        text = self.text.add(piece := self.piece(token))
+        if self.budget:
+            self.budget = self.budget.after(piece)
         if constraint := self.sampler.constraint:
             constraint.append(token)
         if self.text.stop or (constraint and constraint.is_complete):
-            self.finish_reason = "stop"
+            self._finish("stop")
         elif self.remaining <= 0 or self.text.is_outdented:
-            self.finish_reason = "length"
+            self._finish("length")
         return text
 
     def piece(self, token: int) -> bytes:
@@ -163,3 +168,7 @@ class Slot:
             inherited=len(self.job.written),
             cached=stats.cached,
         )
+
+    def _finish(self, reason: FinishReason) -> None:
+        self.text.end()
+        self.finish_reason = "stop" if self.text.stop else reason

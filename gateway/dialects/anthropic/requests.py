@@ -11,7 +11,9 @@ from gateway.dialects.anthropic.turns import ClientTool, Transcript, Turn
 from gateway.dialects.fields import parse
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Stops, parsed, stops
 from gateway.dialects.parts import Parts
+from gateway.dialects.sampling import Count
 from gateway.generation.reply import View
+from gateway.reasoning import Reasoning
 from gateway.request import ChatPrompt, Format, Tools
 
 _UNSUPPORTED = UNSUPPORTED | {"mcp_servers": ([],), "container": (), "n": (1,)}
@@ -25,6 +27,7 @@ class ToolUse(msgspec.Struct):
 
 class Thinking(msgspec.Struct):
     type: str
+    budget_tokens: Count | None = None
 
 
 class OutputConfig(msgspec.Struct):
@@ -51,7 +54,15 @@ def parse_messages(body: dict[str, Any]) -> ParsedRequest:
     transcript = Transcript(given.system, given.messages, given.tools * (choice.type != "none"))
     messages, tools = transcript.messages, _toolset(transcript, choice)
     prompt = ChatPrompt(messages, tools, _variables(given), chats.is_unfinished(messages))
-    return parsed(given, [prompt], "msg_", View(form="anthropic"), _format(given))
+    is_implied = given.thinking is None and "enable_thinking" not in given.chat_template_kwargs
+    prompt, view = replace(prompt, implies_thinking=is_implied), View(form="anthropic")
+    return parsed(given, [prompt], "msg_", view, _format(given), _reasoning(given.thinking))
+
+
+def _reasoning(thinking: Thinking | None) -> Reasoning | None:
+    if thinking is None or thinking.type == "disabled" or thinking.budget_tokens in (None, -1):
+        return None
+    return Reasoning(budget=thinking.budget_tokens, budget_param="thinking.budget_tokens")
 
 
 def _variables(given: MessagesBody) -> dict[str, Any]:

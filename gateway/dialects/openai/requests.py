@@ -1,6 +1,6 @@
 """Parses the bodies of OpenAI's chat and completion requests, with llama-server's extra fields."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -19,6 +19,7 @@ from gateway.dialects.options import (
 from gateway.dialects.prompts import Prompts, prompts_of
 from gateway.dialects.shared_json import FINGERPRINT
 from gateway.generation.reply import View
+from gateway.reasoning import Reasoning, ReasoningFormat
 from gateway.request import ChatPrompt, InfillPrompt, Prompt, RawPrompt, TemplateMessage
 
 _UNSUPPORTED_IN_COMPLETIONS = {name: UNSUPPORTED[name] for name in UNSUPPORTED if name != "echo"}
@@ -67,7 +68,7 @@ class ChatBody(_OpenAiOptions, kw_only=True):
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
-    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = None
+    reasoning_format: ReasoningFormat | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
@@ -93,7 +94,7 @@ def parse_chat(body: dict[str, Any]) -> ParsedRequest:
         "chatcmpl-",
         "chat",
         logprobs=int(top) if top or given.logprobs else None,
-        keeps_reasoning=is_raw or given.reasoning_format == "none",
+        reasoning=Reasoning(format="none" if is_raw else given.reasoning_format, can_repeat=True),
     )
 
 
