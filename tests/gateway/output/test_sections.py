@@ -62,5 +62,5 @@ def test_every_grammar_lets_an_answer_or_a_call_follow_a_forced_ending(name):
     first, *later = reasoning_endings(parsing, must_call=True)
     assert allows(grammar, thought + first + call)
     for ending in later:
-        rest = call.partition(ending.removeprefix(closing).lstrip())[2]
-        assert allows(grammar, thought + ending + rest)
+        start = ending.removeprefix(closing).lstrip()
+        assert allows(grammar, thought + ending + call[call.index(start) + len(start) :])
