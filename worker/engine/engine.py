@@ -198,7 +198,7 @@ class Engine:
                     self._end(slot, verdict)
                 continue
             if scores := verdict.prompt_logprobs:
-                slot.scored += len(scores)
+                slot.count_scored(len(scores))
                 self._events.append((slot.job.id, Tokens([], "", prompt_logprobs=scores)))
             if verdict.picks:  # a prompt gives none before its last chunk
                 gained += self._extend_reply(slot, verdict, drafts.get(slot, []))

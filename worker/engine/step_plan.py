@@ -86,12 +86,12 @@ def _within_outputs(prefills: list[Prefill], free: int, decodes: int) -> tuple[l
     kept_for_drafts = free // 2 if decodes else 0
     shortened = []
     for each in prefills:
-        tokens = each.tokens
         if each.slot.is_scoring:
             unscored = max(each.slot.first_output - each.slot.n_past, 0)
-            tokens = min(tokens, unscored + 1 + max(free - kept_for_drafts, 0))
+            tokens = min(each.tokens, unscored + 1 + max(free - kept_for_drafts, 0))
             free -= max(tokens - unscored - 1, 0)
-        shortened.append(each._replace(tokens=tokens))
+            each = each._replace(tokens=tokens)
+        shortened.append(each)
     return shortened, free
 
 
@@ -114,4 +114,6 @@ def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:
     assert slot.sequence is not None
     start = slot.n_past
     tokens = slot.tokens[start : start + count] + [each.token for each in draft]
-    return Feed(slot.sequence, tokens, max(start + len(tokens) - slot.first_output, 0))
+    if slot.is_scoring:
+        return Feed(slot.sequence, tokens, max(start + count - slot.first_output, 0))
+    return Feed(slot.sequence, tokens, 1 + len(draft) if start + count == len(slot.tokens) else 0)

@@ -63,6 +63,7 @@ class Slot:
         self.stats = Stats(now)
         # How many of the prompt's tokens have their logprobs, or need none.
         self.scored = job.scored if job.scores_prompt else len(job.prompt)
+        self.is_scoring = self.scored < len(job.prompt)  # so its prefill must give logits
         # After a failover, the reply so far is replayed. Its text has been sent, but this restores
         # what was held back, such as the start of a stop string.
         for token in job.written:
@@ -103,11 +104,6 @@ class Slot:
         return self.uncomputed == 1 and self.generated > 0
 
     @property
-    def is_scoring(self) -> bool:
-        """Whether its prefill must give logits for tokens of the prompt."""
-        return self.scored < len(self.job.prompt)
-
-    @property
     def first_output(self) -> int:
         """The position of the first token whose logits it needs: usually, that is its newest."""
         return max(self.scored - 1, 0) if self.is_scoring else len(self.tokens) - 1
@@ -128,6 +124,10 @@ class Slot:
         elif self.remaining <= 0 or self.text.is_outdented:
             self._finish("length")
         return text
+
+    def count_scored(self, count: int) -> None:
+        self.scored += count
+        self.is_scoring = self.scored < len(self.job.prompt)
 
     def piece(self, token: int) -> bytes:
         if token in self.job.tags:
