@@ -1,6 +1,8 @@
 """Writes a grammar that has been cut into lexemes, in llguidance's Lark."""
 
 import json
+from bisect import bisect, bisect_left
+from collections.abc import Iterator
 from itertools import groupby, pairwise
 
 from gateway.output.gbnf.lexemes import Part
@@ -9,6 +11,7 @@ from gateway.output.gbnf.nodes import (
     Characters,
     Choice,
     Node,
+    Ranges,
     Reference,
     Repeat,
     Sequence,
@@ -34,6 +37,7 @@ class _Writer:
         self.names = {name: f"r{index}" for index, name in enumerate(rules)}
         self.definitions: dict[str, str] = {}  # names, by body
         self._terminals: dict[Node, str] = {}
+        self._token_edges = _token_edges(rules)
 
     def rule(self, part: Part) -> str:
         """Returns one symbol of a rule."""
@@ -44,8 +48,7 @@ class _Writer:
             case Reference(name):
                 return self.names[name]
             case Tokens(ranges):
-                spans = ",".join(f"{low}-{high}" for low, high in ranges)
-                return f"<[{spans}]>" if ranges else _NOTHING
+                body = " | ".join(self._token_spans(ranges)) or _NOTHING
             case Repeat():
                 body = self.rule(children[0]) + _bounds(node)
             case Choice():
@@ -58,6 +61,14 @@ class _Writer:
                 body = " ".join([self._run(children[a:b]) for a, b in pairwise(gaps)])
         # The parentheses keep a rule apart from a terminal that has the same body.
         return self._define("g", f"({body})")
+
+    def _token_spans(self, ranges: Ranges) -> Iterator[str]:
+        """Yields a set of tokens as spans that are each wholly in or out of any other set, because
+        llguidance follows only one of the sets that hold a token."""
+        edges = self._token_edges
+        for low, high in ranges:
+            for start, end in pairwise(edges[bisect_left(edges, low) : bisect(edges, high + 1)]):
+                yield self._define("g", f"(<[{start}-{end - 1}]>)")
 
     def _run(self, parts: list[Part]) -> str:
         """Returns the symbol for the items of a sequence between two cuts."""
@@ -91,6 +102,16 @@ class _Writer:
 
     def _define(self, prefix: str, body: str) -> str:
         return self.definitions.setdefault(body, f"{prefix}{len(self.definitions)}")
+
+
+def _token_edges(rules: dict[str, Part]) -> list[int]:
+    """The ids at which one of the grammar's ranges of tokens begins or has ended."""
+    parts, edges = list(rules.values()), set()
+    for part in parts:
+        parts += part.children
+        if isinstance(part.node, Tokens):
+            edges |= {edge for low, high in part.node.ranges for edge in (low, high + 1)}
+    return sorted(edges)
 
 
 def _character(node: Node) -> str:

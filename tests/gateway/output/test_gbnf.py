@@ -202,6 +202,7 @@ def test_llama_cpps_own_grammars_allow_what_they_allow_there(oracle):
         'root ::= <open> !<close>* <close> "a"',
         'root ::= <open> (<[97,99-101]> | <[258]> "b")+ "x"',
         "root ::= <open> !<[0-96,121-999]>{2} <[65]>",
+        'root ::= !<open>* <close> <open> "a"',
         'root ::= x\nx ::= <open> x <close> | "a"*',
     ],
 )
