@@ -20,7 +20,7 @@ STORY = "Tell me a long story about a lighthouse."
 def common(tmp_path_factory):
     """Flags for a quick start. Timings are stored by the servers' ports, so none is kept."""
     cache = tmp_path_factory.mktemp("cache")
-    return ["-t", "1", "-ub", "8", "-np", "2", "-ngl", "all", "--cache-dir", cache]
+    return ["-t", "1", "-ub", "4", "-np", "1", "-ngl", "all", "--cache-dir", cache]
 
 
 def prompt_of(server, text):
