@@ -75,6 +75,7 @@ class Codex(Agent):
             model = "{self.model}"
             model_provider = "paceline"
             model_context_window = {self.context}
+            model_auto_compact_token_limit = {self.context * 3 // 4}
             approval_policy = "never"
             sandbox_mode = "workspace-write"
             check_for_update_on_startup = false

@@ -1,4 +1,4 @@
-"""An MCP server on standard input and output, with one tool, which returns the command's argument."""
+"""An MCP server on standard input and output. Its one tool returns the last argument."""
 
 import json
 import sys
