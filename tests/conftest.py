@@ -40,7 +40,9 @@ _MARKING_FIXTURES = {
 # These start first, so that no core is left alone with a long file at the end of a run.
 _LONGEST_FILES = (
     "chaos/test_chaos.py",
+    "end_to_end/test_devices.py",
     "deployment/test_package.py",
+    "paceline/check/test_check.py",
     "end_to_end/test_failover.py",
     "end_to_end/test_commands.py",
     "end_to_end/test_llama_server_flags.py",
