@@ -39,7 +39,7 @@ class Budget(NamedTuple):
 
     @property
     def _is_reasoning(self) -> bool:
-        return self.sections[self.place.index].kind == "reasoning"
+        return self.sections[self.place.section].kind == "reasoning"
 
     def _enforced(self) -> "Budget":
         """Begins to force an ending if one is due, but never within a character or a marker."""

@@ -19,7 +19,7 @@ class Run(NamedTuple):
 class Place(NamedTuple):
     """Where a reply has got to."""
 
-    index: int = 0  # of its section
+    section: int = 0  # its index
     undecided: str = ""  # the end of its text, which may yet become a marker
 
 
@@ -28,7 +28,7 @@ def scan(
 ) -> tuple[list[Run], Place]:
     """Returns the runs of text that are now certain, and the place after them."""
     runs: list[Run] = []
-    index: int | None = place.index
+    index: int | None = place.section
     text = place.undecided + new
     while index is not None:
         section, current = sections[index], index
