@@ -46,7 +46,7 @@ def test_markers_are_forced_as_control_tokens_that_the_grammar_takes(small_model
         slot.append(token)
     forced = slot.budget.forced
     assert "".join(map(slot.append, forced)) == " <|im_end|>" + NEXT + FINAL
-    assert [result.tags[token] for token in forced if token < 17] == [
+    assert [vocabulary.text(token) for token in forced if token < 17] == [
         f"<|{name}|>" for name in ("end", "start", "channel", "message")
     ]
     assert slot.sampler.constraint.mask(())[vocabulary.tokenize("{", parse_control=False)[0]]

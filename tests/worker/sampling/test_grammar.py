@@ -71,7 +71,7 @@ def test_another_worker_goes_on_from_any_token():
 
 
 class SlowGrammars:
-    def compile(self, grammar, written):
+    def compile(self, grammar, written, tags):
         self.future, self.constraint = Future(), BYTES.grammars.compile(grammar, written).result()
         return self.future
 
