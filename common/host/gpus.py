@@ -2,6 +2,7 @@
 the build asks before anything is installed."""
 
 import platform
+import re
 import subprocess
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,6 +14,8 @@ _PCI_DISPLAY_CLASS = 0x03
 _INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"
 # The graphics in AMD's desktop processors have two compute units, and are meant for a display.
 _MIN_COMPUTE_UNITS = 4
+# nvidia-smi prints [N/A] for a field that a driver does not know, and warnings between its rows.
+_NVIDIA_ROW = re.compile(r"^(.+), (?:(\d+)\.(\d+)|\[?N/A\]?), (?:(\d+)\.\S+|\[?N/A\]?)$", re.M)
 
 
 class Gpu(NamedTuple):
@@ -20,7 +23,7 @@ class Gpu(NamedTuple):
     name: str
     # What a compiler calls it, such as 89 or gfx1100. It is empty if no compute driver runs it.
     architecture: str = ""
-    driver_version: int = 0  # NVIDIA's major version
+    driver_version: int = 0  # NVIDIA's major version, or 0 if it is unknown
 
 
 def present(sysfs: Path = Path("/sys")) -> list[Gpu]:
@@ -46,11 +49,10 @@ def output_of(*command: str | Path) -> str:
 def _nvidia() -> list[Gpu]:
     """Asks the driver, which also answers in a container and under WSL."""
     fields = "--query-gpu=name,compute_cap,driver_version"
-    lines = output_of("nvidia-smi", fields, "--format=csv,noheader").splitlines()
-    rows = (row for line in lines if len(row := line.rsplit(", ", 2)) == 3)
+    listing = output_of("nvidia-smi", fields, "--format=csv,noheader")
     return [
-        Gpu("NVIDIA", name, capability.replace(".", ""), int(driver.split(".")[0]))
-        for name, capability, driver in rows
+        Gpu("NVIDIA", name, major + minor, int(driver or 0))
+        for name, major, minor, driver in _NVIDIA_ROW.findall(listing)
     ]
 
 
@@ -72,7 +74,10 @@ def _amd(sysfs: Path) -> dict[Gpu, int]:
 def _on_pci(sysfs: Path) -> list[Gpu]:
     gpus = []
     for device in sorted(sysfs.glob("bus/pci/devices/*")):
-        vendor, kind = (int((device / name).read_text(), 16) for name in ("vendor", "class"))
+        try:
+            vendor, kind = (int((device / name).read_text(), 16) for name in ("vendor", "class"))
+        except OSError:  # a sandbox may list a device without its files
+            continue
         maker = _PCI_MAKERS.get(vendor)
         if maker and kind >> 16 == _PCI_DISPLAY_CLASS and device.name != _INTEL_INTEGRATED_ADDRESS:
             gpus.append(Gpu(maker, f"the {maker} GPU at {device.name}"))
