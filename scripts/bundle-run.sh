@@ -12,11 +12,11 @@ fail() { echo "paceline: $1" >&2; exit 1; }
 cd "$(dirname "$0")"
 python=${PYTHON:-python3}
 export PIP_CONFIG_FILE=/dev/null PIP_NO_INDEX=1 PIP_FIND_LINKS=wheels PIP_DISABLE_PIP_VERSION_CHECK=1
-# Some hosts mount NVIDIA's driver here, where neither CMake nor the dynamic loader looks.
+# Some hosts mount NVIDIA's driver here, where no shell, CMake or dynamic loader looks.
 driver=/usr/local/nvidia/lib64
 export CMAKE_LIBRARY_PATH="${CMAKE_LIBRARY_PATH:+$CMAKE_LIBRARY_PATH:}$driver"
 export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$driver"
-export PATH="$PATH:$PWD/.venv/bin" CMAKE_GENERATOR=Ninja
+export PATH="$PATH:/usr/local/nvidia/bin:$PWD/.venv/bin" CMAKE_GENERATOR=Ninja
 
 install() {
     "$python" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' ||
