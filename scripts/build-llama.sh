@@ -40,7 +40,7 @@ rm -f "$log.ok" "$venv/llama-build.recipe"
     case $first$second in \[*0/*\]* | \[*0%\]*) echo "    ${first%%]*}${second%%[!0-9%]*}]" ;; esac
 done
 [ -e "$log.ok" ] || {
-    { grep -m 10 "error:" "$log"; tail -n 20 "$log"; } | cut -c -300 >&2
+    { grep -m 5 -A 3 -e "error:" -e "CMake Error" "$log" || :; tail -n 20 "$log"; } | cut -c -300 >&2
     fail "the build failed; all of it is in $log${CMAKE_ARGS:+. LLAMA_BACKEND=cpu CMAKE_ARGS= builds for the CPU}"
 }
 mkdir -p "$venv/share"

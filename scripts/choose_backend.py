@@ -39,21 +39,27 @@ def cuda(gpus: Sequence[Gpu]) -> list[str]:
         raise Unavailable("nvidia-smi finds no GPU; install NVIDIA's driver")
     nvcc = shutil.which(os.environ.get("CUDACXX", "nvcc")) or _tool("nvcc", "CUDA", "/usr/local")
     major, minor = _version(output_of(nvcc, "--version").partition("release")[2])
-    if (driver := gpus[0].driver_version) < (least := _MIN_DRIVERS.get(major, 0)):
+    if 0 < (driver := gpus[0].driver_version) < (least := _MIN_DRIVERS.get(major, 0)):
         raise Unavailable(f"CUDA {major}.{minor} needs driver {least} or newer, not {driver}")
     for gpu in gpus:
         if f"sm_{gpu.architecture}" not in output_of(nvcc, "--list-gpu-code").split():
             raise Unavailable(f"CUDA {major}.{minor} cannot compile for {gpu.name}")
+    # CMake reads this variable too. A toolkit refuses a compiler that is newer than itself.
+    compiler = [nvcc, *(["-ccbin", host] if (host := os.environ.get("CUDAHOSTCXX")) else [])]
+    if not output_of(*compiler, "-M", "-x", "cu", os.devnull):
+        raise Unavailable(
+            f"CUDA {major}.{minor} refuses the C++ compiler; name an older one with CUDAHOSTCXX"
+        )
     architectures = ";".join(sorted({f"{gpu.architecture}-real" for gpu in gpus}))
     return [
         "-DGGML_CUDA=ON",
         f"-DCMAKE_CUDA_COMPILER={nvcc}",
         f"-DCMAKE_CUDA_ARCHITECTURES={architectures}",
-        *_missing_from_toolkit(nvcc, major),
+        *_missing_from_toolkit(compiler, major),
     ]
 
 
-def _missing_from_toolkit(nvcc: str, major: int) -> list[str]:
+def _missing_from_toolkit(compiler: Sequence[str], major: int) -> list[str]:
     """Takes cuBLAS and NVML's header from NVIDIA's Python packages if the toolkit lacks them, as a
     slim one does that relies on PyTorch's."""
     listing = "import nvidia; print(*nvidia.__path__, sep='\\n')"
@@ -66,14 +72,14 @@ def _missing_from_toolkit(nvcc: str, major: int) -> list[str]:
         raise Unavailable(f"the CUDA toolkit has no {name}")
 
     arguments, includes = [], []
-    if not _has_header([nvcc], "cublas_v2.h"):
+    if not _has_header(compiler, "cublas_v2.h"):
         library = find(f"lib/libcublas.so.{major}", "cuBLAS")
         includes.append(library.parents[1] / "include")
         arguments += [
             f"-DCUDA_cublas_LIBRARY={library}",
             f"-DCUDA_cublasLt_LIBRARY={library.with_name(f'libcublasLt.so.{major}')}",
         ]
-    if not _has_header([nvcc], "nvml.h"):
+    if not _has_header(compiler, "nvml.h"):
         includes.append(find("include/nvml.h", "nvml.h").parent)
     if includes:
         arguments.append(f"-DPACELINE_CUDA_INCLUDES={';'.join(map(str, dict.fromkeys(includes)))}")
@@ -129,7 +135,9 @@ def choose(gpus: Sequence[Gpu], wanted: str, cmake_args: str) -> Choice:
     if _NAMES_BACKEND.search(cmake_args):
         return Choice([])
     if wanted == "cpu":
-        return Choice(["-DGGML_METAL=OFF"] if sys.platform == "darwin" else [])
+        if sys.platform == "darwin":  # its CMakeLists.txt overrides -DGGML_METAL=OFF
+            return Choice([], ["llama-cpp-python always builds Metal; `-dev none` picks the CPU."])
+        return Choice([])
     if wanted == "auto":
         return _best(gpus)
     if wanted not in BACKENDS:

@@ -16,7 +16,14 @@ from tests.support.processes import ROOT
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     made = Machine(tmp_path)
-    for name in ("CUDACXX", "VULKAN_SDK", "CMAKE_ARGS", "LLAMA_BACKEND", "PYTHONPATH"):
+    for name in (
+        "CUDACXX",
+        "CUDAHOSTCXX",
+        "VULKAN_SDK",
+        "CMAKE_ARGS",
+        "LLAMA_BACKEND",
+        "PYTHONPATH",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("SYSTEM_PATH", os.environ["PATH"])
     for name, value in made.variables.items():
@@ -50,6 +57,25 @@ def test_each_gpu_is_listed_once_with_its_architecture(machine):
         Gpu("AMD", "AMD gfx90a", "gfx90a"),
         Gpu("Intel", "the Intel GPU at 0000:04:00.0"),
     ]
+
+
+def test_what_a_driver_or_a_sandbox_does_not_tell_stops_nothing(machine):
+    machine.nvidia("Warning: this, that, and more", "Orin (nvgpu), 8.7, [N/A]", "GRID, N/A, 580.1")
+    (machine.sysfs / "bus/pci/devices/0000:01:00.0").mkdir(parents=True)
+    assert present(machine.sysfs) == [
+        Gpu("NVIDIA", "Orin (nvgpu)", "87", 0),
+        Gpu("NVIDIA", "GRID", "", 580),
+    ]
+
+
+def test_cuda_is_not_chosen_with_a_compiler_that_it_refuses(machine, monkeypatch):
+    machine.nvidia(H100)
+    machine.nvcc(needs_compiler="-ccbin g++-13")
+    arguments, warning = choice_for(machine)
+    assert arguments == ""
+    assert "refuses the C++ compiler" in warning
+    monkeypatch.setenv("CUDAHOSTCXX", "g++-13")
+    assert "GGML_CUDA=ON" in choice_for(machine)[0]
 
 
 def test_cuda_is_preferred_and_compiled_for_the_gpu_alone(machine):
@@ -157,7 +183,7 @@ def build(machine, tmp_path):
     machine.program(
         "pip",
         f"""if [ $1 = download ]; then echo fetched >>{notes}; cp {sdist} "$6"
-        else echo "compiled: $CMAKE_ARGS" >>{notes}; exit ${{STATUS:-0}}; fi""",
+        else echo "compiled: $CMAKE_ARGS" >>{notes}; echo last words; exit ${{STATUS:-0}}; fi""",
     ).rename(venv / "bin/pip")
     machine.program("nvidia-smi", "exit 1")
 
@@ -167,6 +193,7 @@ def build(machine, tmp_path):
         command = ["sh", ROOT / "scripts/build-llama.sh", venv]
         done = subprocess.run(command, env=os.environ | path | variables, capture_output=True)
         assert bool(done.returncode) == ("STATUS" in variables), done.stderr
+        assert not done.returncode or b"last words" in done.stderr, "a failure shows the log's end"
         assert done.returncode or (venv / "share/llama.cpp/LICENSE").exists()
         return notes.read_text().splitlines()
 

@@ -32,13 +32,14 @@ class Machine:
     def nvidia(self, *lines):
         self.program("nvidia-smi", "\n".join(f"echo '{line}'" for line in lines))
 
-    def nvcc(self, version="13.0", is_whole=True):
+    def nvcc(self, version="13.0", is_whole=True, needs_compiler=""):
         self.program("python3", f'exec {sys.executable} -S "$@"')
         return self.program(
             "nvcc",
-            f"""case $1 in
+            f"""case $* in
             --version) echo 'Copyright 2005-2025; release {version}, V{version}.88' ;;
             --list-gpu-code) echo sm_86 sm_89 sm_90 sm_120 ;;
+            *"-x cu "*) case $* in *"{needs_compiler}"*) echo null.o ;; esac ;;
             *) {"echo null.o" if is_whole else "exit 1"} ;; esac""",
         )
 
@@ -48,7 +49,8 @@ class Machine:
             (root / name).mkdir(parents=True)
         self.program(
             "hipconfig",
-            f"case $1 in --version) echo {version} ;; --rocmpath) echo {root} ;; *) echo /llvm ;; esac",
+            f"case $1 in --version) echo {version} ;; --rocmpath) echo {root} ;; "
+            "*) echo /llvm ;; esac",
         )
 
     def vulkan(self):
