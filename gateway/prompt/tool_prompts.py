@@ -12,6 +12,11 @@ _LIST = "You can call these tools:\n\n{tools}\n\n"
 _INSTRUCTIONS = """To call one, write exactly this, and nothing after your calls:
 {call}
 You then get its result. Call tools for as long as you need them, and then answer in words."""
+# A small model that was not trained on tools may make its last call again and again.
+_REMINDER = (
+    "\nUsing this result, and another tool only if you must, now reply in your own words to: "
+)
+_LONGEST_REMINDER = 400  # characters of the question
 _EXAMPLE = {"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}
 
 
@@ -52,12 +57,21 @@ def with_calls_as_text(messages: list[TemplateMessage], calls: Calls) -> list[Te
 
 
 def with_results_as_text(messages: list[TemplateMessage]) -> list[TemplateMessage]:
-    """Turns each run of results into one message of the user's."""
+    """Turns each run of results into one message of the user's. If the calls and their results
+    only repeat the last ones, it reminds the model of the question."""
     result: list[TemplateMessage] = []
+    question, last_step = "", None
     for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if is_result:
             blocks = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
-            result.append({"role": "user", "content": "\n".join(blocks)})
-        else:
-            result += run
+            text = "\n".join(blocks)
+            step = result[-1:], text
+            reminder = _REMINDER + question[-_LONGEST_REMINDER:] if step == last_step else ""
+            result.append({"role": "user", "content": text + reminder})
+            last_step = step
+            continue
+        for message in run:
+            result.append(message)
+            if message["role"] == "user":
+                question, last_step = message["content"], None
     return result

@@ -234,6 +234,17 @@ def test_the_generic_format_keeps_reasoning_and_adds_nothing_to_a_result():
     assert prompt.count("<§user><tool_response>\nSunny\n</tool_response><§over>") == 2
 
 
+def test_the_generic_format_reminds_only_a_model_that_repeats_itself_of_the_question():
+    def reminders(*later):
+        prompt = prompt_from(turns("{{ m.content }}"), user("Hi") + step + list(later))[1]
+        return prompt.count("in your own words to: Hi")
+
+    step = exchange(CALLS[:1])
+    assert reminders(*step) == 1
+    assert reminders(step[0], step[1] | {"content": "Rain"}) == 0
+    assert reminders(*user("Hi"), *step) == 0
+
+
 def with_control_tokens(model, names):
     """Returns the model's header, with some of its control tokens renamed."""
     header = GgufHeader.read(model)
