@@ -50,7 +50,8 @@ def test_markers_are_forced_as_control_tokens_that_the_grammar_takes(small_model
         f"<|{name}|>" for name in ("end", "start", "channel", "message")
     ]
     assert slot.sampler.constraint.mask(())[vocabulary.tokenize("{", parse_control=False)[0]]
-    assert not (slot.budget.forced or slot.finish_reason)
+    assert not slot.budget.forced
+    assert not slot.finish_reason
 
 
 def test_sentencepiece_puts_no_space_into_the_markers():
