@@ -61,7 +61,10 @@ def _logprobs_of_last(
         row = as_row(np.array([token]), np.zeros(1, np.float32), len(row))
     elif job.post_sampling_probs:
         row = slot.sampler.distribution(row, slot.tokens, before)
-    return [logprob_of(token, row, job.logprobs or 0, slot.piece)]
+    top_n = job.logprobs or 0
+    if job.post_sampling_probs:  # only tokens that could be picked are listed
+        top_n = min(top_n, int(np.isfinite(row).sum()))
+    return [logprob_of(token, row, top_n, slot.piece)]
 
 
 def _score_prompt(slot: Slot, logits: Logits) -> tuple[list[Logprob], Logits]:

@@ -18,6 +18,6 @@ def logprob_of(token: int, logits: Logits, top_n: int, piece: Callable[[int], by
     def entry(token: int, others: list[Logprob]) -> Logprob:
         return Logprob(token, piece(token), max(_IMPOSSIBLE, float(logits[token]) - total), others)
 
-    best = [each for each in top(logits, top_n).tolist() if logits[each] > -np.inf] if top_n else []
+    best = top(logits, top_n).tolist() if top_n else []
     best.sort(key=lambda each: (-logits[each], each))
     return entry(token, [entry(each, []) for each in best])
