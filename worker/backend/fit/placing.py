@@ -29,9 +29,15 @@ class Placer:
         machine = self.budget.machine
         if not all(gpu in machine.free for gpu in machine.gpus):
             return ()
-        if self.config.fitting.layers and self.config.fitting.split:
+        if self._may_leave_out_gpus:
             return tuple(gpu for gpu in machine.gpus if machine.room(gpu) > 0)
         return machine.gpus
+
+    @property
+    def _may_leave_out_gpus(self) -> bool:
+        """A model cannot load without a GPU that -ot names."""
+        fitting, overrides = self.config.fitting, self.config.target.placement.overrides
+        return fitting.layers and fitting.split and all(to.upper() == HOST for _, to in overrides)
 
     @cached_property
     def layers(self) -> Layers:
@@ -53,8 +59,8 @@ class Placer:
 
     def place(self, start: Choice) -> Choice:
         """A GPU with no layers still needs buffers for prefill, so the last resort uses none."""
-        choice, fitting = self._place_both(start), self.config.fitting
-        if self._fits(choice) or not (fitting.layers and fitting.split):
+        choice = self._place_both(start)
+        if self._fits(choice) or not self._may_leave_out_gpus:
             return choice
         on_host = replace(self._using(()), cells=start.cells)
         return on_host if self._fits(on_host) else choice

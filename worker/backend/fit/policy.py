@@ -30,7 +30,7 @@ class Fit:
             return self._placed(start)
         useful = self._useful_cells
         if is_enough(self._slack_to_grow(start, useful, is_modest=useful > AGENT_CELLS)):
-            return replace(start, cells=useful)
+            return self._with_repacking(replace(start, cells=useful))
         for cells, may_cut_layers in self._floors():
             choice = self._placed(replace(start, cells=cells))
             has_all_layers = is_whole(replace(choice, host_experts=0))
@@ -70,7 +70,9 @@ class Fit:
         yield self._floor(_LEAST_CELLS), True
 
     def _placed(self, start: Choice) -> Choice:
-        choice = self._placer.place(start)
+        return self._with_repacking(self._placer.place(start))
+
+    def _with_repacking(self, choice: Choice) -> Choice:
         return replace(choice, repacks=self.budget.can_repack(choice.applied(self.config)))
 
     def _grown(self, choice: Choice) -> Choice:

@@ -223,3 +223,23 @@ def test_what_is_on_the_host_follows_the_tensors_and_not_the_flags(
 
     assert list(on_host("-ngl 99")) == list(offloaded := on_host("-ngl all"))
     assert on_host("-cmoe") - offloaded == pytest.approx([experts, experts, 0], rel=0.05)
+
+
+def test_experts_that_outgrow_the_host_are_mapped_though_the_gpu_has_room(hollow, on_devices):
+    def repacked_bytes(gib):
+        line = f"-m {hollow['qwen3-30b-a3b']} -cmoe"
+        config, given = on_devices([80 * GIB], line, host=gib * GIB)
+        plan = make_plan(config, [given])
+        assert plan.config.target.cells == plan.trained_length
+        return plan.repacked_bytes
+
+    assert repacked_bytes(8) == 0 < repacked_bytes(64)
+
+
+@pytest.mark.parametrize("gib", [(0.5, 24), (1.01, 1.01)])
+def test_a_full_gpu_is_not_left_out_if_an_override_names_it(gib, hollow, on_devices):
+    line = rf"-m {hollow['llama-8b']} -c 8192 -ot blk\.0\.ffn_up=rpc0"
+    config, given = on_devices([size * GIB for size in gib], line)
+    plan = make_plan(config, [given])
+    assert plan.sizes["target"]["RPC0"].any()
+    assert "RPC0" in plan.overfull
