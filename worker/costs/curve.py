@@ -58,6 +58,9 @@ class DeviceCosts(msgspec.Struct, frozen=True):
     per_foreign_cell: _Amount = 0.0  # seconds: see `Load.foreign`
     # The batch size whose tokens take as long as the fixed cost of a large pass.
     break_even_size: Annotated[int, msgspec.Meta(ge=0)] = 0
+    # Seconds to copy a sequence to host memory: for each byte, and each run of adjacent cells.
+    per_copied_byte: _Amount = 0.0
+    per_copied_run: _Amount = 0.0
 
 
 class CostCurve:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from worker.backend.protocol import Model, Span
 from worker.costs.curve import Clock, DeviceCosts
 from worker.costs.load import Load
-from worker.costs.timing import rounds, time_pass, time_spans, usual
+from worker.costs.timing import MIN_ROUNDS, MIN_TIMED_BYTES, rounds, time_pass, time_spans, usual
 
 # llama.cpp copies host weights to the GPU for batches of this size or more.
 _OFFLOAD_SIZE = 32
@@ -23,6 +23,8 @@ _MIN_SAVING, _MIN_SURCHARGE = 0.05, 0.02
 # Unequal spans are timed on so many sequences of this length, or what this time can prefill.
 _SEQUENCES, _CONTEXT, _PREFILL_SECONDS = 8, 512, 1.0
 _SPAN = 4
+# A copy is timed for a sequence of so many runs of so many cells. A quicker run is not counted.
+_RUNS, _RUN_CELLS, _MIN_RUN_SECONDS = 8, 8, 1e-4
 
 
 def extend(model: Model, seconds: Mapping[int, float], clock: Clock) -> dict[int, float]:
@@ -47,7 +49,8 @@ def measure_device(
     largest = max(seconds)
     affordable = int(_PREFILL_SECONDS * largest / seconds[largest])
     foreign = _measure_unequal(model, clock, min(slots, _SEQUENCES), affordable)
-    return DeviceCosts(saving, capture, foreign, _break_even_size(seconds))
+    copies = _measure_copies(model, clock)
+    return DeviceCosts(saving, capture, foreign, _break_even_size(seconds), *copies)
 
 
 def _measure_repeats(model: Model, clock: Clock) -> tuple[float, float]:
@@ -86,6 +89,33 @@ def _measure_unequal(model: Model, clock: Clock, sequences: int, tokens: int) ->
     if not _differ([run[3] - run[1] for run in runs], _MIN_SURCHARGE * quick):
         return 0.0
     return max(slow - quick, 0.0) / Load.of(unequal).foreign
+
+
+def _measure_copies(model: Model, clock: Clock) -> tuple[float, float]:
+    """Returns the seconds that saving a sequence takes for each byte, and for each run of cells."""
+    memory = model.memory
+    room = min(model.max_batch_size, model.cells // 2, memory.limits.window or model.cells)
+    if not (run := min(room // _RUNS, _RUN_CELLS)) or memory.limits.sequences < 2:
+        return 0.0, 0.0
+    model.decode([Span(0, 0, [0] * run * _RUNS, 0)])
+    size, adjacent = memory.state_size(0), _time_save(model, clock)
+    memory.truncate(0, 0)
+    for position in range(0, run * _RUNS, run):
+        model.decode([Span(number, position, [0] * run, 0) for number in (0, 1)])
+    per_run = (_time_save(model, clock) - adjacent) / (_RUNS - 1)
+    for number in (0, 1):
+        memory.truncate(number, 0)
+    per_run = per_run if per_run >= _MIN_RUN_SECONDS else 0.0
+    return max(adjacent - per_run, 0.0) / size if size >= MIN_TIMED_BYTES else 0.0, per_run
+
+
+def _time_save(model: Model, clock: Clock) -> float:
+    times = []
+    for _ in range(MIN_ROUNDS):
+        start = clock()
+        model.memory.save(0)
+        times.append(clock() - start)
+    return min(times)
 
 
 def _differ(differences: Sequence[float], least: float) -> bool:

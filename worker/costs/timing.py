@@ -7,6 +7,7 @@ from worker.backend.protocol import Model, Span
 from worker.costs.curve import Clock
 
 MIN_ROUNDS, _MAX_ROUNDS = 3, 7
+MIN_TIMED_BYTES = 2**20  # a smaller copy's time says little about the bandwidth
 _MEASURING_SECONDS = 2.0
 _STALL_FACTOR = 3  # a pass so much slower than the quickest of its kind is left out
 

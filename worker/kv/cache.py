@@ -132,11 +132,12 @@ class PrefixCache:
         self._take(sequence)
         self.pool.drop_front(sequence, start)
 
-    def evict_all(self) -> None:
-        """Moves all cached sequences to the host tier, as far as that takes them."""
+    def evict_for(self, seconds: float) -> None:
+        """Moves cached sequences to the host tier, until none is left or the time is up."""
         self._take_due_snapshots()
-        for sequence in self.cached:
-            self._evict(sequence)
+        deadline = self.pool.clock() + seconds
+        while self._cached and self.pool.clock() < deadline:
+            self._evict(next(iter(self._cached)))
 
     def forget(self, scope: str) -> None:
         for sequence in self.cached_in(scope):

@@ -4,6 +4,7 @@ Where windowed layers have a pool of their own, a sequence's last window is save
 rest, as a *checkpoint*. It lets any sequence that has the same tokens be continued from there.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,11 +13,14 @@ import numpy as np
 
 from worker.backend.protocol import SequenceState
 from worker.costs.average import MovingAverage
+from worker.costs.timing import MIN_TIMED_BYTES
 from worker.kv.pool import KvPool, KvSequence
 from worker.kv.token_lists import agree_at, common_length
 
+# Every reply waits for a copy, and a worker whose step takes a minute is taken to have hung.
+LONGEST_COPY_SECONDS = 10.0
+
 _INITIAL_BYTES_PER_SECOND = 2e9
-_MIN_TIMED_BYTES = 2**20  # a smaller copy's time says little about the bandwidth
 _NO_STATE: SequenceState = np.empty(0, np.uint8)
 
 
@@ -101,12 +105,21 @@ class HostTier:
         """Whether the host has so many bytes free, beside what the tier holds."""
         return not self._spare_bytes or size <= self._spare_bytes()
 
-    def copy_seconds(self, size: int) -> float:
-        return size * self._seconds_per_byte.value
+    def copy_seconds(self, pool: KvPool, size: int) -> float:
+        return size * max(self._seconds_per_byte.value, pool.device_costs.per_copied_byte)
+
+    def seconds_out_and_back(
+        self, pool: KvPool, sequence: KvSequence, size: int, *, is_partial: bool = False
+    ) -> float:
+        """The time to save a sequence of `size` bytes and to restore it. It is infinite if saving
+        would pause the worker for too long."""
+        back = self.copy_seconds(pool, size)
+        out = back + pool.scatter_seconds(sequence, is_partial=is_partial)
+        return out + back if out <= LONGEST_COPY_SECONDS else math.inf
 
     def beats_prefill(self, pool: KvPool, tokens: int, size: int) -> bool:
         """Whether copying `size` bytes is quicker than prefilling `tokens` tokens."""
-        return self.copy_seconds(size) < tokens * pool.prefill_costs.token_seconds
+        return self.copy_seconds(pool, size) < tokens * pool.prefill_costs.token_seconds
 
     def forget(self, pool: KvPool, scope: str) -> None:
         for saved in self.entries(pool, scope):
@@ -117,7 +130,9 @@ class HostTier:
         pool, is_partial = entry.pool, entry.is_checkpoint
         memory = pool.model.memory
         size = memory.state_size(sequence.id, is_partial=is_partial) if self.capacity else 0
-        if not (0 < size <= self.capacity and self.beats_prefill(pool, spared_tokens, 2 * size)):
+        seconds = self.seconds_out_and_back(pool, sequence, size, is_partial=is_partial)
+        prefill = spared_tokens * pool.prefill_costs.token_seconds
+        if not (0 < size <= self.capacity and seconds < prefill):
             return False
         for older in self.entries(pool, entry.scope):
             if entry.covers(older):
@@ -148,7 +163,7 @@ class HostTier:
     def _timing(self, pool: KvPool, size: int) -> Iterator[None]:
         start = pool.clock()
         yield
-        if size >= _MIN_TIMED_BYTES:
+        if size >= MIN_TIMED_BYTES:
             # One stall must not make copies look so slow that none is made, or timed, again.
             average = self._seconds_per_byte
             average.add((pool.clock() - start) / size, max_rise=average.value)

@@ -7,6 +7,7 @@ until they have cost as much as clearing them would, which at worst doubles the 
 
 from worker.backend.protocol import CELL_STEP
 from worker.kv.cache import PrefixCache
+from worker.kv.host import LONGEST_COPY_SECONDS
 from worker.kv.pool import KvSequence
 
 
@@ -23,14 +24,17 @@ class IdleSweeper:
             return
         if pool.idle_seconds < self._price and self._priced_at == cache.changes:
             return  # pricing scans the whole pool, so it is not done at every step
-        # Moving copies each running sequence out and back.
-        size = sum(pool.model.memory.state_size(each.id) for each in running)
-        self._price = self._host.copy_seconds(2 * size) + sum(map(self._loss, cache.cached))
+        sizes = {each: pool.model.memory.state_size(each.id) for each in running}
+        moving = sum(self._host.seconds_out_and_back(pool, *each) for each in sizes.items())
+        self._price = min(moving, LONGEST_COPY_SECONDS) + sum(map(self._loss, cache.cached))
         self._priced_at = cache.changes
         if pool.idle_seconds < self._price:
             return
-        cache.evict_all()
-        if may_compact and pool.idle_cells > CELL_STEP and self._host.has_spare(size):
+        cache.evict_for(LONGEST_COPY_SECONDS)
+        if cache.cached:
+            return  # the next step goes on with them
+        can_move = moving <= LONGEST_COPY_SECONDS and self._host.has_spare(sum(sizes.values()))
+        if may_compact and can_move and pool.idle_cells > CELL_STEP:
             pool.compact(running)
         pool.idle_seconds = 0.0
 
@@ -42,5 +46,6 @@ class IdleSweeper:
         size = pool.model.memory.state_size(sequence.id)
         # Under --swa-full a saved sequence keeps only its last window, so a regenerate is lost.
         loses_windows = not pool.windows and sequence.length > pool.limits.window > 0
-        is_savable = size <= self._host.capacity and not loses_windows
-        return min(prefill, self._host.copy_seconds(2 * size)) if is_savable else prefill
+        if size > self._host.capacity or loses_windows:
+            return prefill
+        return min(prefill, self._host.seconds_out_and_back(pool, sequence, size))

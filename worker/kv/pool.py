@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from worker.backend.protocol import CELL_STEP, Logits, Model, SequenceState, Span
-from worker.costs.curve import Clock, CostCurve
+from worker.costs.curve import Clock, CostCurve, DeviceCosts
 from worker.costs.load import Load, Streak, attention_slices
 from worker.kv.ref_counts import RefCounts
+from worker.kv.runs import CellRuns
 from worker.kv.token_lists import common_length
 from worker.kv.windows import WindowPool
 
@@ -57,6 +58,8 @@ class KvPool:
         self._streak = Streak()
         self.idle_seconds = 0.0  # lost to idle cells, since a pass last had none
         self.windows = WindowPool(model.memory) if self.limits.window_cells else None
+        self.device_costs = costs.device or DeviceCosts()
+        self._runs = CellRuns() if self.device_costs.per_copied_run else None
         if self.limits.window:
             self._memory.keep_windows()
 
@@ -117,6 +120,8 @@ class KvPool:
             self._extend(feed.sequence, feed.tokens, cells := self._new_cells(len(feed.tokens)))
             if self.windows:
                 self.windows.extend(feed.sequence.id, cells)
+            if self._runs:
+                self._runs.add(cells, is_interleaved=len(feeds) > 1)
             by_feed.append(logits[row : row + feed.outputs])
             row += feed.outputs
         return by_feed
@@ -171,6 +176,7 @@ class KvPool:
         for counts in self._ref_counts(sequence):
             counts.drop(sequence.cell_ids[:length])
             counts.add(source.cell_ids[:length])
+        self._free_runs(sequence, slice(length))
         sequence.cell_ids[:length] = source.cell_ids[:length]
         if self.windows:
             self.windows.share(source.id, sequence.id, length)
@@ -195,7 +201,9 @@ class KvPool:
     def restore(self, state: SequenceState, tokens: list[int]) -> KvSequence:
         sequence = self.open()
         self._memory.restore(sequence.id, state)
-        self._extend(sequence, tokens, self._new_cells(len(tokens)))
+        self._extend(sequence, tokens, cells := self._new_cells(len(tokens)))
+        if self._runs:
+            self._runs.add(cells, is_interleaved=False)
         if self.windows:  # a sequence is saved apart from its window
             self.windows.replace(sequence.id, len(tokens), [])
         return sequence
@@ -228,22 +236,26 @@ class KvPool:
         parents = [_parent(each, sequences[:at]) for at, each in enumerate(sequences)]
         if (limits.window or limits.is_recurrent) and any(shared for _, shared in parents):
             return
-        states = {}
-        for sequence, (_, shared) in zip(sequences, parents, strict=True):
-            if shared:
-                memory.drop_before(sequence.id, shared)
-            if shared < sequence.length:
-                states[sequence] = memory.save(sequence.id)
-            memory.truncate(sequence.id, 0)
+        pairs = zip(sequences, parents, strict=True)
+        states = {sequence: self._take_out(sequence, shared) for sequence, (_, shared) in pairs}
         memory.clear(zeroes=False)  # which makes llama.cpp fill the pool from its start
+        if self._runs:
+            self._runs.clear()
         for sequence, (parent, shared) in zip(sequences, parents, strict=True):
-            if sequence in states:
-                memory.restore(sequence.id, states.pop(sequence))
+            if (state := states.pop(sequence)) is not None:
+                memory.restore(sequence.id, state)
             if shared:
                 memory.share(parent.id, sequence.id, 0, shared)
             if self.windows:
                 window = self._new_cells(min(self.windows.count(sequence.id), limits.window))
                 self.windows.replace(sequence.id, sequence.length, window)
+
+    def scatter_seconds(self, sequence: KvSequence, *, is_partial: bool = False) -> float:
+        """How much longer a sequence takes to save than if its cells were adjacent."""
+        if not self._runs:
+            return 0.0
+        cells = sequence.cell_ids[-self.limits.window :] if is_partial else sequence.cell_ids
+        return self._runs.count(cells) * self.device_costs.per_copied_run
 
     def shortest_prefix(self, sequence: KvSequence, *, if_saved: bool = False) -> int:
         """The shortest length that a sequence can be rolled back to and continued from. That is 0
@@ -270,6 +282,14 @@ class KvPool:
         """The length of the prefix whose cells some request holds."""
         return bisect_left(sequence.cell_ids, True, key=lambda cell: cell not in self._pinned)
 
+    def _take_out(self, sequence: KvSequence, shared: int) -> SequenceState | None:
+        """Empties a sequence in llama.cpp. Returns its cells from `shared` on, if it has any."""
+        if shared:
+            self._memory.drop_before(sequence.id, shared)
+        state = self._memory.save(sequence.id) if shared < sequence.length else None
+        self._memory.truncate(sequence.id, 0)
+        return state
+
     def _count_idle(self, costs: CostCurve, batch_size: int) -> None:
         if (idle := self.idle_cells - batch_size) > CELL_STEP:
             each = costs.per_context_cell + batch_size * costs.per_attended_cell
@@ -293,7 +313,12 @@ class KvPool:
     def _drop(self, sequence: KvSequence, part: slice) -> None:
         for counts in self._ref_counts(sequence):
             counts.drop(sequence.cell_ids[part])
+        self._free_runs(sequence, part)
         del sequence.tokens[part], sequence.cell_ids[part]
+
+    def _free_runs(self, sequence: KvSequence, part: slice) -> None:
+        if self._runs:
+            self._runs.free(cell for cell in sequence.cell_ids[part] if cell not in self._used)
 
 
 def _parent(sequence: KvSequence, others: list[KvSequence]) -> tuple[KvSequence, int]:

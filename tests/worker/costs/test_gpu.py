@@ -58,7 +58,7 @@ def start(folder):
     """Returns the measurement of a GPU whose replays save most of a pass, and its passes' sizes."""
     model = GpuModel(effects=DeviceCosts(0.012, 0.013), max_batch_size=16)
     measured = calibrate(model, FINE_SIZES, model.clock, folder, "setup", gpu_slots=1)
-    return measured, {len(span.tokens) for (span,) in model.passes}
+    return measured, {len(span.tokens) for spans in model.passes for span in spans}
 
 
 def test_a_second_start_knows_that_its_test_passes_are_replays(tmp_path):
