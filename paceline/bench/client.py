@@ -44,7 +44,9 @@ class Sample:
 
 
 class Server:
-    def __init__(self, argument: str, model: str | None, key: str | None = None) -> None:
+    def __init__(
+        self, argument: str, model: str | None, key: str | None = None, *, uses_proxies: bool = True
+    ) -> None:
         name, separator, url = argument.partition("=")
         if not separator or "/" in name:
             name = url = argument
@@ -55,6 +57,7 @@ class Server:
                 base_url=url,
                 headers={"Authorization": f"Bearer {key}"} if key else {},
                 timeout=_TIMEOUT_SECONDS,
+                trust_env=uses_proxies,
                 # A server may close a connection that idles while the others have their turn.
                 limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             )

@@ -11,7 +11,14 @@ from typing import NamedTuple
 
 import httpx2
 
-PACELINE = [sys.executable, "-m", "paceline"]
+# -P keeps a `worker` or `common` in the current folder from being imported.
+PACELINE = [sys.executable, "-P", "-m", "paceline"]
+
+_SHOWN_LINES = 40
+
+
+class ServerFailed(SystemExit):
+    """Ends a benchmark with a message, unless it can go on without that server."""
 
 
 class Server(NamedTuple):
@@ -23,17 +30,21 @@ class Server(NamedTuple):
 def running(
     command: Sequence[str], is_ready: Callable[[int], bool] = lambda pid: True
 ) -> Iterator[subprocess.Popen[bytes]]:
+    """If anything fails meanwhile, it shows the end of the program's output."""
     with (
-        tempfile.TemporaryFile("w+") as log,
+        tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,
     ):
         try:
             while not is_ready(process.pid):
                 if process.poll() is not None:
-                    log.seek(0)
-                    raise SystemExit(f"{log.read()}`{' '.join(command)}` ended before it was ready")
+                    raise ServerFailed(f"`{' '.join(command)}` ended before it was ready")
                 time.sleep(0.1)
             yield process
+        except (Exception, ServerFailed):
+            log.seek(0)
+            sys.stderr.writelines(log.readlines()[-_SHOWN_LINES:])
+            raise
         finally:
             process.terminate()
 

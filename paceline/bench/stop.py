@@ -14,6 +14,8 @@ from typing import Any
 
 import httpx2
 
+from paceline.bench.processes import ServerFailed
+
 # A reply that repeats one word, so that every step has text to send.
 _COMPANION = {"prompt": "a a a a", "temperature": 0, "ignore_eos": True}
 PROMPTS = {
@@ -43,7 +45,7 @@ class Stream:
         count = len(self.chunks) + more
         while len(self.chunks) < count:
             if self._task.done():
-                raise SystemExit(f"a stream ended early: {self._task.exception()}")
+                raise ServerFailed(f"a stream ended early: {self._task.exception()}")
             await asyncio.sleep(0.01)
 
     async def stop(self) -> None:
@@ -63,7 +65,7 @@ async def trial(http: httpx2.AsyncClient, phase: str) -> tuple[float, float, flo
     await stopped.stop()
     busy = sum(slot["is_processing"] for slot in (await http.get("/slots")).json())
     if busy != 1:
-        raise SystemExit(f"{busy} slots are busy after a Stop; only the companion's should be")
+        raise ServerFailed(f"{busy} slots are busy after a Stop; only the companion's should be")
     await companion.stop()
 
     # The chunk of the step under way is sent just before the ending, on another connection.

@@ -28,6 +28,9 @@ from paceline.up.separate_process import call_separately
 
 _REPORT_FORMAT = 1
 _SPARE_CELLS = 24  # for each slot: its draft, and its prompt's first token
+# Stop's replies have no limit, and a tiny model must not fill the pool before they are stopped.
+_MIN_CELLS = 4096
+_SETTINGS = "PACELINE_", "LLAMA_ARG_", "LLAMA_API_KEY"
 
 log = logging.getLogger(__name__)
 
@@ -68,11 +71,11 @@ def _check(
     write_model(draft, draft_shape, settings.draft_accuracy)
 
     # No other setting may reach the servers: with a Redis's URL, they would join a real fleet.
-    for name in [name for name in os.environ if name.startswith(("PACELINE_", "LLAMA_ARG_"))]:
+    for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
         del os.environ[name]
     os.environ[flags_of(CacheSettings)["cache_dir"].variable] = str(folder)
     slots, flags = max(SLOT_COUNTS), flags_of(WorkerSettings)
-    cells = slots * (PROMPT_WORDS + settings.max_tokens + _SPARE_CELLS)
+    cells = max(slots * (PROMPT_WORDS + settings.max_tokens + _SPARE_CELLS), _MIN_CELLS)
     given |= {flags["model"]: str(target), flags["slots"]: str(slots), flags["cells"]: str(cells)}
 
     log.info("loading them, and timing passes and steps")

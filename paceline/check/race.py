@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import httpx2
 
+from common.errors import SetupError
 from paceline.bench import stop
 from paceline.bench.client import Server
 from paceline.bench.figures import Round, summarize
-from paceline.bench.processes import PACELINE, serving
+from paceline.bench.processes import PACELINE, ServerFailed, serving
 from paceline.check.results import SLOT_COUNTS, Finding, Race, Speed
 
 PROMPT_WORDS = 8
@@ -48,7 +49,7 @@ class Workload(NamedTuple):
 
 
 def race(flags: Sequence[str], draft: Path, llama_server: Path | None, workload: Workload) -> Race:
-    """`flags` are for both servers."""
+    """`flags` are for both servers. One that fails is a finding, so that all else is kept."""
     # Each server's command, and what it needs with and without the draft model.
     servers = {"Paceline": ([*PACELINE, "up"], ["--speculate", "off"], list[str]())}
     if llama_server:
@@ -59,14 +60,18 @@ def race(flags: Sequence[str], draft: Path, llama_server: Path | None, workload:
             label = f"{name} with {'the' if drafts else 'no'} draft model"
             log.info("timing %s", label)
             mode = ["-md", str(draft), *drafting] if drafts else plain
-            with serving([*command, *flags, *mode]) as server:
-                speeds, wrong = _time_server(Server(f"{name}={server.url}", None), workload, drafts)
-                result.speeds.extend(speeds)
-                if name == "Paceline":
-                    detail = f"{wrong or 'none'} of the replies of {label} had a wrong word"
-                    result.findings.append(Finding("text", not wrong, detail))
-                if name == "Paceline" and drafts:
-                    result.stop_seconds.extend(asyncio.run(_time_stops(server.url)))
+            try:
+                with serving([*command, *flags, *mode]) as server:
+                    client = Server(f"{name}={server.url}", None, uses_proxies=False)
+                    speeds, wrong = _time_server(client, workload, drafts)
+                    result.speeds.extend(speeds)
+                    if name == "Paceline":
+                        detail = f"{wrong or 'none'} of the replies of {label} had a wrong word"
+                        result.findings.append(Finding("text", not wrong, detail))
+                    if name == "Paceline" and drafts:
+                        result.stop_seconds.extend(asyncio.run(_time_stops(server.url)))
+            except (ServerFailed, SetupError, httpx2.HTTPError) as error:
+                result.findings.append(Finding(label, False, str(error) or repr(error)))
     return result
 
 

@@ -27,12 +27,13 @@ def show(report: Report) -> None:
         f"* Simulated: the draft model is right with probability {report.draft_accuracy:g}, "
         "whatever the text. A real pair will differ."
     )
-    if len({speed.server for speed in report.race.speeds}) == 1:
-        console.print("There is no llama-server to compare with: `make llama-server` builds it.")
-    console.print(
-        f"Stop to a free slot: {_ms(statistics.median(stops))} ms in the median of {len(stops)} "
-        f"trials, and {_ms(max(stops))} ms at most."
-    )
+    if all(speed.server == "Paceline" for speed in report.race.speeds):
+        console.print("No llama-server was timed: `make llama-server` builds the pinned one.")
+    if stops:
+        console.print(
+            f"Stop to a free slot: {_ms(statistics.median(stops))} ms in the median of "
+            f"{len(stops)} trials, and {_ms(max(stops))} ms at most."
+        )
 
 
 def _table(first: str, *others: str, justifies: bool = True) -> Table:

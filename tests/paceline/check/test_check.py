@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 from paceline.check.findings import check_logits, check_memory, check_placement, probe
-from paceline.check.random_models import FIRST_WORD, SHAPES, write_model
+from paceline.check.race import Workload, race
+from paceline.check.random_models import FIRST_WORD, SHAPES, words, write_model
+from paceline.check.results import Inspection, Report
+from paceline.check.tables import show
 from paceline.settings.build_worker_config import worker_config
 from tests.support.machines import H100, Machine
-from tests.support.processes import run_paceline
+from tests.support.processes import free_port, run_paceline
 from tests.support.rpc import endpoints, rpc_servers
 from tests.support.settings import settings
 from worker.backend.llama.model import LlamaModel
@@ -30,11 +33,11 @@ def config_of(folder, shape, accuracy=1.0, flags=""):
 
 @pytest.mark.parametrize(("shape", "accuracy"), [(TARGET, 1.0), (DRAFT, 0.7), (DRAFT, 0.0)])
 def test_a_random_model_names_the_next_word_as_often_as_asked(tmp_path, shape, accuracy):
-    words = np.arange(FIRST_WORD, FIRST_WORD + 513)
+    listed = np.arange(FIRST_WORD, FIRST_WORD + 513)
     with closing(LlamaModel(config_of(tmp_path, shape, accuracy))) as model:
-        spans = [Span(0, at, words[at : at + 64].tolist(), 64) for at in range(0, 512, 64)]
+        spans = [Span(0, at, listed[at : at + 64].tolist(), 64) for at in range(0, 512, 64)]
         picks = np.concatenate([model.decode([span]).argmax(1) for span in spans])
-    assert np.mean(picks == words[1:]) == pytest.approx(accuracy, abs=0.06 * (accuracy < 1))
+    assert np.mean(picks == listed[1:]) == pytest.approx(accuracy, abs=0.06 * (accuracy < 1))
 
 
 def test_wrong_logits_and_a_rollback_that_keeps_the_draft_are_found(tmp_path, monkeypatch):
@@ -89,20 +92,35 @@ def test_the_command_checks_remote_devices_and_leaves_nothing_behind(tmp_path):
             *("--rpc", endpoints(servers), "-dev", "RPC0", "-devd", "RPC1"),
             PACELINE_CACHE_DIR=str(tmp_path),
             PACELINE_REDIS_URL="unix:///a/fleet/that/must/be/left/alone",
+            http_proxy=f"http://127.0.0.1:{free_port()}",
+            no_proxy="",
         )
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    inspection, race = report["inspection"], report["race"]
+    inspection, timed = report["inspection"], report["race"]
     details = {each["name"]: each["detail"] for each in inspection["findings"]}
     assert details.keys() >= {"logits", "rollback", "plan, CPU", "plan, RPC0", "plan, RPC1"}
     assert details["placement"].endswith("RPC0; the draft's weights: CPU, RPC1")
     assert all("8" in curve for curve in inspection["pass_seconds"].values())
     assert [step["slots"] for step in inspection["steps"]] == [1, 8, 32]
     assert all(0 < step["host_seconds"] < step["seconds"] for step in inspection["steps"])
-    ours = [(s["drafts"], s["slots"]) for s in race["speeds"] if s["server"] == "Paceline"]
+    ours = [(s["drafts"], s["slots"]) for s in timed["speeds"] if s["server"] == "Paceline"]
     assert ours == [(drafts, slots) for drafts in (False, True) for slots in (1, 8, 32)]
-    assert race["stop_seconds"]
+    assert timed["stop_seconds"]
     assert not list(tmp_path.iterdir())
+
+
+def test_servers_that_fail_are_findings_and_the_report_is_kept(tmp_path, monkeypatch, capsys):
+    broken = Machine(tmp_path).program("server", "echo CUDA error: out of memory; exit 1")
+    monkeypatch.setattr("paceline.check.race.PACELINE", [str(broken)])
+    result = race([], tmp_path / "draft.gguf", broken, Workload(words(TARGET), 8, 0))
+    assert [finding.has_passed for finding in result.findings] == [False] * 4
+    show(
+        Report(1, "tiny", 0.7, Inspection(["a GPU"], [], {"target": {1: 0.125}}, None, []), result)
+    )
+    out, err = capsys.readouterr()
+    assert (out.count("FAILED"), err.count("CUDA error: out of memory")) == (4, 4)
+    assert "125.0" in out
 
 
 def test_a_llama_server_that_is_no_program_is_refused_at_once(tmp_path):
