@@ -21,11 +21,15 @@ _TEXT_TYPES = ("text", "input_text", "output_text")
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning.text")
 
 
+class Thought(msgspec.Struct):
+    text: str = ""
+
+
 class Part(msgspec.Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
-    thinking: "str | list[Part] | None" = None
+    thinking: str | list[Thought] | None = None
     title: str | None = None
     source: Any = None
     content: Any = None
@@ -91,7 +95,8 @@ def text_of_part(part: Part, path: str, *, is_newest: bool) -> str:
 
 def reasoning_of_parts(content: str | Sequence[Part | str] | None) -> str:
     parts = [p for p in content or () if isinstance(p, Part)] if isinstance(content, list) else []
-    texts = (text_of_parts(p.thinking or p.text, "thinking") for p in parts if p.is_reasoning)
+    given = (part.thinking or part.text or "" for part in parts if part.is_reasoning)
+    texts = (each if isinstance(each, str) else "\n".join(t.text for t in each) for each in given)
     return "\n".join(filter(None, texts))
 
 
