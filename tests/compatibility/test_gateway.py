@@ -8,6 +8,7 @@ import pytest
 
 from tests.compatibility import observe, snapshot
 from tests.compatibility.release import MODEL_NAME, NAMED_KEY, without_additions
+from tests.gateway.output.test_grammar import allows
 from tests.support.processes import RedisServer, Server
 from tests.support.requests import Stream
 from tests.support.waiting import DEADLINE_SECONDS
@@ -101,9 +102,12 @@ def test_a_stored_response_can_be_continued(release, gateway):
 
 def test_a_job_for_the_released_worker_is_written_as_the_release_wrote_it(recorded, redis, gateway):
     def job_of(record):
-        """Leaves out the fields that hold the request's id."""
+        """Leaves out the fields that hold the request's id, and gives a grammar by its effect."""
         _, _, (job,), _ = json.loads(zlib.decompress(snapshot.as_bytes(record["data"])))
-        return job | {"id": None, "family": bool(job["family"])}
+        texts = '{"ok": true}', '{"ok": false}', '{"ok":true}', '{"ok": 1}', "{}", "Hi"
+        allowed = [text for text in texts if job.get("grammar") and allows(job["grammar"], text)]
+        assert bool(allowed) == bool(job.get("grammar"))
+        return job | {"id": None, "family": bool(job["family"]), "grammar": allowed}
 
     def named(keys, prefix, request_id):
         records = snapshot.of_kind(keys, prefix)
