@@ -115,10 +115,10 @@ def _document_text(part: Part) -> str | None:
     if part.type == "document" and source.get("type") in ("text", "content"):
         body = source.get("data", source.get("content"))
     elif part.type == "search_result":
-        body = part.content
+        body = msgspec.to_builtins(part.content)
     else:
         return None
     if isinstance(body, list):
         blocks = (block for block in body if isinstance(block, dict))
-        return "\n".join(str(b.get("text", left_out(str(b.get("type"))))) for b in blocks)
+        return "\n".join(str(b.get("text") or left_out(str(b.get("type")))) for b in blocks)
     return body if isinstance(body, str) else None

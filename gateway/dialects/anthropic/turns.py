@@ -36,6 +36,7 @@ class ContentBlock(Part):
     name: str | None = None
     input: Any = None
     tool_use_id: str | None = None
+    content: Parts | dict[str, Any] = None  # some server tools return an object
     is_error: bool | None = None
     tool: ChangedTool | None = None
 

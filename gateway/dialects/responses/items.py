@@ -27,7 +27,7 @@ class Item(msgspec.Struct):
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: Any = None
-    output: Any = None  # its shape depends on the type
+    output: Parts | dict[str, Any] = None  # some hosted tools return an object
     summary: list[Part] | None = None
     tools: list[ResponseTool] = []
 
