@@ -74,7 +74,8 @@ def log_llama_errors() -> None:
 @contextmanager
 def recorded_log() -> Iterator[list[str]]:
     """Collects the lines that llama.cpp logs meanwhile, for facts that it reports nowhere else."""
-    _recordings.append(lines := [])
+    lines: list[str] = []
+    _recordings.append(lines)
     try:
         yield lines
     finally:
