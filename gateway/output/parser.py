@@ -87,7 +87,8 @@ class ReplyParser:
             yield from self._reasoning(closing)
         elif syntax.is_answering:
             yield from self._content(content)
-        while found := (yield from reader.match([*labels, rest_of_ending, *syntax.openers])):
+        markers = [*labels, rest_of_ending, *syntax.openers]
+        while found := (yield from reader.match(markers, may_be_cut=True)):
             if found.marker not in (*labels, rest_of_ending):
                 return found
             self._add_markup(found.text)
@@ -95,7 +96,9 @@ class ReplyParser:
                 yield from self._reasoning(closing)
             elif found.marker in labels:
                 yield from self._content(content)
-        return (yield from reader.until([], self._add_content))
+        # With tools there is a grammar, under which text without a label is a marker that was cut.
+        take = self._add_markup if syntax.openers else self._add_content
+        return (yield from reader.until([], take))
 
     def _reasoning(self, closing: str) -> Parsing[None]:
         syntax, reader = self._syntax, self._reader
@@ -107,7 +110,8 @@ class ReplyParser:
             self._add("reasoning", text if is_apart else "")
             self._add_markup(text)
 
-        found = yield from reader.until([closing, *filter(None, [opener])], take, trims=is_apart)
+        ends = [closing, *filter(None, [opener])]
+        found = yield from reader.until(ends, take, trims=is_apart, may_be_cut=True)
         if found and found.marker == closing:
             self._add_markup(found.text + (yield from reader.run_of(_SPACE)))
         elif found:
@@ -115,11 +119,11 @@ class ReplyParser:
 
     def _content(self, content: Content) -> Parsing[None]:
         ends = [end for end in (content.closing, content.ending) if end]
-        if found := (yield from self._reader.until(ends, self._add_content)):
+        if found := (yield from self._reader.until(ends, self._add_content, may_be_cut=True)):
             self._add_markup(found.text)
 
     def _skip(self, markers: tuple[str, ...]) -> Parsing[bool]:
-        if found := (yield from self._reader.match(markers)):
+        if found := (yield from self._reader.match(markers, may_be_cut=True)):
             self._add_markup(found.text)
         return found is not None
 

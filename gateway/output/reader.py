@@ -51,18 +51,19 @@ class Reader:
                 return self.consume(length)
             yield
 
-    def match(self, markers: Sequence[str]) -> Parsing[Found | None]:
-        """Consumes the longest of the markers, if only space stands before it."""
+    def match(self, markers: Sequence[str], *, may_be_cut: bool = False) -> Parsing[Found | None]:
+        """Consumes the longest of the markers, if only space stands before it. With `may_be_cut`,
+        one that the end of the text cuts short counts too, if it got to the end of a tag."""
         markers = [marker.lstrip() for marker in markers if marker.strip()]
         while markers:
             start = len(self.text) - len(self.text.lstrip())
             if self.has_ended or (start < len(self.text) and not self._is_open(markers, start)):
-                return self._consume_longest(markers, start)
+                return self._consume_longest(markers, start, may_be_cut=may_be_cut)
             yield
         return None
 
     def until(
-        self, markers: Sequence[str], take: Sink, *, trims: bool = False
+        self, markers: Sequence[str], take: Sink, *, trims: bool = False, may_be_cut: bool = False
     ) -> Parsing[Found | None]:
         """Passes `take` the text before the first marker, and consumes that. With `trims`, the
         space before a marker goes with it. Returns None if the text ends first."""
@@ -79,7 +80,7 @@ class Reader:
             at -= certain
             if is_exhausted or (not self.has_ended and self._is_open(markers, at)):
                 yield
-            elif found := self._consume_longest(markers, at):
+            elif found := self._consume_longest(markers, at, may_be_cut=may_be_cut):
                 return found
             else:
                 at += 1
@@ -95,7 +96,13 @@ class Reader:
             for whole, begun in map(patterns, markers)
         )
 
-    def _consume_longest(self, markers: Sequence[str], at: int) -> Found | None:
+    def _consume_longest(
+        self, markers: Sequence[str], at: int, *, may_be_cut: bool
+    ) -> Found | None:
+        if may_be_cut and self.text.find(">", at) >= 0:
+            for marker in markers:
+                if self._is_open([marker], at):
+                    return Found(marker, self.consume(len(self.text)), {})
         matches = [(m, match) for m in markers if (match := patterns(m).whole.match(self.text, at))]
         if not matches:
             return None

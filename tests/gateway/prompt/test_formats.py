@@ -1,6 +1,7 @@
 """What models write besides what their templates render, and templates that nobody has seen."""
 
 import json
+import re
 
 import pytest
 from gguf import TokenType
@@ -21,6 +22,7 @@ from tests.gateway.output.test_parser import parse
 from tests.gateway.prompt.test_prompts import IM_START, card_of
 from tests.gateway.prompt.test_templates import (
     CALLS,
+    SAMPLES,
     SOURCES,
     THOUGHT,
     TOOLS,
@@ -28,6 +30,7 @@ from tests.gateway.prompt.test_templates import (
     read_back,
     render,
     renderer_of,
+    written,
 )
 from tests.support.requests import user
 from worker.slots.slot import Slot
@@ -92,6 +95,20 @@ def test_gpt_oss_may_address_a_tool_in_either_place_and_after_a_preamble(head):
     assert reply_to(OSS, call) == CALLED
     expected = [("reasoning", "Hm"), ("content", "Wait"), *CALLED]
     assert reply_to(OSS, ANALYSIS + preamble + call) == expected
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("tools", [None, AUTO])
+def test_a_reply_that_is_cut_after_any_tag_or_word_shows_no_part_of_a_marker(name, tools):
+    answer = {"role": "assistant", "content": "Lastword", "reasoning_content": THOUGHT}
+    text, syntax = written(name, exchange(CALLS[1:]) if tools else [answer], "Lastword")
+    _, syntax = constrain(syntax, renderer_of(name).format.calls, tools, None)
+    texts = {"reasoning": THOUGHT, "content": "" if tools else "Lastword"}
+    for token in re.finditer(r"(]<]minimax\[>\[)?<[^<>]+>|\w+", text):
+        cut = text[: token.end()]
+        pieces = parse(syntax, [cut])
+        assert pieces == parse(syntax, cut)
+        assert all(it.strip() in texts[kind] for kind, it in pieces if kind in texts), cut
 
 
 def test_a_format_applies_within_the_final_channel_unless_its_grammar_spells_the_channels():
