@@ -8,6 +8,7 @@ from gateway.output.markers import HOLE, fill, patterns
 from gateway.output.parser import NOT_STRINGS
 from gateway.output.rules import Rules, literal, one_of, unenforceable
 from gateway.output.schema import too_many_optional
+from gateway.output.syntax import UNLISTED
 from gateway.output.value_grammar import ValueGrammar
 from gateway.request import Tool
 
@@ -28,13 +29,17 @@ class ArgumentGrammar:
             raise unenforceable("tools", f"in {tool.name}, {problem}")
         if calls.parameters:
             self._markers: Parameters = calls.parameters
-            self.rule = rules.rule(self._members(self._listed_parameters(), ()))
+            members = self._listed_parameters()
+            self._is_open = members.others is not None
+            self.rule = rules.rule(self._members(members, ()))
         else:
             self.rule = self._values.value(self._values.root)
 
     def _listed_parameters(self) -> Members:
         first, *others = self._branches.of(self._values.root)
-        members = None if others else self._branches.members({"properties": {}} | first)
+        is_free = "properties" not in first and not self._tool.is_strict
+        defaults = {"properties": {}, "additionalProperties": is_free}
+        members = None if others else self._branches.members(defaults | first)
         if members is None:
             self._values.refuse_if_strict("must be one object that lists its `properties`")
             members = self._branches.all_members(self._values.root)
@@ -63,17 +68,16 @@ class ArgumentGrammar:
 
     def _unlisted(self, members: Members) -> str:
         key, markers = self._values.other_key(members), self._markers
+        if markers.text and not HOLE.search(markers.text[1]):  # or its end is not known
+            return self._parameter((UNLISTED,), members.others, key)
         head, end = (self._rules.marker(marker, key=key) for marker in markers.value)
-        choices = [f"{head} {self._values.value(members.others)} {end}"]
-        if markers.text and markers.text != markers.value and members.others in (True, {}):
-            text_head = self._rules.marker(markers.text[0], key=key)
-            choices.append(f"{text_head} {self._rules.through(markers.text[1])}")
-        return self._rules.rule(one_of(choices))
+        return self._rules.rule(f"{head} {self._values.value(members.others)} {end}")
 
-    def _parameter(self, path: _Path, schema: Any) -> str:
-        rules, markers, key = self._rules, self._markers, literal(path[-1])
+    def _parameter(self, path: _Path, schema: Any, key: str = "") -> str:
+        """`key` is the expression for the name, if that is not the last of `path`."""
+        rules, markers, key = self._rules, self._markers, key or literal(path[-1])
         branches = self._branches.of(schema)
-        if branches == [{}]:
+        if any(map(self._branches.is_untyped, branches)):
             branches = self._branches.of({"type": ["string", *NOT_STRINGS]})
         choices = []
         if markers.text and (texts := self._texts(branches, fill(markers.text[1], key=path[-1]))):
@@ -105,6 +109,8 @@ class ArgumentGrammar:
                 [b["type"]] if isinstance(b.get("type"), str) else NOT_STRINGS for b in branches
             )
             self.mixed[place] = list(dict.fromkeys(kind for each in kinds for kind in each))
+        elif self._is_open:
+            self.mixed[place] = []  # or it would count as unlisted
 
     def _value(self, path: _Path, branch: Schema) -> str:
         """Returns the rule for a value that is not unquoted text, and its closing marker."""

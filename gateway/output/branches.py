@@ -12,7 +12,9 @@ COMBINING = frozenset({"anyOf", "oneOf", "allOf", "$ref"})
 
 _ANNOTATIONS = {"description", "title", "default", "examples", "$schema", "$comment", "deprecated"}
 _DEEPEST = 16  # references and unions within each other
+_UNBOUNDED = 2**31 - 1  # as a length, which no reply reaches
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_TYPES = ("string", "number", "integer", "boolean", "null", "object", "array")
 _COUNTS = {"array": ("minItems", "maxItems"), "string": ("minLength", "maxLength")}
 
 
@@ -33,12 +35,19 @@ class Branches:
         given = schema if isinstance(schema, dict) else {}
         schema = {k: v for k, v in given.items() if k not in _ANNOTATIONS and k not in DEFINITIONS}
         if depth < _DEEPEST and (choices := self._choices(schema)):
-            return [branch for choice in choices for branch in self.of(choice, depth + 1)]
+            branches = [branch for choice in choices for branch in self.of(choice, depth + 1)]
+            # Zod writes an optional value as a union with a schema that nothing matches.
+            return [branch for branch in branches if branch.get("not") != {}] or branches
         return [schema]
+
+    def is_untyped(self, branch: Schema) -> bool:
+        """Whether a value may be of any type: the schema names none, or none that JSON has."""
+        is_typed = branch.get("type") in _TYPES or branch.keys() & {"properties", "items"}
+        return not is_typed and self._has_only(branch, set())
 
     def members(self, branch: Schema) -> Members | None:
         """Returns the properties of an object that lists them, and else None."""
-        properties, required = branch.get("properties"), branch.get("required", [])
+        properties, required = branch.get("properties"), branch.get("required") or []
         is_listed = isinstance(properties, dict) and isinstance(required, list)
         if branch.get("type", "object") != "object" or not is_listed or too_many_optional(branch):
             return None
@@ -66,12 +75,12 @@ class Branches:
     def counts(self, branch: Schema, kind: str) -> str | None:
         """Returns the bounds of a plain array's or string's length as "LEAST,MOST", else None."""
         least, most = _COUNTS[kind]
-        bounds = branch.get(least, 0), branch.get(most, 2**31)
+        bounds = branch.get(least, 0), branch.get(most, _UNBOUNDED)
         is_valid = all(type(bound) is int for bound in bounds) and 0 <= bounds[0] <= bounds[1]
         is_plain = self._has_only(branch, {"type", "items", least, most})
         if branch.get("type") != kind or not (is_valid and is_plain) or "prefixItems" in branch:
             return None
-        return f"{bounds[0]},{branch.get(most, '')}"
+        return f"{bounds[0]},{bounds[1] if bounds[1] < _UNBOUNDED else ''}"
 
     def _has_only(self, branch: Schema, keywords: set[str]) -> bool:
         unknown = branch.keys() - keywords

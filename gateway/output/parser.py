@@ -12,7 +12,7 @@ from gateway.output.formats import CDATA, STYLES, Calls, Content, Parameters
 from gateway.output.literals import guess_value, quoted, read_literal, read_string
 from gateway.output.markers import fill, split_at_hole
 from gateway.output.reader import Found, Parsing, Reader, Sink, discard
-from gateway.output.syntax import Syntax
+from gateway.output.syntax import UNLISTED, Syntax
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -190,6 +190,8 @@ class _TaggedArguments:
         text_end, end = (
             fill(m[1], key=path[-1]) for m in (markers.text or markers.value, markers.value)
         )
+        if len(path) == 1 and place not in self._bare and place not in self._mixed:
+            place = UNLISTED
         is_marked = markers.text is not None and markers.text != markers.value
         if markers.has_cdata and (yield from reader.match(CDATA[:1])):
             return (yield from read_string(reader, CDATA[1] + end, self._write, has_escapes=False))
@@ -203,7 +205,7 @@ class _TaggedArguments:
             reader.put_back(inner)
             is_array = inner.holes["key"] == markers.item_key
             return (yield from self._members(path, [end], "[]" if is_array else "{}"))
-        if place in self._mixed or markers.item_key:
+        if self._mixed.get(place) or markers.item_key:
             return (yield from self._value_of_any_type(end, self._mixed.get(place)))
         is_complete = yield from read_literal(reader, self._notation, self._write)
         yield from reader.match([end])

@@ -4,6 +4,8 @@ import msgspec
 
 from gateway.output.formats import Calls, CallStyle, Content
 
+UNLISTED = "*"  # in `Syntax`, it stands for the parameters that a schema does not list
+
 
 class Syntax(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The parts of a chat format that one reply may use, and where in them its prompt ends."""
@@ -19,6 +21,7 @@ class Syntax(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     openers: tuple[str, ...] = ()  # any of these begins the calls, which go on to the end
     calls_come_first: bool = False  # calls cannot follow free text
     # Where a format does not mark strings, a value's type comes from the tool's schema. By tool:
-    # the parameters that are strings, and the other types of those that may be strings.
+    # the parameters that are strings, and the other types of those that may be strings. An empty
+    # list is for a parameter that is never an unquoted string, beside `UNLISTED` ones that may be.
     bare_parameters: dict[str, list[str]] = {}
     mixed_parameters: dict[str, dict[str, list[str]]] = {}

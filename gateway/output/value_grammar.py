@@ -128,7 +128,7 @@ class ValueGrammar:
     def _key(self, key: str) -> str:
         if not self._notation.has_bare_keys:
             return self._quoted(literal(quoted(key)[1:-1]))
-        is_plain = re.fullmatch(r"[\w$@][^:]*", key)
+        is_plain = re.fullmatch(r"[\w$@#./-][^:]*", key)
         return literal(
             key if is_plain else write_value(key, self._notation, self._notation.quotes[0])
         )

@@ -139,18 +139,18 @@ def test_schemas_as_people_write_them_work(schema, good, bad):
 
 
 @pytest.mark.parametrize(
-    ("parameters", "value"),
+    "parameters",
     [
-        ({"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": {"type": "string"}}}}}, "x"),
-        ({"properties": {"a": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}, "x"),
-        ({"additionalProperties": {"type": "string"}}, '"x"'),
+        {"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": {"type": "string"}}}}},
+        {"properties": {"a": {"anyOf": [{"type": "string"}, {"type": "null"}]}}},
+        {"additionalProperties": {"type": "string"}},
     ],
 )
-def test_qwens_parameters_follow_schemas_of_other_shapes(parameters, value):
+def test_qwens_parameters_follow_schemas_of_other_shapes(parameters):
     grammar, syntax = constrain(
         Syntax(), formats.QWEN_XML, Tools([Tool("f", "", parameters)]), None
     )
-    call = f"<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>"
+    call = "<function=f>\n<parameter=a>\nx\n</parameter>\n</function>"
     text = f"<tool_call>\n{call}\n</tool_call>"
     assert allows(grammar, text)
     assert parse(syntax, [text]) == [("call", "f"), ("arguments", '{"a": "x"}')]

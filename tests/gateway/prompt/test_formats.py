@@ -12,6 +12,8 @@ from common.model_file.gguf_header import GgufHeader
 from common.protocol.capabilities import needs_of
 from common.protocol.messages import Job
 from gateway.output.grammar import constrain
+from gateway.output.syntax import Syntax
+from gateway.output.writer import write_calls
 from gateway.prompt.chat import Chat, ChatRenderer, Tokens
 from gateway.prompt.child import run_task
 from gateway.prompt.encoder import PromptEncoder
@@ -156,6 +158,35 @@ def test_an_unquoted_value_gets_the_type_that_the_schema_gives_it(schema, text, 
     tools = Tools([Tool("f", "", {"properties": {"a b": schema}})])
     reply = "</think>" + qwen_call("f", **{"a b": text})
     assert reply_to(QWEN, reply, tools) == [("call", "f"), ("arguments", {"a b": value})]
+
+
+TEXT = {"type": "string"}
+
+
+@pytest.mark.parametrize("name", [QWEN, GEMMA, "GLM-4.7-Flash", "deepseek-ai-DeepSeek-V4"])
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        ({"type": "object"}, {"a": "x y", "b": 1}),
+        ({"additionalProperties": TEXT}, {"a": "x y", "b": "1"}),
+        (
+            {"properties": {"n": {"type": "integer"}}, "additionalProperties": TEXT},
+            {"a": "1", "n": 1},
+        ),
+        ({"properties": {"a": TEXT}, "additionalProperties": True}, {"a": "1", "b": "x", "c": [1]}),
+        ({"properties": {"a": TEXT}, "required": None}, {"a": "1"}),
+        ({"properties": {"a": {"type": "str"}, "b": {"nullable": True}}}, {"a": "x", "b": "y"}),
+        ({"properties": {"a": {"anyOf": [{"not": {}}, TEXT]}}}, {"a": "1"}),
+        ({"properties": {"a": TEXT | {"maxLength": 2**53 - 1}}}, {"a": "x"}),
+        ({"properties": {"o": {"properties": {"-i": TEXT}}}}, {"o": {"-i": "x"}}),
+    ],
+)
+def test_a_loose_schema_takes_arguments_as_the_model_writes_them(name, parameters, arguments):
+    calls = renderer_of(name).format.calls
+    grammar, syntax = constrain(Syntax(), calls, Tools([Tool("f", "", parameters)]), None)
+    text = write_calls(calls, [{"name": "f", "arguments": arguments}]).strip()
+    assert allows(grammar, text)
+    assert read_back(syntax, text) == [("call", "f"), ("arguments", arguments)]
 
 
 def test_the_parameters_of_combined_objects_keep_their_types():
