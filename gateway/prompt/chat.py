@@ -121,7 +121,7 @@ class ChatRenderer:
         if not is_native:
             messages = tool_prompts.with_calls_as_text(messages, format.calls)
         if not habits.shows_results or (not is_native and format.calls == HERMES):
-            messages = tool_prompts.with_results_as_text(messages)
+            messages = tool_prompts.with_results_as_text(messages, is_generic=is_generic)
         if chat.tools and (is_generic or not lists_tools):
             unlisted = [] if lists_tools else chat.tools
             messages = tool_prompts.with_instructions(messages, format.calls, unlisted)

@@ -1,6 +1,6 @@
 """Writes tools, calls and results into plain messages, where a template does not render them."""
 
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from gateway.output.formats import Calls
@@ -12,9 +12,10 @@ _LIST = "You can call these tools:\n\n{tools}\n\n"
 _INSTRUCTIONS = """To call one, write exactly this, and nothing after your calls:
 {call}
 You then get its result. Call tools for as long as you need them, and then answer in words."""
-# A small model that was not trained on tools may make its last call again and again.
+# A small model that was not trained on tools may make its last call again and again. The
+# wording was tried on SmolLM2-360M, which takes "call another tool if you need one" as an order.
 _REMINDER = (
-    "\nUsing this result, and another tool only if you must, now reply in your own words to: "
+    "\nUsing this result, and any further tools that you need, now reply in your own words to: "
 )
 _LONGEST_REMINDER = 400  # characters of the question
 _EXAMPLE = {"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}
@@ -56,22 +57,27 @@ def with_calls_as_text(messages: list[TemplateMessage], calls: Calls) -> list[Te
     return [rewritten(message) if message.get("tool_calls") else message for message in messages]
 
 
-def with_results_as_text(messages: list[TemplateMessage]) -> list[TemplateMessage]:
-    """Turns each run of results into one message of the user's. If the calls and their results
-    only repeat the last ones, it reminds the model of the question."""
+def with_results_as_text(
+    messages: list[TemplateMessage], *, is_generic: bool
+) -> list[TemplateMessage]:
+    """Turns each run of results into one message of the user's. It reminds the model of the
+    question after a step that only repeats the last, and in the generic format after the first."""
     result: list[TemplateMessage] = []
     question, last_step = "", None
-    for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if is_result:
+    runs = [list(run) for _, run in groupby(messages, key=lambda message: message["role"])]
+    for run, following in pairwise([*runs, []]):
+        if run[0]["role"] == "tool":
             blocks = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
             text = "\n".join(blocks)
             step = result[-1:], text
-            reminder = _REMINDER + question[-_LONGEST_REMINDER:] if step == last_step else ""
+            is_superseded = any(message["role"] == "user" for message in following)
+            is_due = step == last_step or (is_generic and last_step is None)
+            reminds = is_due and question and not is_superseded
+            reminder = _REMINDER + question[-_LONGEST_REMINDER:] if reminds else ""
             result.append({"role": "user", "content": text + reminder})
             last_step = step
             continue
-        for message in run:
-            result.append(message)
-            if message["role"] == "user":
-                question, last_step = message["content"], None
+        result += run
+        if run[0]["role"] == "user":
+            question, last_step = run[-1]["content"], None
     return result

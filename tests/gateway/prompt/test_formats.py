@@ -264,6 +264,7 @@ def test_a_templates_own_tool_block_is_used_although_it_renders_no_calls():
     assert format.name == "Hermes"
     assert prompt.startswith("OWN [")
     assert "To call one" not in prompt
+    assert "in your own words" not in prompt
     assert f'<tool_call>\n{{"name": "edit", "arguments": {json.dumps(CALLS[1][1])}}}' in prompt
 
 
@@ -275,22 +276,24 @@ def test_a_schema_that_a_template_refuses_is_listed_in_the_system_message():
     assert "You can call these tools" in prompt_from(turns("{{ m.content }}", block), user("Hi"))[1]
 
 
-def test_the_generic_format_keeps_reasoning_and_adds_nothing_to_a_result():
+def test_the_generic_format_keeps_reasoning_and_adds_nothing_to_a_later_result():
     source = turns("{{ m.content }}", "{# </think> #}")
     prompt = prompt_from(source, user("Hi") + exchange(CALLS[:1]) + exchange(CALLS[1:]))[1]
     assert prompt.count(f"<think>\n{THOUGHT}\n</think>\n<tool_call>") == 2
-    assert prompt.count("<§user><tool_response>\nSunny\n</tool_response><§over>") == 2
+    assert prompt.endswith("<§user><tool_response>\nSunny\n</tool_response><§over>\n<§assistant>")
 
 
-def test_the_generic_format_reminds_only_a_model_that_repeats_itself_of_the_question():
+def test_the_generic_format_recalls_the_question_after_the_first_step_and_a_repeated_one():
     def reminders(*later):
         prompt = prompt_from(turns("{{ m.content }}"), user("Hi") + step + list(later))[1]
         return prompt.count("in your own words to: Hi")
 
     step = exchange(CALLS[:1])
-    assert reminders(*step) == 1
-    assert reminders(step[0], step[1] | {"content": "Rain"}) == 0
-    assert reminders(*user("Hi"), *step) == 0
+    assert reminders() == 1
+    assert reminders(*step) == 2
+    assert reminders(step[0], step[1] | {"content": "Rain"}, *exchange(CALLS[1:]), *step) == 1
+    assert reminders({"role": "assistant", "content": "So"}, *user("Hi"), *step) == 2
+    assert reminders(*user("Never mind")) == 0
 
 
 def with_control_tokens(model, names):
