@@ -79,9 +79,11 @@ class Preprocessor:
         return b"".join(result.pieces).decode(errors="replace")
 
     def _preparation(self, request: GenerationRequest) -> Prepare:
-        prompt = request.prompts[0]
-        variables = prompt.variables if isinstance(prompt, ChatPrompt) else {}
-        reasoning = self._config.reasoning.applied_to(request.reasoning, variables)
+        prompt, reasoning = request.prompts[0], request.reasoning
+        if isinstance(prompt, ChatPrompt):
+            reasoning = self._config.reasoning.applied_to(
+                reasoning, prompt.variables, is_implied=prompt.implies_thinking
+            )
         return Prepare(prompt, request.format, reasoning)
 
     async def _with_texts(

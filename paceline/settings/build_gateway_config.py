@@ -30,6 +30,7 @@ def gateway_config(arguments: Namespace) -> GatewayConfig:
         template_variables=_template_variables(settings),
         reasoning=ReasoningDefaults(
             is_on=settings.reasoning,
+            effort=settings.reasoning_effort,
             format=settings.reasoning_format,
             budget=settings.reasoning_budget,
             budget_message=settings.reasoning_budget_message or "",
@@ -60,10 +61,6 @@ def gateway_config(arguments: Namespace) -> GatewayConfig:
 
 def _template_variables(settings: GatewaySettings) -> dict[str, Any]:
     variables = dict(settings.template_variables or {})
-    if settings.reasoning_effort == "none":  # as in a request
-        variables["enable_thinking"] = False
-    elif settings.reasoning_effort:
-        variables["reasoning_effort"] = settings.reasoning_effort
     if not settings.preserves_reasoning:
         variables["preserve_reasoning"] = False
     return variables

@@ -110,3 +110,19 @@ def test_reasoning_off_holds_for_a_model_that_ignores_its_switch(worker, start_g
     assert variables_at(gateway) == ["False"]
     assert from_chat(gateway) == (None, "42")
     assert from_chat(gateway, chat_template_kwargs={"enable_thinking": True}) == ("so so", "42")
+
+
+def test_a_request_can_turn_off_the_reasoning_of_a_model_that_ignores_its_switch(gateway, worker):
+    worker.say("<think>Hm</think>42")
+    assert from_messages(gateway) == ("Hm", "42")  # which asks for nothing
+    reason_until_stopped(worker, "42")
+    assert from_chat(gateway, reasoning_effort="none") == (None, "42")
+    assert from_chat(gateway, chat_template_kwargs={"enable_thinking": False}) == (None, "42")
+    assert from_responses(gateway, reasoning={"effort": "none"}) == ("42",)
+    assert from_messages(gateway, thinking={"type": "disabled"}) == ("42",)
+
+
+def test_a_requests_effort_overrides_a_default_of_none(worker, start_gateway):
+    gateway = start_gateway("--reasoning-effort", "none")
+    assert variables_at(gateway) == ["False"]
+    assert variables_at(gateway, reasoning_effort="high") == ["high"]
