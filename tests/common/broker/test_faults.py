@@ -1,11 +1,21 @@
 """Workers that fail: the notes that they leave, and where their requests go."""
 
 import pytest
+from msgspec.structs import replace
 
 from common.broker.scripts import KEYS
 from common.broker.worker_side import WorkerBroker, record_fault
-from common.protocol.messages import Declined, Failed, Tokens, Weights, WorkerFault
+from common.protocol.messages import (
+    Declined,
+    Failed,
+    Logprob,
+    Progress,
+    Tokens,
+    Weights,
+    WorkerFault,
+)
 from tests.support.broker import CARD, SLOTS, commit
+from tests.support.scripted import job
 from tests.support.waiting import wait_for
 
 X, NAN = Tokens([1], "x"), Declined("worker_error", "NaN")
@@ -85,8 +95,20 @@ def test_a_reply_with_no_token_goes_to_any_model(fleet):
     first = join(fleet, "first")
     fleet.enqueue("a")
     take(first)
+    commit(first, "a", Tokens([], "", progress=Progress(9, 0, 4, 1)))
     first.retire()
     assert list(join(fleet, "other", OTHER).claim(1, []).jobs) == ["a"]
+
+
+def test_a_prompt_that_one_model_began_to_score_goes_to_no_other(fleet):
+    first = join(fleet, "first")
+    fleet.reserve("a")
+    fleet.submit(replace(job("a"), scores_prompt=True, logprobs=0))
+    take(first)
+    commit(first, "a", Tokens([], "", prompt_logprobs=[Logprob(1, b"x", 0.0, [])]))
+    first.retire()
+    assert join(fleet, "other", OTHER).claim(1, []).jobs == {}
+    assert take(join(fleet, "same")) == 2
 
 
 def test_a_begun_reply_prefers_the_same_weights_and_then_takes_another_quantization(fleet):

@@ -2,10 +2,13 @@
 -- reply, and none that has declined it.
 
 -- Returns the hashes of the weights that wrote a request's reply so far. There are none before its
--- first token, or if its last worker was of a release that publishes none.
+-- first token, or if its last worker was of a release that publishes none. A reply that scores its
+-- prompt begins earlier, with those logprobs.
 local function weights_of_reply(request)
   local is_known = request.weights_attempt and number(request.weights_attempt) == number(request.attempt)
-  if is_known and number(request.completion_tokens) > 0 then
+  if not is_known then return end
+  local has_scores = request.last_event > 0 and string.find(request.queue, '+prompt_logprobs', 1, true)
+  if has_scores or number(request.completion_tokens) > 0 then
     return request.model_hash, request.exact_hash
   end
 end
