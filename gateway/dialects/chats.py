@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from gateway.dialects import parts
 from gateway.dialects.fields import MAX_TOOLS, invalid, required, unsupported_type
+from gateway.dialects.sampling import Count
+from gateway.reasoning import Reasoning
 from gateway.request import Format, TemplateMessage, Tool, Tools
 from gateway.web.body import without_lone_surrogates
 
@@ -50,6 +52,23 @@ class NamedSchema(msgspec.Struct):
 class ResponseFormat(NamedSchema):
     type: str | None = None
     json_schema: NamedSchema | None = None
+
+
+class Thinking(msgspec.Struct):
+    """Anthropic's switch. DeepSeek's, GLM's and Kimi's chat completions have it too."""
+
+    type: str
+    budget_tokens: Count | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.type != "disabled"
+
+    @property
+    def reasoning(self) -> Reasoning:
+        if not self.is_on or self.budget_tokens in (None, -1):
+            return Reasoning()
+        return Reasoning(budget=self.budget_tokens, budget_param="thinking.budget_tokens")
 
 
 def openai_tools(

@@ -15,7 +15,7 @@ from gateway.dialects.fields import convert, required, unsupported_type
 
 # Claude Code opens its system prompt with this line, whose values change between requests.
 _BILLING_HEADER = re.compile(
-    r"^x-anthropic-billing-header:(?:[ \t]*\w+=[^;\s]*;?)*\s*", re.IGNORECASE | re.MULTILINE
+    r"^x-anthropic-billing-header:(?:[ \t]*[\w.-]+=[^;\s]*;?)*\s*", re.IGNORECASE | re.MULTILINE
 )
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning.text")

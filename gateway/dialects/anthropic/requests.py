@@ -11,9 +11,7 @@ from gateway.dialects.anthropic.turns import ClientTool, Transcript, Turn
 from gateway.dialects.fields import parse
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Stops, parsed, stops
 from gateway.dialects.parts import Parts
-from gateway.dialects.sampling import Count
 from gateway.generation.reply import View
-from gateway.reasoning import Reasoning
 from gateway.request import ChatPrompt, Format, Tools
 
 _UNSUPPORTED = UNSUPPORTED | {"mcp_servers": ([],), "container": (), "n": (1,)}
@@ -23,11 +21,6 @@ class ToolUse(msgspec.Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
-
-
-class Thinking(msgspec.Struct):
-    type: str
-    budget_tokens: Count | None = None
 
 
 class OutputConfig(msgspec.Struct):
@@ -41,7 +34,7 @@ class MessagesBody(Options, kw_only=True):
     stop_sequences: Stops = []
     tools: list[ClientTool] = []
     tool_choice: ToolUse | None = None
-    thinking: Thinking | None = None
+    thinking: chats.Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: chats.ResponseFormat | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -56,18 +49,13 @@ def parse_messages(body: dict[str, Any]) -> ParsedRequest:
     prompt = ChatPrompt(messages, tools, _variables(given), chats.is_unfinished(messages))
     is_implied = given.thinking is None and "enable_thinking" not in given.chat_template_kwargs
     prompt, view = replace(prompt, implies_thinking=is_implied), View(form="anthropic")
-    return parsed(given, [prompt], "msg_", view, _format(given), _reasoning(given.thinking))
-
-
-def _reasoning(thinking: Thinking | None) -> Reasoning | None:
-    if thinking is None or thinking.type == "disabled" or thinking.budget_tokens in (None, -1):
-        return None
-    return Reasoning(budget=thinking.budget_tokens, budget_param="thinking.budget_tokens")
+    reasoning = given.thinking.reasoning if given.thinking else None
+    return parsed(given, [prompt], "msg_", view, _format(given), reasoning)
 
 
 def _variables(given: MessagesBody) -> dict[str, Any]:
     # As in Anthropic's API, a model thinks only if it is asked to.
-    is_thinking = given.thinking is not None and given.thinking.type != "disabled"
+    is_thinking = given.thinking is not None and given.thinking.is_on
     effort = given.output_config.effort if given.output_config else None
     for turn in given.messages:  # a system message may change the effort from there on
         effort = (turn.output_config and turn.output_config.effort) or effort

@@ -87,10 +87,11 @@ class Transcript:
                 texts.append(self._change_tools(block, at))
             elif not block.is_reasoning:
                 texts.append(_text(block, at, is_newest=is_newest))
-        if has_results and not (texts or calls):
+        said = [text.lstrip() for text in texts if text.strip()]
+        if has_results and not (said or calls):
             return
         # Claude Code's reminders beside a result are no new question, and must not end the task.
-        is_reminder = has_results and not calls and all(t.startswith(_REMINDER) for t in texts)
+        is_reminder = has_results and not calls and all(t.startswith(_REMINDER) for t in said)
         message = {"role": "system" if is_reminder else turn.role, "content": "\n".join(texts)}
         extras = {"reasoning_content": parts.reasoning_of_parts(blocks), "tool_calls": calls}
         self._add(message | {key: value for key, value in extras.items() if value})

@@ -17,6 +17,7 @@ from gateway.dialects.options import (
     parsed,
 )
 from gateway.dialects.prompts import Prompts, prompts_of
+from gateway.dialects.sampling import Count
 from gateway.dialects.shared_json import FINGERPRINT
 from gateway.generation.reply import View
 from gateway.reasoning import Reasoning, ReasoningFormat
@@ -51,6 +52,14 @@ class ChatMessage(msgspec.Struct):
     function_call: Any = None
 
 
+class ReasoningOptions(msgspec.Struct):
+    """As OpenRouter takes them."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: Count | None = None
+
+
 class _OpenAiOptions(Options, kw_only=True):
     n: Choices = 1
     stream_options: StreamOptions | None = None
@@ -68,6 +77,8 @@ class ChatBody(_OpenAiOptions, kw_only=True):
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    reasoning: ReasoningOptions | bool = msgspec.field(default_factory=ReasoningOptions)
+    thinking: chats.Thinking | bool | None = None
     reasoning_format: ReasoningFormat | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
@@ -88,13 +99,14 @@ def parse_chat(body: dict[str, Any]) -> ParsedRequest:
     top = max(given.top_logprobs, given.n_probs, 0 if given.logprobs is True else given.logprobs)
     # The origins' texts must add up to the content, so reasoning and its tags stay in it.
     is_raw = given.token_origins and not prompt.tools and given.reasoning_format is None
+    format = "none" if is_raw else given.reasoning_format
     return _parsed(
         given,
         [prompt],
         "chatcmpl-",
         "chat",
         logprobs=int(top) if top or given.logprobs else None,
-        reasoning=Reasoning(format="none" if is_raw else given.reasoning_format, can_repeat=True),
+        reasoning=replace(_budget(given), format=format, can_repeat=True),
     )
 
 
@@ -141,9 +153,26 @@ def chat_prompt(given: ChatBody) -> ChatPrompt:
     return ChatPrompt(
         messages,
         chats.openai_tools(given.tools, given.tool_choice, is_parallel=given.parallel_tool_calls),
-        chats.template_variables(given.chat_template_kwargs, given.reasoning_effort),
+        _variables(given),
         is_continued,
     )
+
+
+def _variables(given: ChatBody) -> dict[str, Any]:
+    options, thinking = given.reasoning, given.thinking
+    options = ReasoningOptions(enabled=options) if isinstance(options, bool) else options
+    is_on = thinking.is_on if isinstance(thinking, chats.Thinking) else thinking
+    is_on = options.enabled if is_on is None else is_on
+    effort = given.reasoning_effort or options.effort
+    switch = {} if is_on is None else {"enable_thinking": is_on}
+    return switch | chats.template_variables(given.chat_template_kwargs, effort)
+
+
+def _budget(given: ChatBody) -> Reasoning:
+    options, thinking = given.reasoning, given.thinking
+    if isinstance(options, ReasoningOptions) and options.max_tokens not in (None, -1):
+        return Reasoning(budget=options.max_tokens, budget_param="reasoning.max_tokens")
+    return thinking.reasoning if isinstance(thinking, chats.Thinking) else Reasoning()
 
 
 def _parsed(

@@ -10,6 +10,7 @@ from common.broker.scripts import LONGEST_GRACE_SECONDS
 from gateway.dialects import chats
 from gateway.dialects.fields import invalid, parse
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, TopLogprobs, parsed
+from gateway.dialects.parts import without_billing_header
 from gateway.dialects.responses import tools
 from gateway.dialects.responses.items import Item, split_tools
 from gateway.dialects.responses.tools import ResponseTool
@@ -81,11 +82,12 @@ def parse_response(
     """Builds the request. `messages` are the whole conversation but its instructions.
     `conversation` is what to store of it, for `retention` seconds."""
     messages, loaded = split_tools(messages)
-    if given.instructions and messages and messages[0]["role"] == "system":
-        text = f"{given.instructions}\n\n{messages[0]['content']}"  # many templates take only one
+    instructions = without_billing_header(given.instructions)
+    if instructions and messages and messages[0]["role"] == "system":
+        text = f"{instructions}\n\n{messages[0]['content']}"  # many templates take only one
         messages = [messages[0] | {"content": text}, *messages[1:]]
-    elif given.instructions:
-        messages = [{"role": "system", "content": given.instructions}, *messages]
+    elif instructions:
+        messages = [{"role": "system", "content": instructions}, *messages]
     if not messages:
         raise invalid("input", "is required")
     effort = given.reasoning.effort if given.reasoning else None

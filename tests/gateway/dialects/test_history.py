@@ -60,6 +60,7 @@ HEADER = "x-anthropic-billing-header: cc_version=9.1.f0; cc_entrypoint=cli; cch=
     [
         [{"type": "text", "text": HEADER}, {"type": "text", "text": "Be kind."}],
         f"{HEADER}Be kind.",
+        f"{HEADER} cc-run.id=77;\nBe kind.",
         f"{HEADER.removesuffix(';')}\n\nBe kind.",
     ],
 )
@@ -67,6 +68,8 @@ def test_a_billing_header_never_reaches_the_prompt(system):
     relayed = [{"role": "system", "content": system}, *user(HEADER)]
     prompts = anthropic(user(HEADER), system=system), chat(relayed), responses(relayed)
     assert list(map(contents, prompts)) == [["Be kind.", HEADER]] * 3
+    if isinstance(system, str):
+        assert contents(responses("Go", instructions=system)) == ["Be kind.", "Go"]
 
 
 @pytest.mark.parametrize(
@@ -144,6 +147,27 @@ def test_anthropics_effort_reaches_the_template_and_a_system_message_may_change_
     assert (prompt.variables["reasoning_effort"], contents(prompt)) == ("low", ["Go"])
 
 
+@pytest.mark.parametrize(
+    ("fields", "variables", "budget"),
+    [
+        ({"reasoning": {"effort": "low", "max_tokens": 9}}, {"reasoning_effort": "low"}, 9),
+        (
+            {"reasoning": {"effort": "low"}, "reasoning_effort": "x"},
+            {"reasoning_effort": "x"},
+            None,
+        ),
+        ({"reasoning": {"enabled": False}}, {"enable_thinking": False}, None),
+        ({"reasoning": True}, {"enable_thinking": True}, None),
+        ({"thinking": False}, {"enable_thinking": False}, None),
+        ({"thinking": {"type": "disabled", "budget_tokens": 9}}, {"enable_thinking": False}, None),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, {"enable_thinking": True}, 9),
+    ],
+)
+def test_a_chat_takes_other_servers_fields_for_reasoning(fields, variables, budget):
+    request = parse_chat({"messages": user("Go")} | fields).generation
+    assert (request.prompts[0].variables, request.reasoning.budget) == (variables, budget)
+
+
 def test_a_system_message_for_one_turn_goes_with_the_next_user_message():
     messages = [*user("Go"), {"role": "system", "content": "Once", "clear_at": "next_user_message"}]
     assert contents(anthropic(messages)) == ["Go", "Once"]
@@ -151,11 +175,17 @@ def test_a_system_message_for_one_turn_goes_with_the_next_user_message():
 
 
 @pytest.mark.parametrize(
-    ("text", "role"), [("<system-reminder>It is noon.</system-reminder>", "system"), ("No", "user")]
+    ("text", "roles"),
+    [
+        ("<system-reminder>It is noon.</system-reminder>", ["system"]),
+        ("\n<system-reminder>It is noon.</system-reminder>", ["system"]),
+        ("\n", []),
+        ("No", ["user"]),
+    ],
 )
-def test_a_reminder_beside_a_result_is_not_the_users_next_question(text, role):
+def test_a_reminder_beside_a_result_is_not_the_users_next_question(text, roles):
     prompt = anthropic([*user("Go"), USE, *user([result("Done"), {"text": text}])])
-    assert [message["role"] for message in prompt.messages[2:]] == ["tool", role]
+    assert [message["role"] for message in prompt.messages[2:]] == ["tool", *roles]
 
 
 def test_a_deferred_tool_is_defined_where_it_is_referred_to_and_not_at_the_front():
