@@ -9,7 +9,7 @@ import llama_cpp
 from gguf import GGMLQuantizationType
 
 from common.errors import SetupError
-from common.model_file.vocabulary import take_llama_error
+from common.model_file.vocabulary import log_llama_errors, take_llama_error
 from worker.backend.llama import kernels
 from worker.backend.llama.memory import MAX_SEQUENCES
 from worker.backend.llama.pipeline import can_pipeline
@@ -105,6 +105,7 @@ def open_context(
     # Without this, a batch of unequal spans takes several passes over the weights.
     params.kv_unified = True
     params.swa_full = not shape.window_cells
+    log_llama_errors()  # or an earlier one would pass for the cause of a failure
     with cleared_lazily():
         context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
     if context is None:
