@@ -9,14 +9,16 @@ SETTINGS = "keys and default by variable"
 
 
 def test_each_command_takes_its_flags(release):
-    """The command names the first word that it does not know, before it reads any value."""
+    """The command lists all its problems, and only the made-up flag and values may be there."""
     for command, described in release.read("commands").items():
         words = ["operand"] * len(described["operands"])
         words += f"{described['switches']} {described['with optional value']}".split()
         for flag in f"{described['with value']} {described['with optional value']}".split():
             words += [flag, "1"]
         done = run_paceline(command, *words, "--end-of-flags")
-        assert done.stderr.startswith(f"paceline: {command} does not take --end-of-flags;")
+        lines = done.stderr.splitlines()
+        [problem] = [line for line in lines[len(lines) > 1 :] if " must be " not in line]
+        assert f" {command} does not take --end-of-flags;" in problem
 
 
 def test_each_variable_is_read_by_the_same_flags_and_takes_its_released_default(release):

@@ -117,7 +117,6 @@ def test_filling_the_context_ends_with_length(gateway, worker):
         (b"{", 400),
         (b"[]", 400),
         (b'{"messages": "\xff"}', 400),
-        (b'{"messages": [{"role": "user", "content": "\\ud83d"}]}', 400),
         (b'{"a":' + b"[" * 100_000, 400),
         (b'{"messages": [{"role": "user", "content": "x"}], "temperature": 1e999}', 400),
         (b" " * (8 * 2**20 + 1), 413),

@@ -28,7 +28,8 @@ def test_schemathesis_finds_no_server_error(gateway, start_worker, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{gateway.url}/openapi.json"]
     command += ["--checks", "not_a_server_error", "--phases", "fuzzing", "--seed", "1"]
     command += ["--max-examples", os.environ.get("SCHEMATHESIS_EXAMPLES", "12")]
-    command += ["--suppress-health-check", "all", "--request-timeout", "60"]
+    # A request may ask for 64 choices that each fill the context.
+    command += ["--suppress-health-check", "all", "--request-timeout", "400"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr
     assert gateway.metric("/metrics", "requests_total") > 0

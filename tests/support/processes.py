@@ -24,6 +24,8 @@ PACELINE = [sys.executable, "-m", "paceline"]
 ROOT = Path(__file__).parents[2]
 # A starting worker times a pass at each batch size, and a real model's large ones take seconds.
 SMALL_BATCHES = ("--ubatch-size", "32")
+# A worker on RPC devices times many passes first, while other tests share the cores.
+_START_SECONDS = 280
 
 
 def find_program(*names):
@@ -112,7 +114,7 @@ class Process:
             assert self.process.poll() is None, self.output
             return re.search(pattern, self.output)
 
-        return wait_for(find, 100)
+        return wait_for(find, _START_SECONDS)
 
     def close(self):
         self.process.send_signal(self.stop_signal)

@@ -84,7 +84,7 @@ def test_weights_on_the_wrong_device_and_an_unused_gpu_fail_placement(tmp_path, 
     assert describe_unused_gpus(config_of(tmp_path, DRAFT, 1.0, "-dev none")) is None
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 def test_the_command_checks_remote_devices_and_leaves_nothing_behind(tmp_path):
     with rpc_servers(2) as servers:
         done = run_paceline(

@@ -170,10 +170,10 @@ def test_placement_settings_reach_llama_cpp(load, tiny_model, monkeypatch):
     seen, load_from_file = [], llama_cpp.llama_model_load_from_file
 
     def spy(path, params):
-        seen.append((params.n_gpu_layers, bool(params.devices), params.tensor_split[:3]))
+        seen.append((params.n_gpu_layers, bool(params.devices), bool(params.tensor_split)))
         return load_from_file(path, params)
 
     monkeypatch.setattr(llama_cpp, "llama_model_load_from_file", spy)
     model = load(tiny_model, gpu_layers=7, devices=(), tensor_split=(3.0, 1.0))
-    assert seen == [(7, True, [3, 1, 0])]
+    assert seen == [(7, True, False)], "with no GPU, a split means nothing"
     assert model.device_names == ["CPU"]
