@@ -116,9 +116,9 @@ export class Chat {
   }
 
   save() {
-    this.#mergeStored();
+    const messages = this.tree.withLongerReplies(this.#mergeStored());
     this.#savedAt = Date.now();
-    const record = this.tree.shown.length ? { id: this.id, updated: this.updated, messages: this.tree.all } : null;
+    const record = this.tree.shown.length ? { id: this.id, updated: this.updated, messages } : null;
     this.whyUnsaved = storedChats.write(record, this.id);
     if (!this.whyUnsaved) this.#storedIds = new Set(record?.messages.map(({ id }) => id));
     this.onChange();

@@ -61,6 +61,16 @@ export class Tree {
     this.#index();
   }
 
+  // What to store over a copy that was just merged. `merge` leaves out the text that a stream here
+  // has yet to reach, and that text must stay stored.
+  withLongerReplies(messages) {
+    const copies = new Map(messages.map((message) => [message.id, message]));
+    return this.all.map((ours) => {
+      const theirs = copies.get(ours.id);
+      return theirs?.origins?.length > ours.origins?.length ? { ...theirs, chosen: ours.chosen } : ours;
+    });
+  }
+
   // Whether another copy lacks a message, an ending or a deletion that this one has.
   isAheadOf(messages) {
     const copies = new Map(messages.map((message) => [message.id, message]));
