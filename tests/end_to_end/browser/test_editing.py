@@ -203,6 +203,12 @@ def test_records_of_a_later_version_are_never_replaced_or_removed(page, worker):
 
 @pytest.mark.parametrize("has_text", [True, False])
 def test_a_reply_that_the_page_of_version_1_was_reading_goes_on(page, worker, has_text):
+    def send_as_version_1(route):
+        body = route.request.post_data_json
+        del body["return_progress"]  # without it, the first token is event 1
+        route.continue_(post_data=body)
+
+    page.route(f"**{CHAT}", send_as_version_1)
     worker.say(TEN)
     request_id = ask(page)["request_id"]
     answer = {"role": "assistant", "content": "One", "origins": [["target", 3]], "figures": {}}
@@ -243,7 +249,9 @@ def test_stop_in_a_tab_that_lags_keeps_the_text_that_another_has(page, worker):
     worker.allow(1)
     shown = page.locator("article.assistant .content")
     expect(shown).to_contain_text(TEN.split()[0])
-    page.evaluate("dispatchEvent(new Event('pagehide'))")  # saves at once
+    for tab in (page, other):  # the tab that lags saves last
+        tab.evaluate("dispatchEvent(new Event('pagehide'))")  # saves at once
+        wait_for(lambda: any('"content":"One' in record for record in storage(other).values()))
     button(other, "Stop").click()
     worker.release()
     for tab in (other, page):
