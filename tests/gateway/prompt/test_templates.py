@@ -107,12 +107,16 @@ def exchange(calls, text="", start=0):
     return [reply, *({"role": "tool", "content": "Sunny", "tool_call_id": c["id"]} for c in made)]
 
 
+def without_reminders(prompt, question):
+    """Removes the generic format's repeats of the question, which is a pattern here."""
+    return re.sub(f"\nUsing this result, [^:]*: {question}", "", prompt)
+
+
 def written(name, later, last_word, tools=TOOLS):
     """Returns what a model writes after the question, cut out of the prompt of the next turn."""
     prompt, syntax = render(name, user(QUESTION), tools)
-    before, after = (
-        p.rpartition(QUESTION)[2] for p in (prompt, render(name, user(QUESTION) + later, tools)[0])
-    )
+    grown = without_reminders(render(name, user(QUESTION) + later, tools)[0], re.escape(QUESTION))
+    before, after = (each.rpartition(QUESTION)[2] for each in (prompt, grown))
     text = after.removeprefix(common_start(before, after))
     text = text.removeprefix("<|CHATBOT_TOKEN|>")  # Command R+ has instructions before this
     last = text.index(last_word)

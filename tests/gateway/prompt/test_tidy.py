@@ -8,7 +8,13 @@ from itertools import pairwise
 import pytest
 
 from gateway.prompt.tidy import Tidier
-from tests.gateway.prompt.test_templates import SOURCES, TOOLS, render, renderer_of
+from tests.gateway.prompt.test_templates import (
+    SOURCES,
+    TOOLS,
+    render,
+    renderer_of,
+    without_reminders,
+)
 
 NOT_FOR_CHATS = re.compile("-tts|-ASR|translategemma")
 NAMES = [name for name in SOURCES if not NOT_FOR_CHATS.search(name)]
@@ -36,7 +42,7 @@ def chat_of(kinds, *, thinks=False):
 
 
 def prompt_of(name, kinds, tools, **options):
-    return render(name, chat_of(kinds, **options), tools)[0]
+    return without_reminders(render(name, chat_of(kinds, **options), tools)[0], r"Word\d+x")
 
 
 def words_in(prompt):
