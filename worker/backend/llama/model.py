@@ -59,7 +59,9 @@ class LlamaModel:
         assert handle is not None
         is_dense = not any(_READS_OWN_CELLS in line for line in lines)
         self.memory = self._open_memory(handle, shape, is_dense)
-        if config.shifts_cells and self._can_shift(handle):
+        # Vulkan has no RoPE for BF16, so a shift of such keys would abort the process.
+        lacks_rope = config.key_type == "bf16" and any(name.startswith("Vulkan") for name in gpus)
+        if config.shifts_cells and not lacks_rope and self._can_shift(handle):
             self.memory.limits = self.memory.limits._replace(can_shift=True)
         if self.memory.limits.window_cells:
             self.memory.limits = self.memory.limits._replace(window_share=self._window_share())
