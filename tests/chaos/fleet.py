@@ -8,9 +8,10 @@ import tempfile
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from paceline.bench.processes import free_port
 from tests.chaos.model import WORKERS
 from tests.chaos.proxy import RedisProxy
-from tests.support.processes import PACELINE, ROOT, Process, RedisServer, free_port
+from tests.support.processes import PACELINE, ROOT, Process, RedisServer
 
 GATEWAYS = 2
 _SCRIPTED = [sys.executable, "-m", "tests.chaos.model"]

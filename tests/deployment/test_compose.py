@@ -11,9 +11,10 @@ import httpx2
 import pytest
 import yaml
 
+from paceline.bench.processes import free_port
 from paceline.up.redis_server import find_redis_server
 from tests.support.checkpoints import write_checkpoint
-from tests.support.processes import ROOT, Process, environment, find_program, free_port
+from tests.support.processes import ROOT, Process, environment, find_program
 from tests.support.requests import CHAT, chat
 from tests.support.waiting import wait_for
 

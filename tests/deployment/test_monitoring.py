@@ -12,7 +12,8 @@ import pytest
 import yaml
 
 from common.protocol.messages import Weights
-from tests.support.processes import ROOT, Process, RedisServer, Server, find_program, free_port
+from paceline.bench.processes import free_port
+from tests.support.processes import ROOT, Process, RedisServer, Server, find_program
 from tests.support.requests import CHAT, Stream, chat
 from tests.support.scripted_worker import ScriptedWorker, start_drafter
 from tests.support.waiting import wait_for

@@ -4,7 +4,8 @@ import time
 
 import openai
 
-from tests.support.processes import Process, Server, find_program, free_port
+from paceline.bench.processes import free_port
+from tests.support.processes import Process, Server, find_program
 from tests.support.requests import Stream, chat, user
 from tests.support.scripted_worker import ScriptedWorker
 from tests.support.waiting import wait_for

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 
-from tests.support.processes import ROOT, Process, Server, find_program, free_port
+from paceline.bench.processes import free_port
+from tests.support.processes import ROOT, Process, Server, find_program
 from tests.support.requests import CHAT, Stream, chat
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
 

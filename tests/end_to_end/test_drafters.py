@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from common.broker import scripts
 from common.protocol.drafts import DrafterMessage, Run, digest_of, pack
-from tests.support.processes import SMALL_BATCHES, Process, Server, free_port, run_paceline
+from paceline.bench.processes import free_port
+from tests.support.processes import SMALL_BATCHES, Process, Server, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.scripted_worker import ScriptedWorker, start_drafter
 from tests.support.waiting import wait_for

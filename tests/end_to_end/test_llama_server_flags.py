@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from tests.support.processes import SMALL_BATCHES, Server, free_port, run_paceline
+from paceline.bench.processes import free_port
+from tests.support.processes import SMALL_BATCHES, Server, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.shards import split_gguf
 from worker.backend.llama import devices

@@ -7,7 +7,8 @@ from functools import partial
 
 import pytest
 
-from tests.support.processes import Process, Server, free_port, run_paceline
+from paceline.bench.processes import free_port
+from tests.support.processes import Process, Server, run_paceline
 from tests.support.requests import CHAT, Stream, chat, user
 from tests.support.waiting import wait_for
 

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from paceline.bench.processes import free_port
 from paceline.up.redis_server import find_redis_server
-from tests.support.processes import Process, RedisServer, free_port, run_paceline
+from tests.support.processes import Process, RedisServer, run_paceline
 from tests.support.requests import CHAT, Stream, chat, refusal
 from tests.support.scripted_worker import ScriptedWorker
 from tests.support.waiting import wait_for

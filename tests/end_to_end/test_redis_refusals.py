@@ -8,7 +8,8 @@ from redis import ResponseError
 
 from common.broker import scripts
 from common.broker.refusals import PERMISSIONS, UNSUPPORTED, refusal_of
-from tests.support.processes import ROOT, RedisServer, Server, free_port, run_paceline
+from paceline.bench.processes import free_port
+from tests.support.processes import ROOT, RedisServer, Server, run_paceline
 from tests.support.requests import CHAT, Resumed, Stream, chat, refusal
 from tests.support.scripted_worker import ScriptedWorker, start_drafter
 from tests.support.waiting import wait_for

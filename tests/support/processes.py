@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -34,11 +33,6 @@ def find_program(*names):
         if found := shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts")):
             return found
     raise AssertionError(f"{names[0]} is not installed; `make test` tries to obtain it")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def environment(**variables):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from paceline.bench.processes import free_port
 from paceline.check.findings import check_logits, check_memory, check_placement, probe
 from paceline.check.race import Workload, race
 from paceline.check.random_models import FIRST_WORD, SHAPES, words, write_model
@@ -14,7 +15,7 @@ from paceline.check.results import Inspection, Report
 from paceline.check.tables import show
 from paceline.settings.build_worker_config import worker_config
 from tests.support.machines import H100, Machine
-from tests.support.processes import free_port, run_paceline
+from tests.support.processes import run_paceline
 from tests.support.rpc import endpoints, rpc_servers
 from tests.support.settings import settings
 from worker.backend.llama.model import LlamaModel

@@ -9,10 +9,11 @@ import httpx2
 import pytest
 
 from common.errors import SetupError
+from paceline.bench.processes import free_port
 from paceline.models.ollama import all_stored
 from paceline.models.pull import packaged_template
 from paceline.models.reference import parse_reference
-from tests.support.processes import Process, find_program, free_port
+from tests.support.processes import Process, find_program
 from tests.support.shards import split_gguf
 
 OCI = "application/vnd.oci.image.manifest.v1+json"
