@@ -2,7 +2,9 @@
 
 # Paceline does not use llama.cpp's `common` library, which takes half of the build's time.
 set(LLAMA_BUILD_COMMON OFF)
-set(LLAVA_BUILD OFF)
+
+# libmtmd encodes images. Its video support would run ffmpeg.
+set(MTMD_VIDEO OFF CACHE BOOL "")
 
 # `--rpc` and `paceline rpc-server` need the RPC backend. It opens no port by itself.
 set(GGML_RPC ON CACHE BOOL "")
