@@ -24,6 +24,7 @@ from rq.version import VERSION
 from rq.worker_registration import REDIS_WORKER_KEYS, WORKERS_BY_QUEUE_KEY
 
 from common.protocol.capabilities import needs_of
+from common.protocol.images import with_stand_ins
 from common.protocol.messages import EXTENDED_JOB_VERSION, PROTOCOL_VERSION, Job, encode
 from common.protocol.prefixes import prefix_hashes
 
@@ -90,7 +91,8 @@ def job_records(jobs: Sequence[Job], queue: str) -> JobRecords:
         "enqueued_at": now,
     }
     if job.cache_scope is not None:
-        fields[PREFIX_HASHES_FIELD] = " ".join(prefix_hashes(job.cache_scope, job.prompt))
+        prompt = with_stand_ins(job.prompt, job.images)
+        fields[PREFIX_HASHES_FIELD] = " ".join(prefix_hashes(job.cache_scope, prompt))
     flat = [item for pair in fields.items() for item in pair]
     return JobRecords([each.id for each in jobs], len(job.prompt), flat, head, tails)
 

@@ -13,7 +13,7 @@ from redis.client import PubSub
 from common.broker import rq_records, scripts
 from common.errors import SetupError
 from common.host.naming import new_name
-from common.protocol.capabilities import CAPABILITIES
+from common.protocol.capabilities import offered_with
 from common.protocol.card import ModelCard
 from common.protocol.defaults import WORKER_LEASE_SECONDS
 from common.protocol.messages import (
@@ -109,7 +109,7 @@ class WorkerBroker:
         self._has_joined = False
         self.is_draining = False
         self.takes_drafts = False
-        self.capabilities = set(CAPABILITIES)  # published with each heartbeat
+        self.capabilities = offered_with(card)  # published with each heartbeat
         self.cache_summary = CacheSummary()  # goes out with the next commit
         self._hashes_in_redis: frozenset[str] | None = None  # None if unknown
         self._lease_seconds = lease_seconds

@@ -9,6 +9,8 @@ from common.model_file.gguf_header import GgufHeader
 from common.protocol.messages import Message
 
 QUEUE_PREFIX = "paceline-"
+# What a model can do. The first three are Ollama's words.
+COMPLETION, VISION, EMBEDDING, RERANK = "completion", "vision", "embedding", "rerank"
 
 _RECOMMENDED_SAMPLING = {
     "temperature": "general.sampling.temp",
@@ -36,6 +38,7 @@ class ModelCard(Message, frozen=True, kw_only=True):
     aliases: tuple[str, ...] = ()  # other names that reach the model
     # Apart from the rest, since a gateway of an earlier release fails on a field that it lacks.
     recommended_xtc: dict[str, float] = msgspec.field(default_factory=dict)
+    abilities: tuple[str, ...] = (COMPLETION,)
 
     @classmethod
     def of(

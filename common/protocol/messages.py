@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from common.protocol.images import Image
 from common.protocol.sections import ReasoningBudget, Section
 
 PROTOCOL_VERSION = 1
@@ -38,6 +39,7 @@ FailureCode = Literal[
     "request_lost",
     "context_length_exceeded",
     "invalid_grammar",
+    "invalid_image",
 ]
 
 
@@ -107,6 +109,10 @@ class Job(Message, frozen=True, kw_only=True):
     reports_progress: bool = False  # of its prefill; a worker that cannot gives the same reply
     sections: list[Section] = []  # if there are any, stop strings apply only in content
     reasoning_budget: ReasoningBudget | None = None
+    # In the prompt's order. Only a worker knows how many tokens they take, so it reports the
+    # prompt's size, checks that it fits, and lowers `max_tokens` to the room that is left.
+    images: list[Image] = []
+    counts_only: bool = False  # the reply ends after that report, even if the prompt does not fit
 
 
 class Timings(msgspec.Struct, frozen=True, kw_only=True):
@@ -165,6 +171,8 @@ class Tokens(Message, frozen=True, tag="tokens"):
     # If the job asks, these come before the reply, in events of their own.
     progress: Progress | UnsetType = UNSET
     prompt_logprobs: list[Logprob] | UnsetType = UNSET  # of the prompt's next tokens
+    # The prompt's size with its images. This is the first event of a job that has any.
+    prompt_tokens: int | UnsetType = UNSET
 
 
 class Finished(Message, frozen=True, tag="finished"):

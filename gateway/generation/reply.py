@@ -26,7 +26,12 @@ from gateway.monitoring.metrics import GatewayMetrics
 from gateway.output.parser import Piece, ReplyParser
 from gateway.output.syntax import Syntax
 
-_STATUS = {"worker_error": 500, "context_length_exceeded": 400, "invalid_grammar": 400}
+_STATUS = {
+    "worker_error": 500,
+    "context_length_exceeded": 400,
+    "invalid_grammar": 400,
+    "invalid_image": 400,
+}
 _NO_TOKENS = Tokens([], "")
 REWRITTEN = "Redis lost a part of this reply, and the rest does not join up with what was sent."
 

@@ -69,7 +69,9 @@ class Outbox:
 
 
 def _is_of_reply(event: Event | None) -> TypeGuard[Tokens]:
-    return isinstance(event, Tokens) and not (event.progress or event.prompt_logprobs)
+    return isinstance(event, Tokens) and not (
+        event.progress or event.prompt_logprobs or event.prompt_tokens
+    )
 
 
 def _joined(events: list[tuple[str, Event]]) -> list[tuple[str, Event]]:

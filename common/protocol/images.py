@@ -1,0 +1,35 @@
+"""An image in a job: its place in the prompt, its identity, and its pixels."""
+
+import io
+from collections.abc import Sequence
+
+import msgspec
+import PIL.Image
+
+
+class Image(msgspec.Struct, frozen=True, kw_only=True):
+    """An image that a gateway has decoded, turned upright and scaled to its limits."""
+
+    at: int  # how many of the prompt's text tokens come before it
+    hash: str  # SHA-256 of `data`, in hex
+    width: int
+    height: int
+    data: bytes = b""  # a PNG or JPEG without transparency
+
+    @property
+    def stand_in(self) -> int:
+        """A negative token id that stands for the whole image in prefix hashes."""
+        return -1 - (int(self.hash[:8], 16) >> 1)
+
+    def pixels(self) -> bytes:
+        """Decodes it to rows of RGB bytes. A photo takes tens of milliseconds, without the GIL."""
+        with PIL.Image.open(io.BytesIO(self.data), formats=["PNG", "JPEG"]) as image:
+            return image.convert("RGB").tobytes()
+
+
+def with_stand_ins(tokens: Sequence[int], images: Sequence[Image]) -> list[int]:
+    """Returns a prompt's text tokens with one id in the place of each image."""
+    joined = list(tokens)
+    for image in reversed(images):
+        joined.insert(image.at, image.stand_in)
+    return joined
