@@ -44,7 +44,8 @@ class WorkerMetrics(Metrics):
             "remote_draft_garbled", "Drafters' messages that were invalid"
         )
         # These series exist from the start. Another drafter's appear with its first token.
-        for drafter in ("draft_model", "lookup", "prediction", "remote_drafter", "grammar"):
+        matches = "lookup", "recall", "prediction", "grammar"
+        for drafter in ("draft_model", "remote_drafter", *matches):
             self._proposed.labels(drafter)
             self._accepted.labels(drafter)
 

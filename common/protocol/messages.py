@@ -95,6 +95,8 @@ class Job(Message, frozen=True, kw_only=True):
     written: list[int] = []  # the reply so far, when a worker takes it over from another
     # Jobs of one scope share cached prompts, as with vLLM's `cache_salt`. None bypasses the cache.
     cache_scope: str | None = ""
+    # Jobs of one such scope draft from each other's replies. None is the same as `cache_scope`.
+    reply_scope: str | None = None
     is_background: bool = False
     family: str | None = None  # with n > 1, the id of the first choice with this prompt
     grammar: str | None = None  # as llguidance takes it
@@ -141,7 +143,7 @@ class TokenOrigin(msgspec.Struct, frozen=True, omit_defaults=True):
     def of(cls, origin: str, text: str) -> "TokenOrigin":
         if origin in _BASIC_ORIGINS:
             return cls(origin, text)
-        return cls("lookup" if origin == "grammar" else "draft_model", text, origin)
+        return cls("lookup" if origin in ("grammar", "recall") else "draft_model", text, origin)
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):

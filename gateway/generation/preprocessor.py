@@ -60,6 +60,7 @@ class Preprocessor:
             job = replace(
                 request.to_job(prompt.tokens, served.card, defaults, predicted, first.grammar),
                 cache_scope=scope if request.cache_prompt else None,
+                reply_scope=caller.scope if self._config.access.shares_cache else None,
                 family=family[0] if request.n > 1 else None,
                 shows_tags=bool(syntax or first.grammar),
                 tags=first.tags,

@@ -5,6 +5,7 @@ from worker.engine.engine import Engine, EngineParts
 from worker.speculation.drafters.base import Drafter
 from worker.speculation.drafters.model import DraftModel
 from worker.speculation.drafters.ngram import FallbackLookup, Lookup, Prediction
+from worker.speculation.drafters.recall import Recall
 from worker.speculation.drafters.remote import DraftChannel, RemoteDrafters
 from worker.speculation.speculator import Speculator
 
@@ -28,6 +29,7 @@ def _drafters(
         model,
         # A fixed length is for comparing with other servers, so lookup does not help a model there.
         FallbackLookup(model) if drafting.is_fixed and model else Lookup(),
+        Recall() if parts.caching.is_on and not drafting.is_fixed else None,
         *parts.more_drafters,
     ]
     return [drafter for drafter in drafters if drafter is not None]
