@@ -17,6 +17,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFReader, GGUFValueType
 
 from common.errors import DamagedModelError, SetupError
+from common.model_file.shards import shards_of
 
 # "first" if a tokenizer puts its leading space only before a whole text, not after control tokens.
 PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
@@ -98,6 +99,12 @@ class GgufHeader:
         return header
 
     @classmethod
+    def read_shards(cls, path: Path) -> "GgufHeader":
+        """Reads a model's metadata, with the tensors of all of its files."""
+        headers = list(map(cls.read, shards_of(path)))
+        return cls(headers[0].entries, tuple(each for h in headers for each in h.tensors))
+
+    @classmethod
     def from_bytes(cls, data: bytes) -> "GgufHeader":
         return cls._parse(data)[0]
 
@@ -123,6 +130,14 @@ class GgufHeader:
 
     def get(self, key: str, default: Any = None) -> Any:
         return _Cursor(self.entries[key]).typed_value() if key in self.entries else default
+
+    @property
+    def architecture(self) -> str:
+        return str(self.get("general.architecture", ""))
+
+    def parameter(self, name: str, default: Any = None) -> Any:
+        """Returns a value whose key begins with the architecture's name, such as `block_count`."""
+        return self.get(f"{self.architecture}.{name}", default)
 
     def with_value(self, key: str, value: bool | str | list[int]) -> "GgufHeader":
         match value:

@@ -42,9 +42,10 @@ class HubRepository:
     def __init__(self, repository: str, token: str | None, scratch: Path) -> None:
         self._id, self._token, self._scratch = repository, token, scratch
         with self._as_setup_errors():
-            info = HfApi(token=token).model_info(repository, timeout=30)
+            info = HfApi(token=token).model_info(repository, timeout=30, files_metadata=True)
         self._revision = info.sha
-        self.files = sorted(sibling.rfilename for sibling in info.siblings or [])
+        self.sizes = {each.rfilename: each.size or 0 for each in info.siblings or []}
+        self.files = sorted(self.sizes)
 
     def download(self, files: Sequence[str]) -> Path:
         """Downloads files, and returns the first one's path. They keep the repository's layout."""
