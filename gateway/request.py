@@ -140,6 +140,7 @@ class GenerationRequest:
     token_origins: bool = False
     priority: Priority = "interactive"
     cache_prompt: bool = True
+    cache_salt: str = ""  # narrows its cache scope to the requests with the same salt
     grace_seconds: float = 0.0  # how long it keeps running with no reader
     retention: float = 0.0  # seconds, used if it exceeds --retention
     conversation: bytes = b""  # to store for `retention` seconds, once the request is queued

@@ -70,6 +70,7 @@ class Options(SamplingOptions, kw_only=True):
     json_schema: dict[str, Any] | None = None
     prediction: PredictedOutput | None = None
     cache_prompt: bool | int = True
+    cache_salt: str | int = ""
     priority: Any = None
     service_tier: Any = None
     grace_seconds: Annotated[float, Meta(ge=0, le=LONGEST_GRACE_SECONDS)] = 0.0
@@ -109,6 +110,7 @@ def parsed(
         reasoning=_with_budget(reasoning or Reasoning(), options),
         prediction=_prediction(options.prediction) if options.prediction else None,
         cache_prompt=bool(options.cache_prompt),
+        cache_salt=str(options.cache_salt),
         priority=_priority(options),
         grace_seconds=options.grace_seconds,
         **fields,

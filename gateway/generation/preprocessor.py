@@ -1,6 +1,7 @@
 """Applies a model's template and tokenizer, and turns a request into one job for each choice."""
 
 import dataclasses
+import hashlib
 from asyncio import Semaphore
 from collections import defaultdict
 from collections.abc import Sequence
@@ -52,7 +53,8 @@ class Preprocessor:
         predicted = (await self._run(served, prediction, caller)).tokens if prediction else []
 
         syntax = None if first.syntax == Syntax() else first.syntax
-        scope = "" if self._config.access.shares_cache else caller.scope or ""
+        own_scope = _salted(caller.scope or "", request.cache_salt)
+        scope = _salted("", request.cache_salt) if self._config.access.shares_cache else own_scope
         jobs: list[Job] = []
         sampling = None  # the same for all prompts, but for a random seed
         for prompt in (first, *others):
@@ -60,7 +62,7 @@ class Preprocessor:
             job = replace(
                 request.to_job(prompt.tokens, served.card, defaults, predicted, first.grammar),
                 cache_scope=scope if request.cache_prompt else None,
-                reply_scope=caller.scope if self._config.access.shares_cache else None,
+                reply_scope=None if own_scope == scope else own_scope,
                 family=family[0] if request.n > 1 else None,
                 shows_tags=bool(syntax or first.grammar),
                 tags=first.tags,
@@ -123,3 +125,7 @@ def _with_sections(job: Job, prepared: Result) -> Job:
     budget = prepared.budget if can_be_spent else None
     sections = sections_of(prepared.syntax) if job.stop or budget else []
     return replace(job, sections=sections, reasoning_budget=budget)
+
+
+def _salted(scope: str, salt: str) -> str:
+    return hashlib.sha256(ascii((scope, salt)).encode()).hexdigest()[:32] if salt else scope

@@ -1,6 +1,9 @@
 """`paceline bench`: runs the benchmark and prints it. The servers take turns in rotating order,
 so that a drift in the machine's speed falls on all of them alike."""
 
+import uuid
+from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle, islice
@@ -26,6 +29,9 @@ def run_bench(urls: list[str], settings: BenchSettings) -> None:
     bodies = [
         (place, _body(fields, seed, settings)) for seed, (place, fields) in enumerate(prompts)
     ]
+    if settings.warm:
+        for (_, body), salt in zip(bodies, _salts([fields for _, fields in prompts]), strict=True):
+            body |= {"cache_prompt": True, "cache_salt": salt}
     key = settings.api_keys[0] if settings.api_keys else None
     servers = [Server(url, settings.model_name, key) for url in urls]
     for number, server in enumerate(servers):
@@ -62,10 +68,19 @@ def _time(server: Server, line: tuple[str, dict[str, Any]]) -> Sample:
 
 def _body(fields: Fields, seed: int, settings: BenchSettings) -> dict[str, Any]:
     """Builds a request. Sampling is explicit, since servers' defaults differ, and the prompt
-    cache is off, since what it holds depends on earlier runs."""
+    cache is off, since the prompts and replies of earlier runs would flatter a server."""
     body = fields | {"max_tokens": settings.max_tokens, "seed": seed}
     body |= {"temperature": settings.temperature, "cache_prompt": False}
     return body | ({"top_k": 40, "top_p": 1.0, "min_p": 0.0} if settings.temperature else {})
+
+
+def _salts(prompts: list[Fields]) -> Iterator[str]:
+    """Yields a `cache_salt` for each prompt, so that none meets its own earlier reply: a salt is
+    new in each run, and for each repeat of a prompt."""
+    run, repeats = uuid.uuid4().hex, Counter[str]()
+    for messages in (repr(fields["messages"]) for fields in prompts):
+        repeats[messages] += 1
+        yield f"{run}-{repeats[messages]}"
 
 
 def _ratio(ratio: Ratio | None) -> str:

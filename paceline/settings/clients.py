@@ -64,6 +64,9 @@ class BenchSettings(WorkloadSettings):
 
     requests: int | None = setting("--requests", "N", size, "prompts to use; by default all")
     clients: int = setting("--clients", "N", number(int, 1, 1024), "requests at once", default="1")
+    warm: bool = switch(
+        "--warm", "let a run's different prompts share the prompt cache, and earlier replies"
+    )
     model_name: str | None = setting(
         "--model-name", "NAME", not_empty, "the model to request; by default each server's first"
     )

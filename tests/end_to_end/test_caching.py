@@ -44,6 +44,25 @@ def test_keys_share_a_cache_only_if_the_operator_says_so(start_gateway, worker, 
     assert [cached(reply) > 0 for reply in replies] == [False, bool(flags), True]
 
 
+@pytest.mark.parametrize("flags", [(), ("--share-cache",)])
+def test_a_key_drafts_only_from_its_own_replies(start_gateway, start_worker, flags):
+    start_worker(is_live=True).say("Quick brown foxes jump over lazy dogs.")
+    server = start_gateway("--api-key", "one,two", *flags)
+
+    def is_recalled(key, **fields):
+        reply = ask(server, "Hi", key, max_tokens=9, token_origins=True, **fields)
+        return any(each["origin"] == "recall" for each in reply["choices"][0]["origins"])
+
+    assert [is_recalled(key) for key in ("one", "two", "one")] == [False, False, True]
+    assert not is_recalled("one", cache_prompt=False)
+    assert [is_recalled("one", cache_salt="team") for _ in range(2)] == [False, True]
+
+
+def test_a_salt_has_a_cache_of_its_own(gateway, worker):
+    replies = [ask(gateway, cache_salt=salt) for salt in ("a", "é", None, "a", "")]
+    assert [cached(reply) > 0 for reply in replies] == [False, False, False, True, True]
+
+
 def test_twelve_conversations_on_three_workers_reuse_their_tokens(gateway, start_worker):
     workers = [start_worker(cells=4096) for _ in range(3)]
     for worker in workers:

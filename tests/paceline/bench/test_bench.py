@@ -65,6 +65,30 @@ def test_servers_take_turns_in_rotating_order(monkeypatch, capsys):
     assert "1.00 to 1.00" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_no_prompt_meets_its_own_earlier_reply(monkeypatch, is_warm):
+    bodies = []
+
+    class Recorder:
+        def __init__(self, name, model, key):
+            self.name = name
+
+        def time_reply(self, body):
+            bodies.append(body)
+            return Sample(0.0, 2.0, [1.0], tokens=5)
+
+    monkeypatch.setattr(command, "Server", Recorder)
+    none_given = argparse.Namespace(**dict.fromkeys(flags.flags_of(BenchSettings)))
+    variables = {"PACELINE_REQUESTS": "16", "PACELINE_WARM": str(is_warm)}
+    for _ in range(2):
+        command.run_bench(["a"], flags.resolve(BenchSettings, none_given, variables))
+    cached = [
+        (body["cache_salt"], str(body["messages"])) for body in bodies if body["cache_prompt"]
+    ]
+    assert len(set(cached)) == len(cached) == (32 if is_warm else 0)
+    assert len({salt for salt, _ in cached}) == (4 if is_warm else 0)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_workload_may_come_from_any_editor(tmp_path, encoding):
     lines = [{"messages": user("é\u2028")}, {"prompt": "two"}]
