@@ -38,7 +38,7 @@ def head_kind(header: GgufHeader) -> HeadKind | None:
 
 def mtp_layers(header: GgufHeader) -> range:
     """The blocks that the metadata sets aside for multi-token prediction. They come last."""
-    return range(layer_count(header), header.parameter("block_count", 0))
+    return range(layer_count(header), _count(header, "block_count"))
 
 
 def has_mtp_tensors(header: GgufHeader) -> bool:
@@ -49,4 +49,10 @@ def has_mtp_tensors(header: GgufHeader) -> bool:
 
 def layer_count(header: GgufHeader) -> int:
     """The layers that a plain pass runs."""
-    return int(header.parameter("block_count", 0) - header.parameter("nextn_predict_layers", 0))
+    return _count(header, "block_count") - _count(header, "nextn_predict_layers")
+
+
+def _count(header: GgufHeader, name: str) -> int:
+    """A value of another type counts as 0. llama.cpp will name it when it loads the file."""
+    value = header.parameter(name)
+    return value if isinstance(value, int) else 0

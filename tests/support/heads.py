@@ -274,6 +274,20 @@ def lilicorr():
     return dflash(keys, tensors | _blocks([scorer, features], first=2))
 
 
+def changed(file, keys=None, tensors=None):
+    """Returns a `File` with other keys or tensors. One that is None is left out."""
+    both = (file.keys | (keys or {}), file.tensors | (tensors or {}))
+    kept = ({name: value for name, value in each.items() if value is not None} for each in both)
+    return File(file.architecture, *kept)
+
+
+def mtp_alone(file):
+    """Returns a model without its trunk, as the converter writes an mtp-*.gguf."""
+    trunk = range(file.keys["block_count"] - file.keys["nextn_predict_layers"])
+    prefixes = tuple(f"blk.{layer}." for layer in trunk)
+    return changed(file, tensors={name: None for name in file.tensors if name.startswith(prefixes)})
+
+
 def write(path, file, *, is_quantized=False):
     """Writes a `File`, in F32 or with its matrices in Q8_0."""
     writer = gguf.GGUFWriter(path, file.architecture)
