@@ -10,6 +10,8 @@ line of standard output is the reason. The process ends when its standard input 
 is run by its path, and imports nothing of Paceline's, since the converter has its own `gguf`.
 """
 
+import importlib
+import json
 import logging
 import os
 import runpy
@@ -70,6 +72,21 @@ def _distrust_remote_code() -> None:
     torch.load = load_pickle  # its own unpickler raises no audit event
 
 
+def _keep_pooler(checkpoint: Path) -> None:
+    """Keeps the dense layer that a BERT cross-encoder has before its classifier. The converter
+    drops it, though llama.cpp runs RoBERTa's, which differs only in name."""
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    if config.get("architectures") != ["BertForSequenceClassification"]:
+        return
+    model = importlib.import_module("conversion.bert").BertModel
+    keep = model.filter_tensors.__func__
+
+    def filter_tensors(cls: type, item: tuple[str, Any]) -> Any:
+        return keep(cls, (item[0].replace("bert.pooler.dense.", "classifier.dense."), item[1]))
+
+    model.filter_tensors = classmethod(filter_tensors)
+
+
 def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
@@ -84,6 +101,7 @@ def main() -> int:
     try:
         _distrust_remote_code()
         _refuse_unsafe_acts(Path.cwd())
+        _keep_pooler(Path(sys.argv[1]))
         runpy.run_path(str(converter), run_name="__main__")
     except SystemExit:  # it logs an error and exits, as for an unknown architecture
         print(errors.buffer[-1].getMessage() if errors.buffer else "it gave no reason")

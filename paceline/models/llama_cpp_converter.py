@@ -6,6 +6,7 @@ It needs PyTorch and transformers, the `convert` extra, and runs in a child proc
 import json
 import logging
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
 from common.errors import SetupError
+from common.model_file.gguf_header import GgufHeader
 from paceline.models import llama_cpp_child
 from paceline.models.convert_tokenizer import read_json
 
@@ -24,6 +26,10 @@ INDEX = "model.safetensors.index.json"
 _DIRECT_QUANTS = ("F32", "F16", "BF16", "Q8_0")  # the converter writes these by itself
 _DESCRIPTION_SUFFIXES = (".json", ".jsonl", ".jinja", ".txt", ".model", ".tiktoken", ".model.v3")
 _TEMPLATE_FOLDER = "additional_chat_templates"
+# sentence-transformers keeps each step after the transformer in a folder, such as 1_Pooling.
+_MODULE_CONFIG = re.compile(r"\d+_\w+/config\.json")
+_DENSE_WEIGHTS = re.compile(r"\d+_Dense/model\.safetensors")
+_README = "README.md"
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +48,9 @@ def description_files(files: Iterable[str]) -> list[str]:
     return [
         file
         for file in files
-        if file.endswith(_DESCRIPTION_SUFFIXES)
-        and file.rpartition("/")[0] in ("", _TEMPLATE_FOLDER)
+        if (file.endswith(_DESCRIPTION_SUFFIXES) and _folder_of(file) in ("", _TEMPLATE_FOLDER))
+        or _MODULE_CONFIG.fullmatch(file)
+        or file == _README
     ]
 
 
@@ -54,7 +61,9 @@ class LlamaCppCheckpoint:
         """`files` are all the checkpoint's, of which the weights need not be in `folder` yet."""
         self.name = name
         self._folder, self._converter = folder, converter
-        self._descriptions = description_files(files)
+        # Only its README tells Qwen3-Reranker from a chat model.
+        is_qwen3 = str(self._config().get("model_type")).startswith("qwen3")
+        self._descriptions = [f for f in description_files(files) if is_qwen3 or f != _README]
         index = read_json(folder / INDEX).get("weight_map")
         named = map(str, index.values()) if isinstance(index, dict) else ()
         found = (file for file in files if file.startswith("model") and "/" not in file)
@@ -64,6 +73,8 @@ class LlamaCppCheckpoint:
                 f"cannot convert {name}: its weights are not safetensors files in its own folder, "
                 "and pickles are never loaded"
             )
+        self._dense_files = sorted(filter(_DENSE_WEIGHTS.fullmatch, files))
+        self.weight_files += self._dense_files
 
     def check(self, quant: str, scratch: Path) -> None:
         """Refuses what is sure to fail, before the weights are downloaded."""
@@ -82,11 +93,20 @@ class LlamaCppCheckpoint:
         is_half = self._config().get("dtype", self._config().get("torch_dtype")) == "float16"
         kind = quant.lower() if is_direct else "f16" if is_half else "bf16"
         with self._staged([*self._descriptions, *self.weight_files], path.parent) as folder:
-            status, reason = self._run(folder, "--outtype", kind, "--outfile", "model.gguf")
+            dense = ["--sentence-transformers-dense-modules"] if self._dense_files else []
+            status, reason = self._run(folder, "--outtype", kind, "--outfile", "model.gguf", *dense)
             if status:
                 raise self._failure(reason)
+            self._check_dense_layers(folder / "model.gguf")
             (folder / "model.gguf").replace(path)
         return is_direct
+
+    def _check_dense_layers(self, path: Path) -> None:
+        """Refuses a GGUF whose vectors would not be the model's."""
+        if not any(file.endswith("_Dense/config.json") for file in self._descriptions):
+            return
+        if not any(each.name.startswith("dense_") for each in GgufHeader.read(path).tensors):
+            raise self._failure("it leaves out the dense layers that follow the pooling")
 
     def _config(self) -> dict[str, object]:
         return read_json(self._folder / "config.json")
@@ -146,6 +166,10 @@ class LlamaCppCheckpoint:
         return SetupError(
             f"llama.cpp's converter cannot convert {self.name}, so a GGUF is needed: {reason}"
         )
+
+
+def _folder_of(file: str) -> str:
+    return file.rpartition("/")[0]
 
 
 def _is_safetensors(file: str) -> bool:

@@ -16,7 +16,7 @@ from common.model_file.shards import shard_names, shards_of
 from paceline.models.cache import TEMPLATE_FILE, ModelCache
 from paceline.models.client import Client, authorization
 from paceline.models.convert import Checkpoint
-from paceline.models.convert_tokenizer import NotConvertibleError
+from paceline.models.convert_tokenizer import NotConvertibleError, read_json
 from paceline.models.download import download
 from paceline.models.hub import HubRepository
 from paceline.models.listing import pick_gguf
@@ -65,7 +65,8 @@ def packaged_template(reference: Reference, path: Path) -> Path | None:
 def source_of(reference: Reference) -> str | None:
     """A reference's name in the cache, or None for a file that is used in place."""
     if isinstance(reference, Folder):
-        return f"{reference.path}@{_fingerprint(reference.path)}:{_convertible(reference.quant)}"
+        quant = _convertible(reference.quant, reference.path)
+        return f"{reference.path}@{_fingerprint(reference.path)}:{quant}"
     return None if isinstance(reference, GgufFile) else reference.source
 
 
@@ -138,10 +139,11 @@ def _from_hub(
         if ggufs:
             raise SetupError(f"{reference.id} has no {reference.quant} GGUF; it has: {ggufs}")
         raise SetupError(f"{reference.id} has neither a GGUF nor safetensors weights")
-    quant = _convertible(reference.quant)
+    _check_quant(reference.quant)
     # The small files tell whether the model can be converted, before gigabytes are fetched.
     metadata = [file for file in _METADATA_FILES if file in repository.files]
     folder = repository.download(metadata).parent
+    quant = _convertible(reference.quant, folder)
     checkpoint = _open(folder, reference.name, repository.files, converter)
     if isinstance(checkpoint, LlamaCppCheckpoint):
         repository.download(description_files(repository.files))
@@ -152,10 +154,10 @@ def _from_hub(
 
 
 def _convert(folder: Folder, converter: _FindConverter, scratch: Path) -> Path:
-    paths = (*folder.path.glob("*"), *folder.path.glob("*/*.jinja"))
+    paths = (*folder.path.glob("*"), *folder.path.glob("*/*"))
     files = [path.relative_to(folder.path).as_posix() for path in paths if path.is_file()]
     checkpoint = _open(folder.path, folder.name, files, converter)
-    return _write(checkpoint, _convertible(folder.quant), scratch)
+    return _write(checkpoint, _convertible(folder.quant, folder.path), scratch)
 
 
 def _open(
@@ -189,10 +191,17 @@ def _write(checkpoint: Checkpoint | LlamaCppCheckpoint, quant: str, scratch: Pat
     return quantized
 
 
-def _convertible(quant: str | None) -> str:
+def _convertible(quant: str | None, folder: Path) -> str:
+    """The type to convert a checkpoint to. BERT's kin are small, and their vectors get compared
+    with stored ones from other servers, so they stay exact."""
+    _check_quant(quant)
+    is_bert = not quant and "bert" in str(read_json(folder / "config.json").get("model_type"))
+    return quant or ("F16" if is_bert else CONVERTED_QUANT)
+
+
+def _check_quant(quant: str | None) -> None:
     if quant is not None and quant not in QUANTS:
         raise SetupError(f"cannot convert to {quant}; choose from {', '.join(QUANTS)}")
-    return quant or CONVERTED_QUANT
 
 
 def _fingerprint(folder: Path) -> str:
