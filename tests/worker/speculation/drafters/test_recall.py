@@ -9,7 +9,7 @@ from tests.support.scripted import EOS, Rig, babble, flat_cost, job, sure_of
 from worker.config import Caching
 from worker.speculation.reply_index import ReplyIndex, owner_of
 
-CACHING = Caching(is_on=True)
+RECALLING = {"caching": Caching(is_on=True), "speculate": "auto"}
 # No pair of characters comes twice, so lookup within a request finds next to nothing.
 OPENING, CLOSING = b"ABCDEFGHIJKLMNOPQRST", b"UVWXYZ0123456789"
 FORM = len(OPENING) + 4 + len(CLOSING)
@@ -22,7 +22,7 @@ def fills_in_a_form(context):
 
 
 def form_rig(**options):
-    return Rig(fills_in_a_form, cost=flat_cost, **{"caching": CACHING} | options)
+    return Rig(fills_in_a_form, cost=flat_cost, **RECALLING | options)
 
 
 def steps(rig, prompt, scope="", **fields):
@@ -40,7 +40,7 @@ def test_a_reply_of_a_known_shape_takes_few_passes():
 
 
 def test_drafts_end_where_earlier_replies_part():
-    rig = Rig(fills_in_a_form, caching=CACHING)
+    rig = Rig(fills_in_a_form, **RECALLING)
     for first in range(ord("a"), ord("z") - 4, 4):
         timings = rig.run(job(str(first), range(first, first + 4), 60)).ending.timings
     assert timings.accepted >= FORM - 14
@@ -92,7 +92,7 @@ def test_prompts_are_not_indexed():
 
 def test_it_never_changes_the_text():
     jobs = [job(str(n), b"same", 80, temperature=0.3, seed=n % 3) for n in range(9)]
-    rigs = Rig(babble, cost=flat_cost, caching=CACHING), Rig(babble, speculate=None)
+    rigs = Rig(babble, cost=flat_cost, **RECALLING), Rig(babble, speculate=None)
     drafted, plain = ([rig.run(each) for each in jobs] for rig in rigs)
     assert [each.ids for each in drafted] == [each.ids for each in plain]
     assert drafted[-1].steps < plain[-1].steps / 2
