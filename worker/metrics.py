@@ -43,6 +43,9 @@ class WorkerMetrics(Metrics):
         self.remote_garbled = counter(
             "remote_draft_garbled", "Drafters' messages that were invalid"
         )
+        self.tiles_encoded = counter("image_tiles_encoded", "Tiles that the projector encoded")
+        self.tiles_reused = counter("image_tiles_reused", "Tiles that were kept as encoded")
+        self.encode_seconds = counter("image_encode_seconds", "Time spent encoding images")
         # These series exist from the start. Another drafter's appear with its first token.
         matches = "lookup", "recall", "prediction", "grammar"
         for drafter in ("draft_model", "remote_drafter", *matches):
@@ -53,6 +56,9 @@ class WorkerMetrics(Metrics):
         self._step_seconds.observe(seconds)
         self._batch_size.observe(batch_size)
         self._prompt_tokens.inc(prefill_tokens)
+
+    def count_prefill(self, tokens: int) -> None:
+        self._prompt_tokens.inc(tokens)
 
     def count_decoding(self, seconds: float, plain_seconds: float) -> None:
         self._decode_seconds.inc(seconds)

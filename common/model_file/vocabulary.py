@@ -25,6 +25,7 @@ _EXPECTED = re.compile(
     "peer closed|possible training context overflow|full-size SWA cache|sharing with layer"
     "|overrides to CPU are used with mmap|setting new yarn_attn_factor|for Gemma4"
     "|attribute to USER_DEFINED|from EOG list|control-looking token|dummy tokens"
+    "|non-consecutive token position|audio input is in experimental"
 )
 _FIM = ("pre", "suf", "mid", "rep", "sep")
 
@@ -53,8 +54,8 @@ def _record(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
     return None
 
 
-_log_callback = llama_cpp.llama_log_callback(_record)
-llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p(0))
+log_callback = llama_cpp.llama_log_callback(_record)
+llama_cpp.llama_log_set(log_callback, ctypes.c_void_p(0))
 
 
 @functools.cache

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 import msgspec
 import PIL.Image
 
+# In prefix hashes an image counts as this many tokens, which take about as long to prefill.
+IMAGE_WEIGHT = 1024
+
 
 class Image(msgspec.Struct, frozen=True, kw_only=True):
     """An image that a gateway has decoded, turned upright and scaled to its limits."""
@@ -28,8 +31,8 @@ class Image(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def with_stand_ins(tokens: Sequence[int], images: Sequence[Image]) -> list[int]:
-    """Returns a prompt's text tokens with one id in the place of each image."""
+    """Returns a prompt's text tokens with `IMAGE_WEIGHT` ids in the place of each image."""
     joined = list(tokens)
     for image in reversed(images):
-        joined.insert(image.at, image.stand_in)
+        joined[image.at : image.at] = [image.stand_in] * IMAGE_WEIGHT
     return joined

@@ -27,6 +27,7 @@ from worker.backend.output_check import check_output
 from worker.backend.protocol import Logits
 from worker.config import Caching, Drafting
 from worker.costs.average import MovingAverage
+from worker.engine.image_prefill import ImagePrefill, Vision
 from worker.engine.job_check import refusal_of
 from worker.engine.kv_admission import KvAdmission
 from worker.engine.step_plan import Drafts, StepPlan, plan_step
@@ -35,6 +36,7 @@ from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed
 from worker.metrics import WorkerMetrics
 from worker.sampling.grammar import Constraint
+from worker.slots.images import ImagePrompt
 from worker.slots.slot import Slot, State, WorkerVocabulary
 from worker.speculation.drafters.base import Drafter
 from worker.speculation.proposal import DraftToken
@@ -53,6 +55,7 @@ class EngineParts:
     slot_count: int
     drafting: Drafting | None = None  # None for no speculation
     draft: PrefixCache | None = None
+    vision: Vision | None = None
     more_drafters: Sequence[Drafter] = ()
     caching: Caching = field(default_factory=Caching)
     metrics: WorkerMetrics = field(default_factory=WorkerMetrics)
@@ -66,6 +69,7 @@ class Engine:
         self._cache, self._pool = parts.target, parts.target.pool
         self._clock = self._pool.clock
         self._admission = KvAdmission(self._cache, parts.caching, parts.slot_count)
+        self._images = ImagePrefill(parts.vision, self._cache, parts.metrics)
         self._speculator = speculator
         self._vocabulary = parts.vocabulary
         self._check_embeddings = parts.check_embeddings
@@ -92,11 +96,16 @@ class Engine:
             self._events.append((job.id, refusal))
             return
         # The job may have been queued for a worker with a larger pool.
-        room = self._pool.model.cells - len(job.prompt)
+        room, images = self._pool.model.cells - len(job.prompt), None
+        if job.images:
+            if not (images := self._lay_out(job)):
+                return
+            room = images.room
         scope = job.cache_scope if self._is_caching else None
         job = replace(job, max_tokens=min(job.max_tokens, room), cache_scope=scope)
         index = min(set(range(self._slot_count)) - {slot.index for slot in self._slots.values()})
-        slot = self._slots[job.id] = Slot(index, job, self._vocabulary, self._clock())
+        slot = self._slots[job.id] = Slot(index, job, self._vocabulary, self._clock(), images)
+        self._images.admit(slot)
         if slot.finish_reason:  # after a failover, the reply so far may fill this pool
             self._complete(slot)
         elif job.grammar is not None and self._vocabulary.grammars:
@@ -121,11 +130,15 @@ class Engine:
             seconds = 0.0 if self._running() else _COMPILE_WAIT_SECONDS
             self._await_grammars(list(self._compiling), seconds)
             self._rebalance()
+        if self._images.requests:
+            self._prefill_images()
         if not (running := self._running()):
             return
         started_at = self._clock()
 
         plan = self._plan(running)
+        if not (plan.decoding or plan.prefills):
+            return  # all are waiting for their images
         room = 0 if self._isolated else plan.draft_room  # it is tested on its own tokens
         drafts = self._speculator.propose(plan.decoding, room, plan.prefill_tokens, len(running))
         feeds = plan.feeds(drafts, self._speculator.padding)
@@ -164,6 +177,29 @@ class Engine:
 
     def _running(self) -> list[Slot]:
         return [slot for slot in self._slots.values() if slot.sequence]
+
+    def _lay_out(self, job: Job) -> ImagePrompt | None:
+        """Reports the size of a prompt with images. Returns None if the job ends there."""
+        images = self._images.lay_out(job)
+        if isinstance(images, Failed):
+            self._events.append((job.id, images))
+            return None
+        self._events.append((job.id, Tokens([], "", prompt_tokens=len(images.tokens))))
+        if job.counts_only:
+            self._events.append((job.id, Finished("length")))
+            return None
+        return images
+
+    def _prefill_images(self) -> None:
+        slot, failure = self._images.advance(self._running())
+        if not slot:
+            return
+        if failure:
+            self._end(slot, failure)
+        else:
+            self._admission.end_prefills([slot])
+            self._emit_progress([slot])
+        self._rebalance()
 
     def _plan(self, running: list[Slot]) -> StepPlan:
         prefills = self._admission.begin_prefills(running)
@@ -285,6 +321,7 @@ class Engine:
             compiling.cancel()
         self._admission.release(slot, has_failed=isinstance(ending, Failed))
         self._speculator.release(slot)
+        self._images.release(slot)
         del self._slots[slot.job.id]
         if slot in self._isolated:
             self._isolated.remove(slot)

@@ -11,13 +11,15 @@ from worker.slots.slot import WorkerVocabulary
 
 
 def refusal_of(job: Job, model: Model, vocabulary: WorkerVocabulary) -> Failed | None:
-    if len(job.prompt) >= model.cells:
-        counts = f"{len(job.prompt)} tokens, but the worker's context holds {model.cells}"
-        return Failed("context_length_exceeded", f"The prompt has {counts}, reply included.")
+    if len(job.prompt) >= model.cells and not job.images:  # those are counted first
+        return overflow(len(job.prompt), model.cells)
     if not job.prompt or job.max_tokens < 1 or "" in job.stop:
         return Failed("worker_error", "The job has an empty prompt, reply or stop string.")
     if job.grammar is not None and not (vocabulary.grammars and job.shows_tags):
         return Failed("worker_error", "The job has a grammar that this worker cannot follow.")
+    places = [0, *(image.at for image in job.images), len(job.prompt) - 1]
+    if job.images and (job.scores_prompt or places != sorted(places)):
+        return Failed("worker_error", "The job scores images, or has one out of place.")
     if not _has_sound_sections(job):
         return Failed("worker_error", "The job has sections or a budget that cannot be followed.")
     ids = [*job.prompt, *job.written, *job.prediction]
@@ -26,6 +28,11 @@ def refusal_of(job: Job, model: Model, vocabulary: WorkerVocabulary) -> Failed |
     if min(ids) < 0 or max(ids) >= model.vocabulary_size:
         return Failed("worker_error", "The job has a token id outside the vocabulary.")
     return None
+
+
+def overflow(tokens: int, limit: int) -> Failed:
+    counts = f"{tokens} tokens, but the worker's context holds {limit}"
+    return Failed("context_length_exceeded", f"The prompt has {counts}, reply included.")
 
 
 def _has_sound_sections(job: Job) -> bool:

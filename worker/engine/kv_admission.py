@@ -12,6 +12,7 @@ from worker.kv.cache import PrefixCache
 from worker.kv.idle import IdleSweeper
 from worker.kv.reuse import ParkedTail, park_tail
 from worker.kv.snapshots import snapshot_lengths, window_lengths
+from worker.kv.tiles import to_edge
 from worker.kv.token_lists import common_length
 from worker.slots.slot import Slot, State
 
@@ -36,6 +37,14 @@ class _CacheUse:
 def can_reuse_chunks(limits: Limits, slot_count: int) -> bool:
     """A parked tail takes a sequence id beside its request's own."""
     return limits.can_shift and limits.sequences >= 2 * slot_count
+
+
+def _at_edges(slot: Slot, lengths: list[int]) -> list[int]:
+    """Moves lengths out of a prompt's tiles. Another question may follow its last image, so the
+    end of that is added."""
+    if not slot.images:
+        return lengths
+    return [*(to_edge(slot.kv_tokens, each) for each in lengths), slot.images.tiles[-1].end]
 
 
 class KvAdmission:
@@ -83,14 +92,15 @@ class KvAdmission:
                 use = self._uses[slot]
                 self._splice(slot, use)
                 next_chunk = use.parked.next_position if use.parked else None
-                end = min([next_chunk or len(slot.tokens), *use.snapshots])
+                next_tile = [tile.start for tile in slot.tiles_left[:1]]
+                end = min([next_chunk or len(slot.kv_tokens), *use.snapshots, *next_tile])
                 priority = slot.job.is_background, self._lacking(slot)
-                if not slot.is_decoding:
+                if not (slot.is_decoding or slot.is_at_tile):
                     prefills[slot] = Prefill(slot, end - slot.n_past, priority)
         for slot, use in self._uses.items() if prefills else ():
             # A prompt that another request waits for is as urgent as that request.
             if use.leader and (led := prefills.get(use.leader)):
-                priority = slot.job.is_background, len(slot.tokens) - use.leader.n_past
+                priority = slot.job.is_background, len(slot.kv_tokens) - use.leader.n_past
                 prefills[use.leader] = led._replace(priority=min(led.priority, priority))
         return list(prefills.values())
 
@@ -124,23 +134,24 @@ class KvAdmission:
 
     def _start(self, slot: Slot, slots: Sequence[Slot]) -> bool:
         """Starts a request, or makes it follow another. Returns False if cells are lacking."""
-        wanted = slot.tokens[: slot.first_output + 1]  # the cache never gives the last of them
+        wanted = slot.kv_tokens[: slot.first_output + 1]  # the cache never gives the last of them
         hit, spare = self._cache.find(slot.scope, wanted), self.spare_cells(slots)
         if not slot.is_scoring and self._find_leader(slot, slots, hit.length):
             return True
         use, headroom = self._uses[slot], min(slot.remaining, _HEADROOM_CELLS)
-        if len(slot.tokens) - hit.pinned_length + headroom > spare:
+        if len(slot.kv_tokens) - hit.pinned_length + headroom > spare:
             return False
         slot.sequence = self._cache.open(slot.scope, wanted, hit, spare - headroom)
         slot.state = State.RUNNING
         self._count_cached(slot, slot.n_past)
         if slot.may_cache and self._pool.limits.is_recurrent:
-            lengths = snapshot_lengths(len(slot.job.prompt), hit.common_length)
+            lengths = _at_edges(slot, snapshot_lengths(slot.prompt_cells, hit.common_length))
             use.snapshots = {each for each in lengths if self._is_worth_a_pass(each - slot.n_past)}
         if slot.may_cache:
-            lengths = window_lengths(len(slot.job.prompt), hit.common_length)
+            lengths = _at_edges(slot, window_lengths(slot.prompt_cells, hit.common_length))
             self._cache.hold_windows(slot.sequence, lengths)
-        if slot.may_cache and not slot.is_scoring and (least := self._min_reused_chunk):
+        least = 0 if slot.is_scoring or slot.images else self._min_reused_chunk
+        if slot.may_cache and least:
             room = self.spare_cells(slots) - headroom
             use.parked = park_tail(self._cache, slot.scope, slot.tokens, slot.n_past, least, room)
         return True
@@ -152,8 +163,9 @@ class KvAdmission:
         for other in slots:
             if other.sequence and other.scope == slot.scope and not other.is_decoding:
                 # The pass over a prompt's last token may end its request, so that is left out.
-                most = min(len(slot.tokens), len(other.tokens)) - 1
-                length = min(common_length(slot.tokens, other.tokens), most)
+                most = min(len(slot.kv_tokens), len(other.kv_tokens)) - 1
+                length = min(common_length(slot.kv_tokens, other.kv_tokens), most)
+                length = to_edge(slot.kv_tokens, length)
                 if length > other.n_past and self._is_worth_a_pass(length - cached):
                     use.leader, use.shared_length, cached = other, length, length
         if use.leader:
@@ -179,7 +191,7 @@ class KvAdmission:
 
     def _count_cached(self, slot: Slot, tokens: int) -> None:
         if not self._uses[slot].was_preempted:  # otherwise it may have prefilled them itself
-            slot.stats.cached = min(slot.stats.cached + tokens, len(slot.job.prompt))
+            slot.stats.cached = min(slot.stats.cached + tokens, slot.prompt_cells)
 
     def _is_worth_a_pass(self, tokens: int) -> bool:
         """Returns whether prefilling so many tokens takes longer than one more pass would."""

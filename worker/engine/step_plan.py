@@ -113,7 +113,8 @@ def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:
     """Returns a slot's next `count` tokens and its draft, and how many of them need logits."""
     assert slot.sequence is not None
     start = slot.n_past
-    tokens = slot.tokens[start : start + count] + [each.token for each in draft]
+    tokens = slot.kv_tokens[start : start + count] + [each.token for each in draft]
     if slot.is_scoring:
         return Feed(slot.sequence, tokens, max(start + count - slot.first_output, 0))
-    return Feed(slot.sequence, tokens, 1 + len(draft) if start + count == len(slot.tokens) else 0)
+    is_last = start + count == len(slot.kv_tokens)
+    return Feed(slot.sequence, tokens, 1 + len(draft) if is_last else 0)

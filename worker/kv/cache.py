@@ -15,6 +15,7 @@ from typing import NamedTuple
 from common.protocol.prefixes import length_of, prefix_hashes
 from worker.kv.host import HostTier, SavedSequence
 from worker.kv.pool import KvPool, KvSequence
+from worker.kv.tiles import as_routed, to_edge
 from worker.kv.token_lists import agree_at, common_length
 
 # Eviction frees at least this many cells at a time, so that most steps evict nothing.
@@ -35,6 +36,10 @@ class CacheHit(NamedTuple):
     # The longest prefix in common with any sequence, even if the model cannot roll back to it.
     common_length: int = 0
     checkpoint: SavedSequence | None = None  # the window at `length`, if the source has lost it
+
+
+def _reusable_length(cached: list[int], tokens: list[int]) -> int:
+    return to_edge(tokens, min(common_length(cached, tokens), len(tokens) - 1))
 
 
 class PrefixCache:
@@ -102,7 +107,8 @@ class PrefixCache:
     def add_hashes(self, sequence: KvSequence) -> None:
         """Adds a running sequence to `hashes`. A regenerate can be queued before the Stop of its
         predecessor takes effect, and should still be routed to this worker."""
-        self._published[sequence] = prefix_hashes(self._running[sequence], sequence.tokens)
+        scope = self._running[sequence]
+        self._published[sequence] = prefix_hashes(scope, as_routed(sequence.tokens))
         self.changes += 1
 
     def snapshot(self, sequence: KvSequence, length: int) -> None:
@@ -167,7 +173,7 @@ class PrefixCache:
         running = [sequence for sequence, its in self._running.items() if its == scope]
         matches = []
         for sequence in running + self.cached_in(scope):
-            if length := min(common_length(sequence.tokens, tokens), len(tokens) - 1):
+            if length := _reusable_length(sequence.tokens, tokens):
                 pinned = min(self.pool.pinned_length(sequence), length)
                 matches.append(CacheHit(sequence, length, pinned))
         return sorted(matches, key=lambda match: (-match.length, -match.pinned_length))
@@ -190,7 +196,7 @@ class PrefixCache:
         for saved in self.host.entries(self.pool, scope):
             if saved.is_checkpoint or not agree_at(saved.tokens, tokens, to_beat):
                 continue
-            length = min(common_length(saved.tokens, tokens), len(tokens) - 1)
+            length = _reusable_length(saved.tokens, tokens)
             if self.pool.windows:
                 _, length = self._find_checkpoint(scope, tokens, to_beat, length)
             if (
@@ -220,7 +226,7 @@ class PrefixCache:
         pool = self.pool
         while (lacking := cells - pool.empty_cells) > 0:
             oldest = next(iter(self._cached))
-            length = oldest.length - max(lacking, _MIN_EVICTED_CELLS)
+            length = to_edge(oldest.tokens, oldest.length - max(lacking, _MIN_EVICTED_CELLS))
             shortest = max(pool.shared_length(oldest), pool.shortest_prefix(oldest))
             if length > shortest and not pool.windows:
                 self._offload(oldest)
@@ -273,7 +279,7 @@ class PrefixCache:
             if common == other.length and (has_no_window or common >= shortest(sequence)):
                 self._remove(other)
         pool.pin(sequence, False)
-        self._cached[sequence] = _Entry(scope, prefix_hashes(scope, sequence.tokens))
+        self._cached[sequence] = _Entry(scope, prefix_hashes(scope, as_routed(sequence.tokens)))
         self.changes += 1
         return None
 

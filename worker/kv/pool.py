@@ -5,7 +5,7 @@ Sequences share only prefixes, so reference counts never rise along a sequence, 
 
 import copy
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from worker.costs.curve import Clock, CostCurve, DeviceCosts
 from worker.costs.load import Load, Streak, attention_slices
 from worker.kv.ref_counts import RefCounts
 from worker.kv.runs import CellRuns
+from worker.kv.tiles import Positions, TileId
 from worker.kv.token_lists import common_length
 from worker.kv.windows import WindowPool
 
@@ -25,10 +26,20 @@ class KvSequence:
     cell_ids: list[int] = field(default_factory=list)  # ids of our own, not llama.cpp's indexes
     is_pinned: bool = True  # a request is using it
     start: int = 0  # the position of its first cell: 0, except in a parked tail (see reuse.py)
+    positions: Positions | None = None  # where images take fewer positions than cells
 
     @property
     def length(self) -> int:
         return len(self.tokens)
+
+    def position(self, length: int) -> int:
+        """The position that follows its first `length` cells."""
+        return self.positions.after(length) if self.positions else self.start + length
+
+    @property
+    def end(self) -> int:
+        """The position of its next cell."""
+        return self.positions.after(len(self.tokens)) if self.positions else len(self.tokens)
 
 
 class Feed(NamedTuple):
@@ -55,6 +66,7 @@ class KvPool:
         self._sequences: set[KvSequence] = set()
         self._used, self._pinned = RefCounts(), RefCounts()
         self._next_cell = 0
+        self._has_lags = False  # some tile has taken fewer positions than cells
         self._streak = Streak()
         self.idle_seconds = 0.0  # lost to idle cells, since a pass last had none
         self.windows = WindowPool(model.memory) if self.limits.window_cells else None
@@ -97,7 +109,7 @@ class KvPool:
 
     def run(self, feeds: Sequence[Feed]) -> list[Logits]:
         """Runs the feeds as one batch. Returns each one's logits, valid until the next pass."""
-        spans = [Span(f.sequence.id, f.sequence.length, f.tokens, f.outputs) for f in feeds]
+        spans = [Span(f.sequence.id, f.sequence.end, f.tokens, f.outputs) for f in feeds]
         load = Load.of(spans)
         if self.windows:
             self.windows.trim(load.batch_size)
@@ -117,14 +129,22 @@ class KvPool:
             self._count_idle(costs, load.batch_size)
         by_feed, row = [], 0
         for feed in feeds:
-            self._extend(feed.sequence, feed.tokens, cells := self._new_cells(len(feed.tokens)))
-            if self.windows:
-                self.windows.extend(feed.sequence.id, cells)
-            if self._runs:
-                self._runs.add(cells, is_interleaved=len(feeds) > 1)
+            self._add_computed(feed.sequence, feed.tokens, len(feeds) > 1)
             by_feed.append(logits[row : row + feed.outputs])
             row += feed.outputs
         return by_feed
+
+    def run_tile(
+        self, sequence: KvSequence, tokens: list[TileId], decode: Callable[[Span], None]
+    ) -> None:
+        """Appends cells of an image's tile, which `decode` computes in a pass of their own."""
+        if self.windows:
+            self.windows.trim(len(tokens))
+        decode(Span(sequence.id, sequence.end, tokens, 0))
+        self._streak = Streak()
+        self._add_computed(sequence, tokens, False)
+        self._has_lags |= tokens[0].tile.positions != tokens[0].tile.cells
+        self._map_positions(sequence)
 
     def roll_back(self, sequence: KvSequence, length: int) -> None:
         """Shortens a sequence. If it has lost the window before that length, it is emptied."""
@@ -136,8 +156,10 @@ class KvPool:
     def truncate(self, sequence: KvSequence, length: int) -> None:
         """Shortens a sequence, whether or not it can be continued from there."""
         if length < sequence.length:
-            self._memory.truncate(sequence.id, sequence.start + length)
+            self._memory.truncate(sequence.id, sequence.position(length))
             self._drop(sequence, slice(length, None))
+            if sequence.positions:
+                sequence.positions.truncate(length)
             if self.windows:
                 self.windows.truncate(sequence.id, length)
 
@@ -154,8 +176,9 @@ class KvPool:
     def fork(self, source: KvSequence, length: int) -> KvSequence:
         """Opens a sequence that shares the first `length` cells of `source`, with no copy."""
         sequence = self.open()
-        self._memory.share(source.id, sequence.id, 0, length)
+        self._memory.share(source.id, sequence.id, 0, source.position(length))
         self._extend(sequence, source.tokens[:length], source.cell_ids[:length])
+        self._map_positions(sequence)
         if self.windows:
             self.windows.share(source.id, sequence.id, length)
         return sequence
@@ -171,8 +194,8 @@ class KvPool:
 
     def share_prefix(self, sequence: KvSequence, source: KvSequence, length: int) -> None:
         """Replaces a sequence's first cells with those of `source`, which has the same tokens."""
-        self._memory.drop_before(sequence.id, length)
-        self._memory.share(source.id, sequence.id, 0, length)
+        self._memory.drop_before(sequence.id, sequence.position(length))
+        self._memory.share(source.id, sequence.id, 0, sequence.position(length))
         for counts in self._ref_counts(sequence):
             counts.drop(sequence.cell_ids[:length])
             counts.add(source.cell_ids[:length])
@@ -202,6 +225,7 @@ class KvPool:
         sequence = self.open()
         self._memory.restore(sequence.id, state)
         self._extend(sequence, tokens, cells := self._new_cells(len(tokens)))
+        self._map_positions(sequence)
         if self._runs:
             self._runs.add(cells, is_interleaved=False)
         if self.windows:  # a sequence is saved apart from its window
@@ -245,7 +269,7 @@ class KvPool:
             if (state := states.pop(sequence)) is not None:
                 memory.restore(sequence.id, state)
             if shared:
-                memory.share(parent.id, sequence.id, 0, shared)
+                memory.share(parent.id, sequence.id, 0, sequence.position(shared))
             if self.windows:
                 window = self._new_cells(min(self.windows.count(sequence.id), limits.window))
                 self.windows.replace(sequence.id, sequence.length, window)
@@ -285,7 +309,7 @@ class KvPool:
     def _take_out(self, sequence: KvSequence, shared: int) -> SequenceState | None:
         """Empties a sequence in llama.cpp. Returns its cells from `shared` on, if it has any."""
         if shared:
-            self._memory.drop_before(sequence.id, shared)
+            self._memory.drop_before(sequence.id, sequence.position(shared))
         state = self._memory.save(sequence.id) if shared < sequence.length else None
         self._memory.truncate(sequence.id, 0)
         return state
@@ -296,6 +320,17 @@ class KvPool:
             self.idle_seconds += idle * each
         else:
             self.idle_seconds = 0.0
+
+    def _add_computed(self, sequence: KvSequence, tokens: Sequence[int], is_mixed: bool) -> None:
+        self._extend(sequence, tokens, cells := self._new_cells(len(tokens)))
+        if self.windows:
+            self.windows.extend(sequence.id, cells)
+        if self._runs:
+            self._runs.add(cells, is_interleaved=is_mixed)
+
+    def _map_positions(self, sequence: KvSequence) -> None:
+        if self._has_lags:
+            sequence.positions = Positions(sequence.tokens)
 
     def _new_cells(self, count: int) -> range:
         self._next_cell += count

@@ -10,6 +10,7 @@ from worker.kv.pool import KvSequence
 from worker.sampling.grammar import Constraint, Grammars
 from worker.sampling.sampler import Sampler
 from worker.slots.budget import Budget
+from worker.slots.images import ImagePrompt, PlacedTile
 from worker.slots.text import ReplyText
 
 
@@ -47,13 +48,23 @@ class Stats:
 
 
 class Slot:
-    def __init__(self, index: int, job: Job, vocabulary: WorkerVocabulary, now: float) -> None:
+    def __init__(
+        self,
+        index: int,
+        job: Job,
+        vocabulary: WorkerVocabulary,
+        now: float,
+        images: ImagePrompt | None = None,
+    ) -> None:
         self.index = index
         self.job = job
         self.vocabulary = vocabulary
         self.state = State.NEEDS_CELLS if job.grammar is None else State.COMPILING
         self.sequence: KvSequence | None = None  # the target's, while it is running
-        self.tokens = list(job.prompt)  # and then the reply
+        self.tokens = list(job.prompt)  # and then the reply; samplers and drafters see only this
+        self.images = images
+        self.kv_tokens = list(images.tokens) if images else self.tokens  # as the target has them
+        self.prompt_cells = len(self.kv_tokens)
         banned = vocabulary.suppressed_tokens | (vocabulary.end_tokens if job.ignore_eos else set())
         self.sampler = Sampler(job.sampling, len(job.prompt), banned)
         self.text = ReplyText(job.stop, job.least_indent, job.sections)
@@ -97,7 +108,16 @@ class Slot:
     @property
     def uncomputed(self) -> int:
         """Its tokens that have no KV cell yet. While it decodes, that is only the newest."""
-        return len(self.tokens) - (len(self.sequence.tokens) if self.sequence else 0)
+        return len(self.kv_tokens) - (len(self.sequence.tokens) if self.sequence else 0)
+
+    @property
+    def tiles_left(self) -> list[PlacedTile]:
+        return self.images.tiles_after(self.n_past) if self.images else []
+
+    @property
+    def is_at_tile(self) -> bool:
+        """Whether its next cell to prefill is an image's."""
+        return self.kv_tokens[self.n_past] < 0
 
     @property
     def is_decoding(self) -> bool:
@@ -106,11 +126,13 @@ class Slot:
     @property
     def first_output(self) -> int:
         """The position of the first token whose logits it needs: usually, that is its newest."""
-        return max(self.scored - 1, 0) if self.is_scoring else len(self.tokens) - 1
+        return max(self.scored - 1, 0) if self.is_scoring else len(self.kv_tokens) - 1
 
     def append(self, token: int) -> str:
         """Adds a token to the reply, and returns the text that is now safe to send."""
         self.tokens.append(token)
+        if self.images:
+            self.kv_tokens.append(token)
         if token in self.vocabulary.end_tokens:
             self._finish("stop")
             return ""
@@ -153,7 +175,7 @@ class Slot:
         if not (self.job.reports_progress and self.sequence) or self.generated:
             return None
         milliseconds = round(1000 * (now - self.stats.admitted_at))
-        return Progress(len(self.tokens), self.stats.cached, self.n_past, milliseconds)
+        return Progress(self.prompt_cells, self.stats.cached, self.n_past, milliseconds)
 
     def timings(self, now: float) -> Timings:
         stats = self.stats

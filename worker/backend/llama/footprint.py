@@ -3,7 +3,6 @@
 import ctypes
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.shards import shards_of
-from worker.backend.llama import devices, kernels, loading
+from worker.backend.llama import cpp_map, devices, kernels, loading
 from worker.backend.protocol import CELL_STEP
 from worker.config import EXPERTS, ModelConfig
 
@@ -34,14 +33,8 @@ class Layers(NamedTuple):
     experts: tuple[int, ...]  # the part of those that -ncmoe would move
 
 
-class _Map(ctypes.Structure):
-    """Room for a C++ `std::map`."""
-
-    _fields_ = [("words", ctypes.c_size_t * 6)]
-
-
 # llama.cpp has no C function for this, and the log of a dry run shows sizes of zero.
-_breakdown = ctypes.CFUNCTYPE(_Map, ctypes.c_void_p)(
+_breakdown = ctypes.CFUNCTYPE(cpp_map.Map, ctypes.c_void_p)(
     ("_Z26llama_get_memory_breakdownPK13llama_context", llama_cpp.llama_cpp._lib)
 )
 
@@ -155,7 +148,7 @@ def _without_vocabulary(model: llama_cpp.llama_model_p) -> loading.Metadata:
 def sizes_of(context: llama_cpp.llama_context_p, config: ModelConfig) -> dict[str, Bytes]:
     """What a context and its model have allocated, or would have, by device."""
     sizes = defaultdict[str, Bytes](lambda: np.zeros(COMPUTE + 1, np.int64))
-    for buffer_type, weights, kv, compute in _entries(_breakdown(context)):
+    for buffer_type, weights, kv, compute in cpp_map.entries(_breakdown(context), 4):
         if shares := devices.tensor_shares(buffer_type, config):
             # A dry run gives the sum of the weights and KV, and the compute buffer that each has.
             for gpu, share in shares.items():
@@ -168,16 +161,3 @@ def sizes_of(context: llama_cpp.llama_context_p, config: ModelConfig) -> dict[st
             kind = REPACKED if kernels.owns(buffer_type) else COPIED
         sizes[device][[kind, KV, COMPUTE]] += weights, kv, compute
     return sizes
-
-
-def _entries(breakdown: _Map) -> Iterator[list[int]]:
-    """Yields a `std::map`'s entries. In libstdc++ and libc++, a node has four words and then its
-    entry. The map's third word tells them apart: the root's address, or the number of entries."""
-    words = breakdown.words
-    is_libstdcxx = words[2] > 4096
-    nodes, children = ([words[2]], slice(2, 4)) if is_libstdcxx else ([words[1]], slice(2))
-    while nodes:
-        if address := nodes.pop():
-            node = list((ctypes.c_size_t * 8).from_address(address))
-            nodes += node[children]
-            yield node[4:]
