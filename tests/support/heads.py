@@ -2,7 +2,7 @@
 
 Every output layer favours the same four words, so a draft is often right by chance. Which of the
 four it picks depends on all of its inputs, so a misplaced hidden state changes the drafts.
-Keys and tensors are those that llama.cpp's converter writes. `tests/worker/head_fixtures.py` has
+Keys and tensors are those that llama.cpp's converter writes. `head_fixtures.py` has
 recorded llama-server's drafts on these files, so a change here needs a new recording.
 """
 
@@ -212,6 +212,7 @@ def eagle3(taps=(1, 2, 3), *, is_reduced=False):
 def dflash(keys=None, tensors=None, layer=None):
     taps = [3, 1]  # not ascending, so that their order matters
     shared = {"target_layers": taps, "block_size": BLOCK, "/tokenizer.ggml.mask_token_id": MASK}
+    shared |= {"rope.freq_base": 10.0}  # so that a cell's exact position matters
     fusion = {"fc.weight": (WIDTH, len(taps) * WIDTH)} | _norms("enc.output_norm")
     # Masks differ only in what they attend to, so attention is sharper and louder than elsewhere.
     loud = {"attn_q_norm.weight": np.full(_HEAD, 2.0)}
