@@ -124,11 +124,15 @@ def status(arguments: Namespace) -> None:
 
 
 def pull(arguments: Namespace) -> None:
+    from paceline.models.projectors import own_projector
     from paceline.models.pull import pull
     from paceline.models.reference import parse_reference
 
     cache, fetching = resolve(CacheSettings, arguments).cache, resolve(FetchSettings, arguments)
-    print(pull(parse_reference(arguments.reference), cache, fetching))
+    reference = parse_reference(arguments.reference)
+    path = pull(reference, cache, fetching)
+    own_projector(reference, path, cache, fetching)
+    print(path)
 
 
 def models(arguments: Namespace) -> None:

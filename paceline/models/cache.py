@@ -3,6 +3,7 @@
 models/NAME-HASH/manifest.json   {"format": 1, "source": ..., "file": ...}
 models/NAME-HASH/model.gguf      or its shards; one from Hugging Face stays in the hub's cache
 models/NAME-HASH/template.jinja  a chat template, if an image has one beside its GGUF
+models/NAME-HASH/mmproj.gguf     a projector, likewise
 models/NAME-HASH.partial/        work in progress
 """
 
@@ -23,7 +24,7 @@ from common.errors import SetupError
 from common.model_file.shards import shards_of, size_of
 
 FORMAT = 1
-TEMPLATE_FILE = "template.jinja"
+TEMPLATE_FILE, PROJECTOR_FILE = "template.jinja", "mmproj.gguf"
 _SOURCE = "source"  # the file in which a scratch folder records its source
 
 log = logging.getLogger(__name__)
@@ -50,12 +51,16 @@ class ModelCache:
         """Returns the GGUF of `source`. On a miss, `make` gets a scratch folder and returns a
         finished file, in that folder or elsewhere. One process makes it while others wait. With
         `resumes`, the folder keeps what an interrupted attempt left."""
-        slug = re.sub(r"[^\w.]+", "-", source, flags=re.ASCII).strip("-")[-80:]
-        entry = self._root / f"{slug}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:8]}"
+        entry = self._folder(source)
         try:
             return _finished(entry) or _make_once(entry, source, make, resumes)
         except OSError as error:
             raise SetupError(f"cannot put {source} into {self._root}: {error}") from None
+
+    def find(self, source: str) -> Path | None:
+        with suppress(OSError):
+            return _finished(self._folder(source))
+        return None
 
     def entries(self) -> list[Entry]:
         entries = []
@@ -85,6 +90,10 @@ class ModelCache:
         if not entry.path or entry.path in others or entry.path.parent == entry.folder:
             return []
         return shards_of(entry.path)
+
+    def _folder(self, source: str) -> Path:
+        slug = re.sub(r"[^\w.]+", "-", source, flags=re.ASCII).strip("-")[-80:]
+        return self._root / f"{slug}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:8]}"
 
 
 def _finished(entry: Path) -> Path | None:
@@ -122,8 +131,9 @@ def _make_once(entry: Path, source: str, make: Callable[[Path], Path], resumes: 
             for shard, name in zip(shards, names, strict=True):
                 _move_durably(shard, entry / name)
             made = Path(names[0])
-        if (scratch / TEMPLATE_FILE).exists():
-            _move_durably(scratch / TEMPLATE_FILE, entry / TEMPLATE_FILE)
+        for name in (TEMPLATE_FILE, PROJECTOR_FILE):
+            if (scratch / name).exists():
+                _move_durably(scratch / name, entry / name)
         manifest = scratch / "manifest.json"
         manifest.write_bytes(msgspec.json.encode(Manifest(FORMAT, source, str(made))))
         _move_durably(manifest, entry / manifest.name)

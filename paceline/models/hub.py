@@ -36,6 +36,17 @@ def remove_from_hub(paths: Sequence[Path]) -> None:
         cache.delete_files(*(file for file in files if file.file_path in real_paths)).execute()
 
 
+def downloaded_checkpoint(repository: str) -> Path | None:
+    """The folder of a repository's newest revision whose weights are in the hub's cache."""
+    weights = _folder_of(repository).glob("snapshots/*/*.safetensors")
+    newest = max(weights, key=lambda path: path.lstat().st_mtime_ns, default=None)
+    return newest and newest.parent
+
+
+def _folder_of(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+
+
 class HubRepository:
     """One revision of a repository, so that its files belong together."""
 
@@ -64,8 +75,8 @@ class HubRepository:
         checks their digest nor resumes after an interrupted process."""
         url = hf_hub_url(self._id, file, revision=self._revision)
         metadata = get_hf_file_metadata(url, token=self._token, timeout=30)
-        digest, folder = metadata.etag or "", f"models--{self._id.replace('/', '--')}"
-        blob = Path(constants.HF_HUB_CACHE, folder, "blobs", digest)
+        digest = metadata.etag or ""
+        blob = _folder_of(self._id) / "blobs" / digest
         needs_xet = (metadata.size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE
         if needs_xet or not SHA256.fullmatch(digest) or blob.exists():
             return

@@ -12,6 +12,7 @@ from paceline.models.listing import is_sidecar
 OLLAMA_LIST = "application/vnd.ollama.manifest.list.v2+json"
 OLLAMA_MODEL = "application/vnd.ollama.image.model"
 _ADAPTERS = ("application/vnd.ollama.image.adapter", "application/vnd.docker.ai.gguf.v3.lora")
+_PROJECTOR = "application/vnd.ollama.image.projector"
 _TITLES = ("org.opencontainers.image.title", "org.cncf.model.filepath")
 _TEMPLATE = "application/vnd.docker.ai.chat.template.jinja"
 
@@ -49,6 +50,10 @@ class Manifest(msgspec.Struct, rename="camel"):
         """Docker Model Runner's layer with a Jinja chat template. Ollama's templates are Go's."""
         return next((layer for layer in self.layers if layer.media_type == _TEMPLATE), None)
 
+    @property
+    def projector(self) -> Layer | None:
+        return next(filter(_is_projector, self.layers), None)
+
 
 def model_layers(manifest: Manifest, name: str) -> dict[str, Layer]:
     """The GGUF's layer, or those of its shards, by file name."""
@@ -75,7 +80,15 @@ def model_layers(manifest: Manifest, name: str) -> dict[str, Layer]:
 
 def _is_model(layer: Layer) -> bool:
     # ORAS gives every file a tar media type by default, so the file name is checked too.
-    is_packed = "cncf.model" in layer.media_type and ".tar" in layer.media_type
-    is_named = layer.title.lower().endswith(".gguf") and not is_packed
+    is_named = layer.title.lower().endswith(".gguf") and not _is_packed(layer)
     is_gguf = is_named or layer.media_type == OLLAMA_MODEL or "gguf" in layer.media_type
-    return is_gguf and "mmproj" not in f"{layer.media_type} {layer.title.lower()}"
+    return is_gguf and not _is_projector(layer)
+
+
+def _is_projector(layer: Layer) -> bool:
+    marks = f"{layer.media_type} {layer.title.lower()}"
+    return not _is_packed(layer) and (layer.media_type == _PROJECTOR or "mmproj" in marks)
+
+
+def _is_packed(layer: Layer) -> bool:
+    return "cncf.model" in layer.media_type and ".tar" in layer.media_type

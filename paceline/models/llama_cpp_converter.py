@@ -101,6 +101,15 @@ class LlamaCppCheckpoint:
             (folder / "model.gguf").replace(path)
         return is_direct
 
+    def write_projector(self, path: Path) -> None:
+        """Writes the vision encoder and its projector, in F16."""
+        with self._staged([*self._descriptions, *self.weight_files], path.parent) as folder:
+            options = "--mmproj", "--outtype", "f16", "--outfile", "mmproj.gguf"
+            status, reason = self._run(folder, *options)
+            if status:
+                raise self._failure(reason)
+            (folder / "mmproj.gguf").replace(path)
+
     def _check_dense_layers(self, path: Path) -> None:
         """Refuses a GGUF whose vectors would not be the model's."""
         if not any(file.endswith("_Dense/config.json") for file in self._descriptions):

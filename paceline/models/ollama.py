@@ -1,7 +1,7 @@
 """Finds a model in a local Ollama's store, and recognizes the files that only Ollama loads."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain, product
 from pathlib import Path
@@ -25,13 +25,26 @@ _ENCODER_TENSORS = ("v.", "a.", "mm.")
 
 
 def find_stored(image: Image) -> Path | None:
+    def model(manifest: Manifest) -> Layer:
+        (layer,) = model_layers(manifest, image.source).values()
+        return layer
+
+    return _find_layer(image, model)
+
+
+def find_stored_projector(image: Image) -> Path | None:
+    return _find_layer(image, lambda manifest: manifest.projector)
+
+
+def _find_layer(image: Image, pick: Callable[[Manifest], Layer | None]) -> Path | None:
     for store, (tree, own_host) in product(_stores(), _TREES.items()):
         with suppress(OSError, ValueError, StopIteration):
             path, host = store / tree, own_host if image.host == OLLAMA_HOST else image.host
             for part in (host, *image.repository.split("/"), image.version):
                 # Ollama takes names in any case, and may escape the colon before a port.
                 path = next(p for p in path.iterdir() if unquote(p.name).lower() == part.lower())
-            (layer,) = model_layers(_model_manifest(store, path), image.source).values()
+            if not (layer := pick(_model_manifest(store, path))):
+                return None
             blob = _blob(store, layer)
             if blob.stat().st_size == layer.size and os.access(blob, os.R_OK):
                 return blob.absolute()

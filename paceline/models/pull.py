@@ -70,6 +70,12 @@ def source_of(reference: Reference) -> str | None:
     return None if isinstance(reference, GgufFile) else reference.source
 
 
+def files_in(folder: Path) -> list[str]:
+    """Lists a checkpoint's files as a repository would."""
+    paths = (*folder.glob("*"), *folder.glob("*/*"))
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+
+
 def _checked(path: Path) -> Path:
     shards = shards_of(path)
     for shard in shards:
@@ -154,9 +160,7 @@ def _from_hub(
 
 
 def _convert(folder: Folder, converter: _FindConverter, scratch: Path) -> Path:
-    paths = (*folder.path.glob("*"), *folder.path.glob("*/*"))
-    files = [path.relative_to(folder.path).as_posix() for path in paths if path.is_file()]
-    checkpoint = _open(folder.path, folder.name, files, converter)
+    checkpoint = _open(folder.path, folder.name, files_in(folder.path), converter)
     return _write(checkpoint, _convertible(folder.quant, folder.path), scratch)
 
 

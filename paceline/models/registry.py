@@ -13,7 +13,7 @@ import msgspec
 
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
-from paceline.models.cache import TEMPLATE_FILE
+from paceline.models.cache import PROJECTOR_FILE, TEMPLATE_FILE
 from paceline.models.client import Client, Unauthorized, host_of, is_loopback, refusal
 from paceline.models.download import download
 from paceline.models.image_manifest import OLLAMA_LIST, OLLAMA_MODEL, Layer, Manifest, model_layers
@@ -52,9 +52,11 @@ class Registry:
         layers = model_layers(manifest, self._image.source)
         if (first := layers[min(layers)]).media_type == OLLAMA_MODEL:
             self._check_header(first)
-        (folder / TEMPLATE_FILE).unlink(missing_ok=True)  # an interrupted pull's
-        template = {TEMPLATE_FILE: manifest.template} if manifest.template else {}
-        for name, layer in (layers | template).items():
+        extras = {TEMPLATE_FILE: manifest.template, PROJECTOR_FILE: manifest.projector}
+        for name in extras:
+            (folder / name).unlink(missing_ok=True)  # an interrupted pull's
+        present = {name: layer for name, layer in extras.items() if layer}
+        for name, layer in (layers | present).items():
             url, digest = f"{self._url}/blobs/{layer.digest}", layer.digest.removeprefix("sha256:")
             try:
                 download(self._client, url, folder / name, digest)

@@ -289,7 +289,7 @@ def mtp_alone(file):
     return changed(file, tensors={name: None for name in file.tensors if name.startswith(prefixes)})
 
 
-def write(path, file, *, is_quantized=False):
+def write(path, file, *, is_quantized=False, more_tokens=None):
     """Writes a `File`, in F32 or with its matrices in Q8_0."""
     writer = gguf.GGUFWriter(path, file.architecture)
     for name, value in file.keys.items():
@@ -298,9 +298,10 @@ def write(path, file, *, is_quantized=False):
         is_count = kind == gguf.GGUFValueType.INT32
         writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else kind)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(list(_TOKENS))
-    writer.add_token_types(list(_TOKENS.values()))
-    writer.add_token_scores([0.0] * SIZE)
+    tokens = _TOKENS | (more_tokens or {})
+    writer.add_token_list(list(tokens))
+    writer.add_token_types(list(tokens.values()))
+    writer.add_token_scores([0.0] * len(tokens))
     writer.add_bos_token_id(BOS)
     writer.add_eos_token_id(2)
     writer.add_chat_template("{% for message in messages %}{{ message.content }}{% endfor %}")
