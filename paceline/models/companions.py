@@ -47,7 +47,7 @@ def pull_companion(
 ) -> Path | None:
     """Fetches the companion of the first of these kinds that the model's repository has. `model` is
     the pulled file. Raises only if there is a companion, and it cannot be fetched."""
-    if isinstance(reference, Repository) and _is_from_hub(model):
+    if isinstance(reference, Repository) and is_from_hub(model):
         for each in offered(reference, model, kinds, cache_dir, fetching):
             return pull(each, cache_dir, fetching)
     return None
@@ -64,7 +64,7 @@ def offered(
     sizes = _listing(repository.id, model, cache_dir, fetching)
     own = [file for file in sizes if model.as_posix().endswith(f"/{file}")]
     name = max(own, key=len) if own else model.name
-    largest = max(_WHOLE_SHARE * size_of(model), _WHOLE_BYTES)
+    largest = head_size_limit(model)
     others = [file for file in sizes if file != name or not own]
     small = [f for f in others if sum(sizes.get(each, 0) for each in shard_names(f)) < largest]
     picks = (
@@ -101,6 +101,10 @@ def pick_companion(
     return min(marked, key=distance, default=None)
 
 
+def head_size_limit(model: Path) -> float:
+    return max(_WHOLE_SHARE * size_of(model), _WHOLE_BYTES)
+
+
 def _quant_of(file: str) -> str:
     match = re.search(r"[-.](\w+?)(-\d{5}-of-\d{5})?\.gguf$", file)
     return match[1] if match else ""
@@ -110,7 +114,7 @@ def _bits(quant: str) -> int:
     return int(match[0]) if (match := re.search(r"\d{1,9}", quant)) else 0
 
 
-def _is_from_hub(model: Path) -> bool:
+def is_from_hub(model: Path) -> bool:
     """Whether a GGUF was downloaded as it is. A converted one lies in Paceline's own cache."""
     return any(folder.name == "snapshots" for folder in model.parents)
 

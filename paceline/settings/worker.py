@@ -10,6 +10,7 @@ from common.protocol.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
 from paceline.settings import values
 from paceline.settings.flags import setting, switch
 from paceline.settings.model import DeviceSettings, TuningSettings, kv_type, layers, thread_count
+from paceline.settings.spec_types import SpecTypes
 from paceline.settings.values import count, fraction, not_empty, number, word_or
 from worker.config import DEFAULT_CELLS, DEFAULT_MARGIN, Speculate
 
@@ -29,13 +30,6 @@ def _margins(text: str) -> tuple[int, ...]:
     raise ValueError("MiB, such as 1024 or 2048,512")
 
 
-def _enables_speculation(text: str) -> bool:
-    kinds = text.lower().split(",")
-    if not all(kind in ("none", "draft-simple") or kind.startswith("ngram-") for kind in kinds):
-        raise ValueError("none, draft-simple or an ngram type, since Paceline lacks the others")
-    return kinds != ["none"]
-
-
 @dataclass(frozen=True)
 class WorkerSettings(TuningSettings):
     """A worker."""
@@ -44,13 +38,15 @@ class WorkerSettings(TuningSettings):
         "-md --model-draft --spec-draft-model",
         "REF",
         not_empty,
-        "the draft model, in the forms of -m; or auto, or none",
+        "a draft model or a trained head, in the forms of -m; auto to find one, or none for "
+        "neither. By default the model's own head, or its repository's. All flags for the draft "
+        "model but -cd apply to a head too",
     )
     draft_repository: str | None = setting(
         "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
         "OWNER/REPO[:QUANT]",
         not_empty,
-        "a draft model on Hugging Face, in place of -md",
+        "a draft model or a head on Hugging Face, in place of -md",
     )
     alias: str | None = setting(
         "-a --alias",
@@ -132,12 +128,15 @@ class WorkerSettings(TuningSettings):
         "auto lets the planner choose the draft length, and N fixes it",
         default="auto",
     )
-    spec_type: bool = setting(
+    spec_type: SpecTypes = setting(
         "--spec-type",
-        "TYPE",
-        _enables_speculation,
-        "none turns speculation off; draft-simple and the ngram types leave it to the planner",
-        default="draft-simple",
+        "TYPE,TYPE",
+        SpecTypes.parse,
+        "the trained heads to look for: draft-mtp, draft-eagle3, draft-dflash, draft-dspark, "
+        "draft-dflash2 or draft-lilicorr; auto for any, and draft-simple or an ngram type for no "
+        "head. none turns speculation off",
+        default="auto",
+        is_repeatable=True,
     )
     draft_max: int = setting(
         "--draft-max --spec-draft-n-max --draft --draft-n",
@@ -190,6 +189,15 @@ class WorkerSettings(TuningSettings):
         "N",
         thread_count,
         "the draft model's CPU threads; by default as -t",
+    )
+    draft_batch_threads: int | None = setting(
+        "-tbd --threads-batch-draft --spec-draft-threads-batch",
+        "N",
+        thread_count,
+        "-tb for the draft model; by default as -td, or else as -tb",
+    )
+    draft_micro_batch_size: int = setting(
+        "--spec-draft-n-ubatch", "N", count, "-ub for the draft model; 0 for as -ub", default="0"
     )
     draft_cpu_moe: bool = switch(
         "-cmoed --cpu-moe-draft --spec-draft-cpu-moe", "-cmoe for the draft model"
