@@ -207,7 +207,7 @@ def _drafting(settings: WorkerSettings) -> Drafting | None:
     flag, longest = "--draft-max", settings.draft_max
     if isinstance(settings.speculate, int):
         flag, longest = "--speculate", settings.speculate
-    if settings.speculate == "off" or not (longest and settings.spec_type):
+    if settings.speculate == "off" or not (longest and settings.spec_type.names):
         return None
     if settings.draft_min > longest:
         raise SetupError(f"--draft-min {settings.draft_min} is above {flag} {longest}")

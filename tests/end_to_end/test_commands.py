@@ -127,7 +127,7 @@ def assert_one_line(done, pattern):
         ("up -ot exps", "must be PATTERN=DEVICE"),
         ("up -m TINY -hf a/b", "-m and -hf both name a model"),
         ("up -m TINY --lora missing.gguf", "missing.gguf"),
-        ("up --spec-type draft-eagle3", "Paceline lacks"),
+        ("up --spec-type draft-mtp,draft-medusa", "must be a list of .*draft-eagle3"),
         ("up --config missing.toml", "cannot read the settings in missing.toml"),
         ("up --api-key-file missing.txt", "cannot read the keys in missing.txt"),
         ("pull ftp://a/b.gguf", "cannot fetch a model by ftp://"),

@@ -5,7 +5,14 @@ import { element } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
 
 const ENDINGS = { abort: "Stopped", length: "Cut at the token limit", error: "Interrupted" };
-const ORIGINS = { target: "main model", draft_model: "draft model", remote_drafter: "remote draft", lookup: "repeated text" };
+const HEADS = { mtp: "MTP", gemma4: "MTP", eagle3: "EAGLE-3", dflash: "DFlash", dflash2: "DFlash2", dspark: "DSpark", lilicorr: "LiLiCorr" };
+const ORIGINS = {
+  target: "main model",
+  draft_model: "draft model",
+  remote_drafter: "remote draft",
+  lookup: "repeated text",
+  recall: "repeated from an earlier reply",
+};
 
 export function userParts({ content }, view) {
   if (view.isEditing) return [editor(view)];
@@ -78,7 +85,9 @@ function tokens({ content, origins }) {
   const box = element("div", { class: "tokens" });
   let start = 0;
   for (const [origin, length] of origins) {
-    const attributes = { class: `token ${origin}`, title: ORIGINS[origin] ?? origin };
+    const attributes = Object.hasOwn(HEADS, origin)
+      ? { class: "token head", title: `trained head (${HEADS[origin]})` }
+      : { class: `token ${origin}`, title: ORIGINS[origin] ?? origin };
     box.append(element("span", attributes, content.slice(start, (start += length))));
   }
   return box;

@@ -48,6 +48,7 @@ def test_the_legend_explains_each_colour(page, worker):
     for origin, words in {
         "target": "written one by one",
         "draft_model": "guessed by a small model",
+        "head": "the main model's own drafter",
         "remote_drafter": "guessed on another machine",
         "lookup": "copied from earlier text",
     }.items():
