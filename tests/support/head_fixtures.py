@@ -64,6 +64,9 @@ class _LlamaServer(Process):
             *("-m", pair.target, *(("-md", pair.head) if pair.head else ())),
             *("--spec-type", pair.spec_type, "--spec-draft-n-max", DRAFT_LENGTH, *flags),
             *("-np", _TRIES, "-c", 256 * _TRIES, "-t", 1, "--fit", "off", "--cache-ram", 0),
+            # A checkpoint splits the prompt, and llama-server then gives the EAGLE-3 cell at the
+            # split the state of the prompt's last token. Its drafts would depend on the split.
+            *("--ctx-checkpoints", 0),
             *("--port", port, "--no-warmup", "--verbose"),
             program=[program],
             variables={"LLAMA_BATCH_DEBUG": "2"},  # logs every batch's tokens
