@@ -1,8 +1,10 @@
 """What a worker is told to run. The flags and defaults behind this are in `paceline.settings`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+from common.model_file.heads import HeadKind
 
 Speculate = Literal["auto", "off"] | int
 FlashAttention = Literal["auto", "on", "off"]
@@ -54,11 +56,24 @@ class ModelConfig:
     # RoPE fields of llama.cpp's context parameters, where they are not the model's own.
     rope: tuple[tuple[str, float], ...] = ()
     adapters: tuple[tuple[Path, float], ...] = ()  # LoRA files, with their scales
+    # Whether the file's MTP layers are loaded too. Stored costs are keyed by this config's repr,
+    # and those layers change no pass of the model's own.
+    loads_mtp: bool = field(default=False, repr=False)
 
     @property
     def is_stretched(self) -> bool:
         """Whether it has RoPE settings, which are given to go beyond the trained length."""
         return any(value > 0 for _, value in self.rope)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadConfig:
+    """A trained head, which drafts from the target's hidden states."""
+
+    kind: HeadKind
+    # Its file, devices, threads and KV types. Its cells and sequences follow the target's. For MTP
+    # layers in the target's own file this has the target's path, and the target has `loads_mtp`.
+    model: ModelConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,5 +123,6 @@ class WorkerConfig:
     drafting: Drafting | None  # None for no speculation
     caching: Caching
     costs_folder: Path
+    head: HeadConfig | None = None  # never beside `draft`
     fitting: Fitting = Fitting()
     chat_template: str | None = None  # in place of the model's own

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 import llama_cpp
@@ -45,12 +46,22 @@ class Shape(NamedTuple):
         return max(self.max_outputs, self.batch_ids)
 
 
+class Opened(NamedTuple):
+    """A model's weights, with a context on them."""
+
+    model: llama_cpp.llama_model_p
+    context: llama_cpp.llama_context_p
+    shape: Shape
+    path: Path
+
+
 def load_weights(
     config: ModelConfig, *, is_dry: bool = False, metadata: Metadata | None = None
 ) -> llama_cpp.llama_model_p:
     """Loads a model. With `is_dry`, neither it nor its contexts read or allocate any tensor.
     `metadata` overrides values of the file's."""
     params = llama_cpp.llama_model_default_params()
+    params.load_mtp = config.loads_mtp
     if metadata:
         params.kv_overrides = metadata
     _kept_alive = place(params, config)
@@ -84,18 +95,23 @@ def open_context(
             f"-np {config.sequences} needs a token in the batch and a cell for each slot, but the "
             f"smallest of -c, -b and -ub is {max_batch_size}"
         )
-    params = llama_cpp.llama_context_default_params()
-    params.n_ctx = cells
-    params.n_batch = params.n_ubatch = max_batch_size
-    params.n_seq_max = shape.batch_ids
+    params = context_params(config, shape)
     if has_recurrent_state(model):
         params.n_rs_seq = min(config.rollback_states, max_batch_size - 1)
-    params.n_outputs_max = shape.logit_rows
-    params.n_threads = config.threads
-    params.n_threads_batch = config.batch_threads or config.threads
     if can_pipeline(model, config):  # only a prefill is then larger than a micro-batch
         params.n_batch = min(config.batch_size, cells)
         shape = shape._replace(max_batch_size=params.n_batch)
+    return init_context(model, params, config), shape
+
+
+def context_params(config: ModelConfig, shape: Shape) -> llama_cpp.llama_context_params:
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = shape.cells
+    params.n_batch = params.n_ubatch = shape.max_batch_size
+    params.n_seq_max = shape.batch_ids
+    params.n_outputs_max = shape.logit_rows
+    params.n_threads = config.threads
+    params.n_threads_batch = config.batch_threads or config.threads
     params.offload_kqv = config.offloads_kv
     for name, value in config.rope:
         setattr(params, name, value)
@@ -105,18 +121,25 @@ def open_context(
     # Without this, a batch of unequal spans takes several passes over the weights.
     params.kv_unified = True
     params.swa_full = not shape.window_cells
+    return params
+
+
+def init_context(
+    model: llama_cpp.llama_model_p, params: llama_cpp.llama_context_params, config: ModelConfig
+) -> llama_cpp.llama_context_p:
     log_llama_errors()  # or an earlier one would pass for the cause of a failure
     with cleared_lazily():
         context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
     if context is None:
         raise SetupError(
-            f"cannot make a KV pool of {cells} cells for {config.path}: {take_llama_error()}",
+            f"cannot make a KV pool of {params.n_ctx} cells for {config.path}: "
+            f"{take_llama_error()}",
             config.path,
         )
     if not (llama_cpp.llama_get_memory(context) and llama_cpp.llama_model_has_decoder(model)):
         llama_cpp.llama_free(context)
         raise SetupError(f"{config.path} is not a model that generates text", config.path)
-    return context, shape
+    return context
 
 
 def apply_adapters(

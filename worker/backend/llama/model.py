@@ -1,6 +1,5 @@
 """A llama.cpp model and its context, behind the `Model` protocol."""
 
-import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,8 +7,9 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from common.model_file.vocabulary import recorded_log, take_llama_error
+from common.model_file.vocabulary import recorded_log
 from worker.backend.llama import devices, footprint, internals, kernels, loading
+from worker.backend.llama.batch import Batch, decode
 from worker.backend.llama.memory import LlamaMemory
 from worker.backend.llama.windowed import WindowedHybridMemory, WindowedMemory
 from worker.backend.protocol import Limits, Logits, Span
@@ -49,12 +49,13 @@ class LlamaModel:
         self._allocated.callback(llama_cpp.llama_free, self._context)
         if config.adapters:
             loading.apply_adapters(self._model, self._context, config)
+        self.opened = loading.Opened(self._model, self._context, shape, config.path)
         self.cells, self.max_batch_size, self.max_outputs = shape[:3]
         gpus = devices.for_layers(config)
         self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
         # Even with -ngl 0, a GPU computes the large batches.
         self.gpu_slots = config.sequences if devices.used_by(config) else 0
-        self._batch = _Batch(self.max_batch_size)
+        self._batch = Batch(self.max_batch_size)
         handle = llama_cpp.llama_get_memory(self._context)
         assert handle is not None
         is_dense = not any(_READS_OWN_CELLS in line for line in lines)
@@ -132,45 +133,7 @@ class LlamaModel:
         return logits
 
     def _run(self, spans: Sequence[Span]) -> None:
-        status = llama_cpp.llama_decode(self._context, self._batch.fill(spans))
-        if status != 0:
-            raise RuntimeError(f"llama_decode returned {status}: {take_llama_error()}")
-        # A GPU pass is asynchronous. Waiting here keeps the timing of a pass honest.
-        llama_cpp.llama_synchronize(self._context)
+        decode(self._context, self._batch.fill(spans))
 
     def close(self) -> None:
         self._allocated.close()
-
-
-class _Batch:
-    """A `llama_batch` over NumPy arrays, so that a span is written by slices."""
-
-    def __init__(self, size: int) -> None:
-        self._tokens = np.zeros(size, np.int32)
-        self._positions = np.zeros(size, np.int32)
-        self._sequences = np.zeros(size, np.int32)
-        self._wants_logits = np.zeros(size, np.int8)
-        self._ones = np.ones(size, np.int32)
-        self._steps = np.arange(size, dtype=np.int32)
-        # llama.cpp takes a list of sequence ids for each token. Each list here has one entry.
-        self._lists = self._sequences.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
-        int32_pointer = ctypes.POINTER(ctypes.c_int32)
-        self._struct = llama_cpp.llama_batch(
-            token=self._tokens.ctypes.data_as(int32_pointer),
-            pos=self._positions.ctypes.data_as(int32_pointer),
-            n_seq_id=self._ones.ctypes.data_as(int32_pointer),
-            seq_id=self._lists.ctypes.data_as(ctypes.POINTER(int32_pointer)),
-            logits=self._wants_logits.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
-        )
-
-    def fill(self, spans: Sequence[Span]) -> llama_cpp.llama_batch:
-        end = 0
-        for span in spans:
-            start, end = end, end + len(span.tokens)
-            self._tokens[start:end] = span.tokens
-            self._positions[start:end] = self._steps[: end - start] + span.position
-            self._sequences[start:end] = span.sequence
-            self._wants_logits[start:end] = 0
-            self._wants_logits[end - span.outputs : end] = 1
-        self._struct.n_tokens = end
-        return self._struct

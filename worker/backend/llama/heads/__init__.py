@@ -1,0 +1,1 @@
+"""Trained heads on llama.cpp, behind the protocols of `worker.backend.head`."""

@@ -1,0 +1,49 @@
+"""Multi-token prediction: a layer of the target's own architecture, trained along with it."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import llama_cpp
+import numpy as np
+
+from common.errors import SetupError
+from worker.backend.head import HeadSpan, States
+from worker.backend.llama.heads.base import LlamaHead, rows_at
+from worker.backend.llama.loading import Opened
+from worker.backend.protocol import Logits, Span
+from worker.config import ModelConfig
+
+
+class MtpHead(LlamaHead):
+    name = "mtp"
+
+    @classmethod
+    def _weights(
+        cls, config: ModelConfig, target: Opened, allocated: ExitStack, is_dry: bool
+    ) -> llama_cpp.llama_model_p:
+        if config.path == target.path:
+            return target.model
+        return super()._weights(config, target, allocated, is_dry)
+
+    @classmethod
+    def _adjust(cls, params: llama_cpp.llama_context_params) -> None:
+        params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+
+    def _set_up(self) -> None:
+        self._width = llama_cpp.llama_model_n_embd_out(self._model)
+        if self._width != (width := llama_cpp.llama_model_n_embd_out(self._target.opened.model)):
+            raise SetupError(f"it reads states of {self._width} values, and the target has {width}")
+        llama_cpp.llama_set_embeddings_nextn(self._context, True, True)
+
+    def tap(self, is_on: bool) -> None:
+        llama_cpp.llama_set_embeddings_nextn(self._target.opened.context, is_on, False)
+
+    def target_states(self, spans: Sequence[Span]) -> States:
+        states = llama_cpp.llama_get_embeddings_nextn(self._target.opened.context)
+        return rows_at(states, sum([len(span.tokens) for span in spans]), self._width).copy()
+
+    def decode(self, spans: Sequence[HeadSpan]) -> tuple[Logits, States]:
+        plain = [Span(each.sequence, each.position, each.tokens, each.outputs) for each in spans]
+        logits = self._run(plain, np.concatenate([each.states for each in spans]))
+        states = llama_cpp.llama_get_embeddings_nextn(self._context)
+        return logits, rows_at(states, len(logits), self._width)
