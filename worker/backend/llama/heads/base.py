@@ -4,9 +4,11 @@ import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from worker.backend.head import States
 from worker.backend.llama import batch, footprint, loading
@@ -15,8 +17,6 @@ from worker.backend.llama.memory import LlamaMemory
 from worker.backend.llama.model import LlamaModel
 from worker.backend.protocol import CELL_STEP, Limits, Logits, Span
 from worker.config import ModelConfig
-
-_Floats = ctypes.POINTER(ctypes.c_float)
 
 
 class LlamaHead:
@@ -52,7 +52,7 @@ class LlamaHead:
     ) -> Opened:
         """Loads the head's weights and makes its context. `allocated` frees them."""
         model = cls._weights(config, target, allocated, is_dry)
-        shape = cls._shape(config, target.shape, max_length)
+        shape = cls._shape(model, config, target.shape, max_length)
         params = loading.context_params(config, shape)
         params.ctx_other = target.context
         cls._adjust(params)
@@ -69,7 +69,9 @@ class LlamaHead:
         return model
 
     @classmethod
-    def _shape(cls, config: ModelConfig, target: Shape, max_length: int) -> Shape:
+    def _shape(
+        cls, model: llama_cpp.llama_model_p, config: ModelConfig, target: Shape, max_length: int
+    ) -> Shape:
         """A head has a cell for each of the target's, and for its own drafts."""
         slots = config.sequences
         cells = target.cells + target.sequences + slots * (max_length + 1)
@@ -91,7 +93,7 @@ class LlamaHead:
     def _run(self, spans: Sequence[Span], states: States | None = None) -> Logits:
         """Runs one pass, with a row of `states` beside each token."""
         filled = self._batch.fill(spans)
-        filled.embd = None if states is None else states.ctypes.data_as(_Floats)
+        filled.embd = None if states is None else pointer_to(states)
         batch.decode(self._context, filled)
         if self.memory:
             self.memory.after_pass(spans)
@@ -111,3 +113,14 @@ def rows_at(data: "ctypes._Pointer[ctypes.c_float] | None", count: int, width: i
         raise RuntimeError("llama.cpp gave no hidden states")
     rows: States = np.ctypeslib.as_array(data, (count, width))
     return rows
+
+
+def pointer_to(array: NDArray[Any]) -> Any:
+    return array.ctypes.data_as(ctypes.POINTER(np.ctypeslib.as_ctypes_type(array.dtype)))
+
+
+def metadata(model: llama_cpp.llama_model_p, key: str) -> str:
+    """Returns a short value of the file's as llama.cpp prints it, or "" if it is missing."""
+    text = ctypes.create_string_buffer(64)
+    llama_cpp.llama_model_meta_val_str(model, key.encode(), text, len(text))
+    return text.value.decode()

@@ -1,0 +1,137 @@
+"""DFlash and its variants, which draft a block of tokens in one pass.
+
+The head's cells are projections of the target's states. Its pass takes the newest token and then
+mask tokens, which attend to those cells and to each other.
+"""
+
+from collections.abc import Sequence
+
+import llama_cpp
+import numpy as np
+
+from worker.backend.head import Block, HeadSpan, States
+from worker.backend.llama import batch
+from worker.backend.llama.heads.base import metadata, pointer_to, rows_at
+from worker.backend.llama.heads.tapped import TappedHead, with_all_outputs
+from worker.backend.llama.loading import Shape
+from worker.backend.llama.memory import LlamaMemory
+from worker.backend.protocol import Logits, Span
+from worker.config import ModelConfig
+
+_MAX_BLOCK_ROWS = 512  # in one pass; more slots than that allows take several
+_M_ROPE_AXES = np.array([[1], [1], [1], [0]], np.int32)  # a text position is (p, p, p, 0)
+
+
+class DflashHead(TappedHead):
+    name = "dflash"
+    memory: LlamaMemory
+
+    @classmethod
+    def _shape(
+        cls, model: llama_cpp.llama_model_p, config: ModelConfig, target: Shape, max_length: int
+    ) -> Shape:
+        rows = cls._block_rows(model, max_length)
+        shape = super()._shape(model, config, target, rows - 1)
+        return with_all_outputs(shape, max(min(config.sequences * rows, _MAX_BLOCK_ROWS), rows))
+
+    @classmethod
+    def _block_rows(cls, model: llama_cpp.llama_model_p, length: int) -> int:
+        """The most rows that a block needs for drafts of up to this length."""
+        return min(length + 1, block_size(model))
+
+    def _set_up(self) -> None:
+        super()._set_up()
+        self._block_size = block_size(self._model)
+        self._first_draft_row = int(not self._drafts_from_anchor())
+        self.max_length = min(self.max_length, self._block_size - self._first_draft_row)
+        self._mask = llama_cpp.llama_vocab_mask(llama_cpp.llama_model_get_vocab(self._model))
+        self._scale = float(metadata(self._model, "dflash.logit_scale") or 0) or 1.0
+        self._cap = float(metadata(self._model, "dflash.final_logit_softcapping") or 0)
+        is_causal = metadata(self._model, "dflash.attention.causal") == "true"
+        llama_cpp.llama_set_causal_attn(self._context, is_causal)
+
+    def _drafts_from_anchor(self) -> bool:
+        return False
+
+    def write(self, spans: Sequence[HeadSpan]) -> None:
+        plain = [Span(*span[:3], 0) for span in spans]
+        states = np.concatenate([span.states for span in spans])
+        # A batch without tokens must spell out every axis of its positions.
+        steps = [np.arange(len(span.tokens), dtype=np.int32) + span.position for span in spans]
+        positions = _M_ROPE_AXES * np.concatenate(steps)
+        filled = llama_cpp.llama_batch.from_buffer_copy(self._batch.fill(plain))
+        filled.token, filled.embd, filled.pos = None, pointer_to(states), pointer_to(positions)
+        batch.decode(self._context, filled)
+        self.memory.after_pass(plain)
+
+    def draft(self, anchors: Sequence[Span], length: int) -> list[Block]:
+        rows = self._rows(length)
+        count = self.max_batch_size // rows
+        blocks = []
+        for start in range(0, len(anchors), count):
+            spans = [
+                Span(sequence, position, [*tokens, *[self._mask] * (rows - 1)], rows)
+                for sequence, position, tokens, _ in anchors[start : start + count]
+            ]
+            try:
+                blocks += self._run_blocks(spans, is_last=start + count >= len(anchors))
+            finally:
+                for span in spans:
+                    self.memory.truncate(span.sequence, span.position)
+        return blocks
+
+    def _rows(self, length: int) -> int:
+        return self._first_draft_row + length
+
+    def _run_blocks(self, spans: Sequence[Span], is_last: bool) -> list[Block]:
+        """Unless this is the last pass, the blocks get a copy of its outputs."""
+        logits = self._run(spans)
+        confidences = self._confidences(len(logits))
+        logits, rows = logits if is_last else logits.copy(), spans[0].outputs
+
+        def block(first: int) -> Block:
+            def after(drafted: Sequence[int]) -> tuple[Logits, float | None]:
+                row = first + len(drafted)
+                return self._as_target(logits[row]), confidences[row]
+
+            return after
+
+        return [block(first) for first in range(self._first_draft_row, len(logits), rows)]
+
+    def _confidences(self, count: int) -> Sequence[float | None]:
+        return [None] * count
+
+    def _as_target(self, logits: Logits) -> Logits:
+        """Scales and caps logits as the target does, which llama.cpp leaves out here. The best
+        token stays the same, but a sampled one agrees with the target's more often."""
+        if self._cap:
+            return self._cap * np.tanh(logits * (self._scale / self._cap))
+        return logits if self._scale == 1 else logits * self._scale
+
+    def _own_states(self, count: int) -> States:
+        return rows_at(llama_cpp.llama_get_embeddings_nextn(self._context), count, self._width)
+
+
+class DsparkHead(DflashHead):
+    """Biases each row's logits by the best token of the row before it, inside llama.cpp's graph.
+    Most of these heads also estimate each token's chance of acceptance."""
+
+    name = "dspark"
+
+    def _set_up(self) -> None:
+        super()._set_up()
+        llama_cpp.llama_set_embeddings_nextn(self._context, True, True)
+        self._has_confidences = metadata(self._model, "dflash.has_confidence_head") != "false"
+
+    def _drafts_from_anchor(self) -> bool:
+        return metadata(self._model, "dflash.sample_from_anchor") != "false"
+
+    def _confidences(self, count: int) -> Sequence[float | None]:
+        if not self._has_confidences:
+            return super()._confidences(count)
+        return [float(value) for value in self._own_states(count)[:, 0]]
+
+
+def block_size(model: llama_cpp.llama_model_p) -> int:
+    """The rows of the blocks that it was trained on. The default is llama.cpp's."""
+    return int(metadata(model, "dflash.block_size") or 16)
