@@ -10,7 +10,7 @@ import msgspec
 
 from common.broker.submission import Priority
 from common.errors import RequestError
-from common.protocol.card import ModelCard
+from common.protocol.card import COMPLETION, EMBEDDING, RERANK, ModelCard
 from common.protocol.defaults import FALLBACK_SAMPLING
 from common.protocol.messages import Job, Sampling
 from gateway.reasoning import Reasoning
@@ -81,6 +81,18 @@ class InfillPrompt(msgspec.Struct, frozen=True, tag=True):
     param: str = "suffix"
 
 
+class Inputs(msgspec.Struct, frozen=True, tag=True):
+    """One job's run of the texts that a request embeds, or of the documents that it reranks."""
+
+    items: list[str | list[int]]
+    param: str
+    query: str | None = None
+    first_index: int = 0  # in the whole request
+    truncates: bool = False
+    dimensions: int | None = None
+    needs_pooling: bool = False  # its reply has room for only one vector an input
+
+
 class Prediction(msgspec.Struct, frozen=True, tag=True):
     """What the caller expects much of the reply to be."""
 
@@ -94,7 +106,27 @@ class TextBias(msgspec.Struct, frozen=True):
     bias: float | None  # None bans them
 
 
-Prompt = ChatPrompt | RawPrompt | MixedPrompt | InfillPrompt
+Prompt = ChatPrompt | RawPrompt | MixedPrompt | InfillPrompt | Inputs
+
+_ABILITIES = {
+    COMPLETION: ("generate text", "a chat model", "/v1/chat/completions"),
+    EMBEDDING: ("make embeddings", "an embedding model", "/v1/embeddings"),
+    RERANK: ("rerank", "a reranker", "/v1/rerank"),
+}
+
+
+def ability_for(prompt: Prompt) -> str:
+    if not isinstance(prompt, Inputs):
+        return COMPLETION
+    return EMBEDDING if prompt.query is None else RERANK
+
+
+def check_ability(name: str, abilities: Sequence[str], wanted: str) -> None:
+    """Refuses a request that is for another kind of model."""
+    if wanted not in abilities:
+        _, kind, path = next(_ABILITIES[each] for each in abilities if each in _ABILITIES)
+        message = f"{name} cannot {_ABILITIES[wanted][0]}: it is {kind}, for {path}."
+        raise RequestError(message, param="model", code="wrong_model_kind")
 
 
 def default_sampling(card: ModelCard, flags: dict[str, Any]) -> dict[str, Any]:
@@ -144,6 +176,10 @@ class GenerationRequest:
     grace_seconds: float = 0.0  # how long it keeps running with no reader
     retention: float = 0.0  # seconds, used if it exceeds --retention
     conversation: bytes = b""  # to store for `retention` seconds, once the request is queued
+
+    @property
+    def ability(self) -> str:
+        return ability_for(self.prompts[0])
 
     @property
     def scores_prompt(self) -> bool:

@@ -22,6 +22,7 @@ class WorkerMetrics(Metrics):
         self._prompt_time = histogram("request_prefill_time_seconds", "From a slot to a token")
         self._decode_time = histogram("request_decode_time_seconds", "From first token to last")
         self._prompt_tokens = counter("prompt_tokens", "Tokens prefilled, for a prompt or a resume")
+        self._embedded = counter("embedded_inputs", "Inputs embedded, or documents scored")
         self._step_seconds = histogram("step_seconds", "Time of a step, drafting included")
         self._batch_size = histogram("pass_rows", "Tokens in a target pass", buckets=_BATCH_SIZES)
         self._proposed = counter(
@@ -69,6 +70,10 @@ class WorkerMetrics(Metrics):
         for drafter in set(drafters):
             self._proposed.labels(drafter).inc(drafters.count(drafter))
             self._accepted.labels(drafter).inc(drafters[:accepted].count(drafter))
+
+    def count_embedded(self, inputs: int, timings: Timings) -> None:
+        self._embedded.inc(inputs)
+        self._prompt_time.observe(timings.prompt_seconds)
 
     def count_reply(self, timings: Timings) -> None:
         self._prompt_time.observe(timings.prompt_seconds)

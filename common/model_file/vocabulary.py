@@ -25,7 +25,7 @@ _EXPECTED = re.compile(
     "peer closed|possible training context overflow|full-size SWA cache|sharing with layer"
     "|overrides to CPU are used with mmap|setting new yarn_attn_factor|for Gemma4"
     "|attribute to USER_DEFINED|from EOG list|control-looking token|dummy tokens"
-    "|non-consecutive token position|audio input is in experimental"
+    "|non-consecutive token position|audio input is in experimental|default pooling_type"
 )
 _FIM = ("pre", "suf", "mid", "rep", "sep")
 
@@ -120,10 +120,13 @@ class Vocabulary:
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.bos = self._existing(llama_cpp.llama_vocab_bos(vocab))
         self.eos = self._existing(llama_cpp.llama_vocab_eos(vocab))
+        self.sep = self._existing(llama_cpp.llama_vocab_sep(vocab))
         self.fim = FimTokens(
             *(self._existing(getattr(llama_cpp, f"llama_vocab_fim_{name}")(vocab)) for name in _FIM)
         )
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(vocab)
+        self.adds_eos: bool = llama_cpp.llama_vocab_get_add_eos(vocab)
+        self.adds_sep: bool = llama_cpp.llama_vocab_get_add_sep(vocab)
         self.end_tokens = frozenset(
             token for token in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, token)
         )

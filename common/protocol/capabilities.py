@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from common.protocol.card import VISION, ModelCard
+from common.protocol.card import EMBEDDING, RERANK, VISION, ModelCard
 from common.protocol.messages import Job
 from common.protocol.samplers import active_samplers, needs_chain
 
@@ -20,16 +20,17 @@ CAPABILITIES: dict[str, Callable[[Job], bool]] = {
     "content_stops": lambda job: bool(job.stop and job.sections),
     "reasoning_budget": lambda job: job.reasoning_budget is not None,
     "images": lambda job: bool(job.images),
+    "embeddings": lambda job: bool(job.input_lengths),
 }
-# The capabilities that a worker has only if its model has an ability.
-_ABILITY_FOR = {"images": VISION}
+# The capabilities that a worker has only if its model has one of these abilities.
+_ABILITY_FOR = {"images": {VISION}, "embeddings": {EMBEDDING, RERANK}}
 # What a worker that publishes no capabilities can do. Never add to these.
 _BASELINE = frozenset({"grammar", "logprobs", "least_indent"})
 
 
 def offered_with(card: ModelCard) -> set[str]:
     """Returns the capabilities of a worker that serves this card."""
-    lacking = {name for name, ability in _ABILITY_FOR.items() if ability not in card.abilities}
+    lacking = {name for name, any_of in _ABILITY_FOR.items() if any_of.isdisjoint(card.abilities)}
     return CAPABILITIES.keys() - lacking
 
 

@@ -6,6 +6,7 @@ import re
 import msgspec
 
 from common.model_file.gguf_header import GgufHeader
+from common.model_file.kinds import Pooling
 from common.protocol.messages import Message
 
 QUEUE_PREFIX = "paceline-"
@@ -26,6 +27,15 @@ _RECOMMENDED_XTC = {
 }
 
 
+class EmbeddingCard(msgspec.Struct, frozen=True):
+    """What a model that embeds or reranks gives for an input."""
+
+    pooling: Pooling
+    size: int  # of a vector, or 1 for a reranker's score
+    norm: int = 2  # --embd-normalize
+    gives_probabilities: bool = False  # a reranker's scores are otherwise logits
+
+
 class ModelCard(Message, frozen=True, kw_only=True):
     name: str
     queue: str
@@ -39,6 +49,8 @@ class ModelCard(Message, frozen=True, kw_only=True):
     # Apart from the rest, since a gateway of an earlier release fails on a field that it lacks.
     recommended_xtc: dict[str, float] = msgspec.field(default_factory=dict)
     abilities: tuple[str, ...] = (COMPLETION,)
+    # With this, `chat_template` is a reranker's text around {query} and {document}, if it has one.
+    embedding: EmbeddingCard | None = None
 
     @classmethod
     def of(

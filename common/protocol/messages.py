@@ -115,6 +115,9 @@ class Job(Message, frozen=True, kw_only=True):
     # prompt's size, checks that it fits, and lowers `max_tokens` to the room that is left.
     images: list[Image] = []
     counts_only: bool = False  # the reply ends after that report, even if the prompt does not fit
+    # A job with these generates nothing. Its prompt is inputs of these lengths, to embed or score.
+    input_lengths: list[int] = []
+    query_length: int = 0  # a cross-encoder's inputs have the document after this many tokens
 
 
 class Timings(msgspec.Struct, frozen=True, kw_only=True):
@@ -182,6 +185,7 @@ class Finished(Message, frozen=True, tag="finished"):
     timings: Timings = Timings()
     digest: int | None = None  # of the whole text
     stop: str | None = None  # the stop string that ended it
+    vectors: bytes | UnsetType = UNSET  # of a job's inputs, in order, as little-endian float32
 
 
 class Failed(Message, frozen=True, tag="failed"):

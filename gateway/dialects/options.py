@@ -92,10 +92,8 @@ def parsed(
     **fields: Any,
 ) -> ParsedRequest:
     """Builds a request from the shared options, and the `fields` that a dialect read itself."""
-    if options.request_id is not None and not REQUEST_ID.fullmatch(options.request_id):
-        raise invalid("request_id", "must be 1 to 128 letters, digits, hyphens or underscores")
     generation = GenerationRequest(
-        id=options.request_id or id_prefix + secrets.token_hex(16),
+        id=request_id_of(options.request_id, id_prefix),
         prompts=prompts,
         model=options.model,
         sampling=sampling_of(options),
@@ -111,7 +109,7 @@ def parsed(
         prediction=_prediction(options.prediction) if options.prediction else None,
         cache_prompt=bool(options.cache_prompt),
         cache_salt=str(options.cache_salt),
-        priority=_priority(options),
+        priority=priority_of(options.priority, options.service_tier),
         grace_seconds=options.grace_seconds,
         **fields,
     )
@@ -127,6 +125,12 @@ def parsed(
         has_event_ids=generation.grace_seconds > 0,
     )
     return ParsedRequest(generation, view, options.stream)
+
+
+def request_id_of(given: str | None, prefix: str) -> str:
+    if given is not None and not REQUEST_ID.fullmatch(given):
+        raise invalid("request_id", "must be 1 to 128 letters, digits, hyphens or underscores")
+    return given or prefix + secrets.token_hex(16)
 
 
 def max_tokens(options: Options) -> int | None:
@@ -175,12 +179,12 @@ def _prediction(prediction: PredictedOutput) -> Prediction | None:
     return Prediction(text) if text else None
 
 
-def _priority(options: Options) -> Priority:
+def priority_of(priority: Any, service_tier: Any) -> Priority:
     """Reads the priority, also as vLLM's number (higher is later) or OpenAI's `flex` tier.
     Clients send other servers' values too, and those are ignored."""
-    given = str(options.priority).lower()
-    if options.priority is None:
-        return "background" if options.service_tier == "flex" else "interactive"
+    given = str(priority).lower()
+    if priority is None:
+        return "background" if service_tier == "flex" else "interactive"
     with suppress(ValueError):
         return "background" if given in ("background", "low") or float(given) > 0 else "interactive"
     return "interactive"

@@ -5,6 +5,7 @@ import hashlib
 from asyncio import Semaphore
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,11 +15,19 @@ from gateway.auth.keys import Caller
 from gateway.config import GatewayConfig
 from gateway.generation.admission import Admission
 from gateway.generation.catalog import Catalog, ServedModel
+from gateway.generation.embedding_jobs import embedding_jobs
 from gateway.output.sections import sections_of
 from gateway.output.syntax import Syntax
 from gateway.prompt.pool import CHILDREN, EncoderPool
 from gateway.prompt.tasks import Prepare, Render, Result, Task, Tokenize, TokenizeSampling
-from gateway.request import ChatPrompt, GenerationRequest, MixedPrompt, Prompt, RawPrompt
+from gateway.request import (
+    ChatPrompt,
+    GenerationRequest,
+    MixedPrompt,
+    Prompt,
+    RawPrompt,
+    check_ability,
+)
 
 
 @dataclasses.dataclass
@@ -44,6 +53,10 @@ class Preprocessor:
         self, request: GenerationRequest, ids: Sequence[str], caller: Caller, served: ServedModel
     ) -> tuple[list[Job], Syntax | None]:
         """Returns the jobs, by prompt and then by choice, and how to parse their output."""
+        check_ability(served.card.name, served.card.abilities, request.ability)
+        if embedding := served.card.embedding:
+            tokenize = partial(self._run, served, caller=caller)
+            return await embedding_jobs(request, ids, embedding, tokenize), None
         longest = request.max_tokens or self._config.max_tokens
         request = dataclasses.replace(request, max_tokens=longest)
         # Only a chat has a grammar that depends on its prompt, and a request has only one chat.

@@ -4,6 +4,7 @@ It reads a task from standard input and writes the result to standard output, un
 The gateway does not import this module, and so never loads llama.cpp.
 """
 
+import functools
 import signal
 import sys
 
@@ -18,8 +19,11 @@ from gateway.prompt import tasks
 from gateway.prompt.breakers import find_breakers
 from gateway.prompt.budget import budget_of
 from gateway.prompt.encoder import PromptEncoder
+from gateway.prompt.inputs import InputEncoder
 from gateway.prompt.tasks import LENGTH_BYTES, Call, Refusal, Result, frame, refusal
-from gateway.request import ChatPrompt, Prediction
+from gateway.request import ChatPrompt, Inputs, Prediction
+
+_input_encoder = functools.cache(InputEncoder)
 
 
 def main() -> None:
@@ -48,9 +52,12 @@ def main() -> None:
 
 def _load(card: ModelCard) -> PromptEncoder:
     try:
-        return PromptEncoder(card)
+        encoder = PromptEncoder(card)
+        if card.embedding:
+            _input_encoder(encoder)
     except Exception as error:  # a damaged header can cause any kind
         raise RequestError(str(error)) from None
+    return encoder
 
 
 def run_task(task: tasks.Task, encoder: PromptEncoder) -> Result:
@@ -62,13 +69,14 @@ def run_task(task: tasks.Task, encoder: PromptEncoder) -> Result:
     match task:
         case tasks.Prepare():
             return _prepare(task, encoder)
+        case Inputs():
+            return _input_encoder(encoder).encode(task)
         case Prediction():
             return Result(encoder.encode(task))
         case tasks.Render(prompt):
             return Result(text=encoder.render(prompt))
         case tasks.Tokenize():
-            tokens = encoder.tokenize(task.parts, "content", parses_control=task.parses_control)
-            tokens = encoder.with_bos(tokens) if task.adds_bos else tokens
+            tokens = _tokenize(task, encoder)
             return Result(tokens, pieces(tokens) if task.with_pieces else [])
         case tasks.TokenizeSampling(texts, breakers):
             biased = [encoder.tokenize([t], "logit_bias", parses_control=False) for t in texts]
@@ -80,6 +88,13 @@ def run_task(task: tasks.Task, encoder: PromptEncoder) -> Result:
             return Result(text=b"".join(pieces(tokens)).decode(errors="replace"))
     ends = vocabulary.bos, vocabulary.eos
     return Result(pieces=[b"" if token is None else pieces([token])[0] for token in ends])
+
+
+def _tokenize(task: tasks.Tokenize, encoder: PromptEncoder) -> list[int]:
+    if encoder.card.embedding:
+        return _input_encoder(encoder).tokenize(task)
+    tokens = encoder.tokenize(task.parts, "content", parses_control=task.parses_control)
+    return encoder.with_bos(tokens) if task.adds_bos else tokens
 
 
 def _prepare(task: tasks.Prepare, encoder: PromptEncoder) -> Result:

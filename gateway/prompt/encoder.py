@@ -19,7 +19,7 @@ from gguf import TokenType
 from common.errors import RequestError
 from common.model_file.gguf_header import PREPEND_SCHEME_KEY, GgufHeader
 from common.model_file.vocabulary import Vocabulary
-from common.protocol.card import ModelCard
+from common.protocol.card import COMPLETION, ModelCard
 from common.protocol.messages import TAGS
 from gateway.output.formats import ChatFormat
 from gateway.output.syntax import Syntax
@@ -28,10 +28,12 @@ from gateway.prompt.infill import infill_tokens
 from gateway.request import (
     ChatPrompt,
     InfillPrompt,
+    Inputs,
     Prediction,
     Prompt,
     RawPrompt,
     TemplateMessage,
+    check_ability,
     no_such_token,
     too_long,
 )
@@ -44,7 +46,7 @@ _SPACE = " \t\n\v\f\r"
 
 class PromptEncoder:
     def __init__(self, card: ModelCard) -> None:
-        self._card = card
+        self.card = card
         self._templates = (card.chat_template or "") + (card.tool_template or "")
         header = GgufHeader.from_bytes(card.header)
         self._texts: list[str] = header.get("tokenizer.ggml.tokens", [])
@@ -88,12 +90,13 @@ class PromptEncoder:
 
     @cached_property
     def renderers(self) -> ChatRenderers:
+        check_ability(self.card.name, self.card.abilities, COMPLETION)
         bos, eos = (
             "" if token is None else self.vocabulary.text(token)
             for token in (self.vocabulary.bos, self.vocabulary.eos)
         )
         ends = [self.vocabulary.text(token) for token in self.vocabulary.end_tokens]
-        return ChatRenderers(self._card, Tokens(bos, eos, set(self._texts), ends))
+        return ChatRenderers(self.card, Tokens(bos, eos, set(self._texts), ends))
 
     def renderer_for(self, prompt: ChatPrompt) -> ChatRenderer:
         return self.renderers.for_chat(prompt.messages, has_tools=prompt.tools is not None)
@@ -112,7 +115,8 @@ class PromptEncoder:
         return self._tags[format]
 
     def encode(self, text: Prompt | Prediction) -> list[int]:
-        limit = self._card.context_limit
+        assert not isinstance(text, Inputs)
+        limit = self.card.context_limit
         match text:
             case ChatPrompt():
                 return self.encode_chat(text)[0]
@@ -139,6 +143,18 @@ class PromptEncoder:
         """Returns the tokens with which a reply would go on with plain text, and then markers."""
         tokens = self._tokenize_as_text(text) if text else []
         return tokens + self._exact_vocabulary.tokenize(markers, parse_control=True)
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Tokenizes a whole text, with no special tokens in it or around it."""
+        return self._tokenize_as_text(self._with_leading_space(text))
+
+    def encode_filled(self, template: str, texts: dict[str, str]) -> list[int]:
+        """Tokenizes a template in which {NAME} stands for a user's text of that name."""
+        _, masks = self._masks_for(Chat([], [], texts))
+        masked = _translated(texts, masks)
+        text = re.sub(r"\{(\w+)}", lambda name: masked.get(name[1], name[0]), template)
+        unmasks = {ord(mask): chr(code) for code, mask in masks.items()}
+        return self._tokenize_chat(self._with_leading_space(text), unmasks)
 
     def render(self, prompt: ChatPrompt) -> str:
         text, unmasks, _ = self._render(prompt)
@@ -184,8 +200,8 @@ class PromptEncoder:
 
     def _refuse_huge(self, prompt: Prompt, text: str) -> None:
         """Refuses a text that cannot fit, before megabytes of it take seconds to tokenize."""
-        if (least := len(text) // self._longest_token) > self._card.context_limit:
-            raise too_long(prompt, f"at least {least}", self._card.context_limit)
+        if (least := len(text) // self._longest_token) > self.card.context_limit:
+            raise too_long(prompt, f"at least {least}", self.card.context_limit)
 
     def _masks_for(self, chat: Chat) -> tuple[str, dict[int, str]]:
         """Picks unused characters: a sentinel, and a mask for each start of a control token."""
@@ -249,7 +265,7 @@ class PromptEncoder:
         tokens = self.vocabulary.tokenize("a", parse_control=False)
         if b"".join(map(self.vocabulary.piece, tokens)) == b"a":
             return self.vocabulary
-        return Vocabulary(GgufHeader.from_bytes(self._card.header).without_leading_space())
+        return Vocabulary(GgufHeader.from_bytes(self.card.header).without_leading_space())
 
     @cached_property
     def _by_char(self) -> dict[str, int]:

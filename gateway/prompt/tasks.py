@@ -7,7 +7,7 @@ from common.protocol.messages import Breaker
 from common.protocol.sections import ReasoningBudget
 from gateway.output.syntax import Syntax
 from gateway.reasoning import Reasoning
-from gateway.request import ChatPrompt, Format, Prediction, Prompt
+from gateway.request import ChatPrompt, Format, Inputs, Prediction, Prompt
 
 LENGTH_BYTES = 4
 
@@ -51,7 +51,8 @@ class DescribeFormat(msgspec.Struct, frozen=True, tag=True):
 
 
 _Description = Describe | DescribeFormat
-Task = Prepare | Prediction | Render | Tokenize | Detokenize | TokenizeSampling | _Description
+_Tokenizing = Tokenize | Detokenize | TokenizeSampling
+Task = Prepare | Prediction | Inputs | Render | _Tokenizing | _Description
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -71,6 +72,8 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
     syntax: Syntax = Syntax()
     tags: dict[int, str] = {}  # for the job
     budget: ReasoningBudget | None = None
+    input_lengths: list[int] = []
+    query_length: int = 0
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -87,6 +90,8 @@ def refusal(task: Task, problem: str) -> Refusal:
             return Refusal(f"The prompt or `{param}` {problem}", param)
         case Prepare(prompt) | Render(prompt):
             return Refusal(f"The prompt {problem}", prompt.param)
+        case Inputs(param=param):
+            return Refusal(f"A text in `{param}` {problem}", param)
         case Prediction():
             return Refusal(f"The prediction {problem}", "prediction")
         case TokenizeSampling(biased):

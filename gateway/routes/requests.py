@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from common.broker.gateway_side import RequestRecord
+from common.errors import RequestError
 from gateway.generation import streams
 from gateway.generation.service import Service
 from gateway.generation.streams import Formatter, Position
@@ -68,6 +69,8 @@ def resume(
 
     async def handle(respond: Respond) -> None:
         async with service.records.follow(id_of(request), request.user) as reply:
+            if reply.view.form not in formatters:
+                raise RequestError("This kind of request has no events.", code="unsupported")
             reply.echo, formatter = echo, formatters[reply.view.form]
             headers = {"X-Request-Id": reply.id, "Cache-Control": "no-store"}
             frames = streams.resumed_frames(reply, formatter, after)
