@@ -93,7 +93,7 @@ class LlamaHead:
     def _run(self, spans: Sequence[Span], states: States | None = None) -> Logits:
         """Runs one pass, with a row of `states` beside each token."""
         filled = self._batch.fill(spans)
-        filled.embd = None if states is None else pointer_to(states)
+        filled.embd = pointer_to(states)
         batch.decode(self._context, filled)
         if self.memory:
             self.memory.after_pass(spans)
@@ -115,7 +115,9 @@ def rows_at(data: "ctypes._Pointer[ctypes.c_float] | None", count: int, width: i
     return rows
 
 
-def pointer_to(array: NDArray[Any]) -> Any:
+def pointer_to(array: NDArray[Any] | None) -> Any:
+    if array is None:
+        return None
     return array.ctypes.data_as(ctypes.POINTER(np.ctypeslib.as_ctypes_type(array.dtype)))
 
 

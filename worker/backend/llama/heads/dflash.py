@@ -60,7 +60,7 @@ class DflashHead(TappedHead):
         steps = [np.arange(len(span.tokens), dtype=np.int32) + span.position for span in spans]
         positions = _M_ROPE_AXES * np.concatenate(steps)
         filled = llama_cpp.llama_batch.from_buffer_copy(self._batch.fill(plain))
-        filled.token, filled.embd, filled.pos = None, pointer_to(states), pointer_to(positions)
+        filled.token, filled.embd, filled.pos = map(pointer_to, (None, states, positions))
         batch.decode(self._context, filled)
         self.memory.after_pass(plain)
 
@@ -105,7 +105,8 @@ class DflashHead(TappedHead):
         """Scales and caps logits as the target does, which llama.cpp leaves out here. The best
         token stays the same, but a sampled one agrees with the target's more often."""
         if self._cap:
-            return self._cap * np.tanh(logits * (self._scale / self._cap))
+            capped: Logits = self._cap * np.tanh(logits * (self._scale / self._cap))
+            return capped
         return logits if self._scale == 1 else logits * self._scale
 
     def _own_states(self, count: int) -> States:
