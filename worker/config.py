@@ -50,6 +50,8 @@ class ModelConfig:
     swa_full: bool = False  # sliding-window layers get the whole pool, as `shifts_cells` needs too
     # Copies of a recurrent state, by which each sequence can take back so many drafted tokens.
     rollback_states: int = 0
+    checkpoints: int = 0  # recurrent states to return to, over all slots, where those do not reach
+    snapshots: int | None = None  # recurrent states for cached prompts; None for slots + 2
     batch_threads: int | None = None  # for a pass of several tokens, if not `threads`
     offloads_kv: bool = True
     placement: Placement = Placement()

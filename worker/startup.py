@@ -33,7 +33,7 @@ from worker.kv.pool import KvPool
 from worker.sampling.grammar import Grammars
 from worker.slots.slot import WorkerVocabulary
 
-RECURRENT = "is recurrent, and cannot take back a rejected token"
+RECURRENT = "is recurrent, and -c, -b or -ub is too small for it to take back a rejected token"
 # Unless its size is given, the host tier may have this share of the free memory, up to a limit.
 _HOST_SHARE, _MAX_HOST_BYTES = 0.25, 8 * 2**30
 _HOST_RESERVE_BYTES = 2**30  # of free memory, which the host tier always leaves
@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     header = GgufHeader.read(config.target.path)
     target = load_checked(config.target, header, config.chat_template)
-    drafting = _possible_drafting(config.drafting, target.memory.limits)
+    drafting = possible_drafting(config.drafting, target.memory.limits)
     draft = _load_draft(config, target) if drafting else None
     log.info("target: %s", describe_model(config.target, target))
 
@@ -121,21 +121,24 @@ def load_worker_vocabulary(header: GgufHeader) -> WorkerVocabulary:
     return WorkerVocabulary(pieces.__getitem__, ends, suppressed, tags, grammars, spellings)
 
 
-def _possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | None:
-    """Shortens drafts to what a recurrent target can roll back."""
-    if (
-        drafting is None
-        or limits.max_rollback is None
-        or limits.max_rollback >= drafting.max_length
-    ):
+def possible_drafting(drafting: Drafting | None, limits: Limits) -> Drafting | None:
+    """Shortens drafts to what a recurrent target can take back. A longer draft than it can roll
+    back costs a pass when it is rejected, so a fixed length is not left to run into that."""
+    depth, checkpoints = limits.max_rollback, limits.checkpoints
+    if drafting is None or depth is None or depth >= drafting.max_length:
         return drafting
-    if limits.max_rollback < max(drafting.min_length, 1):
-        return None
-    log.info(
-        "the target is recurrent: %d drafted tokens at most, for a lone request",
-        limits.max_rollback,
-    )
-    return replace(drafting, max_length=limits.max_rollback)
+    can_roll_back = depth >= max(drafting.min_length, 1)
+    if can_roll_back and (drafting.is_fixed or not checkpoints):
+        log.info("the target is recurrent: %d drafted tokens at most", depth)
+        return replace(drafting, max_length=depth)
+    if checkpoints:
+        log.info(
+            "the target is recurrent: a draft of over %d tokens needs one of its %d checkpoints "
+            "in every slot, and a rejection then costs a pass",
+            depth,
+            checkpoints,
+        )
+    return drafting if checkpoints else None
 
 
 def _host_tier(config: WorkerConfig, *models: tuple[LlamaModel | None, KvPool | None]) -> HostTier:
@@ -175,7 +178,8 @@ def _load_draft(config: WorkerConfig, target: LlamaModel) -> LlamaModel | None:
     except DamagedModelError as error:
         log.warning("the draft model is not used: %s", error)
         return None
-    if draft.memory.limits.is_recurrent:
+    limits = draft.memory.limits
+    if limits.is_recurrent and limits.checkpoints < config.draft.sequences:
         log.warning("the draft model is not used: it %s", RECURRENT)
         draft.close()
         return None

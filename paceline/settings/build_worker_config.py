@@ -85,6 +85,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
         caches_prompts=not settings.no_cache,
         shifts_cells=settings.cache_reuse > 0,
         rollback_states=min(drafting.max_length, _MAX_ROLLBACK_STATES) if drafting else 0,
+        checkpoints=1 if drafting else 0,
         rope=_rope(settings),
         adapters=_adapters(settings),
     )
@@ -230,6 +231,7 @@ def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> M
         cells=settings.draft_cells,
         shifts_cells=False,
         rollback_states=0,
+        checkpoints=settings.slots,
         max_outputs=settings.slots,
         key_type=settings.draft_key_type or settings.key_type,
         value_type=settings.draft_value_type or settings.value_type,

@@ -78,6 +78,41 @@ def _lfm2(writer, layers, head):
     return [convolution | _FEED_FORWARD, attention | _FEED_FORWARD] * (layers // 2)
 
 
+def _qwen35(writer, layers, head):
+    state, groups, values, kernel = 16, 2, 4, 4
+    inner, mixed = state * values, state * (2 * groups + values)
+    writer.add_head_count_kv(_KV_HEADS)
+    writer.add_full_attention_interval(2)
+    writer.add_rope_dimension_count(16)
+    writer.add_rope_dimension_sections([3, 3, 2, 0])
+    writer.add_ssm_conv_kernel(kernel)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(values)
+    writer.add_ssm_group_count(groups)
+    delta_net = {
+        "attn_qkv.weight": (mixed, _WIDTH),
+        "attn_gate.weight": (inner, _WIDTH),
+        "ssm_conv1d.weight": (mixed, kernel),
+        "ssm_dt.bias": (values,),
+        "ssm_a": (values,),
+        "ssm_beta.weight": (values, _WIDTH),
+        "ssm_alpha.weight": (values, _WIDTH),
+        "ssm_norm.weight": (state,),
+        "ssm_out.weight": (_WIDTH, inner),
+    }
+    gated = _attention(head, has_norms=True) | {"attn_q.weight": (2 * _HEADS * head, _WIDTH)}
+    rest = {name.replace("ffn_norm", "post_attention_norm"): s for name, s in _FEED_FORWARD.items()}
+    return [delta_net | rest, gated | rest] * (layers // 2)
+
+
+def _jamba(writer, layers, head):
+    writer.add_head_count_kv([0, _KV_HEADS] * (layers // 2))
+    norms = {f"ssm_{part}_norm.weight": (4 if part == "dt" else 16,) for part in ("dt", "b", "c")}
+    mamba = _mamba(writer, 1, head)[0] | norms
+    return [mamba | _FEED_FORWARD, _attention(head) | _FEED_FORWARD] * (layers // 2)
+
+
 KINDS = {
     "grouped-query": ("llama", _llama),
     "sliding-window": ("gemma3", _gemma3),
@@ -86,11 +121,13 @@ KINDS = {
 }
 # A mixture of experts has the same KV cache as the first kind, so only some tests need it.
 WITH_EXPERTS = KINDS | {"experts": ("llama", _experts)}
+# Two more kinds of state: with rollback states as the hybrid has, and without, as the recurrent.
+_ALL_KINDS = WITH_EXPERTS | {"delta-net": ("qwen35", _qwen35), "mamba-hybrid": ("jamba", _jamba)}
 
 
 def write_gguf(path, kind, tokenizer_from, *, layers=2, head=16, yarn=None, window=None):
     """Writes a model with the tokenizer of another GGUF, and at least `TOKENS` token ids."""
-    architecture, describe = WITH_EXPERTS[kind]
+    architecture, describe = _ALL_KINDS[kind]
     writer = gguf.GGUFWriter(path, architecture)
     fields = gguf.GGUFReader(tokenizer_from).fields
     for name, field in fields.items():

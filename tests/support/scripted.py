@@ -14,6 +14,7 @@ import numpy as np
 
 from common.protocol.messages import Job, Sampling, Tokens
 from tests.support.scripted_memory import ScriptedMemory
+from tests.support.scripted_states import ScriptedStates
 from worker.config import Caching, Drafting
 from worker.costs.curve import CostCurve
 from worker.engine import assembly
@@ -139,14 +140,16 @@ class ScriptedModel:
         clock=None,
         max_batch_size=128,
         ids=256,
+        states=None,
     ):
+        """`states` makes it recurrent: it is the longest rollback, and the checkpoints."""
         self.script = script
         self.cells = cells
         self.vocabulary_size = size
         self.max_batch_size = self.max_outputs = max_batch_size
         self.cost = cost
         self.clock = clock or FakeClock()
-        self.memory = ScriptedMemory(cells, ids)
+        self.memory = ScriptedStates(cells, ids, *states) if states else ScriptedMemory(cells, ids)
         self.passes = []
         self.during_pass = lambda: None
 
@@ -165,14 +168,13 @@ class ScriptedModel:
         assert len({span.sequence for span in spans}) == len(spans)
         self.passes.append(list(spans))
         self.during_pass()
-        rows = []
+        rows, sizes = [], self.memory.run(spans)
         for span in spans:
             assert all(0 <= token < self.vocabulary_size for token in span.tokens)
-            self.memory.extend(span)
             context = self.memory.tokens(span.sequence)
             ends = range(len(context) - span.outputs + 1, len(context) + 1)
             rows += [self.script(context[:end]) for end in ends]
-        self.clock.now += self.cost(count)
+        self.clock.now += sum(map(self.cost, sizes))
         return np.array(rows, np.float32).reshape(-1, self.vocabulary_size)
 
 
@@ -301,11 +303,16 @@ class Rig(Driver):
         cost=cpu_cost,
         draft_cost=draft_cost,
         sizes=(SIZE, SIZE),
+        states=None,
+        draft_states=None,
         **options,
     ):
         self.clock = self.channel.clock if self.channel else FakeClock()
         shared = {"ids": ids, "clock": self.clock}
-        self.target = ScriptedModel(script, size=sizes[0], cost=cost, cells=cells, **shared)
+        self.target = ScriptedModel(
+            script, size=sizes[0], cost=cost, cells=cells, states=states, **shared
+        )
+        shared["states"] = draft_states
         self.draft = draft and ScriptedModel(
             draft, size=sizes[1], cost=draft_cost, cells=draft_cells or cells, **shared
         )

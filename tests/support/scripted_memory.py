@@ -26,6 +26,12 @@ class ScriptedMemory:
     def tokens(self, sequence):
         return [cell.token for cell in self.held[sequence]]
 
+    def run(self, spans):
+        """Returns the sizes of the batch's micro-batches."""
+        for span in spans:
+            self.extend(span)
+        return [sum(len(span.tokens) for span in spans)]
+
     def extend(self, span):
         cells = self.held[span.sequence]
         assert span.position == len(cells)

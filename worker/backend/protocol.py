@@ -26,13 +26,14 @@ class Limits(NamedTuple):
     """What a model's KV cache allows."""
 
     sequences: int  # the number of sequence ids
-    # For a recurrent state: how many tokens of the last pass can be rolled back. None for a model
-    # that has a cell for each token, and can roll back any number.
+    # For a recurrent state: the longest draft that can be rolled back, once, right after a pass of
+    # equal spans. None for a model that has a cell for each token, and can roll back any number.
     max_rollback: int | None = None
     window: int = 0  # of sliding-window attention, or 0
     can_shift: bool = True
     window_cells: int = 0  # of the windowed layers' own pool, or 0 if they have the whole pool
     window_share: float = 0.0  # with such a pool, those layers' share of a token's KV
+    checkpoints: int = 0  # how many all sequences together may have: see `Memory.checkpoint`
 
     @property
     def is_recurrent(self) -> bool:
@@ -52,6 +53,11 @@ class Memory(Protocol):
 
     def truncate(self, sequence: int, length: int) -> None:
         """Drops a sequence's cells from position `length` on."""
+
+    def checkpoint(self, sequence: int) -> None:
+        """Keeps a recurrent state, so that the next `truncate` can return to this length."""
+
+    def drop_checkpoints(self, sequence: int) -> None: ...
 
     def clear(self, *, zeroes: bool = True) -> None:
         """Drops all sequences. It may zero the cells, since even a free cell's NaN can spread."""

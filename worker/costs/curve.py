@@ -2,7 +2,8 @@
 
     seconds = slowdown * (curve(batch size) + a * attended + b * context - graph reuse saving)
 
-On a GPU, a shape's first repeat also pays for a capture, and unequal spans for foreign cells.
+On a GPU, a shape's first repeat also pays for a capture, and unequal spans for foreign cells. A
+recurrent model pays the curve once for each micro-batch, and for each state that it copies.
 
 The curve is piecewise linear, with a knot at each measured batch size. A Kalman filter estimates
 all the unknowns together, so it attributes an error to whichever is least certain: a batch size
@@ -19,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker.costs.average import MovingAverage
-from worker.costs.load import Load
+from worker.costs.load import Load, extra_states, micro_batches
 
 Clock = Callable[[], float]
 Seconds = NDArray[np.float64]
@@ -30,6 +31,7 @@ _PASS_NOISE, _SLOWDOWN_DRIFT = 0.12, 0.03
 _MEASURED_STD, _EXTRAPOLATED_STD = 0.1, 0.25
 # Priors for a and b: how many cells of context double the cost of a token, and of a pass.
 _CELLS_PER_TOKEN, _CELLS_PER_PASS = 1024, 8192
+_STATES_PER_PASS = 32  # likewise, how many copies of a recurrent state double the cost of a pass
 # Each pass moves the covariance this far back to its prior, so the filter never stops learning.
 _FORGETTING = 0.001
 # An error counts up to this share of the expected time, so a stall does little.
@@ -45,7 +47,7 @@ _LARGEST_DISCOUNT = 0.4
 _LARGEST_SAVING, _LARGEST_REPLAY_SAVING = 0.5, 0.9
 
 # The filter's state is the knots' seconds, followed by these.
-_ATTENDED, _CONTEXT, _FOREIGN, _CAPTURE, _SAVING, _SLOWDOWN = range(-6, 0)
+_ATTENDED, _CONTEXT, _STATE, _FOREIGN, _CAPTURE, _SAVING, _SLOWDOWN = range(-7, 0)
 
 _Amount = Annotated[float, msgspec.Meta(ge=0)]
 
@@ -69,6 +71,7 @@ class CostCurve:
     ) -> None:
         self.device = device
         self.dense_cells = 0  # as of the last pass: see `KvPool.dense_cells`
+        self.max_rollback: int | None = None  # of a recurrent model: see `learn_states`
         found = device or DeviceCosts()
         sizes = [0, *sorted(measured)]
         seconds = [0.0, *(measured[size] for size in sizes[1:])]
@@ -89,7 +92,7 @@ class CostCurve:
         self._state[_FOREIGN:_SLOWDOWN] = shape_costs
         self._largest_saving = _LARGEST_REPLAY_SAVING if found.replay_saving else _LARGEST_SAVING
         token, one = seconds[-1] / sizes[-1], seconds[1]
-        stds += [token / _CELLS_PER_TOKEN, one / _CELLS_PER_PASS]
+        stds += [token / _CELLS_PER_TOKEN, one / _CELLS_PER_PASS, 0.0]
         stds += [_EXTRAPOLATED_STD * value for value in shape_costs[:2]]  # so a zero stays zero
         stds += [_MEASURED_STD * one, _PASS_NOISE]
         self._covariance = np.diag(np.square(stds))
@@ -98,6 +101,12 @@ class CostCurve:
         self._slowdown = 1.0
         self._ages = np.full(len(sizes), float(_STALE_AGE))
         self._noise = MovingAverage(weight=0.02)
+
+    def learn_states(self, max_rollback: int) -> None:
+        """Makes this a recurrent model's curve, which learns what a copy of a state costs."""
+        self.max_rollback = max_rollback
+        self._covariance[_STATE, _STATE] = variance = (self._state[1] / _STATES_PER_PASS) ** 2
+        self._process_noise[_STATE, _STATE] = _FORGETTING * variance
 
     @cached_property
     def by_size(self) -> Seconds:
@@ -156,9 +165,19 @@ class CostCurve:
     def attention_seconds(self, contexts: Sequence[int], width: int = 1) -> float:
         """What sequences of these lengths add to a pass that has `width` tokens of each."""
         attended = width * self.per_attended_cell
+        states = 0.0 if self.max_rollback is None else self.state_seconds(len(contexts), width)
         if self.dense_cells:
-            return self.dense_cells * (len(contexts) * attended + self.per_context_cell)
-        return sum(contexts) * (attended + self.per_context_cell)
+            return states + self.dense_cells * (len(contexts) * attended + self.per_context_cell)
+        return states + sum(contexts) * (attended + self.per_context_cell)
+
+    def state_seconds(self, sequences: int, width: int) -> float:
+        """What their recurrent states add to a pass that has `width` tokens of each sequence."""
+        states = extra_states([width] * sequences, self.max_rollback or 0) if sequences else 0
+        return states * self._slowdown * float(self._state[_STATE])
+
+    def split_seconds(self, lengths: Sequence[int]) -> float:
+        """What a recurrent model's pass loses because its spans have these unequal lengths."""
+        return max(sum(map(self.seconds, micro_batches(lengths))) - self.seconds(sum(lengths)), 0.0)
 
     def plain_step_seconds(self, contexts: Sequence[int]) -> float:
         """The time of a steady decode step without drafts, for sequences of these lengths."""
@@ -182,7 +201,7 @@ class CostCurve:
         error = min(max(seconds / self._slowdown - expected, -bound), bound)
         self._noise.add(abs(error) / expected)
         self._ages += 1
-        if error > -_PASS_NOISE / 2 * expected:
+        if error > -_PASS_NOISE / 2 * expected and len(load.micro_batches) < 2:
             self._ages *= 1 - weights[:_ATTENDED]
 
         # The Kalman filter's predict step, and then its update.
@@ -203,11 +222,13 @@ class CostCurve:
 
     def _weights(self, load: Load) -> Seconds:
         weights = np.zeros(len(self._state))
-        above = bisect_left(self._knots, load.batch_size)
-        low, high = self._knots[above - 1 : above + 1]
-        weights[above] = share = (load.batch_size - low) / (high - low)
-        weights[above - 1] = 1 - share
-        weights[_ATTENDED:_CAPTURE] = load.attended, load.context, load.foreign
+        for size in load.micro_batches or (load.batch_size,):
+            above = bisect_left(self._knots, size)
+            low, high = self._knots[above - 1 : above + 1]
+            share = (size - low) / (high - low)
+            weights[above] += share
+            weights[above - 1] += 1 - share
+        weights[_ATTENDED:_CAPTURE] = load.attended, load.context, load.states, load.foreign
         weights[_CAPTURE:_SLOWDOWN] = load.repeats == 1, -min(load.repeats, 1)
         return weights
 

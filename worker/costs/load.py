@@ -1,6 +1,7 @@
 """Describes a batch by what decides the cost of its pass."""
 
 from collections.abc import Hashable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from worker.backend.protocol import Span
@@ -14,6 +15,8 @@ class Load(NamedTuple):
     # llama.cpp gives each sequence its own slice of attention only if all spans are equally long.
     # Otherwise each token also goes over the other sequences' cells, masked. This counts those.
     foreign: int = 0
+    states: int = 0  # see `extra_states`
+    micro_batches: tuple[int, ...] = ()  # their sizes, if llama.cpp splits it
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Load":
@@ -24,6 +27,30 @@ class Load(NamedTuple):
             attended += len(span.tokens) * span.position
         foreign = 0 if attention_slices(spans) > 1 else batch_size * context - attended
         return cls(batch_size, context, attended, foreign=foreign)
+
+    def with_states(self, spans: Sequence[Span], max_rollback: int) -> "Load":
+        """Returns the load of these spans in a model with a recurrent state."""
+        lengths = [len(span.tokens) for span in spans]
+        states = extra_states(lengths, max_rollback)
+        return self._replace(foreign=0, states=states, micro_batches=micro_batches(lengths))
+
+
+def extra_states(lengths: Sequence[int], max_rollback: int) -> int:
+    """Counts the recurrent states that spans of these lengths read and write, beyond those of one
+    span with all their tokens, which start-up has timed. A span reads one state, and writes one for
+    each of its last tokens."""
+    written = [min(length, max_rollback + 1) for length in lengths]
+    return len(lengths) - 1 + sum(written) - min(sum(lengths), max_rollback + 1)
+
+
+def micro_batches(lengths: Sequence[int]) -> tuple[int, ...]:
+    """Returns the sizes of a recurrent model's micro-batches. Each takes equally many tokens of
+    all unfinished spans, and reads the weights again."""
+    ends = sorted(set(lengths))
+    return tuple(
+        (end - start) * sum(length >= end for length in lengths)
+        for start, end in pairwise([0, *ends])
+    )
 
 
 def attention_slices(spans: Sequence[Span]) -> int:

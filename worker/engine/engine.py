@@ -215,6 +215,9 @@ class Engine:
         size = sum([len(feed.tokens) for feed in feeds.values()])
         self._cache.make_room(size)
         self._speculator.begin_pass(running, size)
+        if self._pool.limits.checkpoints:
+            for sequence in plan.beyond_rollback(feeds, self._pool.limits):
+                self._pool.checkpoint(sequence)
         logits = self._pool.run(list(feeds.values()))
         if prefilling := [each.slot for each in plan.prefills]:
             self._admission.end_prefills(slot for slot in prefilling if slot in feeds)

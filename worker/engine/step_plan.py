@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from worker.backend.protocol import Limits
 from worker.engine import prefill
-from worker.kv.pool import Feed, KvPool
+from worker.kv.pool import Feed, KvPool, KvSequence
 from worker.slots.slot import Slot
 from worker.speculation.proposal import DraftToken
 
@@ -45,6 +46,12 @@ class StepPlan(NamedTuple):
                 room -= tokens
         return feeds
 
+    def beyond_rollback(self, feeds: Mapping[Slot, Feed], limits: Limits) -> list[KvSequence]:
+        """Returns the sequences whose drafts are too long for a recurrent model to roll back. They
+        need a checkpoint. After a rejection, they prefill their accepted tokens again."""
+        drafted = (feeds[slot] for slot in self.decoding)
+        return [f.sequence for f in drafted if len(f.tokens) - 1 > (limits.max_rollback or 0)]
+
 
 def plan_step(
     decoding: list[Slot],
@@ -61,8 +68,9 @@ def plan_step(
     batch_size = _batch_size(prefills, decoding, pool) if prefills else decodes
     prefill_tokens = max(min(sum(each.tokens for each in prefills), batch_size - decodes), 0)
 
-    if prefill_tokens and _is_cheaper_apart(prefill_tokens, decoding, pool):
+    if prefills and decodes and _go_apart(prefill_tokens, decoding, pool):
         if all(each.slot in skips for each in prefills):  # so prompts and replies take turns
+            prefill_tokens = min(sum(each.tokens for each in prefills), batch_size)
             return StepPlan([], prefills, prefill_tokens, 0, prefill_tokens)
         batch_size, prefill_tokens, is_mixed = decodes, 0, False
     else:
@@ -73,10 +81,9 @@ def plan_step(
     if is_mixed:
         unfilled = batch_size - decodes - prefill_tokens
         room = min(room, max(unfilled, int(_DRAFT_SHARE * prefill_tokens)))
-    if pool.limits.is_recurrent and running > 1:
-        # llama.cpp splits a recurrent model's pass over several sequences, and a later part may
-        # overwrite the states by which an earlier one would roll back its draft.
-        room = 0
+    if pool.limits.max_rollback is not None and decodes > pool.limits.checkpoints:
+        # A draft that is longer than the rollback states allow takes a checkpoint in every slot.
+        room = min(room, decodes * pool.limits.max_rollback)
     return StepPlan(decoding, prefills, batch_size, room, prefill_tokens)
 
 
@@ -102,11 +109,16 @@ def _batch_size(prefills: Sequence[Prefill], decoding: Sequence[Slot], pool: KvP
     return prefill.size_alone(context, prefills[0].tokens, waiting, pool)
 
 
-def _is_cheaper_apart(prefill_tokens: int, decoding: Sequence[Slot], pool: KvPool) -> bool:
-    """Returns whether a pass of their own costs prompts less than the decoding slots' cells would.
-    Spans are unequal in a mixed batch, so on some GPUs every token then goes over all of those."""
+def _go_apart(prefill_tokens: int, decoding: Sequence[Slot], pool: KvPool) -> bool:
+    """Returns whether prompts get passes of their own. Spans are unequal in a mixed batch.
+
+    For a recurrent model, llama.cpp would split it anyway, and the prompts' micro-batch could
+    overwrite the drafts' rollback states. On some GPUs, every token would go over all the decoding
+    slots' cells, which may cost more than a pass."""
+    if pool.limits.is_recurrent:
+        return True
     foreign = (prefill_tokens + len(decoding) - 1) * sum(slot.n_past for slot in decoding)
-    return foreign * pool.costs.per_foreign_cell > pool.costs.seconds(1)
+    return prefill_tokens > 0 and foreign * pool.costs.per_foreign_cell > pool.costs.seconds(1)
 
 
 def _feed(slot: Slot, count: int, draft: list[DraftToken]) -> Feed:

@@ -26,6 +26,7 @@ class KvSequence:
     cell_ids: list[int] = field(default_factory=list)  # ids of our own, not llama.cpp's indexes
     is_pinned: bool = True  # a request is using it
     start: int = 0  # the position of its first cell: 0, except in a parked tail (see reuse.py)
+    checkpoints: list[int] = field(default_factory=list)  # lengths that it can return to, rising
     positions: Positions | None = None  # where images take fewer positions than cells
 
     @property
@@ -57,6 +58,8 @@ class KvPool:
         self.model = model
         self.limits = model.memory.limits
         self.costs = costs
+        if self.limits.max_rollback is not None:
+            costs.learn_states(self.limits.max_rollback)
         # Prefill computes few logits and runs other kernels, so it gets a cost curve of its own.
         self.prefill_costs = copy.deepcopy(costs)
         self.clock = clock
@@ -111,6 +114,8 @@ class KvPool:
         """Runs the feeds as one batch. Returns each one's logits, valid until the next pass."""
         spans = [Span(f.sequence.id, f.sequence.end, f.tokens, f.outputs) for f in feeds]
         load = Load.of(spans)
+        if self.limits.max_rollback is not None:
+            load = load.with_states(spans, self.limits.max_rollback)
         if self.windows:
             self.windows.trim(load.batch_size)
             if self.dense_cells:  # so cells that have left their windows would slow every pass
@@ -146,9 +151,21 @@ class KvPool:
         self._has_lags |= tokens[0].tile.positions != tokens[0].tile.cells
         self._map_positions(sequence)
 
+    def checkpoint(self, sequence: KvSequence) -> None:
+        """Keeps a recurrent state as it is now, for the next `roll_back`."""
+        self._memory.checkpoint(sequence.id)
+        sequence.checkpoints.append(sequence.length)
+
     def roll_back(self, sequence: KvSequence, length: int) -> None:
-        """Shortens a sequence. If it has lost the window before that length, it is emptied."""
-        if length < sequence.length:
+        """Shortens a sequence. If it has lost the window before that length, it is emptied. If it
+        has checkpoints, it returns to the last within that length, and they are all dropped."""
+        if sequence.checkpoints:
+            if length < sequence.length:
+                length = max((each for each in sequence.checkpoints if each <= length), default=0)
+            self.truncate(sequence, length)
+            self._memory.drop_checkpoints(sequence.id)
+            sequence.checkpoints.clear()
+        elif length < sequence.length:
             if self.windows and length < self.windows.shortest_prefix(sequence.id):
                 length = 0
             self.truncate(sequence, length)

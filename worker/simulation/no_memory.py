@@ -12,6 +12,7 @@ class NoMemory:
         pass
 
     truncate = clear = drop_before = share = shift = restore = keep_windows = drop_window = _ignore
+    checkpoint = drop_checkpoints = _ignore
 
     def min_position(self, sequence: int) -> int:
         return 0

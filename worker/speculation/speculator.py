@@ -15,7 +15,12 @@ from worker.speculation import merging
 from worker.speculation.drafters import grammar
 from worker.speculation.drafters.base import Drafter, Price
 from worker.speculation.planning.acceptance_rates import AcceptanceRates
-from worker.speculation.planning.planner import CostPlanner, FixedPlanner, Planner
+from worker.speculation.planning.planner import (
+    CostPlanner,
+    EqualFixedPlanner,
+    FixedPlanner,
+    Planner,
+)
 from worker.speculation.planning.shape_planner import ShapePlanner
 from worker.speculation.proposal import DraftBatch, DraftToken, Proposal
 
@@ -49,7 +54,9 @@ class Speculator:
         """Returns the tokens to verify for each decoding slot. `DraftBatch` explains the rest."""
         if not (slots and room > 0 and self._drafters):
             return {}
-        self._proposals = {slot: self._start(slot, room) for slot in slots}
+        # A recurrent model verifies drafts of one length, so each slot has its share of the room.
+        longest = room if self._costs.max_rollback is None else room // len(slots)
+        self._proposals = {slot: self._start(slot, longest) for slot in slots}
         batch = DraftBatch(list(self._proposals.values()), room, prefill_tokens, requests)
         self._planner.begin_step(batch)
         for drafter in self._models:
@@ -193,9 +200,10 @@ class Speculator:
 
 
 def _planner_for(drafting: Drafting, costs: CostCurve, rates: AcceptanceRates) -> Planner:
+    is_recurrent, device = costs.max_rollback is not None, costs.device
     if drafting.is_fixed:
-        return FixedPlanner(drafting.min_length)
-    if costs.device and (costs.device.replay_saving or costs.device.per_foreign_cell):
+        return (EqualFixedPlanner if is_recurrent else FixedPlanner)(drafting.min_length)
+    if is_recurrent or (device and (device.replay_saving or device.per_foreign_cell)):
         return ShapePlanner(costs, rates, drafting.min_length, drafting.max_length)
     return CostPlanner(costs, rates, drafting.min_length)
 

@@ -1,5 +1,5 @@
-"""Reaches into a context's KV cache, for two things that llama.cpp's C API lacks: the windowed
-layers' cells on their own, and the number of cells that a pass attends to.
+"""Reaches into a context's KV cache, for what llama.cpp's C API lacks: the windowed layers' cells
+or the recurrent states on their own, and the number of cells that a pass attends to.
 
 A memory is a C++ object that may hold others. The C API works on those parts as on the whole.
 """
@@ -26,6 +26,7 @@ _TO_FULL = {
     "llama_memory_hybrid": "get_mem_attn",
     "llama_memory_hybrid_iswa": "get_mem_attn",
 }
+_TO_RECURRENT = {"llama_memory_hybrid": "get_mem_recr"}
 _BASE_CLASSES = {"llama_memory_hybrid_idx": "llama_memory_hybrid"}
 _library = llama_cpp.llama_cpp._lib
 _get_n_kv = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_void_p, ctypes.c_void_p)(
@@ -48,16 +49,21 @@ def full_part(memory: Handle) -> Handle | None:
     return _part(memory, _TO_FULL)
 
 
+def recurrent_part(memory: Handle) -> Handle | None:
+    """The recurrent states, unless a sliding window has to be kept with them."""
+    return _part(memory, _TO_RECURRENT, "llama_memory_recurrent")
+
+
 def used_range(part: Handle) -> int:
     """The number of cells up to the highest that is in use, rounded up as for a pass."""
     return int(_get_n_kv(part, _SLOT_INFO))
 
 
-def _part(memory: Handle, getters: Mapping[str, str]) -> Handle | None:
+def _part(memory: Handle, getters: Mapping[str, str], wanted: str = _PLAIN) -> Handle | None:
     while getter := getters.get(name := _class_of(memory)):
         symbol = f"_ZNK{len(name)}{name}{len(getter)}{getter}Ev"
         memory = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)((symbol, _library))(memory)
-    return memory if name == _PLAIN else None
+    return memory if name == wanted else None
 
 
 def _class_of(instance: int) -> str:

@@ -39,6 +39,9 @@ class Shape(NamedTuple):
     sequences: int
     batch_ids: int  # the sequence ids that a batch may use
     window_cells: int = 0  # of the windowed layers' own pool, or 0 if they have the whole pool
+    # Of the batch ids, those that are no sequence's: see recurrent.py.
+    checkpoints: int = 0
+    spare_ids: int = 0
 
     @property
     def logit_rows(self) -> int:
@@ -89,6 +92,8 @@ def open_context(
     sequences = max(min(_wanted_sequences(model, config), max_batch_size), config.sequences)
     max_outputs = min(config.max_outputs, max_batch_size)
     shape = Shape(cells, max_batch_size, max_outputs, sequences, batch_ids=sequences)
+    if has_recurrent_state(model):
+        shape = _with_state_ids(shape, model, config)
     shape = _with_window_pool(shape, model, config)
     if config.sequences > max_batch_size:
         raise SetupError(
@@ -97,7 +102,8 @@ def open_context(
         )
     params = context_params(config, shape)
     if has_recurrent_state(model):
-        params.n_rs_seq = min(config.rollback_states, max_batch_size - 1)
+        # llama.cpp aborts unless a micro-batch is longer than a token and its longest draft.
+        params.n_rs_seq = max(min(config.rollback_states, max_batch_size - 2), 0)
     if can_pipeline(model, config):  # only a prefill is then larger than a micro-batch
         params.n_batch = min(config.batch_size, cells)
         shape = shape._replace(max_batch_size=params.n_batch)
@@ -156,6 +162,19 @@ def apply_adapters(
     llama_cpp.llama_set_adapters_lora(context, handles, len(adapters), scales)
 
 
+def _with_state_ids(shape: Shape, model: llama_cpp.llama_model_p, config: ModelConfig) -> Shape:
+    """Adds the ids that a recurrent model uses beside its sequences'. Where ids are short, the
+    prompt cache goes without."""
+    slots, most = config.sequences, min(shape.max_batch_size, MAX_SEQUENCES)
+    spare = int(llama_cpp.llama_model_is_recurrent(model) and 1 < slots < most)
+    checkpoints = max(min(config.checkpoints, most - slots - spare), 0)
+    sequences = max(min(shape.sequences, most - spare - checkpoints), slots)
+    ids = sequences + checkpoints + spare
+    return shape._replace(
+        sequences=sequences, batch_ids=ids, checkpoints=checkpoints, spare_ids=spare
+    )
+
+
 def _with_window_pool(shape: Shape, model: llama_cpp.llama_model_p, config: ModelConfig) -> Shape:
     """Gives sliding-window layers a pool of their own, if that is smaller than the whole one.
     llama.cpp makes it a window for each batch id, plus a batch, and cannot shift its cells."""
@@ -178,7 +197,8 @@ def _wanted_sequences(model: llama_cpp.llama_model_p, config: ModelConfig) -> in
     if not config.caches_prompts:
         return slots
     if has_recurrent_state(model):
-        return min(slots + slots + _SPARE_STATES, MAX_SEQUENCES)
+        snapshots = slots + _SPARE_STATES if config.snapshots is None else config.snapshots
+        return min(slots + snapshots, MAX_SEQUENCES)
     # With a sliding window, half of the ids are shadow ids: see LlamaMemory.
     most = MAX_SEQUENCES // 2 if llama_cpp.llama_model_n_swa(model) else MAX_SEQUENCES
     return min(max(2 * slots, _DEFAULT_SEQUENCES), most)

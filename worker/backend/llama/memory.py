@@ -31,17 +31,12 @@ class LlamaMemory:
         self._windowed = internals.windowed_part(memory) or memory
         self._dense = internals.full_part(memory) if is_dense else None
         self._has_shadows = limits.window > 0 and 2 * limits.sequences <= MAX_SEQUENCES
-        # Recurrent states that were rolled back. Until the next pass, llama.cpp only notes that by
-        # id, so another id that shared the state would still have the dropped tokens.
-        self._rolled_back: set[int] = set()
 
     def before_pass(self, spans: Sequence[Span]) -> Sequence[Span]:
         """Returns the spans with llama.cpp's ids."""
         return spans
 
     def after_pass(self, spans: Iterable[Span]) -> None:
-        if self._rolled_back:
-            self._rolled_back.difference_update(span.sequence for span in spans)
         if self._has_shadows:
             # Cells since the last multiple of the window are still inside it, and need no shadow.
             window = self.limits.window
@@ -51,20 +46,21 @@ class LlamaMemory:
 
     def truncate(self, sequence: int, length: int) -> None:
         self._remove(sequence, length, -1)
-        if self.limits.is_recurrent:
-            (self._rolled_back.add if length else self._rolled_back.discard)(sequence)
+
+    def checkpoint(self, sequence: int) -> None:
+        raise NotImplementedError("cells can be truncated to any length")
+
+    def drop_checkpoints(self, sequence: int) -> None:
+        """Does nothing: only a recurrent state has any."""
 
     def clear(self, *, zeroes: bool = True) -> None:
         llama_cpp.llama_memory_clear(self._memory, zeroes)
-        self._rolled_back.clear()
 
     def drop_before(self, sequence: int, position: int) -> None:
         self._remove(sequence, 0, position)
 
     def share(self, source: int, target: int, start: int, end: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, self._id(source), self._id(target), start, end)
-        if source in self._rolled_back:
-            self.restore(target, self.save(source, is_partial=True), is_partial=True)
         self._update_shadow(target)
 
     def shift(self, sequence: int, distance: int) -> None:

@@ -11,6 +11,7 @@ from common.model_file.vocabulary import recorded_log
 from worker.backend.llama import devices, footprint, internals, kernels, loading
 from worker.backend.llama.batch import Batch, decode
 from worker.backend.llama.memory import LlamaMemory
+from worker.backend.llama.recurrent import ConsecutiveMemory, RecurrentMemory
 from worker.backend.llama.windowed import WindowedHybridMemory, WindowedMemory
 from worker.backend.protocol import Limits, Logits, Span
 from worker.config import ModelConfig
@@ -78,10 +79,13 @@ class LlamaModel:
     ) -> LlamaMemory:
         # Some models name a window, and yet keep all their layers in one pool.
         window_cells = shape.window_cells if internals.windowed_part(handle) else 0
+        kind: type[LlamaMemory]
         if loading.has_recurrent_state(self._model) or not self._can_truncate(handle):
             rollback = llama_cpp.llama_n_rs_seq(self._context)
-            limits = Limits(shape.batch_ids, rollback, can_shift=False)
-            kind = WindowedHybridMemory if window_cells else LlamaMemory
+            sequences = shape.batch_ids - shape.checkpoints - shape.spare_ids
+            limits = Limits(sequences, rollback, can_shift=False, checkpoints=shape.checkpoints)
+            kind = WindowedHybridMemory if window_cells else RecurrentMemory
+            kind = ConsecutiveMemory if shape.spare_ids else kind
         else:
             window = llama_cpp.llama_model_n_swa(self._model)
             limits = Limits(shape.sequences, None, window, False, window_cells)

@@ -10,6 +10,7 @@ import llama_cpp
 
 from worker.backend.llama import internals
 from worker.backend.llama.memory import MAX_SEQUENCES, LlamaMemory
+from worker.backend.llama.recurrent import RecurrentMemory
 from worker.backend.protocol import Limits, Span
 
 # Each sequence takes an id and a shadow id, and one more id is for swapping.
@@ -70,9 +71,10 @@ class WindowedMemory(LlamaMemory):
         self._ids[sequence], self._spare_id = new, old
 
 
-class WindowedHybridMemory(LlamaMemory):
+class WindowedHybridMemory(RecurrentMemory):
     """Keeps each sequence of a hybrid model to one window, so that the windowed pool cannot fill.
-    Its recurrent state cannot be rolled back past the last pass, so older cells are of no use."""
+    Its recurrent state cannot be rolled back past the last pass, so older cells are of no use.
+    A checkpoint holds a window of its own."""
 
     def __init__(self, context: llama_cpp.llama_context_p, limits: Limits, is_dense: bool) -> None:
         super().__init__(context, limits, is_dense)
@@ -85,8 +87,8 @@ class WindowedHybridMemory(LlamaMemory):
         self._grown = [span.sequence for span in spans]
         return spans
 
-    def share(self, source: int, target: int, start: int, end: int) -> None:
-        super().share(source, target, start, end)
+    def _copy(self, part: internals.Handle, source: int, target: int) -> None:
+        super()._copy(part, source, target)
         self._trim(target)
 
     def _trim(self, sequence: int) -> None:

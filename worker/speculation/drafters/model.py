@@ -15,6 +15,7 @@ from worker.sampling.grammar import GrammarError
 from worker.slots.slot import Slot
 from worker.speculation.draft_runner import HEADROOM_CELLS, DraftRunner
 from worker.speculation.drafters.base import Drafter, Price
+from worker.speculation.drafters.draft_states import DraftStates
 from worker.speculation.drafters.steady_passes import SteadyPasses
 from worker.speculation.pairing import within_vocabulary
 from worker.speculation.proposal import DraftToken, Proposal
@@ -35,6 +36,7 @@ class DraftModel(Drafter):
         self._cache, self._pool, self._costs = cache, cache.pool, cache.pool.costs
         self._target_costs = target.costs
         self._steady = SteadyPasses(self._pool)
+        self._states = DraftStates(self._runner) if self._pool.limits.is_recurrent else None
         # The vocabularies of a pair may differ by padding. Only the ids of both are drafted.
         self._shared_ids = min(self._pool.model.vocabulary_size, target.model.vocabulary_size)
         self._sequences: dict[Slot, KvSequence] = {}
@@ -94,6 +96,11 @@ class DraftModel(Drafter):
 
     def draft(self, wanted: Mapping[Proposal, int], timeout: float) -> dict[Proposal, DraftToken]:
         started_at, feeds = self._pool.clock(), self._feeds(list(wanted))
+        self._cache_version += any(len(feed.tokens) > _SHARED_PREFILL for feed in feeds.values())
+        if states := self._states:
+            held = self._sequences.values()
+            feeds = {each: states.prepare(each.slot, feed, held) for each, feed in feeds.items()}
+            started_at = self._pool.clock()
         drafted: dict[Proposal, DraftToken] = {}
 
         def sample(outputs: list[Logits]) -> None:
@@ -104,7 +111,6 @@ class DraftModel(Drafter):
         if feeds:
             batch = self._steady.fill(list(feeds.values()), self._sequences.values())
             self._runner.run(batch, sample, started_at)
-        self._cache_version += any(len(feed.tokens) > _SHARED_PREFILL for feed in feeds.values())
         self._skipped.update(proposal.slot for proposal in wanted if proposal not in drafted)
         return drafted
 
@@ -168,15 +174,23 @@ class DraftModel(Drafter):
         if slot in self._sequences:
             if hit.length <= self.cells(slot):
                 return
-            self._cache.close(self._sequences.pop(slot), keep=False)
+            self._cache.close(self._take(slot), keep=False)
         room = self._spare_cells() - min(slot.remaining, HEADROOM_CELLS)
         if sequence := self._runner.open(slot.scope, slot.tokens, hit, room):
             self._sequences[slot] = sequence
+            if self._states:
+                self._states.open(slot, sequence, hit.common_length)
             if slot.may_cache:
                 lengths = window_lengths(len(slot.job.prompt), hit.common_length)
                 self._cache.hold_windows(sequence, lengths)
 
     def _close(self, slot: Slot) -> None:
         if slot in self._sequences:
-            self._cache.close(self._sequences.pop(slot), keep=slot.may_cache)
+            self._cache.close(self._take(slot), keep=slot.may_cache)
             self._cache_version += 1
+
+    def _take(self, slot: Slot) -> KvSequence:
+        sequence = self._sequences.pop(slot)
+        if self._states:
+            self._states.close(slot, sequence)
+        return sequence

@@ -23,7 +23,8 @@ class SteadyPasses:
         self.seconds = 0.0  # of a pass at that width
         self.surcharge = MovingAverage(0.05)  # that unequal spans have lately added to a pass
         self._pool, self._costs = pool, pool.costs
-        self._replays = bool(pool.costs.device and pool.costs.device.replay_saving)
+        self._is_recurrent = pool.limits.is_recurrent  # so it cannot compute a token again
+        self._replays = bool(pool.device_costs.replay_saving) and not self._is_recurrent
         self._steps, self._passes = Streak(), Streak()
         self._saving = MovingAverage(0.05, pool.costs.graph_reuse_seconds)
 
@@ -41,6 +42,8 @@ class SteadyPasses:
 
     def fill(self, feeds: list[Feed], sequences: Iterable[KvSequence]) -> list[Feed]:
         """Returns a batch that starts with these feeds, widened where that pays."""
+        if self._is_recurrent and all(feed.outputs for feed in feeds):
+            self.surcharge.add(self._costs.split_seconds([len(feed.tokens) for feed in feeds]))
         if self.width:
             fed = {feed.sequence for feed in feeds}
             idle = (Feed(each, [], 1) for each in sequences if each not in fed)

@@ -76,6 +76,15 @@ class FixedPlanner:
         return counts
 
 
+class EqualFixedPlanner(FixedPlanner):
+    """Pads every draft to the longest, for a recurrent model. The limits leave room for that."""
+
+    def to_verify(self) -> list[int]:
+        proposals = self._batch.proposals
+        length = max(len(each.survival) for each in proposals)
+        return [length if length >= self._min_length else 0] * len(proposals)
+
+
 class CostPlanner:
     min_survival = 0.03
 

@@ -1,4 +1,5 @@
-"""The planner for a GPU on which a repeated shape, or equal spans, make a pass cheaper.
+"""The planner for a GPU on which a repeated shape, or equal spans, make a pass cheaper. It also
+plans for recurrent models on any device, among the equal shapes alone.
 
 A replay starts only with a shape's third pass, so no single step gains by settling on one. This
 planner therefore keeps each shape's *regret*: the time that it would lately have lost in a step,
@@ -17,7 +18,7 @@ from worker.speculation.drafters.base import Drafter
 from worker.speculation.planning.acceptance_rates import AcceptanceRates
 from worker.speculation.planning.planner import Ask, CostPlanner, Prices
 from worker.speculation.planning.search import Search, Table, table_of
-from worker.speculation.planning.shapes import ShapedPlans, ShapePrices, Shapes
+from worker.speculation.planning.shapes import Replays, ShapedPlans, ShapePrices, Shapes
 from worker.speculation.proposal import DraftBatch
 
 _MEMORY_STEPS = 32  # that a regret is averaged over, and that a change of shape must repay in
@@ -71,8 +72,10 @@ class ShapePlanner(CostPlanner):
         others = sum(each.slot.n_past for each in batch.proposals) * (1 - 1 / count)
         foreign = others * self._costs.per_foreign_cell * (count + np.arange(len(equal.by_size)))
         ragged = equal._replace(by_size=equal.by_size + foreign)
-        if slots:
-            shapes = Shapes(slots, self._width)
+        if self._costs.max_rollback is not None:
+            self._prices = self._recurrent_prices(slots, self._costs.max_rollback)
+        elif slots:
+            shapes = Shapes(slots, self._width, has_ragged=slots > 1)
             self._prices = ShapePrices(shapes, equal, ragged, self._discounts(shapes))
         else:
             self._prices, self._pass = None, ragged
@@ -91,6 +94,9 @@ class ShapePlanner(CostPlanner):
         self._last_shape = prices.shapes.of(counts)
         by_size = (prices.equal if self._last_shape <= self._width else prices.ragged).by_size
         seconds = float(by_size[sum(counts)] + plan @ prices.equal.token_seconds[:, 0])
+        if prices.replays and counts[0]:
+            lost = prices.replays.losses(self._known()[None])[0, counts[0] - 1]
+            seconds += float(lost) / prices.equal.rate
         saving = self._costs.saving(self._streak.add(self._last_shape))
         self._record(counts, max(seconds - saving, 0.0))
 
@@ -100,6 +106,19 @@ class ShapePlanner(CostPlanner):
         regrets[np.isinf(gains)] += prices.equal.rate * self._costs.graph_reuse_seconds
         self._regrets[len(counts)].add(regrets / prices.equal.rate, self._warmth(2))
         return counts
+
+    def _recurrent_prices(self, slots: int, max_rollback: int) -> ShapePrices:
+        """Adds to the pass's prices the states that longer drafts write, and any replays."""
+        costs, equal, replays = self._costs, self._pass, None
+        by_length = equal.by_size[::slots]
+        states = np.array([costs.state_seconds(slots, 1 + n) for n in range(len(by_length))])
+        by_length += states - states[0]
+        if len(by_length) > 1 + max_rollback:
+            context = sum(each.slot.n_past for each in self._batch.proposals) // slots
+            seconds = np.array([costs.seconds(2 + n, context) for n in range(self._width)])
+            replays = Replays(max_rollback, np.maximum(equal.rate * seconds - 1, 0.0))
+        shapes = Shapes(slots, self._width, has_ragged=False)
+        return ShapePrices(shapes, equal, equal, self._discounts(shapes), replays)
 
     def _discounts(self, shapes: Shapes) -> Table:
         """Returns what each shape saves: in this pass, and if it is held, in those that follow."""

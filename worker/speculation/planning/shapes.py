@@ -1,4 +1,5 @@
-"""Searches plans by the shape of their pass, for a GPU on which that changes its cost.
+"""Searches plans by the shape of their pass, for a GPU on which that changes its cost, and for a
+recurrent model, whose drafts must be equally long.
 
 A shape is either *ragged*, with a total of draft tokens that the slots share freely, or *equal*,
 with one length for all. Any shape can be had in any step, since a draft that is too short is
@@ -18,14 +19,31 @@ class Shapes(NamedTuple):
 
     slots: int
     width: int  # the longest draft
+    has_ragged: bool
 
     @property
     def total(self) -> int:
-        ragged = self.slots * self.width + 1 if self.slots > 1 else 0
+        ragged = self.slots * self.width + 1 if self.has_ragged else 0
         return self.width + 1 + ragged
 
     def of(self, counts: list[int]) -> int:
         return counts[0] if len(set(counts)) == 1 else self.width + 1 + sum(counts)
+
+
+class Replays(NamedTuple):
+    """What a recurrent model loses on a draft that is longer than it can roll back. After a
+    rejection the slot returns to its checkpoint, and runs the accepted tokens again."""
+
+    max_rollback: int
+    tokens: Table  # what that pass costs, less the one token that it gives, by rejected position
+
+    def losses(self, tables: Table) -> Table:
+        """Returns the tokens that each table should lose, for each length of draft from 1 on."""
+        alive = np.maximum(tables, 0.0).sum(axis=1)
+        rejected = -np.diff(alive, prepend=tables.shape[1])
+        losses: Table = (rejected * self.tokens).cumsum(axis=1)
+        losses[:, : self.max_rollback] = 0.0
+        return losses
 
 
 class ShapePrices(NamedTuple):
@@ -33,13 +51,14 @@ class ShapePrices(NamedTuple):
     equal: PassPrices
     ragged: PassPrices  # with the foreign cells that unequal spans attend to
     discounts: Table  # seconds, by shape
+    replays: Replays | None = None
 
 
 class ShapedPlans:
     """A `Search` over both kinds of shape."""
 
     def __init__(self, tables: Table, prices: ShapePrices, min_length: int) -> None:
-        self._shapes = slots, width = prices.shapes
+        self._shapes = slots, width, has_ragged = prices.shapes
         rate, by_size, token_seconds = prices.equal
         if min_length > 1:  # a draft that is too short is all padding
             tables = np.where(tables[:, :, min_length - 1 : min_length] > 0, tables, 0.0)
@@ -47,10 +66,13 @@ class ShapedPlans:
         self.by_shape = gains = np.full((len(tables), prices.shapes.total), ABSENT)
         seconds = by_size[::slots]
         columns = tables.sum(axis=1) - rate * token_seconds.sum()
+        worth = columns.cumsum(axis=1) - (prices.replays.losses(tables) if prices.replays else 0.0)
+        if min_length > 1:
+            worth[:, : min_length - 1] = np.minimum(worth[:, : min_length - 1], 0.0)
         gains[:, 0] = 0.0
-        gains[:, 1 : len(seconds)] = columns.cumsum(axis=1)[:, : len(seconds) - 1]
+        gains[:, 1 : len(seconds)] = worth[:, : len(seconds) - 1]
         gains[:, : len(seconds)] -= rate * seconds
-        if slots > 1:
+        if has_ragged:
             self._ragged = Plans(tables, prices.ragged, min_length)
             gains[:, width + 2 : width + 1 + len(by_size)] = self._ragged.gains_by_size[:, 1:]
         discounted = gains + rate * prices.discounts
@@ -58,7 +80,7 @@ class ShapedPlans:
         self.gains: Table = discounted.max(axis=1)
 
     def counts(self, table: int) -> NDArray[np.intp]:
-        (slots, width), shape = self._shapes, int(self.best[table])
+        (slots, width, _), shape = self._shapes, int(self.best[table])
         if shape <= width:
             return np.full(slots, shape)
         return self._ragged.counts_at(table, shape - width - 1)
