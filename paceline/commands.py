@@ -124,6 +124,7 @@ def status(arguments: Namespace) -> None:
 
 
 def pull(arguments: Namespace) -> None:
+    from paceline.models.head_search import pull_head
     from paceline.models.projectors import own_projector
     from paceline.models.pull import pull
     from paceline.models.reference import parse_reference
@@ -132,6 +133,7 @@ def pull(arguments: Namespace) -> None:
     reference = parse_reference(arguments.reference)
     path = pull(reference, cache, fetching)
     own_projector(reference, path, cache, fetching)
+    pull_head(reference, path, cache, fetching)
     print(path)
 
 

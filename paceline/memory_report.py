@@ -19,6 +19,7 @@ from rich.table import Table
 
 from common.errors import SetupError
 from common.host.memory import available_bytes
+from common.model_file.heads import TITLES
 from paceline.settings.worker import WorkerSettings
 from worker.backend.fit.budget import Machine
 from worker.backend.fit.policy import AGENT_CELLS
@@ -46,7 +47,7 @@ def machine_for(config: WorkerConfig, workers: Sequence[WorkerSettings], own: in
     """The memory that the worker with index `own` has, and shares with the others. Only the GPUs
     that it may use are asked, since that opens a context on them."""
     settings, gpus = workers[own], tuple(devices.for_layers(config.target))
-    used = devices.used_by(config.target, config.draft)
+    used = devices.used_by(config.target, config.drafter)
     used += devices.select(settings.draft_devices or ())  # -md auto has no draft model yet
     remote = frozenset(filter(rpc.is_remote, used))
     # Each worker has RPC servers of its own, but all take the local GPUs that -devd names.
@@ -103,7 +104,7 @@ def make_plan(
 
 def _last_start_file(config: WorkerConfig, workers: Sequence[WorkerSettings], own: int) -> Path:
     settings = workers[own]
-    models = config.target, config.draft, config.fitting
+    models = config.target, config.drafter, config.fitting
     setup = ascii((*models, len(workers), settings.rpc_servers, settings.fit_margins))
     return store.file_for(config.costs_folder.with_name("contexts"), setup)
 
@@ -138,6 +139,7 @@ def describe(plan: Plan) -> list[str]:
         lines.append("CPU kernels: llama.cpp's, which are slower; repacked weights would not fit")
     else:
         lines.append(kernels.describe(plan.config.target.placement, plan.repacked_bytes))
+    lines.append(_describe_drafters(plan))
     lines += (_describe_total(plan, device) for device in sorted(plan.needed))
     if plan.choice.flags:
         kept = ", with the last start's context" if plan.keeps_last_context else ""
@@ -150,6 +152,22 @@ def describe(plan: Plan) -> list[str]:
         return [*lines, "No context fits"]
     or_more = " or more" if plan.largest_context >= plan.context_ceiling else ""
     return [*lines, f"The largest context that fits is -c {plan.largest_context}{or_more}"]
+
+
+def _describe_drafters(plan: Plan) -> str:
+    config = plan.config
+    if config.drafting is None:
+        return "Drafters: none, since speculation is off"
+    names = ["lookup"]
+    if config.caching.is_on and not config.drafting.is_fixed:
+        names.append("recall")
+    if config.head:
+        place = "the target's file" if config.has_own_head else config.head.model.path.name
+        names.append(f"the {TITLES[config.head.kind]} head in {place}")
+    elif config.draft:
+        names.append(f"the draft model {config.draft.path.name}")
+    note = "; the head is left out, to make room for the target" if plan.choice.drops_head else ""
+    return f"Drafters: {', '.join(names)}{note}"
 
 
 def _describe_total(plan: Plan, device: str) -> str:

@@ -1,8 +1,8 @@
 """What a worker is told to run. The flags and defaults behind this are in `paceline.settings`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from common.model_file.heads import HeadKind
 
@@ -67,6 +67,12 @@ class ModelConfig:
         """Whether it has RoPE settings, which are given to go beyond the trained length."""
         return any(value > 0 for _, value in self.rope)
 
+    @property
+    def weights_placement(self) -> dict[str, Any]:
+        """The fields that say where its weights go."""
+        names = "gpu_layers", "devices", "tensor_split", "placement"
+        return {name: getattr(self, name) for name in names}
+
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
@@ -87,6 +93,7 @@ class Fitting:
     experts: bool = False  # -ncmoe
     split: bool = False  # -ts
     draft: bool = False  # -devd
+    head: bool = False  # -md none
     min_cells: int | None = None  # --fit-ctx
 
 
@@ -128,3 +135,21 @@ class WorkerConfig:
     head: HeadConfig | None = None  # never beside `draft`
     fitting: Fitting = Fitting()
     chat_template: str | None = None  # in place of the model's own
+
+    @property
+    def drafter(self) -> ModelConfig | None:
+        """The draft model or the head."""
+        return self.head.model if self.head else self.draft
+
+    @property
+    def has_own_head(self) -> bool:
+        """Whether its head is in the target's file."""
+        return self.head is not None and self.head.model.path == self.target.path
+
+    def with_drafter(self, **changes: Any) -> "WorkerConfig":
+        """Changes fields of the draft model or the head, if there is one."""
+        head = self.head and replace(self.head, model=replace(self.head.model, **changes))
+        return replace(self, head=head, draft=self.draft and replace(self.draft, **changes))
+
+    def without_drafter(self) -> "WorkerConfig":
+        return replace(self, target=replace(self.target, loads_mtp=False), draft=None, head=None)

@@ -18,8 +18,8 @@ from paceline.memory_report import make_plan
 from paceline.settings.build_worker_config import worker_config
 from paceline.settings.flags import flags_of, resolve
 from paceline.settings.worker import WorkerSettings
-from worker.backend.llama import devices, rpc
-from worker.backend.llama.footprint import COMPUTE, Bytes
+from worker.backend.llama import devices, footprint, rpc
+from worker.backend.llama.footprint import Bytes
 from worker.backend.llama.model import LlamaModel
 from worker.backend.llama.unused_gpus import describe_unused_gpus
 from worker.backend.protocol import Logits, Model
@@ -59,7 +59,7 @@ def inspect(variables: Mapping[str, str], cache: Path, max_tokens: int) -> Inspe
 
     # Last, since a backend allocates scratch space when a pass first needs it.
     taken = {gpu: free_before[gpu] - free for gpu, free in devices.free_bytes(gpus).items()}
-    allocated = {role: _allocated(model) for role, model in models.items()}
+    allocated = {role: _allocated(model, plan.models[role]) for role, model in models.items()}
     findings = [
         check_placement(plan, allocated, describe_unused_gpus(plan.config.target)),
         *findings,
@@ -68,12 +68,9 @@ def inspect(variables: Mapping[str, str], cache: Path, max_tokens: int) -> Inspe
     return Inspection(devices.hardware(), findings, curves, pools["target"].costs.device, steps)
 
 
-def _allocated(model: Model) -> dict[str, Bytes]:
-    """Returns llama.cpp's own account by device, plus the buffer of logits that it leaves out."""
+def _allocated(model: Model, config: ModelConfig) -> dict[str, Bytes]:
     assert isinstance(model, LlamaModel)
-    sizes = {device: parts.copy() for device, parts in model.allocated.items()}
-    sizes[devices.HOST][COMPUTE] += 4 * model.max_outputs * model.vocabulary_size
-    return sizes
+    return footprint.total(model.opened, config)
 
 
 def _logits_on_cpu(config: ModelConfig) -> Logits:

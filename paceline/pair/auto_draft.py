@@ -25,8 +25,12 @@ def with_best_draft(
     *,
     may_measure: bool = True,
 ) -> WorkerConfig:
-    """Under `-md auto`, adds the best draft model that fits in all these workers, if any helps."""
+    """Under `-md auto`, adds the best draft model that fits in all these workers, if any helps.
+    A config that has a head keeps that, since it was trained for the target."""
     if workers[0].draft_reference != "auto" or config.drafting is None:
+        return config
+    if config.head:
+        log.info("-md auto takes the trained head in %s", config.head.model.path)
         return config
     ranking = Ranking(config, candidates.found(config.target.path, cache, workers[0]), workers)
     workload = Workload(read_workload(None), _REPLY_TOKENS, 0.0) if may_measure else None

@@ -81,7 +81,7 @@ class Ranking:
             for name, path, problem in candidates:
                 if path and not problem:
                     draft = draft_config(workers[0], config.target, path)
-                    if paired := planner.with_draft(config, draft):
+                    if paired := planner.paired(replace(config, draft=draft)):
                         assert paired.draft
                         self.drafts[name] = paired.draft
                         self.sizes[name] = sum(planner.bytes_of(paired, "draft").values())

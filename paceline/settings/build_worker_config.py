@@ -9,9 +9,11 @@ from pathlib import Path
 from common.errors import DamagedModelError, SetupError
 from common.host.cores import usable_cores
 from common.model_file.gguf_header import GgufHeader
+from paceline.models.head_search import HeadSearch, refuse_as_model
 from paceline.models.pull import packaged_template, pull
 from paceline.models.reference import parse_reference
 from paceline.settings.chat_template import chosen_template, read_template
+from paceline.settings.drafter_choice import Chosen, choose_drafter
 from paceline.settings.model import DeviceSettings, TuningSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSettings, WorkerSettings
 from worker.backend.llama import devices, rpc
@@ -20,13 +22,13 @@ from worker.config import (
     Caching,
     Drafting,
     Fitting,
+    HeadConfig,
     ModelConfig,
     Placement,
     WorkerConfig,
     expert_patterns,
 )
 from worker.draft_server.sequences import MAX_TREE_SEQUENCES
-from worker.speculation.pairing import check_pair
 
 _UNQUANTIZED = ("f32", "f16", "bf16")
 _ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}  # llama.cpp's numbers
@@ -68,8 +70,8 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     Under `-md auto` the result has no draft model: `with_best_draft` adds it. What the flags leave
     open is as under `--fit off`, until `paceline.memory_report.planned` fits it."""
     target_reference = parse_reference(settings.reference or DEFAULT_TARGET)
-    draft_text = settings.draft_reference
-    draft_source = parse_reference(draft_text) if draft_text and draft_text != "auto" else None
+    if (draft_text := settings.draft_reference) and draft_text != "auto":
+        parse_reference(draft_text)
     drafting = _drafting(settings)
     rpc.connect(settings.rpc_servers)
     _check(settings)
@@ -77,6 +79,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
 
     longest_draft = drafting.max_length if drafting else 0
     path = pull(target_reference, cache, settings)
+    refuse_as_model(path)
     chat_template = chat_template or read_template(packaged_template(target_reference, path))
     cells = DEFAULT_CELLS if settings.cells is None else settings.cells
     target = replace(
@@ -89,26 +92,52 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
         rope=_rope(settings),
         adapters=_adapters(settings),
     )
-    draft = None
-    if draft_source and drafting:
-        target_header = GgufHeader.read(target.path)
-        try:
-            draft_path = pull(draft_source, cache, settings)
-            check_pair(target_header, GgufHeader.read(draft_path))
-            draft = draft_config(settings, target, draft_path)
-        except DamagedModelError as error:
-            log.warning("the draft model is not used: %s", error)
-    return WorkerConfig(
+    config = WorkerConfig(
         model_name=model_name(settings),
         aliases=tuple(model_names(settings)[1:]),
         target=target,
-        draft=draft,
+        draft=None,
         drafting=drafting,
         caching=_caching(settings),
         costs_folder=cache / "costs",
         fitting=_fitting(settings),
         chat_template=chat_template,
     )
+    try:
+        search = HeadSearch(target_reference, path, cache, settings)
+        if drafting and (chosen := choose_drafter(settings, search)):
+            return configure_drafter(config, settings, chosen)
+    except DamagedModelError as error:
+        log.warning("the draft model is not used: %s", error)
+    return config
+
+
+def configure_drafter(
+    config: WorkerConfig, settings: WorkerSettings, chosen: Chosen
+) -> WorkerConfig:
+    """Adds a draft model or a head to a config that has neither."""
+    target = config.target
+    model = draft_config(settings, target, chosen.path)
+    if chosen.kind is None:
+        return replace(config, draft=model)
+    model = replace(model, cells=0)
+    if chosen.kind in ("mtp", "gemma4"):  # these were trained with the target's positions
+        model = replace(model, rope=target.rope)
+    if chosen.kind == "gemma4":  # it reads the target's KV
+        model = replace(model, key_type=target.key_type, value_type=target.value_type)
+    if chosen.path == target.path:
+        if _places_drafter(settings):
+            log.warning("the MTP head is a layer of the target, and is placed with that")
+        target = replace(target, loads_mtp=True)
+        model = replace(model, **target.weights_placement)
+    fitting = replace(config.fitting, head=chosen.is_optional and settings.fits)
+    head = HeadConfig(kind=chosen.kind, model=model)
+    return replace(config, target=target, head=head, fitting=fitting)
+
+
+def _places_drafter(settings: WorkerSettings) -> bool:
+    flags = settings.draft_gpu_layers, settings.draft_devices, settings.draft_overrides
+    return any(flag is not None for flag in flags)
 
 
 def _fitting(settings: WorkerSettings) -> Fitting:
@@ -117,13 +146,12 @@ def _fitting(settings: WorkerSettings) -> Fitting:
         return Fitting()
     by_layers = settings.split_mode in ("layer", "none")
     layers = by_layers and settings.gpu_layers is None
-    draft_flags = settings.draft_gpu_layers, settings.draft_devices, settings.draft_overrides
     return Fitting(
         context=settings.cells is None,
         layers=layers,
         experts=layers and not settings.cpu_moe and settings.cpu_moe_layers is None,
         split=settings.split_mode == "layer" and not (settings.tensor_split or settings.main_gpu),
-        draft=by_layers and all(flag is None for flag in (*draft_flags, settings.tensor_split)),
+        draft=by_layers and not _places_drafter(settings) and settings.tensor_split is None,
         min_cells=settings.fit_cells,
     )
 
@@ -137,7 +165,9 @@ def drafter_config(settings: DrafterSettings, cache: Path) -> ModelConfig:
     sequences = max(
         min(settings.slots * MAX_TREE_SEQUENCES, _MAX_DRAFTER_SEQUENCES, batch), settings.slots
     )
-    config = _model_config(settings, pull(reference, cache, settings), settings.cells, sequences)
+    path = pull(reference, cache, settings)
+    refuse_as_model(path)
+    config = _model_config(settings, path, settings.cells, sequences)
     return replace(config, max_outputs=_DRAFTER_OUTPUTS, caches_prompts=True)
 
 
@@ -246,9 +276,13 @@ def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> M
             is_mapped=False,  # or a write to a mere draft model's file could crash the worker
         ),
         threads=settings.draft_threads or target.threads,
-        batch_threads=settings.draft_threads or target.batch_threads,
+        batch_threads=settings.draft_batch_threads
+        or settings.draft_threads
+        or target.batch_threads,
+        micro_batch_size=settings.draft_micro_batch_size or target.micro_batch_size,
         rope=(),
         adapters=(),
+        loads_mtp=False,
     )
 
 

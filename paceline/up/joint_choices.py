@@ -26,7 +26,7 @@ def joint_choices(workers: Sequence[WorkerSettings], cache: Path) -> list[dict[s
         return [{}]
     shared = {"PACELINE_FIT": "off"}
     draft = with_best_draft(config, workers, cache).draft
-    if workers[0].draft_reference == "auto":
+    if workers[0].draft_reference == "auto" and not config.head:  # which each finds by itself
         shared["PACELINE_MODEL_DRAFT"] = str(draft.path) if draft else "none"
     by_devices: dict[object, Choice] = {}
     for index, each in enumerate(workers):

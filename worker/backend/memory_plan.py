@@ -1,5 +1,6 @@
 """The memory plan: what the models will take on each device, and how to make them fit."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from worker.backend.fit.budget import Budget, Machine, is_enough, largest
 from worker.backend.fit.choice import Choice
 from worker.backend.fit.policy import AGENT_CELLS, Fit
 from worker.backend.llama.devices import HOST
-from worker.backend.llama.footprint import KV, MAPPED, REPACKED, Bytes, Footprints
+from worker.backend.llama.footprint import KV, MAPPED, REPACKED, WEIGHTS, Bytes, Footprints
 from worker.backend.protocol import CELL_STEP
 from worker.config import DEFAULT_CELLS, Fitting, ModelConfig, WorkerConfig
 
@@ -22,11 +23,15 @@ _SMALL_MICRO_BATCH = 128
 _CONVERTING_BACKENDS = ("CUDA", "ROCm", "MUSA")
 _STEADY_FACTOR = 1.5  # the last start's context is kept unless the new one differs by more
 
+Sizes = dict[str, dict[str, Bytes]]  # by role and device
+
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Plan:
     models: dict[str, ModelConfig]  # by role
-    sizes: dict[str, dict[str, Bytes]]  # by role and device, for one worker
+    sizes: Sizes  # for one worker
     machine: Machine
     needed: dict[str, int]  # by device, for all workers
     largest_context: int  # 0 if none fits
@@ -84,23 +89,36 @@ class MemoryPlanner:
     def fitted(self, wanted: WorkerConfig) -> WorkerConfig:
         return Fit(wanted, self.budget).choose().applied(wanted)
 
-    def with_draft(self, wanted: WorkerConfig, draft: ModelConfig) -> WorkerConfig | None:
-        """Fits the config with this draft model. Returns None if there is no room for both, or only
-        without repacking, which gains more than a draft model does."""
-        repacks = self.fitted(wanted).target.placement.repacks
+    def paired(self, wanted: WorkerConfig) -> WorkerConfig | None:
+        """Fits a config that has a draft model or a head. Returns None if there is no room for that
+        too, or only without repacking, which gains more than drafting does."""
+        repacks = self.fitted(wanted.without_drafter()).target.placement.repacks
         with suppress(SetupError):
-            paired = self.fitted(replace(wanted, draft=draft))
+            paired = self.fitted(wanted)
             if self.fits(paired) and paired.target.placement.repacks == repacks:
                 return paired
         return None
 
     def bytes_of(self, config: WorkerConfig, role: str) -> dict[str, int]:
-        return {name: int(parts.sum()) for name, parts in self.budget.sizes(config)[role].items()}
+        sizes = self._with_heads_weights(self.budget.sizes(config), config)
+        return {name: int(parts.sum()) for name, parts in sizes[role].items()}
+
+    def head_problem(self, config: WorkerConfig) -> str | None:
+        """Returns why llama.cpp cannot load the config's head, such as for a missing tensor."""
+        try:
+            self.budget.sizes(config)
+        except SetupError as error:
+            self.budget.sizes(config.without_drafter())  # raises if the target is at fault
+            return str(error)
+        return None
 
     def plan(self, wanted: WorkerConfig, last_cells: int | None = None) -> Plan:
         """Fits what the flags leave open. `last_cells` is the context of the last start. Free
         memory drifts, and clients size their chats by the context, so a restart keeps it where it
         can, even at the cost of half the margins."""
+        if wanted.head and (problem := self.head_problem(wanted)):
+            log.warning("the head is not used: %s", problem)
+            wanted = wanted.without_drafter()
         choice = Fit(wanted, self.budget).choose()
         if choice.cells and last_cells and _is_worth_keeping(last_cells, choice.cells):
             kept = replace(choice, cells=last_cells)
@@ -126,9 +144,11 @@ class MemoryPlanner:
             range(CELL_STEP, ceiling + CELL_STEP, CELL_STEP),
             lambda cells: _with_target(config, cells=cells),
         )
+        sizes = self.budget.sizes(config)
+        sizes |= {role: self.footprints.of(each) for role, each in models.items() if role != "head"}
         return Plan(
             models,
-            {role: self.footprints.of(model) for role, model in models.items()},
+            self._with_heads_weights(sizes, config),
             self.machine,
             self.budget.needed(config),
             most,
@@ -139,6 +159,16 @@ class MemoryPlanner:
             choice,
             config,
         )
+
+    def _with_heads_weights(self, sizes: Sizes, config: WorkerConfig) -> Sizes:
+        """Moves the weights of the target's own head from its account to the head's."""
+        if config.has_own_head:
+            trunk = self.budget.sizes(config.without_drafter())["target"]
+            for device, parts in sizes["target"].items():
+                own = parts[WEIGHTS] - (trunk[device][WEIGHTS] if device in trunk else 0)
+                sizes["head"].setdefault(device, 0 * parts)[WEIGHTS] += own
+                parts[WEIGHTS] -= own
+        return sizes
 
     def _on(self, **changes: Any) -> "MemoryPlanner":
         return MemoryPlanner(self.footprints, replace(self.machine, **changes))
@@ -152,7 +182,7 @@ class MemoryPlanner:
             yield f"-c {most_cells}"
         if config.draft:
             cells = range(CELL_STEP, self.budget.models(config)["draft"].cells, CELL_STEP)
-            if most := self._largest_fitting(cells, lambda count: _with_draft(config, cells=count)):
+            if most := self._largest_fitting(cells, lambda count: config.with_drafter(cells=count)):
                 yield f"-cd {most}"
         for flags, changed in (*self._with_quantized_kv(config), *_cheaper(config)):
             if self.fits(changed):
@@ -176,13 +206,14 @@ class MemoryPlanner:
             for device, parts in sizes.items()
             if parts[KV] and device.startswith(_CONVERTING_BACKENDS)
         }
+        has_own_kv = config.drafter and not (config.head and config.head.kind == "gemma4")
         for kind in ("q8_0", "q4_0"):
             types, draft_flags = {"key_type": kind, "value_type": kind}, ""
-            if config.draft and "draft" not in slowed:
-                yield (draft_flags := f"-ctkd {kind} -ctvd {kind}"), _with_draft(config, **types)
+            if has_own_kv and not slowed - {"target"}:
+                yield (draft_flags := f"-ctkd {kind} -ctvd {kind}"), config.with_drafter(**types)
             if not slowed:  # the draft model follows -ctk and -ctv
                 flags = f"-ctk {kind} -ctv {kind} {draft_flags}".strip()
-                yield flags, _with_draft(_with_target(config, **types), **types)
+                yield flags, _with_target(config, **types).with_drafter(**types)
 
 
 def _is_worth_keeping(last_cells: int, cells: int) -> bool:
@@ -193,15 +224,12 @@ def _is_worth_keeping(last_cells: int, cells: int) -> bool:
 
 def _cheaper(config: WorkerConfig) -> Iterator[tuple[str, WorkerConfig]]:
     batch = {"micro_batch_size": _SMALL_MICRO_BATCH}
-    yield f"-ub {_SMALL_MICRO_BATCH}", _with_draft(_with_target(config, **batch), **batch)
-    if config.draft:
-        yield "-devd none", _with_draft(config, devices=(), tensor_split=None)
-        yield "--speculate off", replace(config, draft=None)
+    yield f"-ub {_SMALL_MICRO_BATCH}", _with_target(config, **batch).with_drafter(**batch)
+    if config.drafter and not config.has_own_head:
+        yield "-devd none", config.with_drafter(devices=(), tensor_split=None)
+    if config.drafter:
+        yield "-md none" if config.head else "--speculate off", config.without_drafter()
 
 
 def _with_target(config: WorkerConfig, **changes: Any) -> WorkerConfig:
     return replace(config, target=replace(config.target, **changes))
-
-
-def _with_draft(config: WorkerConfig, **changes: Any) -> WorkerConfig:
-    return replace(config, draft=config.draft and replace(config.draft, **changes))

@@ -7,7 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from worker.backend.llama.devices import HOST
-from worker.backend.llama.footprint import COMPUTE, KV, MAPPED, REPACKED, Bytes, Layers
+from worker.backend.llama.footprint import COMPUTE, KV, MAPPED, REPACKED, Beside, Bytes, Layers
+from worker.backend.llama.heads.footprint import DryHead
 from worker.config import DEFAULT_MARGIN, ModelConfig, WorkerConfig
 
 _PYTHON_BYTES = 384 * 2**20  # of the host's memory, for each worker
@@ -17,8 +18,8 @@ Slack = dict[str, int]  # bytes to spare by device, negative where they lack
 
 
 class Sizer(Protocol):
-    def measure(self, config: ModelConfig) -> dict[str, Bytes]:
-        """What the model would allocate, by device. Each new config costs a dry run."""
+    def measure(self, config: ModelConfig, beside: Beside | None = None) -> dict[str, Bytes]:
+        """What the model, or else `beside`, would allocate by device. A new one costs a dry run."""
 
     def trained_length(self, config: ModelConfig) -> int: ...
 
@@ -69,11 +70,18 @@ class Budget:
         models = {"target": replace(config.target, cells=cells)}
         if config.draft:
             models["draft"] = replace(config.draft, cells=config.draft.cells or cells)
+        if config.head:
+            models["head"] = replace(config.head.model, cells=cells)
         return models
 
     def sizes(self, config: WorkerConfig) -> dict[str, dict[str, Bytes]]:
-        """One worker's bytes, by role and device."""
-        return {role: self.sizer.measure(model) for role, model in self.models(config).items()}
+        """One worker's bytes, by role and device. The target's weights include its own head's."""
+        models = self.models(config)
+        sizes = {role: self.sizer.measure(each) for role, each in models.items() if role != "head"}
+        if config.head and config.drafting:
+            head = DryHead(config.head, config.drafting.max_length)
+            sizes["head"] = self.sizer.measure(models["target"], head)
+        return sizes
 
     def totals(self, config: WorkerConfig) -> dict[str, Bytes]:
         """All workers' bytes by device, with reserves. The host's include unified GPUs'."""

@@ -18,6 +18,7 @@ class Choice:
     host_experts: int = 0
     draft_devices: tuple[str, ...] | None = None
     repacks: bool = True
+    drops_head: bool = False
 
     def applied(self, config: WorkerConfig) -> WorkerConfig:
         target = self._changed(
@@ -29,10 +30,19 @@ class Choice:
         )
         experts = ((pattern, HOST) for pattern in expert_patterns(self.host_experts))
         placement = replace(target.placement, overrides=(*target.placement.overrides, *experts))
-        draft = config.draft and self._changed(config.draft, devices=self.draft_devices)
-        if draft and self.draft_devices is not None:
-            draft = replace(draft, placement=replace(draft.placement, main_gpu=0))
-        return replace(config, target=replace(target, placement=placement), draft=draft)
+        config = replace(config, target=replace(target, placement=placement))
+        return config.without_drafter() if self.drops_head else self._with_drafter_placed(config)
+
+    def _with_drafter_placed(self, config: WorkerConfig) -> WorkerConfig:
+        if config.has_own_head:
+            return config.with_drafter(**config.target.weights_placement)
+        if not config.drafter:
+            return config
+        placement = self._changed(config.drafter).placement
+        if self.draft_devices is None:
+            return config.with_drafter(placement=placement)
+        placement = replace(placement, main_gpu=0)
+        return config.with_drafter(devices=self.draft_devices, placement=placement)
 
     @property
     def flags(self) -> dict[str, str]:
@@ -44,6 +54,7 @@ class Choice:
             "-ts": self.tensor_split,
             "-ncmoe": self.host_experts or None,
             "-devd": self.draft_devices,
+            "-md": "none" if self.drops_head else None,
             "--no-repack": None if self.repacks else "",
         }
         return {flag: _as_text(value) for flag, value in values.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Places the target and the draft model on the GPUs, for one size of context."""
+"""Places the target, and the draft model or head, on the GPUs, for one size of context."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +8,7 @@ from worker.backend.fit.choice import Choice
 from worker.backend.fit.layout import Estimate, Layout, offloads
 from worker.backend.llama.devices import HOST
 from worker.backend.llama.footprint import COMPUTE, KV, Layers
-from worker.config import WorkerConfig
+from worker.config import ModelConfig, WorkerConfig
 
 # For so many dry runs an estimate is corrected both ways. After that it only gets more cautious,
 # which rules out every layout that has failed, so the search ends.
@@ -39,6 +39,11 @@ class Placer:
         fitting, overrides = self.config.fitting, self.config.target.placement.overrides
         return fitting.layers and fitting.split and all(to.upper() == HOST for _, to in overrides)
 
+    @property
+    def _drafter(self) -> ModelConfig | None:
+        """The draft model or head, if it has weights of its own to place."""
+        return None if self.config.has_own_head else self.config.drafter
+
     @cached_property
     def layers(self) -> Layers:
         return self.budget.sizer.layers(self.config.target)
@@ -67,8 +72,9 @@ class Placer:
 
     def _using(self, gpus: tuple[str, ...]) -> Choice:
         """Gives the target these GPUs, and the draft model one of them, which spares its short
-        steps the copies between devices."""
-        machine, draft = self.budget.machine, self.config.draft
+        steps the copies between devices. A head gets the last, where the output layer is, which
+        most heads borrow."""
+        machine, draft = self.budget.machine, self._drafter
         choice = Choice(devices=None if gpus == machine.gpus else gpus)
         if not draft or not (self.chooses_split or choice.devices is not None):
             return choice
@@ -76,12 +82,12 @@ class Placer:
             own = draft.devices
             return replace(choice, draft_devices=machine.gpus if own is None else own)
         ranked = sorted(gpus, key=lambda gpu: (gpu not in machine.remote, machine.room(gpu)))
-        return replace(choice, draft_devices=tuple(ranked[-1:]))
+        return replace(choice, draft_devices=gpus[-1:] if self.config.head else tuple(ranked[-1:]))
 
     def _place_both(self, start: Choice) -> Choice:
         """The draft model leaves the GPU if that keeps the target whole, or if it is large."""
         on_gpu = self.place_target(start)
-        can_move = self.gpus and self.config.draft and self.config.fitting.draft
+        can_move = self.gpus and self._drafter and self.config.fitting.draft
         if not can_move or all(self._merits(on_gpu)):
             return on_gpu
         on_host = self.place_target(replace(start, draft_devices=()))
@@ -147,7 +153,8 @@ class Placer:
         return self._fits(choice), is_whole(choice)
 
     def _has_large_draft(self, choice: Choice) -> bool:
-        sizes = self.budget.sizes(choice.applied(self.config))["draft"]
+        role = "head" if self.config.head else "draft"
+        sizes = self.budget.sizes(choice.applied(self.config))[role]
         room = self.budget.machine.room
         return any(sizes[gpu].sum() > _MAX_DRAFT_SHARE * room(gpu) for gpu in sizes.keys() - {HOST})
 

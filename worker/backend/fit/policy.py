@@ -25,6 +25,23 @@ class Fit:
     budget: Budget
 
     def choose(self) -> Choice:
+        """A head that no flag asked for is left out if the target is better off without it."""
+        choice = self._choose()
+        if not (self.config.head and self.config.fitting.head) or all(self._merits(choice)):
+            return choice
+        alone = replace(Fit(self.config.without_drafter(), self.budget).choose(), drops_head=True)
+        return alone if self._merits(alone) > self._merits(choice) else choice
+
+    def _merits(self, choice: Choice) -> tuple[bool, ...]:
+        fits = is_enough(self.budget.slack(choice.applied(self.config)))
+        return (
+            fits,
+            is_whole(choice),
+            choice.repacks,
+            (choice.cells or DEFAULT_CELLS) > _LEAST_CELLS,
+        )
+
+    def _choose(self) -> Choice:
         start = self._placer.first_choice()
         if not self.config.fitting.context:
             return self._placed(start)

@@ -3,16 +3,16 @@
 import ctypes
 import re
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
 from common.model_file.gguf_header import GgufHeader
-from common.model_file.shards import shards_of
 from worker.backend.llama import cpp_map, devices, kernels, loading
 from worker.backend.protocol import CELL_STEP
 from worker.config import EXPERTS, ModelConfig
@@ -21,6 +21,7 @@ from worker.config import EXPERTS, ModelConfig
 # kernels; the KV cache; and compute buffers.
 Bytes = NDArray[np.int64]
 MAPPED, COPIED, REPACKED, KV, COMPUTE = range(5)
+WEIGHTS = slice(KV)
 
 # Even a dry run allocates metadata for each cell, so sizes for more cells are extrapolated.
 _MAX_DRY_CELLS = 2**18
@@ -39,23 +40,31 @@ _breakdown = ctypes.CFUNCTYPE(cpp_map.Map, ctypes.c_void_p)(
 )
 
 
+class Beside(Hashable, Protocol):
+    """Something that can be sized only beside a model's context, as a trained head."""
+
+    def dry_run(self, opened: loading.Opened, load: loading.Load) -> dict[str, Bytes]:
+        """`opened` is the model. `load` makes a dry load of other weights."""
+
+
 class Footprints:
     """Sizes models by dry runs, and remembers the results."""
 
     def __init__(self) -> None:
         self._models: dict[tuple[object, ...], llama_cpp.llama_model_p] = {}
-        self._measured: dict[ModelConfig, dict[str, Bytes]] = {}
-        self._headers: dict[Path, list[GgufHeader]] = {}
+        self._measured: dict[tuple[ModelConfig, Beside | None], dict[str, Bytes]] = {}
+        self._headers: dict[Path, GgufHeader] = {}
 
     @property
     def dry_runs(self) -> int:
         return len(self._measured)
 
-    def measure(self, config: ModelConfig) -> dict[str, Bytes]:
-        """Returns what the model would allocate, by device. `config.cells` must not be 0."""
+    def measure(self, config: ModelConfig, beside: Beside | None = None) -> dict[str, Bytes]:
+        """Returns what the model would allocate by device, or else what `beside` would add.
+        `config.cells` must not be 0."""
         if config.cells <= _MAX_DRY_CELLS:
-            return self._measure(config)
-        return self._extrapolate(config, _MAX_DRY_CELLS // 2)
+            return self._measure(config, beside)
+        return self._extrapolate(config, _MAX_DRY_CELLS // 2, beside)
 
     def of(self, config: ModelConfig) -> dict[str, Bytes]:
         """Like `measure`, for a table that people read. It takes two more dry runs."""
@@ -73,12 +82,13 @@ class Footprints:
     def layers(self, config: ModelConfig) -> Layers:
         """The weights that follow their layer to a GPU, which those that -ot places do not."""
         if config.path not in self._headers:
-            self._headers[config.path] = list(map(GgufHeader.read, shards_of(config.path)))
-        first = (headers := self._headers[config.path])[0]
-        sizes = {tensor.name: tensor.size for header in headers for tensor in header.tensors}
-        # Layers for multi-token prediction come last. -ngl counts them, though they are not loaded.
-        loaded = llama_cpp.llama_model_n_layer(self._model(config))
-        count = max(first.get(f"{first.get('general.architecture')}.block_count", 0), loaded)
+            self._headers[config.path] = GgufHeader.read_shards(config.path)
+        header = self._headers[config.path]
+        sizes = {tensor.name: tensor.size for tensor in header.tensors}
+        # Layers for multi-token prediction come last. -ngl counts them, loaded or not.
+        trunk = llama_cpp.llama_model_n_layer(self._model(config))
+        count = max(header.parameter("block_count", 0), trunk)
+        loaded = count if config.loads_mtp else trunk
         weights, experts = [0] * (count + 1), [0] * (count + 1)
         placed = [re.compile(pattern) for pattern, _ in config.placement.overrides]
         output = "output.weight" if "output.weight" in sizes else "token_embd.weight"
@@ -98,35 +108,43 @@ class Footprints:
             llama_cpp.llama_model_free(self._models.popitem()[1])
 
     def _model(self, config: ModelConfig) -> llama_cpp.llama_model_p:
-        key = config.path, config.gpu_layers, config.devices, config.tensor_split, config.placement
+        key = config.path, config.loads_mtp, *config.weights_placement.values()
         if key not in self._models:
             known = (model for other, model in self._models.items() if other[0] == config.path)
             overrides = _without_vocabulary(earlier) if (earlier := next(known, None)) else None
             self._models[key] = loading.load_weights(config, is_dry=True, metadata=overrides)
         return self._models[key]
 
-    def _extrapolate(self, config: ModelConfig, unit: int) -> dict[str, Bytes]:
-        low, high = (self._measure(replace(config, cells=n * unit)) for n in (1, 2))
+    def _extrapolate(
+        self, config: ModelConfig, unit: int, beside: Beside | None = None
+    ) -> dict[str, Bytes]:
+        low, high = (self._measure(replace(config, cells=n * unit), beside) for n in (1, 2))
         steps = config.cells / unit - 1
         return {d: (low[d] + steps * (high[d] - low[d])).astype(np.int64) for d in high}
 
-    def _measure(self, config: ModelConfig) -> dict[str, Bytes]:
-        if config not in self._measured:
-            self._measured[config] = self._dry_run(config)
-        return {device: parts.copy() for device, parts in self._measured[config].items()}
+    def _measure(self, config: ModelConfig, beside: Beside | None) -> dict[str, Bytes]:
+        if (key := (config, beside)) not in self._measured:
+            self._measured[key] = self._dry_run(config, beside)
+        return {device: parts.copy() for device, parts in self._measured[key].items()}
 
-    def _dry_run(self, config: ModelConfig) -> dict[str, Bytes]:
+    def _dry_run(self, config: ModelConfig, beside: Beside | None) -> dict[str, Bytes]:
         model = self._model(config)
         # The kernels are on or off for the whole process, and another dry load may have switched.
         with kernels.loading(config.placement, config.threads):
-            context, shape = loading.open_context(model, config)
-        sizes = sizes_of(context, config)
-        llama_cpp.llama_free(context)
-        vocab = llama_cpp.llama_model_get_vocab(model)
-        assert vocab is not None
-        logits = 4 * shape.logit_rows * llama_cpp.llama_vocab_n_tokens(vocab)
-        sizes[devices.HOST][COMPUTE] += logits
-        return dict(sizes)
+            opened = loading.Opened(model, *loading.open_context(model, config), config.path)
+        try:
+            return beside.dry_run(opened, self._model) if beside else total(opened, config)
+        finally:
+            llama_cpp.llama_free(opened.context)
+
+
+def total(opened: loading.Opened, config: ModelConfig) -> dict[str, Bytes]:
+    """Like `sizes_of`, with the buffer of logits that llama.cpp leaves out of its account."""
+    sizes, vocab = sizes_of(opened.context, config), llama_cpp.llama_model_get_vocab(opened.model)
+    assert vocab is not None
+    logits = opened.shape.logit_rows * llama_cpp.llama_vocab_n_tokens(vocab)
+    sizes[devices.HOST][COMPUTE] += 4 * logits
+    return dict(sizes)
 
 
 def _without_vocabulary(model: llama_cpp.llama_model_p) -> loading.Metadata:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ _FLASH_ATTENTION = {
 }
 
 Metadata = ctypes.Array[llama_cpp.llama_model_kv_override]
+Load = Callable[[ModelConfig], llama_cpp.llama_model_p]
 
 
 class Shape(NamedTuple):

@@ -15,7 +15,7 @@ from tests.support.checkpoints import model_config
 from worker.backend.fit.budget import Machine, largest
 from worker.backend.llama.footprint import COMPUTE, COPIED, KV, MAPPED, Layers
 from worker.backend.memory_plan import MIB, MemoryPlanner
-from worker.config import Caching, Fitting, ModelConfig, WorkerConfig
+from worker.config import Caching, Drafting, Fitting, HeadConfig, ModelConfig, WorkerConfig
 
 OPEN = Fitting(context=True, layers=True, experts=True, split=True, draft=True)
 LAYERS = 16
@@ -35,7 +35,9 @@ class RoundSizer:
     def layers(self, config):
         return Layers((256 * MIB,) * (LAYERS + 1), (*(self.experts,) * LAYERS, 0))
 
-    def measure(self, config):
+    def measure(self, config, beside=None):
+        if beside:
+            return self.measure(replace(beside.config.model, cells=config.cells))
         gpus = self.gpus if config.devices is None else config.devices
         count = 0 if not gpus else LAYERS + 1 if config.gpu_layers < 0 else config.gpu_layers
         ends = list(accumulate(config.tensor_split or [1] * len(gpus)))
@@ -60,11 +62,13 @@ def plan_for(mib, *, host=65536, fitting=OPEN, model=None, draft=False, last=Non
     """`mib` has each GPU's free memory. Other options are the target's, or else the machine's."""
     own = {name: options.pop(name) for name in options.keys() & ModelConfig.__annotations__}
     target = model_config(Path("target"), **{"cells": 8192} | own)
+    drafter = replace(target, path=Path("draft"), cells=0)
     config = WorkerConfig(
         model_name="m",
         target=target,
-        draft=replace(target, path=Path("draft"), cells=0) if draft else None,
-        drafting=None,
+        draft=drafter if draft is True else None,
+        head=HeadConfig(kind="eagle3", model=drafter) if draft == "head" else None,
+        drafting=Drafting(max_length=4),
         caching=Caching(),
         costs_folder=Path(),
         fitting=fitting,
@@ -255,3 +259,20 @@ def test_the_search_is_exact_and_short_even_where_memory_is_not_linear(power):
     assert largest(range(1, 1025), slack_at) == 700
     assert len(calls) <= (4 if power == 1 else 17)
     assert largest(range(701, 800), slack_at) is None
+
+
+def test_a_head_is_counted_and_goes_to_the_last_gpu_where_a_draft_model_takes_the_roomiest():
+    assert flags({"G": 5504 + 64 * 50}, draft="head") == "-c 43008"  # 280 MiB, and 4 for 1,024
+    assert flags({"A": 99999, "B": 9999}, draft=True).endswith("-devd A")
+    assert flags({"A": 99999, "B": 9999}, draft="head").endswith("-devd B")
+
+
+def test_a_head_that_no_flag_asked_for_is_left_out_only_if_the_target_needs_its_room():
+    unasked = {"draft": "head", "fitting": replace(OPEN, head=True)}
+    plain = plan_for({}, fitting=Fitting()).needed["CPU"] // MIB
+    assert flags({}, host=plain, **unasked) == "-c 8192 -md none"
+    assert plan_for({}, host=plain, **unasked).config.head is None
+    assert plan_for({}, host=plain, draft="head").config.head
+    assert "-md none" not in flags({}, host=plain + 400, **unasked)
+    assert flags({"G": 5504 + 64 * 8}, **unasked) == "-c 8192 -devd none"
+    assert "-md none" in plan_for({}, host=plain, draft="head", fitting=Fitting()).remedies

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from worker.backend.head import States
 from worker.backend.llama import batch, footprint, loading
-from worker.backend.llama.loading import Opened, Shape
+from worker.backend.llama.loading import Load, Opened, Shape
 from worker.backend.llama.memory import LlamaMemory
 from worker.backend.llama.model import LlamaModel
 from worker.backend.protocol import CELL_STEP, Limits, Logits, Span
@@ -47,11 +47,11 @@ class LlamaHead:
         target: Opened,
         max_length: int,
         allocated: ExitStack,
-        *,
-        is_dry: bool = False,
+        load: Load | None = None,
     ) -> Opened:
-        """Loads the head's weights and makes its context. `allocated` frees them."""
-        model = cls._weights(config, target, allocated, is_dry)
+        """Loads the head's weights and makes its context. `allocated` frees them. A dry run gives
+        its own way to `load` weights, and keeps those."""
+        model = cls._weights(config, target, allocated, load)
         shape = cls._shape(model, config, target.shape, max_length)
         params = loading.context_params(config, shape)
         params.ctx_other = target.context
@@ -62,9 +62,12 @@ class LlamaHead:
 
     @classmethod
     def _weights(
-        cls, config: ModelConfig, target: Opened, allocated: ExitStack, is_dry: bool
+        cls, config: ModelConfig, target: Opened, allocated: ExitStack, load: Load | None
     ) -> llama_cpp.llama_model_p:
-        model = loading.load_weights(replace(config, loads_mtp=True), is_dry=is_dry)
+        config = replace(config, loads_mtp=True)
+        if load:
+            return load(config)
+        model = loading.load_weights(config)
         allocated.callback(llama_cpp.llama_model_free, model)
         return model
 

@@ -9,7 +9,7 @@ import numpy as np
 from common.errors import SetupError
 from worker.backend.head import HeadSpan, States
 from worker.backend.llama.heads.base import LlamaHead, rows_at
-from worker.backend.llama.loading import Opened
+from worker.backend.llama.loading import Load, Opened
 from worker.backend.protocol import Logits, Span
 from worker.config import ModelConfig
 
@@ -19,11 +19,11 @@ class MtpHead(LlamaHead):
 
     @classmethod
     def _weights(
-        cls, config: ModelConfig, target: Opened, allocated: ExitStack, is_dry: bool
+        cls, config: ModelConfig, target: Opened, allocated: ExitStack, load: Load | None
     ) -> llama_cpp.llama_model_p:
         if config.path == target.path:
             return target.model
-        return super()._weights(config, target, allocated, is_dry)
+        return super()._weights(config, target, allocated, load)
 
     @classmethod
     def _adjust(cls, params: llama_cpp.llama_context_params) -> None:
