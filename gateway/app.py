@@ -79,6 +79,7 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
         middleware=[guard, Middleware(HeldBytes, limit=service.config.limits.held_bytes)],
         exception_handlers=dict.fromkeys(handled, respond),
     )
+    app.state.max_body_bytes = service.config.limits.body_bytes
     if not access.cors_origins:
         return app
     # CORS wraps the application, and is not in its stack, so that a page can read a 500 as well.

@@ -21,8 +21,17 @@ class Access:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageLimits:
+    count: int  # in one prompt
+    file_bytes: int
+    pixels: int
+    kept_pixels: int  # a larger image is scaled down to this
+
+
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     queue_length: int
+    body_bytes: int  # with images
     held_bytes: int  # by one key's requests, in Redis and in each gateway
     stored_bytes: int  # by one key's stored responses
     # The rest are seconds.
@@ -48,3 +57,4 @@ class GatewayConfig:
     log_prompts: bool
     access: Access
     limits: Limits
+    images: ImageLimits

@@ -13,6 +13,7 @@ from common.errors import RequestError
 from common.protocol.card import COMPLETION, EMBEDDING, RERANK, ModelCard
 from common.protocol.defaults import FALLBACK_SAMPLING
 from common.protocol.messages import Job, Sampling
+from gateway.attachments import Attachment
 from gateway.reasoning import Reasoning
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
@@ -60,10 +61,12 @@ class ChatPrompt(msgspec.Struct, frozen=True, tag=True):
     is_continued: bool = False  # the reply continues the last message
     param: str = "messages"  # the field that errors name
     implies_thinking: bool = False  # `enable_thinking` is the dialect's default, not the client's
+    images: list[Attachment] = []  # their markers are in the messages' content
 
 
 class RawPrompt(msgspec.Struct, frozen=True, tag=True):
     text: str
+    images: list[Attachment] = []  # their markers are in the text
     param: ClassVar[str] = "prompt"
 
 
@@ -165,6 +168,7 @@ class GenerationRequest:
     post_sampling_probs: bool = False
     echoes: bool = False  # the reply begins with its prompt
     reports_progress: bool = False
+    counts_only: bool = False  # a worker is asked only for the size of a prompt with images
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
@@ -197,7 +201,7 @@ class GenerationRequest:
         if not tokens:
             raise RequestError("The prompt has no tokens.", param=self.prompts[0].param)
         room = card.context_limit - len(tokens)
-        if room < 1:
+        if room < 1 and not self.counts_only:
             raise too_long(self.prompts[0], str(len(tokens)), card.context_limit)
 
         chosen: dict[str, Any] = {"seed": secrets.randbits(63)}
@@ -212,7 +216,7 @@ class GenerationRequest:
         return Job(
             id=self.id,
             prompt=tokens,
-            max_tokens=min(self.max_tokens or room, room),
+            max_tokens=max(min(self.max_tokens or room, room), 1),
             sampling=sampling,
             stop=self.stop,
             ignore_eos=self.ignore_eos,
@@ -226,4 +230,5 @@ class GenerationRequest:
             post_sampling_probs=self.post_sampling_probs and self.logprobs is not None,
             scores_prompt=self.scores_prompt,
             reports_progress=self.reports_progress,
+            counts_only=self.counts_only,
         )

@@ -148,10 +148,14 @@ class GatewayBroker:
     async def enqueue(self, submission: Submission, bounds: Bounds) -> NoRoom | None:
         """Queues all jobs of a reserved request, or none if that would pass a bound."""
         families = submission.families
+        choices = sum(len(each.ids) for each in families)
+        # A name of their own, since a request's id can be used again while other choices run.
+        images = {"name": secrets.token_hex(12), "share": submission.image_bytes // choices}
         refusal = await self._run(
             "enqueue",
             submission.conversation,
             *(item for each in families for item in (*each.fields, each.head, *each.tails)),
+            *(item for pair in submission.images.items() for item in pair),
             families=[
                 {"ids": it.ids, "prompt_tokens": it.prompt_tokens, "field_items": len(it.fields)}
                 for it in families
@@ -163,6 +167,7 @@ class GatewayBroker:
             bounds=bounds,
             store_milliseconds=math.ceil(1000 * submission.store_seconds),
             **({"view": submission.view} if submission.view else {}),
+            **({"images": images} if submission.images else {}),
         )
         if refusal == 0:
             message = "The request was lost from Redis before it was queued. Send it again."

@@ -71,6 +71,8 @@ def job_records(jobs: Sequence[Job], queue: str) -> JobRecords:
     job, now = jobs[0], timestamp()
     shared = msgspec.structs.asdict(job)
     del shared["id"], shared["sampling"]
+    # Their data is stored apart, once for all choices, and a claim's script never copies it.
+    shared["images"] = [msgspec.structs.replace(image, data=b"") for image in job.images]
     if needs_of(job):
         shared["version"] = EXTENDED_JOB_VERSION
     compressor = zlib.compressobj(1)

@@ -17,6 +17,7 @@ KEYS = {
     "request": "paceline:request:%s",  # hash: a request's state, owner, readers and counts
     "events": "paceline:events:%s",  # stream: its events, with the ids 1-0, 2-0, ...
     "conversation": "paceline:conversation:%s",  # the input of a stored response
+    "images": "paceline:images:%s",  # hash: the images of a request's choices, by their hashes
     "report": "paceline:worker:%s",  # hash: a worker's report and metrics; exists while it lives
     "prefix_hashes": "paceline:marks:%s",  # set: hashes of the prefixes that a worker has cached
     "card": "paceline:card:%s",  # a packed model card

@@ -1,7 +1,7 @@
 """A request's jobs, packed for the one call that queues them all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, NamedTuple, Self
 
@@ -35,6 +35,7 @@ class Submission:
     queue: str
     families: list[JobRecords]  # one for each prompt
     priority: Priority = "interactive"
+    images: dict[str, bytes] = field(default_factory=dict)  # by their hashes
     view: str = ""  # replaces the one in its `RequestOptions`
     conversation: bytes = b""  # the input of a response that is to be stored
     store_seconds: float = 0.0
@@ -42,14 +43,18 @@ class Submission:
     @classmethod
     def of(cls, jobs: Sequence[Job], card: ModelCard, priority: Priority = "interactive") -> Self:
         """Packs jobs. Its time grows with the prompts, and hardly with their choices."""
-        queue = queue_for(jobs[0], card.queue)
+        queue = queue_for(next((job for job in jobs if job.images), jobs[0]), card.queue)
         families = groupby(jobs, lambda job: job.family or job.id)
-        return cls(
-            card.name, queue, [job_records([*each], queue) for _, each in families], priority
-        )
+        records = [job_records([*each], queue) for _, each in families]
+        images = {image.hash: image.data for job in jobs for image in job.images}
+        return cls(card.name, queue, records, priority, images)
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(map(len, self.images.values()))
 
     @property
     def size(self) -> int:
         """The bytes that it adds to Redis."""
         jobs = sum(len(each.head) + len(tail) for each in self.families for tail in each.tails)
-        return jobs + len(self.view) + len(self.conversation)
+        return jobs + self.image_bytes + len(self.view) + len(self.conversation)

@@ -71,6 +71,7 @@ class ClaimedJob(NamedTuple):
     attempt: int  # counts the request's claims; only the latest may write
     events: list[bytes]  # what earlier attempts wrote
     failovers: int
+    images: Mapping[bytes, bytes] = {}  # their data, by hash
 
 
 class Claim(NamedTuple):
@@ -160,9 +161,16 @@ class WorkerBroker:
             **self._weights,
         }
         jobs, ask_again = self._run("claim", arguments)
+        # Should this fail, the next claim returns the same jobs.
+        images: dict[bytes, Any] = {
+            name: self.client.hgetall(scripts.key("images", name.decode()))
+            for name in {job[-1] for job in jobs} - {b""}
+        }
         claimed = {
-            name.decode(): ClaimedJob(data, float(waited), *rest)
-            for name, data, waited, *rest in jobs
+            name.decode(): ClaimedJob(
+                data, float(waited), attempt, events, failovers, images.get(images_name, {})
+            )
+            for name, data, waited, attempt, events, failovers, images_name in jobs
         }
         return Claim(claimed, bool(ask_again))
 

@@ -147,10 +147,12 @@ def announcement(tool: Tool) -> str:
 
 def message(role: str, content: parts.Parts, path: str, *, is_newest: bool) -> TemplateMessage:
     """Converts a message in one of OpenAI's roles."""
-    role, text = ROLES[role], parts.text_of_parts(content, path, is_newest=is_newest)
-    text = parts.without_billing_header(text) if role == "system" else text
+    role = ROLES[role]
+    result = {"role": role} | parts.content_of(content, path, is_newest=is_newest)
+    if role == "system":
+        result["content"] = parts.without_billing_header(result["content"])
     reasoning = parts.reasoning_of_parts(content) if role == "assistant" else ""
-    return {"role": role, "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+    return result | ({"reasoning_content": reasoning} if reasoning else {})
 
 
 def call(call_id: str | None, name: str, arguments: Any) -> TemplateMessage:

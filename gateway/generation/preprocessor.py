@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from common.protocol.images import Image
 from common.protocol.messages import Job, Sampling
 from common.protocol.samplers import active_samplers
 from gateway.auth.keys import Caller
@@ -16,6 +17,7 @@ from gateway.config import GatewayConfig
 from gateway.generation.admission import Admission
 from gateway.generation.catalog import Catalog, ServedModel
 from gateway.generation.embedding_jobs import embedding_jobs
+from gateway.generation.image_decoder import ImageDecoder
 from gateway.output.sections import sections_of
 from gateway.output.syntax import Syntax
 from gateway.prompt.pool import CHILDREN, EncoderPool
@@ -36,6 +38,7 @@ class Preprocessor:
     _admission: Admission
     _catalog: Catalog
     _encoders: EncoderPool
+    _images: ImageDecoder
 
     def __post_init__(self) -> None:
         # Each key has only as many tasks under way as there are children, so keys take turns.
@@ -45,9 +48,6 @@ class Preprocessor:
         """Runs a task that generates nothing, as for /tokenize."""
         with self._admission.enter(caller):
             return await self._run(await self._catalog.require(model), task, caller)
-
-    async def count_tokens(self, request: GenerationRequest, caller: Caller) -> int:
-        return len((await self.run(request.model, Prepare(request.prompts[0]), caller)).tokens)
 
     async def make_jobs(
         self, request: GenerationRequest, ids: Sequence[str], caller: Caller, served: ServedModel
@@ -79,6 +79,7 @@ class Preprocessor:
                 family=family[0] if request.n > 1 else None,
                 shows_tags=bool(syntax or first.grammar),
                 tags=first.tags,
+                images=prompt.images,
             )
             job = _with_sections(job, first)
             sampling = sampling or await self._with_texts(job.sampling, request, served, caller)
@@ -128,8 +129,14 @@ class Preprocessor:
             config, prompt = self._config, task.prompt
             own = config.reasoning.variables(prompt.variables, is_implied=prompt.implies_thinking)
             task = replace(task, prompt=replace(prompt, variables=config.template_variables | own))
+        images: dict[str, Image] = {}
+        if isinstance(task, Prepare | Render):
+            without, images = await self._images.take_out(task.prompt, served.card, caller)
+            task = replace(task, prompt=without)
         async with self._permits[caller.scope]:
-            return await self._encoders.run(*served, task)
+            result = await self._encoders.run(*served, task)
+        placed = [replace(images[marker], at=at) for marker, at in result.places.items()]
+        return replace(result, images=placed) if placed else result
 
 
 def _with_sections(job: Job, prepared: Result) -> Job:

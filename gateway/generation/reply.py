@@ -63,6 +63,7 @@ class View(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     fingerprint: str = ""
     prompts: list[str] = []  # their texts, if they are echoed
     has_prompt_logprobs: bool = False
+    has_images: bool = False  # so the prompt's size comes from a worker
 
 
 class Choice:
@@ -71,6 +72,7 @@ class Choice:
     def __init__(self, index: int, prompt_tokens: int, buffer: EventBuffer, view: View) -> None:
         self.index = index
         self.prompt_tokens = prompt_tokens
+        self.is_sized = not view.has_images
         self.buffer = buffer
         self.completion_tokens = self.reasoning_tokens = 0
         self.digest = 0  # of the text so far
@@ -100,6 +102,13 @@ class Choice:
     @property
     def timings(self) -> Timings:
         return self.ending.timings if self.ending else Timings()
+
+    def has_event(self) -> bool:
+        """Takes in the prompt's size, if that is next. Returns whether anything else waits."""
+        while isinstance(event := self.buffer.peek(), Tokens) and event.prompt_tokens:
+            self.prompt_tokens, self.is_sized = event.prompt_tokens, True
+            self.buffer.take()
+        return self.buffer.is_readable
 
     def take(self, event: Tokens | Finished) -> "Step":
         tokens = event if isinstance(event, Tokens) else _NO_TOKENS
@@ -195,7 +204,7 @@ class Reply:
         unfinished = list(self.choices)
         try:
             while unfinished:
-                if not (ready := [choice for choice in unfinished if choice.buffer.is_readable]):
+                if not (ready := [choice for choice in unfinished if choice.has_event()]):
                     self._changed.clear()
                     await self._changed.wait()
                 for choice in ready:
@@ -208,16 +217,28 @@ class Reply:
             self.error = dataclasses.replace(error, request_id=self.id)
             raise self.error from None
 
+    async def wait_for_size(self) -> None:
+        """Waits until the first prompt's size is known, or the reply has ended without it."""
+        first = self.choices[0]
+        while not (first.has_event() or first.is_sized):
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def raise_if_failed(self) -> None:
+        """Raises the error of a reply whose first choice has failed before any output."""
+        if isinstance(self.choices[0].buffer.peek(), Failed):
+            await self.gather()
+
     async def progress(self) -> AsyncIterator[Progress]:
         """Yields the prefill progress of a reply of one choice. `steps` then gives the rest."""
-        (buffer,) = (choice.buffer for choice in self.choices)
+        (choice,) = self.choices
         while True:
-            while not buffer.is_readable:
+            while not choice.has_event():
                 self._changed.clear()
                 await self._changed.wait()
-            if not (isinstance(event := buffer.peek(), Tokens) and event.progress):
+            if not (isinstance(event := choice.buffer.peek(), Tokens) and event.progress):
                 return
-            buffer.take()
+            choice.buffer.take()
             yield event.progress
 
     async def gather(self) -> list[list[Step]]:

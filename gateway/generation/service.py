@@ -12,6 +12,7 @@ from gateway.config import GatewayConfig
 from gateway.generation.admission import Admission
 from gateway.generation.catalog import Catalog
 from gateway.generation.drain import Drain
+from gateway.generation.image_decoder import ImageDecoder
 from gateway.generation.preprocessor import Preprocessor
 from gateway.generation.records import Records
 from gateway.generation.redis_health import RedisHealth
@@ -34,7 +35,8 @@ class Service:
         self.drain = drain = Drain(relay)
         retry, admission = Retry(broker, drain, limits), Admission(limits)
         self.catalog = catalog = Catalog(broker, health, retry, self._encoders, config)
-        self.preprocessor = Preprocessor(config, admission, catalog, self._encoders)
+        self.images = ImageDecoder(config.images)
+        self.preprocessor = Preprocessor(config, admission, catalog, self._encoders, self.images)
         self.records = Records(broker, retry, relay, metrics)
         self.submitter = Submitter(
             config, broker, retry, relay, metrics, drain, admission, catalog, self.preprocessor
@@ -52,4 +54,5 @@ class Service:
                 tasks.cancel_scope.cancel()
         finally:
             await self._encoders.close()
+            await self.images.close()
             await self._broker.close()

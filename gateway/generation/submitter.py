@@ -101,7 +101,7 @@ class Submitter:
                 early.cancel()  # which also keeps asyncio from logging an error that it ended with
         echoed = request.prompts if request.echoes else []
         texts = [await self._preprocessor.text_of(each, served, caller) for each in echoed]
-        view = replace(view, syntax=syntax, prompts=texts)
+        view = replace(view, syntax=syntax, prompts=texts, has_images=bool(jobs[0].images))
         await self._enqueue(request, jobs, served.card, view, reader)
         lengths = [len(job.prompt) for job in jobs]
         return Reply(request.id, served.card.name, view, lengths, reader, jobs[0])
@@ -128,7 +128,7 @@ class Submitter:
             reader_grace=request.grace_seconds,
             longest_wait=self._config.limits.longest_wait,
             scope=caller.scope,
-            key_name=caller.name,
+            key_name=None if request.counts_only else caller.name,
             limit=caller.limit,
         )
         max_bytes = self._admission.bounds.requests
@@ -159,7 +159,7 @@ class Submitter:
         is_quick = len(jobs) == 1 and size <= _LARGEST_INLINE_PACKING
         submission = dataclasses.replace(
             pack() if is_quick else await anyio.to_thread.run_sync(pack, limiter=self._packers),
-            view=encode(view).decode() if view.syntax or view.prompts else "",
+            view=encode(view).decode() if view.syntax or view.prompts or view.has_images else "",
             conversation=request.conversation,
             store_seconds=request.retention,
         )

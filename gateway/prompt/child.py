@@ -1,4 +1,4 @@
-"""The child process that runs templates, the tokenizer and grammar checks.
+"""The child process that runs templates, the tokenizer, grammar checks and image decoders.
 
 It reads a task from standard input and writes the result to standard output, until its input ends.
 The gateway does not import this module, and so never loads llama.cpp.
@@ -19,9 +19,10 @@ from gateway.prompt import tasks
 from gateway.prompt.breakers import find_breakers
 from gateway.prompt.budget import budget_of
 from gateway.prompt.encoder import PromptEncoder
+from gateway.prompt.images import decode_image
 from gateway.prompt.inputs import InputEncoder
 from gateway.prompt.tasks import LENGTH_BYTES, Call, Refusal, Result, frame, refusal
-from gateway.request import ChatPrompt, Inputs, Prediction
+from gateway.request import ChatPrompt, Inputs, Prediction, RawPrompt
 
 _input_encoder = functools.cache(InputEncoder)
 
@@ -40,7 +41,10 @@ def main() -> None:
         try:
             if call.card and call.card_id not in encoders:
                 encoders[call.card_id] = _load(call.card)
-            result = run_task(call.task, encoders[call.card_id])
+            if isinstance(call.task, tasks.DecodeImage):
+                result = Result(images=[decode_image(call.task.source, call.task.limits)])
+            else:
+                result = run_task(call.task, encoders[call.card_id])
         except RequestError as error:
             result = Refusal(error.message, error.param, error.code)
         except (RecursionError, UnicodeEncodeError) as error:
@@ -100,10 +104,13 @@ def _tokenize(task: tasks.Tokenize, encoder: PromptEncoder) -> list[int]:
 def _prepare(task: tasks.Prepare, encoder: PromptEncoder) -> Result:
     prompt = task.prompt
     if not isinstance(prompt, ChatPrompt):
-        tokens = encoder.encode(prompt)
+        if isinstance(prompt, RawPrompt) and prompt.images:
+            tokens, places = encoder.encode_with_images(prompt)
+        else:
+            tokens, places = encoder.encode(prompt), {}
         grammar, _ = constrain(Syntax(), None, None, task.format, encoder.vocabulary)
-        return Result(tokens, grammar=grammar)
-    (tokens, syntax), tools = encoder.encode_chat(prompt), prompt.tools
+        return Result(tokens, grammar=grammar, places=places)
+    (tokens, syntax, places), tools = encoder.encode_chat(prompt), prompt.tools
     is_constrained = task.format or (tools and tools.is_required)
     if prompt.is_continued and is_constrained and not syntax.is_reasoning:
         message = "A last assistant message cannot be continued under a format or forced tool."
@@ -115,7 +122,7 @@ def _prepare(task: tasks.Prepare, encoder: PromptEncoder) -> Result:
         syntax = replace(syntax, keeps_markers=True, repeats_reasoning=repeats)
     tags = encoder.tags_of(chat_format) if syntax != Syntax() else {}
     budget = budget_of(task, tools, syntax, encoder)
-    return Result(tokens, grammar=grammar, syntax=syntax, tags=tags, budget=budget)
+    return Result(tokens, grammar=grammar, syntax=syntax, tags=tags, budget=budget, places=places)
 
 
 if __name__ == "__main__":

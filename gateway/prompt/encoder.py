@@ -2,7 +2,8 @@
 
 Before rendering, the characters that control tokens begin with are masked in the messages: swapped
 for unused ones. Every control token in the rendered prompt is then the template's own, whatever the
-template does to the text. The masks are undone for tokenizing.
+template does to the text. The masks are undone for tokenizing. An image's marker becomes one
+unused character too, at which the rendered prompt is cut.
 """
 
 import itertools
@@ -21,9 +22,11 @@ from common.model_file.gguf_header import PREPEND_SCHEME_KEY, GgufHeader
 from common.model_file.vocabulary import Vocabulary
 from common.protocol.card import COMPLETION, ModelCard
 from common.protocol.messages import TAGS
+from gateway.attachments import MEDIA_MARKER, with_replacements
 from gateway.output.formats import ChatFormat
 from gateway.output.syntax import Syntax
 from gateway.prompt.chat import Chat, ChatRenderer, ChatRenderers, Tokens
+from gateway.prompt.image_places import Places, Sections, cut_at_images, join_sections
 from gateway.prompt.infill import infill_tokens
 from gateway.request import (
     ChatPrompt,
@@ -134,10 +137,19 @@ class PromptEncoder:
         # A prompt that begins with a token id gets no BOS: its author chose the first token.
         return self.with_bos(tokens) if parts and isinstance(parts[0], str) else tokens
 
-    def encode_chat(self, prompt: ChatPrompt) -> tuple[list[int], Syntax]:
-        text, unmasks, syntax = self._render(prompt)
-        self._refuse_huge(prompt, text)
-        return self.with_bos(self._tokenize_chat(self._with_leading_space(text), unmasks)), syntax
+    def encode_chat(self, prompt: ChatPrompt) -> tuple[list[int], Syntax, Places]:
+        (texts, images), unmasks, syntax = self._render(prompt)
+        self._refuse_huge(prompt, "".join(texts))
+        first = self.with_bos(self._tokenize_chat(self._with_leading_space(texts[0]), unmasks))
+        others = [self._tokenize_chat(text, unmasks) for text in texts[1:]]
+        tokens, places = join_sections([first, *others], images)
+        return tokens, syntax, places
+
+    def encode_with_images(self, prompt: RawPrompt) -> tuple[list[int], Places]:
+        self._refuse_huge(prompt, prompt.text)
+        texts, images = cut_at_images(prompt.text, {each.marker: each for each in prompt.images})
+        others = [self.vocabulary.tokenize(text, parse_control=True) for text in texts[1:]]
+        return join_sections([self.encode(RawPrompt(texts[0])), *others], images)
 
     def encode_reply(self, text: str, markers: str) -> list[int]:
         """Returns the tokens with which a reply would go on with plain text, and then markers."""
@@ -157,8 +169,8 @@ class PromptEncoder:
         return self._tokenize_chat(self._with_leading_space(text), unmasks)
 
     def render(self, prompt: ChatPrompt) -> str:
-        text, unmasks, _ = self._render(prompt)
-        return text.translate(unmasks)
+        (texts, _), unmasks, _ = self._render(prompt)
+        return MEDIA_MARKER.join(texts).translate(unmasks)
 
     def tokenize(
         self, parts: Sequence[str | int], param: str, *, parses_control: bool
@@ -179,20 +191,24 @@ class PromptEncoder:
         lacks_it = self.vocabulary.adds_bos and tokens[:1] != [bos]
         return [bos, *tokens] if lacks_it and bos is not None else tokens
 
-    def _render(self, prompt: ChatPrompt) -> tuple[str, dict[int, str], Syntax]:
+    def _render(self, prompt: ChatPrompt) -> tuple[Sections, dict[int, str], Syntax]:
         """Returns the masked text, the table that unmasks it, and the reply's syntax."""
         offered = prompt.tools.all if prompt.tools else []
         tools = [tool.definition for tool in offered if not tool.is_deferred]
         renderer = self.renderer_for(prompt)
         messages = [_with_parsed_arguments(renderer.without_markers(m)) for m in prompt.messages]
         chat = Chat(messages, tools, prompt.variables)
-        sentinel, masks = self._masks_for(chat)
-        messages = [self._masked(message, masks) for message in chat.messages]
+        (sentinel, *spare), masks = self._masks_for(chat, 1 + len(prompt.images))
+        images = dict(zip(spare, prompt.images, strict=True))
+        if shorter := {image.marker: character for character, image in images.items()}:
+            messages = [m | {"content": with_replacements(m["content"], shorter)} for m in messages]
+        messages = [self._masked(message, masks) for message in messages]
         chat = Chat(messages, _translated(tools, masks), _translated(prompt.variables, masks))
         text, syntax = renderer.render(chat, sentinel if prompt.is_continued else None)
-        for mask in masks.values():  # as a template's `tojson` or `string` may have escaped it
+        for mask in (*masks.values(), *images):  # a template's `tojson` or `string` may escape it
             text = text.replace(json.dumps(mask)[1:-1], mask).replace(repr(mask)[1:-1], mask)
-        return text, {ord(mask): chr(code) for code, mask in masks.items()}, syntax
+        unmasks = {ord(mask): chr(code) for code, mask in masks.items()}
+        return cut_at_images(text, images), unmasks, syntax
 
     def _with_leading_space(self, text: str) -> str:
         needs_one = text[:1] not in ("", " ", "\u2581") and not self._any_control.match(text)
@@ -203,14 +219,14 @@ class PromptEncoder:
         if (least := len(text) // self._longest_token) > self.card.context_limit:
             raise too_long(prompt, f"at least {least}", self.card.context_limit)
 
-    def _masks_for(self, chat: Chat) -> tuple[str, dict[int, str]]:
-        """Picks unused characters: a sentinel, and a mask for each start of a control token."""
+    def _masks_for(self, chat: Chat, spare: int) -> tuple[list[str], dict[int, str]]:
+        """Picks unused characters: `spare` ones, and a mask for each start of a control token."""
         used = set(self._templates).union(json.dumps(chat, ensure_ascii=False))
         unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in used)
-        masks = list(itertools.islice(unused, len(self._openers) + 1))
-        if len(masks) <= len(self._openers):
+        masks = list(itertools.islice(unused, len(self._openers) + spare))
+        if len(masks) < len(self._openers) + spare:
             raise RequestError("The messages use every private-use character.", param="messages")
-        return masks.pop(), dict(zip(map(ord, self._openers), masks, strict=True))
+        return masks[:spare], dict(zip(map(ord, self._openers), masks[spare:], strict=True))
 
     def _masked(self, message: TemplateMessage, masks: dict[int, str]) -> TemplateMessage:
         masked: TemplateMessage = {key: _translated(value, masks) for key, value in message.items()}

@@ -13,7 +13,17 @@ from msgspec.structs import replace
 
 from common.errors import RequestError
 from common.protocol.card import ModelCard
-from gateway.prompt.tasks import LENGTH_BYTES, Call, Describe, Refusal, Result, Task, frame, refusal
+from gateway.prompt.tasks import (
+    LENGTH_BYTES,
+    Call,
+    DecodeImage,
+    Describe,
+    Refusal,
+    Result,
+    Task,
+    frame,
+    refusal,
+)
 
 TIME_LIMIT_SECONDS = 5.0
 CHILDREN = 2
@@ -78,7 +88,7 @@ class EncoderPool:
         for child in self._children:
             self._idle.put_nowait(child)
 
-    async def run(self, card_id: str, card: ModelCard, task: Task) -> Result:
+    async def run(self, card_id: str, card: ModelCard | None, task: Task | DecodeImage) -> Result:
         child = await self._idle.get()
         # If the caller is cancelled, the exchange still runs to its end. Otherwise the child's
         # next user would read this result.

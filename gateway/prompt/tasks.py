@@ -3,8 +3,10 @@
 import msgspec
 
 from common.protocol.card import ModelCard
+from common.protocol.images import Image
 from common.protocol.messages import Breaker
 from common.protocol.sections import ReasoningBudget
+from gateway.config import ImageLimits
 from gateway.output.syntax import Syntax
 from gateway.reasoning import Reasoning
 from gateway.request import ChatPrompt, Format, Inputs, Prediction, Prompt
@@ -50,6 +52,13 @@ class DescribeFormat(msgspec.Struct, frozen=True, tag=True):
     """Gets a line on the model's chat format."""
 
 
+class DecodeImage(msgspec.Struct, frozen=True, tag=True):
+    """The one task that needs no model."""
+
+    source: str
+    limits: ImageLimits
+
+
 _Description = Describe | DescribeFormat
 _Tokenizing = Tokenize | Detokenize | TokenizeSampling
 Task = Prepare | Prediction | Inputs | Render | _Tokenizing | _Description
@@ -58,7 +67,7 @@ Task = Prepare | Prediction | Inputs | Render | _Tokenizing | _Description
 class Call(msgspec.Struct, frozen=True):
     card_id: str
     card: ModelCard | None  # only in a child's first call for this card
-    task: Task
+    task: Task | DecodeImage
     seconds: float
 
 
@@ -74,6 +83,8 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, tag=True):
     budget: ReasoningBudget | None = None
     input_lengths: list[int] = []
     query_length: int = 0
+    places: dict[str, int] = {}  # by an image's marker, how many tokens come before it
+    images: list[Image] = []
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -83,7 +94,7 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     status: int = 400
 
 
-def refusal(task: Task, problem: str) -> Refusal:
+def refusal(task: Task | DecodeImage, problem: str) -> Refusal:
     """Returns a refusal that names the task's input, and the field at fault."""
     match task:
         case Prepare(format=Format(param=param)):
@@ -97,6 +108,8 @@ def refusal(task: Task, problem: str) -> Refusal:
         case TokenizeSampling(biased):
             param = "logit_bias" if biased else "dry_sequence_breakers"
             return Refusal(f"The text in `{param}` {problem}", param)
+        case DecodeImage():
+            return Refusal("could not be decoded: it took too long, or crashed the decoder", None)
         case DescribeFormat():
             return Refusal(f"The chat template {problem}", None)
         case Describe():

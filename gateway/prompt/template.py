@@ -34,6 +34,10 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
 def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Dumps JSON. Unlike Jinja's filter, it keeps the keys' order and does not escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
@@ -85,6 +89,16 @@ class ChatTemplate:
         return self._render(messages, variables)
 
     @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template shows content only if that is a list of parts, as SmolVLM's does."""
+        for content in ("Zword", _as_parts("Zword")):
+            with suppress(Exception):
+                question = {"role": "user", "content": content}
+                if "Zword" in self._template.render(self._variables, messages=[question]):
+                    return isinstance(content, list)
+        return False
+
+    @cached_property
     def _needs_reasoning(self) -> bool:
         """Whether the template refuses an earlier reply that lacks the field for reasoning."""
         question, reply = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}
@@ -100,6 +114,8 @@ class ChatTemplate:
             _DROPS_REASONING, not keeps
         )
         variables = self._variables | switches | variables
+        if self._needs_parts:
+            messages = [m | {"content": _as_parts(m["content"] or "")} for m in messages]
         if self._wants_functions:
             functions = [tool["function"] for tool in variables["tools"] or ()]
             today = datetime.now().strftime("%b %d %Y")

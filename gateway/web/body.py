@@ -2,18 +2,22 @@
 
 import codecs
 import re
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
+import anyio
 import msgspec
 from starlette.requests import Request
 
 from common.errors import RequestError
 
-MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 8 * 2**20  # besides images
 MAX_DEPTH = 64
 MAX_VALUES = 2**18
 
+_LARGEST_INLINE_BODY = 2**20
+_IMAGE_FIELDS = {"url", "image_url", "data", "multimodal_data"}
 _GZIP_MAGIC = b"\x1f\x8b"
 _OBJECT_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*["}]')
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -26,18 +30,44 @@ _STEPS = bytes.maketrans(b"[{]}", b"\2\2\0\0")
 
 async def read_json_object(request: Request) -> dict[str, Any]:
     """Reads and decodes the body, whatever its content type: `curl -d` calls JSON a form."""
-    _check_size(int(request.headers.get("content-length", 0)))
+    limit = request.app.state.max_body_bytes
+    _check_size(int(request.headers.get("content-length", 0)), limit)
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        _check_size(len(body))
+        _check_size(len(body), limit)
     _check_encoding(body, request.headers.get("content-encoding", "").strip().lower())
-    _check_structure(bytes(body))
+    if len(body) <= _LARGEST_INLINE_BODY:
+        return _decoded(bytes(body))
+    # Each step holds the GIL, but streams get their turn in between.
+    return await anyio.to_thread.run_sync(lambda: _decoded_with_images(bytes(body)))
+
+
+def _decoded(body: bytes) -> dict[str, Any]:
+    _check_structure(body)
     try:
-        text = without_lone_surrogates(bytes(body).removeprefix(codecs.BOM_UTF8))
+        text = without_lone_surrogates(body.removeprefix(codecs.BOM_UTF8))
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not a JSON object in UTF-8: {error}") from None
+
+
+def _decoded_with_images(body: bytes) -> dict[str, Any]:
+    if len(body) <= MAX_BODY_BYTES:
+        return _decoded(body)
+    with suppress(RequestError):
+        if len(body) - _image_bytes(fields := _decoded(body)) <= MAX_BODY_BYTES:
+            return fields
+    message = f"The body is over {MAX_BODY_BYTES >> 20} MiB, which only images may take it past."
+    raise RequestError(message, status=413, code="body_too_large")
+
+
+def _image_bytes(value: Any, field: str = "") -> int:
+    if isinstance(value, dict):
+        return sum(_image_bytes(each, name) for name, each in value.items())
+    if isinstance(value, list):
+        return sum(_image_bytes(each, field) for each in value)
+    return len(value) if isinstance(value, str) and field in _IMAGE_FIELDS else 0
 
 
 def without_lone_surrogates(text: bytes) -> bytes:
@@ -52,10 +82,10 @@ def without_lone_surrogates(text: bytes) -> bytes:
     return text.replace(b"\xff", b"\\\\")
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        limit = MAX_BODY_BYTES // 2**20
-        raise RequestError(f"The body is over {limit} MiB.", status=413, code="body_too_large")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"The body is over {limit >> 20} MiB (--max-body)."
+        raise RequestError(message, status=413, code="body_too_large")
 
 
 def _check_encoding(body: bytearray, encoding: str) -> None:

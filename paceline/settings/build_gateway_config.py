@@ -6,7 +6,7 @@ from typing import Any
 from common.errors import SetupError
 from common.protocol.defaults import DRY_BREAKERS
 from common.protocol.messages import Sampling
-from gateway.config import Access, GatewayConfig, Limits
+from gateway.config import Access, GatewayConfig, ImageLimits, Limits
 from gateway.reasoning import ReasoningDefaults
 from paceline.settings import values
 from paceline.settings.flags import flags_of, resolve
@@ -46,6 +46,7 @@ def gateway_config(arguments: Namespace) -> GatewayConfig:
         ),
         limits=Limits(
             queue_length=admission.max_queue,
+            body_bytes=admission.max_body * 2**20,
             held_bytes=admission.max_held * 2**20,
             stored_bytes=admission.max_stored * 2**20,
             read_timeout=admission.read_timeout,
@@ -55,6 +56,12 @@ def gateway_config(arguments: Namespace) -> GatewayConfig:
             drain=resolve(DrainSettings, arguments).drain_timeout,
             retention=admission.retention,
             storing=admission.store_seconds,
+        ),
+        images=ImageLimits(
+            count=admission.max_images,
+            file_bytes=admission.max_image_size * 2**20,
+            pixels=admission.max_image_pixels,
+            kept_pixels=admission.scale_images_to,
         ),
     )
 

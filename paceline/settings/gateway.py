@@ -251,6 +251,37 @@ class AdmissionSettings:
         "the memory that one key's stored responses may take in Redis",
         default="1024",
     )
+    max_body: int = setting(
+        "--max-body",
+        "MIB",
+        size,
+        "the largest body, with its images; all else in it may take 8 MiB",
+        default="64",
+    )
+    max_images: int = setting(
+        "--max-images",
+        "N",
+        size,
+        "the most images in a prompt; a chat's older ones become notes",
+        default="32",
+    )
+    max_image_size: int = setting(
+        "--max-image-size", "MIB", size, "the largest image file", default="24"
+    )
+    max_image_pixels: int = setting(
+        "--max-image-pixels",
+        "N",
+        size,
+        "the most pixels that the gateway decodes for one image",
+        default=str(2**26),
+    )
+    scale_images_to: int = setting(
+        "--scale-images-to",
+        "N",
+        size,
+        "an image with more pixels is scaled down to this many",
+        default=str(2**22),
+    )
     read_timeout: float = setting(
         "--read-timeout",
         "SECONDS",

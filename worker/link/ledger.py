@@ -40,7 +40,11 @@ class Ledger:
                 written += event.ids
                 scored += len(event.prompt_logprobs or ())
                 history.digest = extend_digest(history.digest, event.text)
-        return replace(read_job(claimed.data), written=written, scored=scored)
+        job = read_job(claimed.data)
+        images = [replace(it, data=claimed.images.get(it.hash.encode(), b"")) for it in job.images]
+        if not all(image.data for image in images):
+            raise ValueError("Redis has lost its images")
+        return replace(job, written=written, scored=scored, images=images)
 
     def add(self, request_id: str, event: Event) -> None:
         history = self._histories[request_id]

@@ -1,6 +1,6 @@
 -- Gives a worker up to `room` jobs that it can do, and records their owner and lease. Returns the
--- jobs as {id, data, seconds waited, attempt, events so far, failovers}, and whether to ask again
--- shortly.
+-- jobs as {id, data, seconds waited, attempt, events so far, failovers, name of its images}, and
+-- whether to ask again shortly.
 local worker, jobs = args.worker, {}
 local QUARANTINED_FIELD = 'suspect' -- of a worker's report: its latest quarantined request
 
@@ -12,7 +12,7 @@ local function add_to_result(request)
   if #events < request.last_event then return give_up(request, 'request_lost') end
   local data = call('HGET', rq_key('job', request.id), 'data') or ''
   table.insert(jobs, {request.id, data, seconds_since(request.queued_at), number(request.attempt),
-    events, number(request.failovers)})
+    events, number(request.failovers), request.images or ''})
 end
 
 -- If the result of an earlier claim was lost, the worker owns jobs that it does not know of.

@@ -2,7 +2,8 @@
 -- the way, it returns {'queue', 'requests' or 'stored', the seconds until there may be room}.
 --
 -- ARGV[2] is a conversation to store, or empty. Then come, for each of `families`: the fields of
--- RQ's job record, the start of its `data`, and the rest of `data` for each choice.
+-- RQ's job record, the start of its `data`, and the rest of `data` for each choice. Last come the
+-- hash and the data of each image.
 local first, queue_key = load(args.families[1].ids[1]), rq_key('queue', args.queue)
 if not first.state then return 0 end -- its gateway was away for so long that it counted as dead
 if first.state ~= 'preparing' then return end
@@ -46,12 +47,20 @@ for _, family in ipairs(args.families) do
         family = index > 1 and family.ids[1] or nil})
       call('HSET', rq_key('job', id), 'data', ARGV[data_at] .. ARGV[data_at + index],
         unpack(ARGV, at, data_at - 1))
+      if args.images then
+        save(request, {images = args.images.name, image_bytes = args.images.share})
+        call('HINCRBY', key('images', request.images), IMAGE_USERS_FIELD, 1)
+        renew_expiry(request)
+      end
       insert(request)
       turn = turn + args.stride
     end
     charge(account, id)
   end
   at = data_at + #family.ids + 1
+end
+if args.images and call('EXISTS', key('images', args.images.name)) == 1 then
+  for i = at, #ARGV, 2 do call('HSET', key('images', args.images.name), ARGV[i], ARGV[i + 1]) end
 end
 advance_turn(args.queue, current_turn) -- a queue that was empty has no copy of it yet
 keep_account(account, first)

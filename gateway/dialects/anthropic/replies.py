@@ -40,6 +40,7 @@ async def whole_reply(reply: Reply) -> Json:
 
 async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
     reply.keep_alive = lambda: {"type": "ping"}
+    await reply.wait_for_size()
     yield 0, {"type": "message_start", "message": _message(reply)}
     async for change, block, _ in changes(reply):
         if change == "open":

@@ -10,7 +10,7 @@ from gateway.dialects import chats
 from gateway.dialects.anthropic.turns import ClientTool, Transcript, Turn
 from gateway.dialects.fields import parse
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, Stops, parsed, stops
-from gateway.dialects.parts import Parts
+from gateway.dialects.parts import Parts, split_images
 from gateway.generation.reply import View
 from gateway.request import ChatPrompt, Format, Tools
 
@@ -45,8 +45,9 @@ def parse_messages(body: dict[str, Any]) -> ParsedRequest:
     given = replace(given, stop=[*stops(given.stop_sequences, "stop_sequences")] or given.stop)
     choice = given.tool_choice or ToolUse()
     transcript = Transcript(given.system, given.messages, given.tools * (choice.type != "none"))
-    messages, tools = transcript.messages, _toolset(transcript, choice)
-    prompt = ChatPrompt(messages, tools, _variables(given), chats.is_unfinished(messages))
+    (messages, images), tools = split_images(transcript.messages), _toolset(transcript, choice)
+    is_continued = chats.is_unfinished(messages)
+    prompt = ChatPrompt(messages, tools, _variables(given), is_continued, images=images)
     is_implied = given.thinking is None and "enable_thinking" not in given.chat_template_kwargs
     prompt, view = replace(prompt, implies_thinking=is_implied), View(form="anthropic")
     reasoning = given.thinking.reasoning if given.thinking else None

@@ -5,10 +5,9 @@ from starlette.responses import Response
 
 from gateway.dialects.anthropic.replies import FORMATTERS
 from gateway.dialects.anthropic.requests import MessagesBody, parse_messages
-from gateway.dialects.serving import serve
+from gateway.dialects.serving import serve, serve_count
 from gateway.generation.service import Service
 from gateway.web.body import read_json_object
-from gateway.web.http import JsonResponse
 from gateway.web.openapi import post
 
 PATH = "/v1/messages"
@@ -29,6 +28,4 @@ class AnthropicRoutes:
 
     async def _count(self, request: Request) -> Response:
         """The tokens of a message request's prompt"""
-        generation = parse_messages(await read_json_object(request)).generation
-        count = await self._service.preprocessor.count_tokens(generation, request.user)
-        return JsonResponse({"input_tokens": count})
+        return serve_count(self._service, request, parse_messages(await read_json_object(request)))

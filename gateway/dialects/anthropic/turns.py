@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from common.errors import RequestError
+from gateway.attachments import Attachment
 from gateway.dialects import chats, parts
 from gateway.dialects.fields import MAX_TOOLS, invalid, required, unsupported_type
 from gateway.dialects.parts import Part, Parts
@@ -14,7 +15,7 @@ from gateway.request import TemplateMessage, Tool
 _REMINDER = "<system-reminder>"
 # At these words, Claude Code takes the attachment out. Otherwise it would join the refused message
 # to the user's next one, and be refused for ever.
-_UNREADABLE = {"image": "Could not process image: ", "document": "Could not process PDF: "}
+_UNREADABLE = {"document": "Could not process PDF: "}
 
 
 class ClientTool(msgspec.Struct):
@@ -60,7 +61,7 @@ class Transcript:
         self.tools = [_tool(each, f"tools[{index}]") for index, each in enumerate(tools)]
         self.removed: set[str] = set()  # still listed for the cache's sake, but not to be called
         self._defined: dict[str, Tool] = {}
-        self._add({"role": "system", "content": parts.text_of_parts(system, "system")})
+        self._add({"role": "system"} | parts.content_of(system, "system"))
         roles = [turn.role for turn in turns]
         newest = parts.newest_question(roles)
         last_user = max((i for i, role in enumerate(roles) if role == "user"), default=0)
@@ -75,7 +76,8 @@ class Transcript:
         blocks = (
             [ContentBlock(text=turn.content)] if isinstance(turn.content, str) else turn.content
         )
-        texts, calls, has_results = [], [], False
+        texts: list[str | Attachment] = []
+        calls, has_results = [], False
         for index, block in enumerate(blocks):
             at = f"{path}[{index}]"
             if block.type == "tool_use" and turn.role == "assistant":
@@ -86,13 +88,14 @@ class Transcript:
             elif block.type in ("tool_addition", "tool_removal"):
                 texts.append(self._change_tools(block, at))
             elif not block.is_reasoning:
-                texts.append(_text(block, at, is_newest=is_newest))
-        said = [text.lstrip() for text in texts if text.strip()]
+                texts.append(_read(block, at, is_newest=is_newest))
+        shown = (each if isinstance(each, str) else each.marker for each in texts)
+        said = [text.lstrip() for text in shown if text.strip()]
         if has_results and not (said or calls):
             return
         # Claude Code's reminders beside a result are no new question, and must not end the task.
         is_reminder = has_results and not calls and all(t.startswith(_REMINDER) for t in said)
-        message = {"role": "system" if is_reminder else turn.role, "content": "\n".join(texts)}
+        message = {"role": "system" if is_reminder else turn.role} | parts.joined(texts)
         extras = {"reasoning_content": parts.reasoning_of_parts(blocks), "tool_calls": calls}
         self._add(message | {key: value for key, value in extras.items() if value})
 
@@ -107,14 +110,18 @@ class Transcript:
             texts = [
                 key for key in ("content", "reasoning_content") if key in last.keys() & message
             ]
+            images = last.get(parts.IMAGES, []) + message.get(parts.IMAGES, [])
             last |= message | {key: f"{last[key]}\n{message[key]}" for key in texts}
+            last |= {parts.IMAGES: images} if images else {}
         else:
             self.messages.append(message)
 
     def _result(self, block: ContentBlock, path: str) -> TemplateMessage:
-        text = parts.text_of_result(block.content, f"{path}.content", describe_tool=self._describe)
-        text = f"Error: {text}" if block.is_error else text
-        return {"role": "tool", "content": text, "tool_call_id": block.tool_use_id or ""}
+        path = f"{path}.content"
+        result = parts.content_of_result(block.content, path, describe_tool=self._describe)
+        if block.is_error:
+            result["content"] = f"Error: {result['content']}"
+        return {"role": "tool", **result, "tool_call_id": block.tool_use_id or ""}
 
     def _change_tools(self, block: ContentBlock, path: str) -> str:
         """Takes in a tool that a system message adds or removes, and returns the text for it."""
@@ -142,9 +149,9 @@ class Transcript:
         return chats.announcement(replace(tool, is_deferred=False) if is_defined else tool)
 
 
-def _text(block: ContentBlock, path: str, *, is_newest: bool) -> str:
+def _read(block: ContentBlock, path: str, *, is_newest: bool) -> str | Attachment:
     try:
-        return parts.text_of_part(block, path, is_newest=is_newest)
+        return parts.read_part(block, path, is_newest=is_newest)
     except RequestError as error:
         error.message = _UNREADABLE.get(block.type, "") + error.message
         raise

@@ -7,9 +7,10 @@ from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from common.protocol.card import ModelCard
+from common.protocol.card import VISION, ModelCard
 from common.protocol.messages import Sampling
 from common.protocol.samplers import USUAL_ORDER
+from gateway.attachments import MEDIA_MARKER
 from gateway.dialects.fields import parse
 from gateway.dialects.llama import requests
 from gateway.dialects.llama.replies import FORMATTERS
@@ -84,7 +85,8 @@ class LlamaRoutes:
                 "total_slots": sum(len(w.slots) for w in workers if w.model == card.name),
                 "model_alias": card.name,
                 "model_path": card.name,
-                "modalities": {"vision": False, "audio": False},
+                "modalities": {"vision": VISION in card.abilities, "audio": False},
+                "media_marker": MEDIA_MARKER,
                 **await self._describe(card, request),
                 "build_info": f"paceline {version('paceline')}",
                 "is_sleeping": False,

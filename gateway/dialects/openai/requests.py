@@ -113,6 +113,8 @@ def parse_chat(body: dict[str, Any]) -> ParsedRequest:
 def parse_completion(body: dict[str, Any], form: str = "completion") -> ParsedRequest:
     given = parse(body, CompletionBody, _UNSUPPORTED_IN_COMPLETIONS)
     prompts = prompts_of(given.prompt)
+    if (given.echo or given.suffix) and any(isinstance(p, RawPrompt) and p.images for p in prompts):
+        raise invalid("echo" if given.echo else "suffix", "cannot be used with images")
     if given.suffix:
         if given.echo:
             raise invalid("echo", "cannot be used with `suffix`")
@@ -150,11 +152,13 @@ def chat_prompt(given: ChatBody) -> ChatPrompt:
         )
     if messages[1:] and messages[-1] == {"role": "assistant", "content": ""}:
         del messages[-1]
+    messages, images = parts.split_images(messages)
     return ChatPrompt(
         messages,
         chats.openai_tools(given.tools, given.tool_choice, is_parallel=given.parallel_tool_calls),
         _variables(given),
         is_continued,
+        images=images,
     )
 
 

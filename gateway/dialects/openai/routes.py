@@ -7,7 +7,7 @@ from common.protocol.card import ModelCard
 from gateway.dialects.fields import Json
 from gateway.dialects.openai.replies import FORMATTERS
 from gateway.dialects.openai.requests import ChatBody, CompletionBody, parse_chat, parse_completion
-from gateway.dialects.serving import serve
+from gateway.dialects.serving import serve, serve_count
 from gateway.generation.service import Service
 from gateway.web.body import read_json_object
 from gateway.web.http import JsonResponse
@@ -37,8 +37,7 @@ class OpenAiRoutes:
     async def _count_tokens(self, request: Request) -> Response:
         """The tokens of a chat completion's prompt"""
         parsed = parse_chat(await read_json_object(request))
-        count = await self._service.preprocessor.count_tokens(parsed.generation, request.user)
-        return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
+        return serve_count(self._service, request, parsed, object="response.input_tokens")
 
     async def _complete(self, request: Request) -> Response:
         """OpenAI's plain completion"""

@@ -94,7 +94,7 @@ def _message(item: Item, path: str, *, is_newest: bool) -> TemplateMessage | Non
         case "function_call" | "custom_tool_call" | "tool_search_call":
             return {"role": "assistant", "content": "", "tool_calls": [_call(item, path)]}
         case "function_call_output" | "custom_tool_call_output":
-            return result | {"content": parts.text_of_result(item.output, f"{path}.output")}
+            return result | parts.content_of_result(item.output, f"{path}.output")
         case "tool_search_output":
             return result | {"content": "" if item.tools else "No tool found."} | _tools(item, path)
         case "additional_tools":

@@ -10,7 +10,7 @@ from common.broker.scripts import LONGEST_GRACE_SECONDS
 from gateway.dialects import chats
 from gateway.dialects.fields import invalid, parse
 from gateway.dialects.options import UNSUPPORTED, Options, ParsedRequest, TopLogprobs, parsed
-from gateway.dialects.parts import without_billing_header
+from gateway.dialects.parts import split_images, without_billing_header
 from gateway.dialects.responses import tools
 from gateway.dialects.responses.items import Item, split_tools
 from gateway.dialects.responses.tools import ResponseTool
@@ -82,6 +82,7 @@ def parse_response(
     """Builds the request. `messages` are the whole conversation but its instructions.
     `conversation` is what to store of it, for `retention` seconds."""
     messages, loaded = split_tools(messages)
+    messages, images = split_images(messages)
     instructions = without_billing_header(given.instructions)
     if instructions and messages and messages[0]["role"] == "system":
         text = f"{instructions}\n\n{messages[0]['content']}"  # many templates take only one
@@ -95,7 +96,7 @@ def parse_response(
     toolset, aliases = tools.toolset(
         given.tools, loaded, given.tool_choice, is_parallel=given.parallel_tool_calls
     )
-    prompt = ChatPrompt(messages, toolset, variables, param="input")
+    prompt = ChatPrompt(messages, toolset, variables, param="input", images=images)
     wants_logprobs = given.top_logprobs or "message.output_text.logprobs" in given.include
     return parsed(
         replace(given, grace_seconds=LONGEST_GRACE_SECONDS) if given.background else given,

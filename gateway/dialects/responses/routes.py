@@ -7,7 +7,7 @@ from gateway.dialects.fields import Json, invalid
 from gateway.dialects.responses.replies import FORMATTERS, response_so_far
 from gateway.dialects.responses.requests import ResponsesBody, echo_of, parse_body, parse_response
 from gateway.dialects.responses.store import Store, pack_conversation
-from gateway.dialects.serving import serve
+from gateway.dialects.serving import serve, serve_count
 from gateway.generation.reply import Reply
 from gateway.generation.service import Service
 from gateway.generation.streams import Position
@@ -38,6 +38,7 @@ class ResponsesRoutes:
         given = parse_body(body := await read_json_object(request))
         store = Store(self._service, request.user)
         messages, is_stored = await store.messages(given), given.store and store.seconds > 0
+        messages = await store.shrunk(messages) if is_stored else messages
         echo = echo_of(body, given) | {"store": is_stored}
         conversation = pack_conversation(messages, echo) if is_stored else b""
         parsed = parse_response(given, messages, conversation, store.seconds if is_stored else 0.0)
@@ -53,8 +54,7 @@ class ResponsesRoutes:
         """The tokens of a response request's prompt"""
         given, caller = parse_body(await read_json_object(request)), request.user
         parsed = parse_response(given, await Store(self._service, caller).messages(given))
-        count = await self._service.preprocessor.count_tokens(parsed.generation, caller)
-        return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
+        return serve_count(self._service, request, parsed, object="response.input_tokens")
 
     async def _retrieve(self, request: Request) -> Response:
         """A response as it stands, or with `?stream=true`, its events after `starting_after`"""

@@ -3,6 +3,8 @@
 A response's output is its request's own events, kept for longer. Its input is stored as:
 
     paceline:conversation:ID   {"format": 1, "messages": [...], "echo": {...}}
+
+Format 2 is for a conversation with images. A message then lists its own under "images".
 """
 
 from typing import Any
@@ -11,8 +13,10 @@ import msgspec
 
 from common.errors import RequestError
 from common.protocol.messages import encode
+from gateway.attachments import Attachment
 from gateway.auth.keys import Caller
 from gateway.dialects.fields import Json, convert, invalid
+from gateway.dialects.parts import IMAGES, split_images
 from gateway.dialects.responses import replies
 from gateway.dialects.responses.items import Item, messages_of
 from gateway.dialects.responses.requests import ResponsesBody
@@ -20,7 +24,7 @@ from gateway.generation.service import Service
 from gateway.request import REQUEST_ID, TemplateMessage, request_not_found
 from gateway.web.body import MAX_BODY_BYTES
 
-FORMAT = 1
+FORMAT, FORMAT_WITH_IMAGES = 1, 2
 _MAX_REFERRED = 512  # responses, by one request
 
 
@@ -31,13 +35,20 @@ class _Conversation(msgspec.Struct, frozen=True):
 
 
 def pack_conversation(messages: list[TemplateMessage], echo: Json) -> bytes:
-    return encode(_Conversation(FORMAT, messages, echo))
+    has_images = any(IMAGES in message for message in messages)
+    return encode(_Conversation(FORMAT_WITH_IMAGES if has_images else FORMAT, messages, echo))
+
+
+def _with_earlier_images(stored: TemplateMessage) -> TemplateMessage:
+    images = [Attachment(**each | {"is_newest": False}) for each in stored.get(IMAGES, ())]
+    return stored | {IMAGES: images} if images else stored
 
 
 class Store:
     def __init__(self, service: Service, caller: Caller) -> None:
         self.seconds = service.config.limits.storing
         self._records, self._caller = service.records, caller
+        self._images = service.images
 
     async def cancel(self, response_id: str) -> None:
         if (await self._records.view(response_id, self._caller)).form != "response":
@@ -77,7 +88,8 @@ class Store:
             if not (conversation := await self._conversation(previous)):
                 raise self._gone("previous_response_id")
             output = await self._output(previous, "previous_response_id")
-            earlier = conversation.messages + messages_of(list(output.values()))
+            earlier = list(map(_with_earlier_images, conversation.messages))
+            earlier += messages_of(list(output.values()))
         items, outputs = [], dict[str, dict[str | None, Item]]()
         referred_bytes = 0
         for index, item in enumerate(given.items):
@@ -95,6 +107,14 @@ class Store:
                     raise invalid("input", f"may refer to {MAX_BODY_BYTES >> 20} MiB of items")
             items.append(item)
         return earlier + messages_of(items)
+
+    async def shrunk(self, messages: list[TemplateMessage]) -> list[TemplateMessage]:
+        """Scales a conversation's photos down, since each turn stores them all again."""
+        images = iter(await self._images.shrunk(split_images(messages)[1], self._caller))
+        return [
+            each | {IMAGES: [next(images) for _ in each[IMAGES]]} if IMAGES in each else each
+            for each in messages
+        ]
 
     async def _output(self, response_id: str, param: str) -> dict[str | None, Item]:
         try:

@@ -75,12 +75,9 @@ def test_a_billing_header_never_reaches_the_prompt(system):
 @pytest.mark.parametrize(
     ("parse", "part", "note"),
     [
-        (chat, {"type": "image_url", "image_url": {"url": "data:,"}}, "(image left out"),
         (chat, {"type": "input_audio", "input_audio": {}}, "(audio left out"),
-        (anthropic, {"type": "image", "source": {"type": "base64"}}, "(image left out"),
         (anthropic, {"type": "document", "source": {"type": "base64"}}, "(document left out"),
         (anthropic, {"type": "hologram", "content": {"a": 1}}, "(hologram left out"),
-        (responses, {"type": "input_image", "image_url": "data:,"}, "(image left out"),
         (responses, {"type": "input_file", "file_id": "f"}, "(file left out"),
     ],
 )
@@ -96,19 +93,6 @@ def test_a_refused_image_has_the_words_at_which_claude_code_takes_it_out():
     with pytest.raises(RequestError) as caught:
         anthropic(user([{"type": "image"}]))
     assert caught.value.message.startswith("Could not process image: `messages[0].content[0]`")
-
-
-def test_an_image_in_a_tools_result_becomes_a_note():
-    image = [{"type": "image"}]
-    call = {"id": "t", "function": {"name": "shell"}}
-    prompts = [
-        anthropic([*user("Go"), USE, *user([result(image)])]),
-        chat([*user("Go"), REPLY | {"tool_calls": [call]}, {"role": "tool", "content": image}]),
-        responses([*user("Go"), {"type": "function_call_output", "output": image}]),
-    ]
-    assert {contents(each)[-1] for each in prompts} == {
-        "(image left out: this model reads only text)"
-    }
 
 
 def test_documents_and_search_results_of_text_are_read():

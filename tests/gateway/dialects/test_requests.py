@@ -119,7 +119,7 @@ def test_logit_bias_comes_in_openais_form_or_llama_servers(bias):
     assert (sampling.logit_bias, sampling.banned) == ({3: -1.0}, [4])
 
 
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "ftp:x"}}]}]
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ local function measure(id)
   seconds = math.min(seconds, LONGEST_REMEASURE_SECONDS)
   if state and state ~= 'finished' then
     seconds, bytes = OPEN_REMEASURE_SECONDS, bytes + call('HSTRLEN', rq_key('job', id), 'data')
+    bytes = bytes + number(call('HGET', record, 'image_bytes'))
   end
   -- Reading a whole reply would take too long, so the middle event of each part stands for that part.
   local stream = key('events', id)

@@ -47,6 +47,7 @@ local function renew_expiry(request)
     call('EXPIRE', name, seconds)
   end
   if request.scope then call('EXPIRE', key('open', request.scope), LONGEST_OPEN_SECONDS) end
+  if request.images then call('EXPIRE', key('images', request.images), LONGEST_OPEN_SECONDS) end
 end
 
 -- Returns 1 or 0. A subscriber cannot tell by itself that it listens to a server that has gone.

@@ -2,6 +2,7 @@
 -- A reader is one HTTP response that follows a request. Its name is GATEWAY/NUMBER.
 
 local USAGE_SECONDS = 30 * 24 * 3600
+local IMAGE_USERS_FIELD = 'users' -- beside a request's images: how many of its choices are open
 
 local function gateway_of(reader) return string.match(reader, '^[^/]+') end
 local function readers_of(request) return string.gmatch(request.readers or '', '%S+') end
@@ -25,7 +26,11 @@ local function append(request, event, tokens)
   local id, count = request.id, request.last_event + 1
   call('XADD', key('events', id), count .. '-0', 'event', event)
   save(request, {last_event = count, completion_tokens = number(request.completion_tokens) + tokens})
-  if count == 1 then renew_expiry(request) end
+  if count == 1 then
+    renew_expiry(request)
+    local size = request.images and string.match(event, '"prompt_tokens":(%d+)')
+    if size then save(request, {prompt_tokens = size}) end
+  end
 
   local line = id .. ' ' .. count .. ' ' .. event
   -- A gateway of release 0.1 lists no readers, and takes only one event in a message.
@@ -77,6 +82,8 @@ local function finish(request, event, outcome)
   remove_from_indexes(request)
   save(request, {state = 'finished', outcome = outcome})
   call('DEL', rq_key('job', id))
+  local images = request.images and key('images', request.images)
+  if images and call('HINCRBY', images, IMAGE_USERS_FIELD, -1) <= 0 then call('DEL', images) end
   local seconds = math.max(request.retention or RETENTION_SECONDS, number(request.reader_grace))
   call('EXPIRE', key('request', id), math.ceil(seconds))
   call('EXPIRE', key('events', id), math.ceil(seconds))
