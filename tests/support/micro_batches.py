@@ -9,6 +9,9 @@ from worker.backend.llama.ggml import bind
 _name = bind("ggml_get_name", c_char_p, c_void_p)
 _rows = bind("ggml_nrows", c_int64, c_void_p)
 
+# The input of the first layer, which has a row for each token. LFM2 has a name of its own for it.
+_FIRST_NORMS = b"attn_norm-0", b"model.layers.{}.operator_norm-0"
+
 
 class MicroBatches:
     """Watches the contexts that are opened inside `with`."""
@@ -43,6 +46,6 @@ class MicroBatches:
         return params
 
     def _see(self, tensor, is_asked, _):
-        if _name(tensor) == b"attn_norm-0":  # the first layer's input, with a row for each token
+        if _name(tensor) in _FIRST_NORMS:
             self._sizes.append(_rows(tensor))
         return False

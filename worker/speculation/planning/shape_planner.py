@@ -116,7 +116,8 @@ class ShapePlanner(CostPlanner):
         if len(by_length) > 1 + max_rollback:
             context = sum(each.slot.n_past for each in self._batch.proposals) // slots
             seconds = np.array([costs.seconds(2 + n, context) for n in range(self._width)])
-            replays = Replays(max_rollback, np.maximum(equal.rate * seconds - 1, 0.0))
+            one = costs.seconds(1)
+            replays = Replays(max_rollback, equal.rate * one, equal.rate * (seconds - one))
         shapes = Shapes(slots, self._width, has_ragged=False)
         return ShapePrices(shapes, equal, equal, self._discounts(shapes), replays)
 

@@ -32,16 +32,20 @@ class Shapes(NamedTuple):
 
 class Replays(NamedTuple):
     """What a recurrent model loses on a draft that is longer than it can roll back. After a
-    rejection the slot returns to its checkpoint, and runs the accepted tokens again."""
+    rejection the slot returns to its checkpoint, and runs the accepted tokens again. That gives it
+    one token, and slots that were rejected at the same position share a micro-batch."""
 
     max_rollback: int
-    tokens: Table  # what that pass costs, less the one token that it gives, by rejected position
+    # In tokens: what a micro-batch costs, and what a slot adds to it, by the rejected position.
+    micro_batch: float
+    slot: Table
 
     def losses(self, tables: Table) -> Table:
         """Returns the tokens that each table should lose, for each length of draft from 1 on."""
-        alive = np.maximum(tables, 0.0).sum(axis=1)
-        rejected = -np.diff(alive, prepend=tables.shape[1])
-        losses: Table = (rejected * self.tokens).cumsum(axis=1)
+        rejected = -np.diff(np.maximum(tables, 0.0), prepend=1.0)
+        is_run = 1 - (1 - rejected).prod(axis=1)
+        by_position = is_run * self.micro_batch + rejected.sum(axis=1) * (self.slot - 1)
+        losses: Table = np.maximum(by_position.cumsum(axis=1), 0.0)
         losses[:, : self.max_rollback] = 0.0
         return losses
 
