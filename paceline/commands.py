@@ -63,6 +63,7 @@ def worker(arguments: Namespace) -> None:
     from worker.backend.llama import rpc
     from worker.backend.llama.unused_gpus import describe_unused_gpus
     from worker.config import Timeouts
+    from worker.embedding.startup import load_embedder
     from worker.main import run_worker
     from worker.model_files import ModelFiles, describe_setup
     from worker.startup import load
@@ -74,7 +75,7 @@ def worker(arguments: Namespace) -> None:
         config = with_best_draft(worker_config(settings, cache), [settings], cache)
         config = planned(config, settings)
         files = ModelFiles(config.target)
-        parts, card = load(config)
+        parts, card = load_embedder(config) if config.target.embedding else load(config)
     if unused := describe_unused_gpus(config.target):
         log.warning("%s", unused)
     timeouts = Timeouts(lease=settings.lease, stall=settings.stall_timeout, drain=drain)

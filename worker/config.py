@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from common.model_file.heads import HeadKind
+from common.model_file.kinds import Pooling
 
 Speculate = Literal["auto", "off"] | int
 FlashAttention = Literal["auto", "on", "off"]
@@ -28,6 +29,16 @@ class Placement:
     is_mapped: bool = True
     is_locked: bool = False
     repacks: bool = True  # false for --no-repack
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding:
+    """How a model embeds or reranks."""
+
+    pooling: Pooling
+    norm: int = 2  # --embd-normalize
+    is_causal: bool | None = None  # --attention; None for the model's own
+    can_split: bool = False  # an input over passes: the output is that of a causal last token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +72,8 @@ class ModelConfig:
     # Whether the file's MTP layers are loaded too. Stored costs are keyed by this config's repr,
     # and those layers change no pass of the model's own.
     loads_mtp: bool = field(default=False, repr=False)
+    # With this the model generates nothing, and `cells` is the length of its longest input.
+    embedding: Embedding | None = field(default=None, repr=False)
 
     @property
     def is_stretched(self) -> bool:

@@ -19,8 +19,9 @@ from common.protocol.card import ModelCard
 from common.protocol.defaults import STALL_SECONDS
 from common.protocol.messages import Declined
 from worker.config import Timeouts
+from worker.embedding.engine import EmbeddingEngine, EmbeddingParts
 from worker.engine.assembly import build_engine
-from worker.engine.engine import EngineParts
+from worker.engine.engine import Engine, EngineParts
 from worker.link.draft_channel import RedisDraftChannel
 from worker.link.link import Link
 from worker.model_files import ModelFiles
@@ -38,14 +39,19 @@ class Worker:
 
     def __init__(
         self,
-        parts: EngineParts,
+        parts: EngineParts | EmbeddingParts,
         broker: WorkerBroker,
         stall_seconds: float = STALL_SECONDS,
         on_fault: Callable[[], None] = lambda: None,
     ) -> None:
-        metrics = parts.metrics
-        channel = RedisDraftChannel(broker, metrics.remote_garbled.inc) if parts.drafting else None
-        self.engine = build_engine(parts, channel)
+        metrics, channel = parts.metrics, None
+        self.engine: Engine | EmbeddingEngine
+        if isinstance(parts, EmbeddingParts):
+            self.engine = EmbeddingEngine(parts)
+        else:
+            if parts.drafting:
+                channel = RedisDraftChannel(broker, metrics.remote_garbled.inc)
+            self.engine = build_engine(parts, channel)
         self.link = Link(broker, self.engine.report(), metrics, stall_seconds, on_fault, channel)
 
     def serve(self) -> None:
@@ -83,7 +89,7 @@ class Worker:
 
 
 def run_worker(
-    parts: EngineParts,
+    parts: EngineParts | EmbeddingParts,
     card: ModelCard,
     client: redis.Redis,
     timeouts: Timeouts,

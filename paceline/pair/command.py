@@ -29,6 +29,8 @@ def run_pair(arguments: Namespace) -> None:
     cache, references = resolve(CacheSettings, arguments).cache, arguments.candidates
     prompts = read_workload(own.workload)[: own.requests]
     config = worker_config(replace(settings, draft_model="none", draft_repository=None), cache)
+    if config.target.embedding:
+        raise SetupError(f"{config.model_name} generates no text, so it has no use for a draft")
     if config.drafting is None:
         raise SetupError("with speculation off, there is nothing to compare")
     where = config.target.path, cache, settings

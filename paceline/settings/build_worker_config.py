@@ -14,6 +14,7 @@ from paceline.models.pull import packaged_template, pull
 from paceline.models.reference import parse_reference
 from paceline.settings.chat_template import chosen_template, read_template
 from paceline.settings.drafter_choice import Chosen, choose_drafter
+from paceline.settings.embedding import as_embedder
 from paceline.settings.model import DeviceSettings, TuningSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSettings, WorkerSettings
 from worker.backend.llama import devices, rpc
@@ -103,6 +104,8 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
         fitting=_fitting(settings),
         chat_template=chat_template,
     )
+    if embedder := as_embedder(settings, target, settings.cells):
+        return _for_embedding(config, embedder, settings)
     try:
         search = HeadSearch(target_reference, path, cache, settings)
         if drafting and (chosen := choose_drafter(settings, search)):
@@ -110,6 +113,15 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     except DamagedModelError as error:
         log.warning("the draft model is not used: %s", error)
     return config
+
+
+def _for_embedding(
+    config: WorkerConfig, target: ModelConfig, settings: WorkerSettings
+) -> WorkerConfig:
+    if settings.draft_reference not in (None, "auto"):
+        log.warning("the draft model is not used: %s generates no text", config.model_name)
+    fitting = replace(config.fitting, context=False)
+    return replace(config, target=target, drafting=None, caching=Caching(), fitting=fitting)
 
 
 def configure_drafter(

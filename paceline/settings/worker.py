@@ -8,6 +8,7 @@ from pathlib import Path
 from common.errors import SetupError
 from common.protocol.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
 from paceline.settings import values
+from paceline.settings.embedding import EmbeddingSettings
 from paceline.settings.flags import setting, switch
 from paceline.settings.model import DeviceSettings, TuningSettings, kv_type, layers, thread_count
 from paceline.settings.spec_types import SpecTypes
@@ -31,7 +32,7 @@ def _margins(text: str) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class WorkerSettings(TuningSettings):
+class WorkerSettings(EmbeddingSettings, TuningSettings):
     """A worker."""
 
     draft_model: str | None = setting(

@@ -139,7 +139,7 @@ class MemoryPlanner:
         models = self.budget.models(config)
         target = models["target"]
         trained = self.footprints.trained_length(target)
-        ceiling = max(trained * target.sequences, target.cells)
+        ceiling = max(trained * (1 if target.embedding else target.sequences), target.cells)
         most = self._largest_fitting(
             range(CELL_STEP, ceiling + CELL_STEP, CELL_STEP),
             lambda cells: _with_target(config, cells=cells),

@@ -57,11 +57,11 @@ def test_every_flag_in_llama_servers_manual_is_known_and_takes_its_own_words():
 
 
 def test_all_problems_come_in_one_message_without_any_value_of_an_unknown_flag():
-    line = "up --embeddings --prio 2 --ssl-key-file k --api-kee secret -np 0 -ctk q3 -lm fast"
+    line = "up --tts-lang en --prio 2 --ssl-key-file k --api-kee secret -np 0 -ctk q3 -lm fast"
     done = run_paceline(*line.split())
     heading, *problems = done.stderr.splitlines()
     assert (done.returncode, heading) == (2, "paceline: the command line has 6 problems:")
-    for flag in ("--embeddings", "--ssl-key-file", "--api-kee", "--parallel", "-type-k", "-lm"):
+    for flag in ("--tts-lang", "--ssl-key-file", "--api-kee", "--parallel", "-type-k", "-lm"):
         assert sum(flag in problem for problem in problems) == 1
     assert "secret" not in done.stderr
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.model_file.gguf_header import GgufHeader
-from worker.backend.llama import cpp_map, devices, kernels, loading
+from worker.backend.llama import cpp_map, devices, embedder, kernels, loading
 from worker.backend.protocol import CELL_STEP
 from worker.config import EXPERTS, ModelConfig
 
@@ -129,9 +129,10 @@ class Footprints:
 
     def _dry_run(self, config: ModelConfig, beside: Beside | None) -> dict[str, Bytes]:
         model = self._model(config)
+        open_context = embedder.open_context if config.embedding else loading.open_context
         # The kernels are on or off for the whole process, and another dry load may have switched.
         with kernels.loading(config.placement, config.threads):
-            opened = loading.Opened(model, *loading.open_context(model, config), config.path)
+            opened = loading.Opened(model, *open_context(model, config), config.path)
         try:
             return beside.dry_run(opened, self._model) if beside else total(opened, config)
         finally:

@@ -144,7 +144,8 @@ def init_context(
             f"{take_llama_error()}",
             config.path,
         )
-    if not (llama_cpp.llama_get_memory(context) and llama_cpp.llama_model_has_decoder(model)):
+    can_generate = llama_cpp.llama_get_memory(context) and llama_cpp.llama_model_has_decoder(model)
+    if not (can_generate or config.embedding):
         llama_cpp.llama_free(context)
         raise SetupError(f"{config.path} is not a model that generates text", config.path)
     return context

@@ -1,0 +1,1 @@
+"""Serves a model that embeds or reranks, in place of the engine that generates."""
