@@ -19,7 +19,6 @@ from rich.table import Table
 
 from common.errors import SetupError
 from common.host.memory import available_bytes
-from common.model_file.heads import TITLES
 from paceline.settings.worker import WorkerSettings
 from worker.backend.fit.budget import Machine
 from worker.backend.fit.policy import AGENT_CELLS
@@ -162,10 +161,10 @@ def _describe_drafters(plan: Plan) -> str:
     if config.caching.is_on and not config.drafting.is_fixed:
         names.append("recall")
     if config.head:
-        place = "the target's file" if config.has_own_head else config.head.model.path.name
-        names.append(f"the {TITLES[config.head.kind]} head in {place}")
+        place = "in the target's file" if config.has_own_head else config.head.model.path.name
+        names.append(f"{config.head.kind} ({place})")
     elif config.draft:
-        names.append(f"the draft model {config.draft.path.name}")
+        names.append(f"draft_model ({config.draft.path.name})")
     note = "; the head is left out, to make room for the target" if plan.choice.drops_head else ""
     return f"Drafters: {', '.join(names)}{note}"
 

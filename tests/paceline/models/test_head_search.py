@@ -45,11 +45,11 @@ def test_a_pull_brings_the_first_head_that_fits_and_later_starts_need_no_network
     assert fetched(host) == {"m-Q8_0.gguf", "mtp-m-Q8_0.gguf", "dflash-m-Q8_0.gguf"}
     host.requests.clear()
     done = hub.run("plan", "-hf", "me/model:Q8_0", "-c", "512")
-    assert drafters(done).endswith("lookup, recall, the DFlash head in dflash-m-Q8_0.gguf")
-    assert "mtp-m-Q8_0.gguf is not used: it is for a gemma4 model" in done.stderr
+    assert drafters(done).endswith("lookup, recall, dflash (dflash-m-Q8_0.gguf)")
+    assert "mtp-m-Q8_0.gguf is not used: it is for a gemma4 model" in done.stdout
     assert host.requests == []
     done = hub.run("plan", "-hf", "me/model:Q8_0", "-c", "512", "--spec-type", "draft-eagle3")
-    assert drafters(done).endswith("the EAGLE-3 head in eagle3-m-Q8_0.gguf")
+    assert drafters(done).endswith("eagle3 (eagle3-m-Q8_0.gguf)")
     host.requests.clear()
     assert "target's file" in drafters(hub.run("plan", "-hf", "me/model", "-c", "512"))
     assert fetched(host) == {"m-Q4_K_M.gguf"}
@@ -58,5 +58,5 @@ def test_a_pull_brings_the_first_head_that_fits_and_later_starts_need_no_network
 def test_a_draft_repository_gives_its_head_in_place_of_its_model(hub, host, offer, tmp_path):
     target = heads.write(tmp_path / "local.gguf", heads.llama())
     offer({"m-Q8_0.gguf": heads.llama(), "eagle3-m-F16.gguf": heads.eagle3()})
-    assert "EAGLE-3" in drafters(hub.run("plan", "-m", target, "-hfd", "me/model", "-c", "512"))
+    assert "eagle3" in drafters(hub.run("plan", "-m", target, "-hfd", "me/model", "-c", "512"))
     assert fetched(host) == {"eagle3-m-F16.gguf"}
