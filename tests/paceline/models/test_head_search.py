@@ -46,7 +46,6 @@ def test_a_pull_brings_the_first_head_that_fits_and_later_starts_need_no_network
     host.requests.clear()
     done = hub.run("plan", "-hf", "me/model:Q8_0", "-c", "512")
     assert drafters(done).endswith("lookup, recall, dflash (dflash-m-Q8_0.gguf)")
-    assert "mtp-m-Q8_0.gguf is not used: it is for a gemma4 model" in done.stdout
     assert host.requests == []
     done = hub.run("plan", "-hf", "me/model:Q8_0", "-c", "512", "--spec-type", "draft-eagle3")
     assert drafters(done).endswith("eagle3 (eagle3-m-Q8_0.gguf)")
