@@ -139,6 +139,7 @@ def describe(plan: Plan) -> list[str]:
     else:
         lines.append(kernels.describe(plan.config.target.placement, plan.repacked_bytes))
     lines.append(_describe_drafters(plan))
+    lines += (_describe_states(plan, role) for role in plan.states)
     lines += (_describe_total(plan, device) for device in sorted(plan.needed))
     if plan.choice.flags:
         kept = ", with the last start's context" if plan.keeps_last_context else ""
@@ -167,6 +168,17 @@ def _describe_drafters(plan: Plan) -> str:
         names.append(f"draft_model ({config.draft.path.name})")
     note = "; the head is left out, to make room for the target" if plan.choice.drops_head else ""
     return f"Drafters: {', '.join(names)}{note}"
+
+
+def _describe_states(plan: Plan, role: str) -> str:
+    rollback, checkpoints, snapshots, size = plan.states[role]
+    counts = {"slot": plan.models[role].sequences, "snapshot": snapshots, "checkpoint": checkpoints}
+    held = ", ".join(f"{count} {name}{'s' * (count != 1)}" for name, count in counts.items())
+    more = f", each with {rollback} more for rollback" if rollback else ""
+    total = _mib(sum(counts.values()) * (1 + rollback) * size)
+    return (
+        f"Recurrent states of the {role}, {_mib(size)} MiB each and {total} of its KV: {held}{more}"
+    )
 
 
 def _describe_total(plan: Plan, device: str) -> str:

@@ -13,12 +13,19 @@ FlashAttention = Literal["auto", "on", "off"]
 KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 DEFAULT_CELLS = 8192  # where neither -c nor the fit says otherwise
 DEFAULT_MARGIN = 2**30  # --fit-target
+USUAL_ROLLBACK_STATES = 3  # where neither --rollback-states nor the fit says otherwise
+_MAX_DRAFT_CHECKPOINTS = 4  # for each slot
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"  # in the names of their tensors
 
 
 def expert_patterns(layers: int | None) -> list[str]:
     """Patterns for the names of the experts' tensors in the first layers, or for None in all."""
     return [EXPERTS] if layers is None else [rf"blk\.{n}{EXPERTS}" for n in range(layers)]
+
+
+def draft_checkpoints(slots: int, rollback_states: int) -> int:
+    """A recurrent draft model has checkpoints in place of the target's rollback states."""
+    return slots * min(max(rollback_states, 1), _MAX_DRAFT_CHECKPOINTS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +68,9 @@ class ModelConfig:
     swa_full: bool = False  # sliding-window layers get the whole pool, as `shifts_cells` needs too
     # Copies of a recurrent state, by which each sequence can take back so many drafted tokens.
     rollback_states: int = 0
-    checkpoints: int = 0  # recurrent states to return to, over all slots, where those do not reach
+    # States to return to where those do not reach, over all slots. A model with no rollback states
+    # that has any has one for each slot at least.
+    checkpoints: int = 0
     snapshots: int | None = None  # recurrent states for cached prompts; None for slots + 2
     batch_threads: int | None = None  # for a pass of several tokens, if not `threads`
     offloads_kv: bool = True
@@ -107,6 +116,8 @@ class Fitting:
     split: bool = False  # -ts
     draft: bool = False  # -devd
     head: bool = False  # -md none
+    rollback_states: bool = False  # --rollback-states
+    snapshots: bool = False  # --state-snapshots
     min_cells: int | None = None  # --fit-ctx
 
 

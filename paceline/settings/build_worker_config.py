@@ -20,6 +20,7 @@ from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSetti
 from worker.backend.llama import devices, rpc
 from worker.config import (
     DEFAULT_CELLS,
+    USUAL_ROLLBACK_STATES,
     Caching,
     Drafting,
     Fitting,
@@ -27,13 +28,13 @@ from worker.config import (
     ModelConfig,
     Placement,
     WorkerConfig,
+    draft_checkpoints,
     expert_patterns,
 )
 from worker.draft_server.sequences import MAX_TREE_SEQUENCES
 
 _UNQUANTIZED = ("f32", "f16", "bf16")
 _ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}  # llama.cpp's numbers
-_MAX_ROLLBACK_STATES = 3
 # llama.cpp has 256 sequence ids, and a sliding-window model needs two for each sequence.
 _MAX_DRAFTER_SEQUENCES = 128
 _DRAFTER_OUTPUTS = 128
@@ -83,13 +84,15 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     refuse_as_model(path)
     chat_template = chat_template or read_template(packaged_template(target_reference, path))
     cells = DEFAULT_CELLS if settings.cells is None else settings.cells
+    depth = settings.rollback_states
     target = replace(
         _model_config(settings, path, cells, settings.slots),
         max_outputs=max(settings.slots * (1 + longest_draft), _MIN_OUTPUTS),
         caches_prompts=not settings.no_cache,
         shifts_cells=settings.cache_reuse > 0,
-        rollback_states=min(drafting.max_length, _MAX_ROLLBACK_STATES) if drafting else 0,
+        rollback_states=min(longest_draft, USUAL_ROLLBACK_STATES if depth is None else depth),
         checkpoints=1 if drafting else 0,
+        snapshots=settings.state_snapshots,
         rope=_rope(settings),
         adapters=_adapters(settings),
     )
@@ -164,6 +167,8 @@ def _fitting(settings: WorkerSettings) -> Fitting:
         experts=layers and not settings.cpu_moe and settings.cpu_moe_layers is None,
         split=settings.split_mode == "layer" and not (settings.tensor_split or settings.main_gpu),
         draft=by_layers and not _places_drafter(settings) and settings.tensor_split is None,
+        rollback_states=settings.rollback_states is None,
+        snapshots=settings.state_snapshots is None,
         min_cells=settings.fit_cells,
     )
 
@@ -273,7 +278,7 @@ def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> M
         cells=settings.draft_cells,
         shifts_cells=False,
         rollback_states=0,
-        checkpoints=settings.slots,
+        checkpoints=draft_checkpoints(settings.slots, target.rollback_states),
         max_outputs=settings.slots,
         key_type=settings.draft_key_type or settings.key_type,
         value_type=settings.draft_value_type or settings.value_type,

@@ -114,6 +114,14 @@ class WorkerSettings(EmbeddingSettings, TuningSettings):
         "a quarter of what is free, up to 8192",
         default="auto",
     )
+    state_snapshots: int | None = setting(
+        "--state-snapshots",
+        "N",
+        word_or({"auto": None}, number(int, 0, 256)),
+        "states of cached prompts that a recurrent or hybrid model keeps in its pool; auto follows "
+        "the free memory, up to two more than -np",
+        default="auto",
+    )
     cache_reuse: int = setting(
         "--cache-reuse",
         "N",
@@ -145,6 +153,14 @@ class WorkerSettings(EmbeddingSettings, TuningSettings):
         number(int, 0, _LONGEST_DRAFT),
         "the longest draft under auto",
         default="16",
+    )
+    rollback_states: int | None = setting(
+        "--rollback-states",
+        "N",
+        word_or({"auto": None}, number(int, 0, _LONGEST_DRAFT)),
+        "the longest draft that a recurrent or hybrid model can take back with no further pass; "
+        "each token costs a state in every slot. auto follows the free memory",
+        default="auto",
     )
     draft_min: int = setting(
         "--draft-min --spec-draft-n-min --draft-n-min",

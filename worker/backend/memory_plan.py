@@ -10,7 +10,8 @@ from typing import Any
 from common.errors import SetupError
 from worker.backend.fit.budget import Budget, Machine, is_enough, largest
 from worker.backend.fit.choice import Choice
-from worker.backend.fit.policy import AGENT_CELLS, Fit
+from worker.backend.fit.policy import AGENT_CELLS
+from worker.backend.fit.states import States, choose, states_of
 from worker.backend.llama.devices import HOST
 from worker.backend.llama.footprint import KV, MAPPED, REPACKED, WEIGHTS, Bytes, Footprints
 from worker.backend.protocol import CELL_STEP
@@ -41,6 +42,7 @@ class Plan:
     remedies: list[str]  # flags that would make it fit, each enough by itself
     choice: Choice  # of what the flags left open
     config: WorkerConfig  # to run with
+    states: dict[str, States]  # of the recurrent models, by role
     keeps_last_context: bool = False  # in place of what the free memory suggests now
 
     @property
@@ -87,7 +89,7 @@ class MemoryPlanner:
         return Budget(self.footprints, self.machine)
 
     def fitted(self, wanted: WorkerConfig) -> WorkerConfig:
-        return Fit(wanted, self.budget).choose().applied(wanted)
+        return choose(wanted, self.budget).applied(wanted)
 
     def paired(self, wanted: WorkerConfig) -> WorkerConfig | None:
         """Fits a config that has a draft model or a head. Returns None if there is no room for that
@@ -119,7 +121,7 @@ class MemoryPlanner:
         if wanted.head and (problem := self.head_problem(wanted)):
             log.warning("the head is not used: %s", problem)
             wanted = wanted.without_drafter()
-        choice = Fit(wanted, self.budget).choose()
+        choice = choose(wanted, self.budget)
         if choice.cells and last_cells and _is_worth_keeping(last_cells, choice.cells):
             kept = replace(choice, cells=last_cells)
             margins = {device: self.machine.margin(device) // 2 for device in self.machine.free}
@@ -158,6 +160,11 @@ class MemoryPlanner:
             [] if self.fits(config) else list(self._remedies(config, most)),
             choice,
             config,
+            {
+                role: states_of(self.footprints, each)
+                for role, each in models.items()
+                if role != "head" and self.footprints.is_recurrent(each)
+            },
         )
 
     def _with_heads_weights(self, sizes: Sizes, config: WorkerConfig) -> Sizes:

@@ -1,4 +1,4 @@
-"""Recurrent and hybrid models on llama.cpp itself, with a count of the micro-batches that it runs."""
+"""Recurrent and hybrid models on llama.cpp itself, with a count of its micro-batches."""
 
 import pytest
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from worker.backend.llama.devices import HOST
-from worker.config import ModelConfig, WorkerConfig, expert_patterns
+from worker.config import ModelConfig, WorkerConfig, draft_checkpoints, expert_patterns
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Choice:
     draft_devices: tuple[str, ...] | None = None
     repacks: bool = True
     drops_head: bool = False
+    rollback_states: int | None = None
+    snapshots: int | None = None
 
     def applied(self, config: WorkerConfig) -> WorkerConfig:
         target = self._changed(
@@ -27,10 +29,18 @@ class Choice:
             devices=self.devices,
             gpu_layers=self.gpu_layers,
             tensor_split=self.tensor_split,
+            rollback_states=self.rollback_states,
+            snapshots=self.snapshots,
         )
         experts = ((pattern, HOST) for pattern in expert_patterns(self.host_experts))
         placement = replace(target.placement, overrides=(*target.placement.overrides, *experts))
         config = replace(config, target=replace(target, placement=placement))
+        if draft := config.draft:
+            checkpoints = self.rollback_states and draft_checkpoints(
+                draft.sequences, self.rollback_states
+            )
+            draft = self._changed(draft, checkpoints=checkpoints, snapshots=self.snapshots)
+            config = replace(config, draft=draft)
         return config.without_drafter() if self.drops_head else self._with_drafter_placed(config)
 
     def _with_drafter_placed(self, config: WorkerConfig) -> WorkerConfig:
@@ -55,6 +65,8 @@ class Choice:
             "-ncmoe": self.host_experts or None,
             "-devd": self.draft_devices,
             "-md": "none" if self.drops_head else None,
+            "--rollback-states": self.rollback_states,
+            "--state-snapshots": self.snapshots,
             "--no-repack": None if self.repacks else "",
         }
         return {flag: _as_text(value) for flag, value in values.items() if value is not None}

@@ -69,7 +69,7 @@ class Footprints:
     def of(self, config: ModelConfig) -> dict[str, Bytes]:
         """Like `measure`, for a table that people read. It takes two more dry runs."""
         sizes = self.measure(config)
-        if not loading.has_recurrent_state(self._model(config)):
+        if not self.is_recurrent(config):
             # What llama.cpp reports as KV for zero cells is tables, which count as compute.
             linear = replace(config, cells=0, swa_full=True)  # a window's own pool does not grow
             for device, parts in self._extrapolate(linear, CELL_STEP).items():
@@ -78,6 +78,17 @@ class Footprints:
 
     def trained_length(self, config: ModelConfig) -> int:
         return int(llama_cpp.llama_model_n_ctx_train(self._model(config)))
+
+    def is_recurrent(self, config: ModelConfig) -> bool:
+        return loading.has_recurrent_state(self._model(config))
+
+    def shape(self, config: ModelConfig) -> loading.Shape:
+        """What a context would have room for, with no more cells than a dry run takes."""
+        config = replace(config, cells=min(config.cells, _MAX_DRY_CELLS))
+        with kernels.loading(config.placement, config.threads):
+            context, shape = loading.open_context(self._model(config), config)
+        llama_cpp.llama_free(context)
+        return shape
 
     def layers(self, config: ModelConfig) -> Layers:
         """The weights that follow their layer to a GPU, which those that -ot places do not."""

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class Shape(NamedTuple):
     # Of the batch ids, those that are no sequence's: see recurrent.py.
     checkpoints: int = 0
     spare_ids: int = 0
+    rollback_states: int = 0  # as many as were asked for, or none if the architecture has none
 
     @property
     def logit_rows(self) -> int:
@@ -109,7 +111,12 @@ def open_context(
     if can_pipeline(model, config):  # only a prefill is then larger than a micro-batch
         params.n_batch = min(config.batch_size, cells)
         shape = shape._replace(max_batch_size=params.n_batch)
-    return init_context(model, params, config), shape
+    context = init_context(model, params, config)
+    shape = shape._replace(rollback_states=llama_cpp.llama_n_rs_seq(context))
+    if 0 < shape.checkpoints == config.checkpoints < config.sequences and not shape.rollback_states:
+        llama_cpp.llama_free(context)  # only a context tells that an architecture has none
+        return open_context(model, replace(config, checkpoints=config.sequences))
+    return context, shape
 
 
 def context_params(config: ModelConfig, shape: Shape) -> llama_cpp.llama_context_params:

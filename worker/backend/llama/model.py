@@ -81,7 +81,7 @@ class LlamaModel:
         window_cells = shape.window_cells if internals.windowed_part(handle) else 0
         kind: type[LlamaMemory]
         if loading.has_recurrent_state(self._model) or not self._can_truncate(handle):
-            rollback = llama_cpp.llama_n_rs_seq(self._context)
+            rollback = shape.rollback_states
             sequences = shape.batch_ids - shape.checkpoints - shape.spare_ids
             limits = Limits(sequences, rollback, can_shift=False, checkpoints=shape.checkpoints)
             kind = WindowedHybridMemory if window_cells else RecurrentMemory

@@ -32,6 +32,9 @@ class RoundSizer:
     def trained_length(self, config):
         return self.trained
 
+    def is_recurrent(self, config):
+        return False
+
     def layers(self, config):
         return Layers((256 * MIB,) * (LAYERS + 1), (*(self.experts,) * LAYERS, 0))
 
