@@ -47,11 +47,20 @@ class WorkerMetrics(Metrics):
         self.tiles_encoded = counter("image_tiles_encoded", "Tiles that the projector encoded")
         self.tiles_reused = counter("image_tiles_reused", "Tiles that were kept as encoded")
         self.encode_seconds = counter("image_encode_seconds", "Time spent encoding images")
+        self.head_seconds = counter(
+            "spec_decode_head_seconds", "Time that a trained head has taken"
+        )
+        self.head_active = self._gauge(
+            "spec_decode_head_active", "1 while a head follows the target"
+        )
         # These series exist from the start. Another drafter's appear with its first token.
         matches = "lookup", "recall", "prediction", "grammar"
         for drafter in ("draft_model", "remote_drafter", *matches):
-            self._proposed.labels(drafter)
-            self._accepted.labels(drafter)
+            self.add_drafter(drafter)
+
+    def add_drafter(self, name: str) -> None:
+        self._proposed.labels(name)
+        self._accepted.labels(name)
 
     def count_step(self, seconds: float, batch_size: int, prefill_tokens: int) -> None:
         self._step_seconds.observe(seconds)

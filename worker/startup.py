@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 from gguf import TokenType
 
-from common.errors import DamagedModelError
+from common.errors import DamagedModelError, SetupError
 from common.host.memory import available_bytes
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.samples import SampledModel
@@ -22,16 +22,18 @@ from common.protocol.messages import TAGS
 from worker.backend.llama.model import LlamaModel
 from worker.backend.output_check import check_output
 from worker.backend.protocol import Limits
-from worker.config import Drafting, ModelConfig, WorkerConfig
+from worker.config import Drafting, HeadConfig, ModelConfig, WorkerConfig
 from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, calibrate
 from worker.costs.curve import CostCurve
 from worker.engine.engine import EngineParts
 from worker.engine.kv_admission import can_reuse_chunks
+from worker.head_startup import load_head, warn_unused
 from worker.kv.cache import PrefixCache
 from worker.kv.host import HostTier
 from worker.kv.pool import KvPool
 from worker.sampling.grammar import Grammars
 from worker.slots.slot import WorkerVocabulary
+from worker.speculation.heads.headed_model import HeadedModel
 
 RECURRENT = "is recurrent, and -c, -b or -ub is too small for it to take back a rejected token"
 # Unless its size is given, the host tier may have this share of the free memory, up to a limit.
@@ -46,13 +48,15 @@ log = logging.getLogger(__name__)
 
 def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     header = GgufHeader.read(config.target.path)
-    target = load_checked(config.target, header, config.chat_template)
+    target, head = _load_target(config, header)
     drafting = possible_drafting(config.drafting, target.memory.limits)
     draft = _load_draft(config, target) if drafting else None
     log.info("target: %s", describe_model(config.target, target))
 
     is_planned = drafting and not drafting.is_fixed
     pool = measured_pool(target, config.costs_folder, FINE_SIZES if is_planned else COARSE_SIZES)
+    if head and drafting and (headed := load_head(head, target, drafting.max_length)):
+        pool = KvPool(headed, pool.costs, pool.clock)
     draft_pool = measured_pool(draft, config.costs_folder, COARSE_SIZES) if draft else None
     host = _host_tier(config, (target, pool), (draft, draft_pool))
     if drafting is None:
@@ -74,6 +78,25 @@ def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     limit = min(target.cells, longest)
     card = ModelCard.of(config.model_name, header, limit, config.chat_template)
     return parts, msgspec.structs.replace(card, aliases=config.aliases)
+
+
+def _load_target(config: WorkerConfig, header: GgufHeader) -> tuple[LlamaModel, HeadConfig | None]:
+    """Loads the target, with any MTP layers that its head needs. Returns it with that head, unless
+    it loads only without them."""
+    head, load = (
+        config.head,
+        functools.partial(load_checked, header=header, chat_template=config.chat_template),
+    )
+    if not (head and config.drafting and head.model.path == config.target.path):
+        return load(config.target), head
+    try:
+        return load(replace(config.target, loads_mtp=True)), head
+    except DamagedModelError:
+        raise
+    except SetupError as error:
+        target = load(replace(config.target, loads_mtp=False))
+        warn_unused(head, error)
+        return target, None
 
 
 def load_checked(
@@ -194,18 +217,22 @@ def measured_pool(model: LlamaModel, costs_folder: Path, batch_sizes: Sequence[i
 
 
 def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None) -> str:
+    model = "the draft model" if draft else None
+    costs = draft.costs if draft else None
+    if isinstance(target.model, HeadedModel):
+        follower = target.model.follower
+        model, costs = f"the {follower.head.name} head", follower.costs.drafts
     if drafting.is_fixed:
-        drafter = "the draft model" if draft else "lookup"
-        return f"{drafter} will propose {drafting.max_length} tokens a step"
+        return f"{model or 'lookup'} will propose {drafting.max_length} tokens a step"
     least = f"{drafting.min_length} to" if drafting.min_length else "up to"
     sure = drafting.min_confidence
     bounds = f"{least} {drafting.max_length} tokens a step"
     bounds += f", each with a confidence of {sure:g} or more" if sure else ""
     times = ", ".join(f"{1000 * target.costs.seconds(size):.1f}" for size in (1, 2, 4, 8))
     return (
-        f"{'lookup and the draft model' if draft else 'lookup'} will propose {bounds}, "
+        f"{f'lookup and {model}' if model else 'lookup'} will propose {bounds}, "
         f"when that pays: a pass takes {times} ms for 1, 2, 4 and 8 tokens"
-        + (f", and the draft's {1000 * draft.costs.seconds(1):.1f} ms" if draft else "")
+        + (f", and the draft's {1000 * costs.seconds(1):.1f} ms" if costs else "")
     )
 
 

@@ -3,10 +3,12 @@
 from worker.config import Drafting
 from worker.engine.engine import Engine, EngineParts
 from worker.speculation.drafters.base import Drafter
+from worker.speculation.drafters.head import head_drafter
 from worker.speculation.drafters.model import DraftModel
 from worker.speculation.drafters.ngram import FallbackLookup, Lookup, Prediction
 from worker.speculation.drafters.recall import Recall
 from worker.speculation.drafters.remote import DraftChannel, RemoteDrafters
+from worker.speculation.heads.headed_model import HeadedModel
 from worker.speculation.speculator import Speculator
 
 
@@ -23,12 +25,19 @@ def _drafters(
     """Models draft in this order, and the earlier drafter gets the credit for a shared token."""
     pool = parts.target.pool
     model = DraftModel(parts.draft, pool) if parts.draft else None
+    head = None
+    if isinstance(pool.model, HeadedModel):
+        head = head_drafter(pool.model.follower, parts.target, drafting, parts.metrics)
+    # A fixed length is for comparing with other servers, so lookup does not help a model there.
+    lookup: Lookup | None = Lookup()
+    if drafting.is_fixed and (model or head):
+        lookup = FallbackLookup(model) if model else None
     drafters = [
         Prediction(),  # first, since a caller is told how much of its prediction was used
         RemoteDrafters(channel, pool, parts.metrics) if channel else None,
         model,
-        # A fixed length is for comparing with other servers, so lookup does not help a model there.
-        FallbackLookup(model) if drafting.is_fixed and model else Lookup(),
+        head,
+        lookup,
         Recall() if parts.caching.is_on and not drafting.is_fixed else None,
         *parts.more_drafters,
     ]

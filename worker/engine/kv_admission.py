@@ -15,6 +15,7 @@ from worker.kv.snapshots import snapshot_lengths, window_lengths
 from worker.kv.tiles import to_edge
 from worker.kv.token_lists import common_length
 from worker.slots.slot import Slot, State
+from worker.speculation.heads.headed_model import repeat_last_token
 
 # A request starts only with room to grow by this much, so that it is not preempted at once.
 _HEADROOM_CELLS = 32
@@ -143,7 +144,6 @@ class KvAdmission:
             return False
         slot.sequence = self._cache.open(slot.scope, wanted, hit, spare - headroom)
         slot.state = State.RUNNING
-        self._count_cached(slot, slot.n_past)
         if slot.may_cache and self._pool.limits.is_recurrent:
             lengths = _at_edges(slot, snapshot_lengths(slot.prompt_cells, hit.common_length))
             use.snapshots = {each for each in lengths if self._is_worth_a_pass(each - slot.n_past)}
@@ -154,6 +154,9 @@ class KvAdmission:
         if slot.may_cache and least:
             room = self.spare_cells(slots) - headroom
             use.parked = park_tail(self._cache, slot.scope, slot.tokens, slot.n_past, least, room)
+        if not use.parked and self.spare_cells(slots) > 0:
+            repeat_last_token(self._pool, slot.sequence)
+        self._count_cached(slot, slot.n_past)
         return True
 
     def _find_leader(self, slot: Slot, slots: Sequence[Slot], cached: int) -> bool:

@@ -139,5 +139,9 @@ class LlamaModel:
     def _run(self, spans: Sequence[Span]) -> None:
         decode(self._context, self._batch.fill(spans))
 
+    def close_first(self, dependent: ExitStack) -> None:
+        """Has `close` begin with something that uses this model."""
+        self._allocated.enter_context(dependent)
+
     def close(self) -> None:
         self._allocated.close()

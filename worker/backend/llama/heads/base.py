@@ -79,7 +79,7 @@ class LlamaHead:
         slots = config.sequences
         cells = target.cells + target.sequences + slots * (max_length + 1)
         batch_size = max(min(target.max_batch_size, config.micro_batch_size), target.sequences)
-        return Shape(cells + -cells % CELL_STEP, batch_size, slots, *[target.sequences] * 2)
+        return Shape(cells + -cells % CELL_STEP, batch_size, max(slots, 2), *[target.sequences] * 2)
 
     @classmethod
     def _adjust(cls, params: llama_cpp.llama_context_params) -> None:

@@ -21,8 +21,8 @@ class Gemma4Head(MtpHead):
         return target._replace(max_batch_size=target.batch_ids, max_outputs=config.sequences)
 
     def _set_up(self) -> None:
-        super()._set_up()
         self.memory = None
+        super()._set_up()
 
     def tap(self, is_on: bool) -> None:
         """Takes states only of tokens with logits. For the others, llama.cpp can then skip the

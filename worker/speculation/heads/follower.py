@@ -1,0 +1,204 @@
+"""Gives a head the target's tokens and hidden states, and runs its passes.
+
+A chain head's cell needs the target's state of the position before it, which only a pass of the
+target gives. So each sequence keeps the state at its end, and that goes wherever its cells go.
+
+A head cannot make up for tokens that it missed, as while it was off, or in an image. It then drops
+its cells of that sequence and starts again from the next token. Its drafts have less context, but
+the target's states still carry much of it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from worker.backend.head import Block, ChainHead, Head, HeadSpan, States
+from worker.backend.protocol import Logits, Span
+from worker.costs.curve import Clock
+from worker.costs.load import Load
+from worker.speculation.heads.costs import HeadCosts
+from worker.speculation.heads.track import Track
+
+# A backlog usually joins the next draft's first pass. Beyond this length it gets its own.
+_LONGEST_BACKLOG = 32
+
+
+class Follower:
+    def __init__(self, head: Head, costs: HeadCosts, clock: Clock) -> None:
+        self.head, self.costs, self.memory = head, costs, head.memory
+        self._chain = head if isinstance(head, ChainHead) else None
+        self._block = None if isinstance(head, ChainHead) else head
+        self.is_chain = self._chain is not None
+        self.is_on = True
+        self.is_shifting = False  # only a pass completes a shift of its cells
+        self.seconds = 0.0  # of all its work so far
+        self.tracks: dict[int, Track] = {}  # by sequence
+        self._behind: set[int] = set()  # the sequences that may have a backlog
+        self._clock = clock
+
+    def switch(self, is_on: bool) -> None:
+        """While it is off, the target gives no states, and the head keeps the cells that it has."""
+        self.flush()
+        if not is_on:
+            for sequence in list(self.tracks):
+                self.forget(sequence)
+        self.head.tap(is_on)
+        self.is_on = is_on
+
+    def follow(self, spans: Sequence[Span]) -> None:
+        """Takes in the target's last pass."""
+        with self._timed():
+            states, row = self.head.target_states(spans), 0
+            for span in spans:
+                sequence, tokens = span.sequence, span.tokens
+                track = self.tracks.get(sequence)
+                if track is None or track.end != span.position:
+                    self.forget(sequence)
+                    track = self.tracks[sequence] = Track(span.position)
+                elif track.ahead not in (None, tokens[0]):
+                    self.truncate(sequence, track.end)
+                own = states[row : (row := row + len(tokens))]
+                track.extend(tokens, own, has_cells=self.memory is not None)
+            if self.memory:
+                self._behind.update([span.sequence for span in spans])
+
+    def truncate(self, sequence: int, length: int) -> None:
+        track = self.tracks.get(sequence)
+        if self.memory and (track is None or length < track.written or not length):
+            self.memory.truncate(sequence, length)
+        if track and not (length and track.truncate(length)):
+            del self.tracks[sequence]
+
+    def forget(self, sequence: int) -> None:
+        """Drops a sequence's track, but not the cells for its tokens."""
+        if track := self.tracks.get(sequence):
+            self.truncate(sequence, track.end)
+        self.tracks.pop(sequence, None)
+
+    def settle(self, sequence: int) -> None:
+        """Leaves a sequence with no backlog, and no state but its last."""
+        self.flush()
+        if (track := self.tracks.get(sequence)) and track.ahead is None:
+            state = track.state_before(track.end)
+            self.forget(sequence)
+            if state is not None:
+                self.tracks[sequence] = Track(track.end, state)
+
+    def state_before(self, sequence: int, position: int) -> States | None:
+        track = self.tracks.get(sequence)
+        return track.state_before(position) if track else None
+
+    def flush_long_backlogs(self) -> None:
+        tracks = filter(None, map(self.tracks.get, self._behind))
+        if any(track.end - track.written > _LONGEST_BACKLOG for track in tracks):
+            self.flush()
+
+    def flush(self) -> None:
+        """Writes the cells of every backlog."""
+        spans = [span for each in sorted(self._behind) if (span := self._take_backlog(each))]
+        self._behind.clear()
+        self._write(spans)
+
+    def start_chains(self, newest: Mapping[int, int], others: int) -> list[HeadSpan]:
+        """Returns the spans that give the first draft token after each sequence's newest token.
+        They have its backlog too, if one pass can take all that beside so many `others`."""
+        tracks = [self.tracks[sequence] for sequence in newest]
+        size = others + sum([each.end + 1 - each.written for each in tracks])
+        if size > self.head.max_batch_size:
+            self.flush()
+        spans = []
+        for (sequence, token), track in zip(newest.items(), tracks, strict=True):
+            if track.ahead is not None:
+                self.truncate(sequence, track.end)
+            if self.memory:
+                self._align(sequence, track.written)
+            else:
+                track.written = track.end
+            tokens, states = track.backlog(is_shifted=True)
+            spans.append(HeadSpan(sequence, track.written, [*tokens, token], states, outputs=1))
+            track.written, track.ahead = track.end + 1, token
+        return spans
+
+    def extend_chains(self, spans: Sequence[HeadSpan]) -> tuple[Logits, States]:
+        assert self._chain
+        with self._timed():
+            start = self._clock()
+            logits, states = self._chain.decode(spans)
+            seconds = self._clock() - start
+            upkeep = (sum([len(span.tokens) for span in spans]) - len(spans)) * self._row_seconds
+            context = sum([span.position for span in spans])
+            self.costs.drafts.observe(
+                Load(len(spans), context, context), max(seconds - upkeep, seconds / 2)
+            )
+            self.is_shifting = False
+            return logits, states.copy()
+
+    def end_chain(self, sequence: int) -> None:
+        """Drops the cells of draft tokens, which came from the head's own states."""
+        if self.memory:
+            self.memory.truncate(sequence, self.tracks[sequence].written)
+
+    def draft_blocks(self, newest: Mapping[int, int], length: int) -> list[Block]:
+        assert self._block
+        self.flush()
+        anchors = [Span(each, self.tracks[each].end, [token], 1) for each, token in newest.items()]
+        with self._timed():
+            for anchor in anchors:
+                self._align(anchor.sequence, anchor.position)
+            start = self._clock()
+            blocks = self._block.draft(anchors, length)
+            context = sum([anchor.position for anchor in anchors])
+            load = Load(len(anchors) * length, context, context * length)
+            self.costs.drafts.observe(load, self._clock() - start)
+            return blocks
+
+    @property
+    def _row_seconds(self) -> float:
+        return self.costs.upkeep.token_seconds
+
+    def _take_backlog(self, sequence: int) -> HeadSpan | None:
+        track = self.tracks.get(sequence)
+        if track is None or track.written >= track.end:
+            return None
+        tokens, states = track.backlog(is_shifted=self.is_chain)
+        position, track.written = track.written, track.end
+        self._align(sequence, position)
+        return HeadSpan(sequence, position, tokens, states[: len(tokens)])
+
+    def _align(self, sequence: int, position: int) -> None:
+        """Drops a sequence's cells if they do not end here, since llama.cpp allows no gap."""
+        if self.memory and self.memory.length(sequence) not in (0, position):
+            self.memory.truncate(sequence, 0)
+
+    def _write(self, spans: Sequence[HeadSpan]) -> None:
+        for batch in _batches(spans, self.head.max_batch_size):
+            with self._timed():
+                start = self._clock()
+                if self._chain:
+                    self._chain.decode(batch)
+                elif self._block:
+                    self._block.write(batch)
+                load = Load.of([Span(*each[:3], 0) for each in batch])
+                self.costs.upkeep.observe(load, self._clock() - start)
+            self.is_shifting = False
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = self._clock()
+        yield
+        self.seconds += self._clock() - start
+
+
+def _batches(spans: Sequence[HeadSpan], size: int) -> Iterator[list[HeadSpan]]:
+    """Packs spans into batches of `size` tokens, and splits those that do not fit."""
+    batch, room = list[HeadSpan](), size
+    for sequence, position, tokens, states, *_ in spans:
+        at = 0
+        while count := min(len(tokens) - at, room):
+            part = slice(at, at + count)
+            batch.append(HeadSpan(sequence, position + at, tokens[part], states[part]))
+            at, room = at + count, room - count
+            if not room:
+                yield batch
+                batch, room = [], size
+    if batch:
+        yield batch
