@@ -123,9 +123,7 @@ class Ranking:
             noise = recorder.watch.noise
             replays = (Replay(recording, noise, seed=seed) for seed in range(_REPLAYS))
             has_draft = bool(recording.draft_costs)
-            runs = (
-                each.run(self._config.drafting, 1, with_draft_model=has_draft) for each in replays
-            )
+            runs = (each.run(recorder.drafting, 1, with_draft_model=has_draft) for each in replays)
             return plain / statistics.fmean(run.decode for run in runs)
 
         trials = [Trial(LOOKUP, speedup(recorder.recording(None)))]

@@ -25,9 +25,9 @@ from worker.engine.engine import Engine, EngineParts
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed, KvPool
 from worker.sampling.sampler import Sampler
-from worker.simulation.traces import Recording, Trace
+from worker.simulation.traces import Recording, Rollback, Trace
 from worker.speculation.pairing import within_vocabulary
-from worker.startup import RECURRENT, load_checked, load_worker_vocabulary
+from worker.startup import RECURRENT, load_checked, load_worker_vocabulary, possible_drafting
 
 _DRAFT_SIZES, _DRAFT_OUTPUTS = (1, 2, 4, 8, 16, 64), 64
 _DRAFT_ROUNDS = 9
@@ -66,7 +66,7 @@ class Recorder:
     def __init__(self, config: WorkerConfig, jobs: Sequence[Job], seconds: float) -> None:
         """Has the target generate its replies, as far as it gets in so many seconds."""
         self._jobs, deadline = jobs, time.monotonic() + seconds
-        self._drafts: dict[str, tuple[list[Trace], Stopwatch]] = {}
+        self._drafts: dict[str, tuple[list[Trace], Stopwatch, Rollback | None]] = {}
         slots = min(config.target.sequences, len(jobs))
         self._model = load_checked(
             replace(config.target, sequences=slots + 1, caches_prompts=False)
@@ -79,14 +79,14 @@ class Recorder:
 
     def _record(self, config: WorkerConfig, slots: int, deadline: float) -> None:
         jobs, target = self._jobs, config.target
-        if self._model.memory.limits.is_recurrent:
-            raise SetupError(f"no speed-up can be foreseen for the target: it {RECURRENT} freely")
+        self._rollback = _rollback_of(self._model, "the target")
+        self.drafting = possible_drafting(config.drafting, self._model.memory.limits)
         pool, self.watch = self._timed(
             self._model, FINE_SIZES, self._model.max_outputs // target.sequences
         )
         parts = EngineParts(
             target=PrefixCache(pool),
-            drafting=config.drafting,
+            drafting=self.drafting,
             vocabulary=load_worker_vocabulary(GgufHeader.read(target.path)),
             slot_count=slots,
         )
@@ -105,12 +105,11 @@ class Recorder:
             config, cells=cells, sequences=2, max_outputs=_DRAFT_OUTPUTS, caches_prompts=False
         )
         with closing(load_checked(config)) as model:
-            if model.memory.limits.is_recurrent:
-                raise SetupError(f"it {RECURRENT}")
+            rollback = _rollback_of(model, "it")
             pool, watch = self._timed(model, _DRAFT_SIZES, 1)
             for _ in range(_DRAFT_ROUNDS):
                 watch.run_round(self.watch.run_round())
-            self._drafts[name] = [_trace(pool, *each) for each in self._replies], watch
+            self._drafts[name] = [_trace(pool, *each) for each in self._replies], watch, rollback
 
     def recording(self, draft: str | None) -> Recording:
         """The replies with a draft model's tokens, or with none. Call it after the last
@@ -118,9 +117,11 @@ class Recorder:
         pace = self.watch.pace
         if draft is None:
             traces = [Trace(job.prompt, reply, []) for job, reply in self._replies]
-            return Recording(traces, self.watch.costs(pace), {})
-        traces, watch = self._drafts[draft]
-        return Recording(traces, self.watch.costs(pace), watch.costs(pace))
+            return Recording(traces, self.watch.costs(pace), {}, self._rollback)
+        traces, watch, rollback = self._drafts[draft]
+        return Recording(
+            traces, self.watch.costs(pace), watch.costs(pace), self._rollback, rollback
+        )
 
     def _timed(
         self, model: LlamaModel, batch_sizes: Sequence[int], widest: int
@@ -154,6 +155,15 @@ class Recorder:
         for job in self._jobs:
             engine.cancel(job.id)
         return replies
+
+
+def _rollback_of(model: LlamaModel, subject: str) -> Rollback | None:
+    limits = model.memory.limits
+    if limits.max_rollback is None:
+        return None
+    if not limits.checkpoints:
+        raise SetupError(f"{subject} {RECURRENT}")
+    return Rollback(limits.max_rollback, limits.checkpoints)
 
 
 def _trace(draft: KvPool, job: Job, reply: list[int]) -> Trace:

@@ -60,6 +60,8 @@ class Stopwatch:
 
     def _time(self, size: int) -> float:
         pool, tokens = self._pool, list(islice(cycle(self._text), size))
+        if pool.limits.is_recurrent:
+            pool.checkpoint(self._sequence)
         start = pool.clock()
         pool.run([Feed(self._sequence, tokens, min(size, pool.model.max_outputs))])
         seconds = pool.clock() - start

@@ -6,7 +6,8 @@ from worker.backend.protocol import Limits, SequenceState
 
 
 class NoMemory:
-    limits = Limits(sequences=256)
+    def __init__(self, max_rollback: int | None = None, checkpoints: int = 0) -> None:
+        self.limits = Limits(256, max_rollback, checkpoints=checkpoints)
 
     def _ignore(self, *arguments: object, **keywords: object) -> None:
         pass

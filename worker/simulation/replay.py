@@ -11,11 +11,13 @@ from worker.backend.protocol import Span
 from worker.config import Drafting
 from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, measure_all
 from worker.costs.curve import CostCurve, DeviceCosts
+from worker.costs.load import micro_batches
 from worker.engine.assembly import build_engine
 from worker.engine.engine import EngineParts
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import KvPool
 from worker.simulation.gpu import SimulatedGpu
+from worker.simulation.no_memory import NoMemory
 from worker.simulation.playback import MAX_BATCH_SIZE, Playback, SimulatedClock, compact
 from worker.simulation.traces import Recording, Trace
 from worker.slots.slot import WorkerVocabulary
@@ -51,13 +53,19 @@ class Replay:
             true = self.recording.target_costs if is_target else self.recording.draft_costs
             token_at = _reply_token if is_target else _draft_token
             by_size = self.timing(CostCurve(true, MAX_BATCH_SIZE))
+            rollback = (
+                self.recording.target_rollback if is_target else self.recording.draft_rollback
+            )
             gpu = SimulatedGpu(self.gpu[not is_target]) if self.gpu else None
 
             def seconds(spans: Sequence[Span]) -> float:
                 extra = gpu.surcharge(spans) if gpu else 0.0
-                return by_size(sum(len(span.tokens) for span in spans)) + extra
+                lengths = [len(span.tokens) for span in spans]
+                sizes = micro_batches(lengths) if rollback else [sum(lengths)]
+                return sum(map(by_size, sizes)) + extra
 
             model = Playback(traces, size, token_at, seconds, clock)
+            model.memory = NoMemory(*rollback or ())
             sizes = FINE_SIZES if is_target else COARSE_SIZES
             found = measure_all(model, sizes, clock, clients if gpu and self.plans_for_gpu else 0)
             costs = CostCurve(found.seconds, MAX_BATCH_SIZE, found.device)
