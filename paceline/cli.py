@@ -17,6 +17,8 @@ from paceline.settings.config_file import read_config
 from paceline.settings.llama_server_flags import (
     ALWAYS_ON,
     IGNORED_BY_GATEWAYS,
+    PROJECTOR_FLAGS,
+    PROJECTOR_SWITCHES,
     Translation,
     is_flag,
     normalize_spellings,
@@ -62,6 +64,9 @@ def _parser() -> _Parser:
         if name in _LIKE_LLAMA_SERVER:
             ignored = ALWAYS_ON + (IGNORED_BY_GATEWAYS if name == "gateway" else ())
             subparser.add_argument(*ignored, action="store_true", help=argparse.SUPPRESS)
+        if name in ("gateway", "drafter"):
+            subparser.add_argument(*PROJECTOR_SWITCHES, action="store_true", help=argparse.SUPPRESS)
+            subparser.add_argument(*PROJECTOR_FLAGS, help=argparse.SUPPRESS)
         if any(issubclass(group, DeviceSettings) for group in command.groups):
             subparser.add_argument(
                 "--list-devices", action="store_true", help="print the GPUs, and exit"

@@ -107,6 +107,19 @@ class HeadConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProjectorConfig:
+    """The file with which the target sees images. It runs with the target's threads."""
+
+    path: Path
+    is_named: bool = True  # by --mmproj, so that a failure to load it is an error
+    offloads: bool = True  # to the target's first GPU
+    # For an image, if the projector scales their number to its size. None for the file's own.
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+    cache_bytes: int = 0  # for encoded tiles
+
+
+@dataclass(frozen=True, kw_only=True)
 class Fitting:
     """What the flags leave for the fit to choose."""
 
@@ -157,6 +170,7 @@ class WorkerConfig:
     caching: Caching
     costs_folder: Path
     head: HeadConfig | None = None  # never beside `draft`
+    projector: ProjectorConfig | None = None
     fitting: Fitting = Fitting()
     chat_template: str | None = None  # in place of the model's own
 

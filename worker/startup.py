@@ -17,7 +17,7 @@ from common.host.memory import available_bytes
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.samples import SampledModel
 from common.model_file.vocabulary import Vocabulary
-from common.protocol.card import ModelCard
+from common.protocol.card import VISION, ModelCard
 from common.protocol.messages import TAGS
 from worker.backend.llama.model import LlamaModel
 from worker.backend.output_check import check_output
@@ -34,6 +34,7 @@ from worker.kv.pool import KvPool
 from worker.sampling.grammar import Grammars
 from worker.slots.slot import WorkerVocabulary
 from worker.speculation.heads.headed_model import HeadedModel
+from worker.vision_startup import load_vision
 
 RECURRENT = "is recurrent, and -c, -b or -ub is too small for it to take back a rejected token"
 # Unless its size is given, the host tier may have this share of the free memory, up to a limit.
@@ -52,6 +53,9 @@ def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
     drafting = possible_drafting(config.drafting, target.memory.limits)
     draft = _load_draft(config, target) if drafting else None
     log.info("target: %s", describe_model(config.target, target))
+    longest = target.cells if config.target.is_stretched else target.trained_length or target.cells
+    limit = min(target.cells, longest)
+    vision = load_vision(config, target, limit)
 
     is_planned = drafting and not drafting.is_fixed
     pool = measured_pool(target, config.costs_folder, FINE_SIZES if is_planned else COARSE_SIZES)
@@ -73,11 +77,11 @@ def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
         vocabulary=load_worker_vocabulary(header),
         slot_count=config.target.sequences,
         caching=config.caching,
+        vision=vision,
     )
-    longest = target.cells if config.target.is_stretched else target.trained_length or target.cells
-    limit = min(target.cells, longest)
     card = ModelCard.of(config.model_name, header, limit, config.chat_template)
-    return parts, msgspec.structs.replace(card, aliases=config.aliases)
+    abilities = (*card.abilities, VISION) if vision else card.abilities
+    return parts, msgspec.structs.replace(card, aliases=config.aliases, abilities=abilities)
 
 
 def _load_target(config: WorkerConfig, header: GgufHeader) -> tuple[LlamaModel, HeadConfig | None]:

@@ -10,8 +10,9 @@ from common.errors import DamagedModelError, SetupError
 from common.host.cores import usable_cores
 from common.model_file.gguf_header import GgufHeader
 from paceline.models.head_search import HeadSearch, refuse_as_model
+from paceline.models.projectors import own_projector, pull_projector
 from paceline.models.pull import packaged_template, pull
-from paceline.models.reference import parse_reference
+from paceline.models.reference import Reference, parse_reference
 from paceline.settings.chat_template import chosen_template, read_template
 from paceline.settings.drafter_choice import Chosen, choose_drafter
 from paceline.settings.embedding import as_embedder
@@ -27,6 +28,7 @@ from worker.config import (
     HeadConfig,
     ModelConfig,
     Placement,
+    ProjectorConfig,
     WorkerConfig,
     draft_checkpoints,
     expert_patterns,
@@ -109,6 +111,7 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     )
     if embedder := as_embedder(settings, target, settings.cells):
         return _for_embedding(config, embedder, settings)
+    config = replace(config, projector=_projector(settings, target_reference, path, cache))
     try:
         search = HeadSearch(target_reference, path, cache, settings)
         if drafting and (chosen := choose_drafter(settings, search)):
@@ -116,6 +119,25 @@ def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:
     except DamagedModelError as error:
         log.warning("the draft model is not used: %s", error)
     return config
+
+
+def _projector(
+    settings: WorkerSettings, reference: Reference, model: Path, cache: Path
+) -> ProjectorConfig | None:
+    if settings.no_projector:
+        return None
+    if settings.projector:
+        path: Path | None = pull_projector(parse_reference(settings.projector), cache, settings)
+    else:
+        path = own_projector(reference, model, cache, settings)
+    return path and ProjectorConfig(
+        path=path,
+        is_named=bool(settings.projector),
+        offloads=not settings.no_projector_offload,
+        min_tokens=settings.image_min_tokens,
+        max_tokens=settings.image_max_tokens,
+        cache_bytes=settings.image_cache_mib * 2**20,
+    )
 
 
 def _for_embedding(
@@ -304,6 +326,10 @@ def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> M
 
 
 def _check(settings: WorkerSettings) -> None:
+    if settings.projector and not settings.no_projector:
+        parse_reference(settings.projector)
+    if (settings.image_min_tokens or 0) > (settings.image_max_tokens or math.inf):
+        raise SetupError("--image-min-tokens is above --image-max-tokens")
     if 0 < settings.draft_cells < settings.slots:
         raise SetupError(f"-cd {settings.draft_cells} is under a cell for each of -np's slots")
     _check_value_type("-ctv", settings.value_type, settings)

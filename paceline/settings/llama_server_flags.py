@@ -13,11 +13,14 @@ from paceline.settings.values import choice, number
 # These are accepted and ignored, since Paceline always does what they ask for.
 ALWAYS_ON = (
     *("--jinja", "--metrics", "--slots", "--no-context-shift", "--spec-default"),
-    *("-cb", "--cont-batching", "-kvu", "--kv-unified", "--no-mmproj", "--no-mmproj-auto"),
+    *("-cb", "--cont-batching", "-kvu", "--kv-unified"),
     *("--warmup", "--prefill-assistant", "--ui", "--webui"),
 )
 # A gateway accepts and ignores these settings of a worker, as earlier releases did.
 IGNORED_BY_GATEWAYS = ("--swa-full",)
+# So does a drafter with these: switches, and then flags with a value.
+PROJECTOR_SWITCHES = ("--no-mmproj", "--no-mmproj-auto", "--mmproj-offload", "--no-mmproj-offload")
+PROJECTOR_FLAGS = ("--image-min-tokens", "--image-max-tokens")
 
 
 def normalize_spellings(words: list[str]) -> list[str]:

@@ -13,6 +13,7 @@ from worker.config import KV_TYPES, FlashAttention
 kv_type = choice(*KV_TYPES)
 _positive = number(float, 1e-6)
 layers = word_or({"all": -1, "auto": None, "-1": None}, number(int, 0, 2**31 - 1))
+_image_tokens = word_or({"-1": None, "0": None}, number(int, 1, 2**16))
 thread_count = word_or({"-1": None}, number(int, 1, 512))
 
 
@@ -233,4 +234,40 @@ class TuningSettings(DeviceSettings):
     )
     yarn_beta_fast: float | None = setting(
         "--yarn-beta-fast", "X", number(float, -1), "YaRN's beta"
+    )
+
+
+@dataclass(frozen=True)
+class VisionSettings(TuningSettings):
+    """The projector, with which the model sees images."""
+
+    projector: str | None = setting(
+        "-mm --mmproj -mmu --mmproj-url",
+        "REF",
+        not_empty,
+        "the model's projector for images: a GGUF file, hf://OWNER/REPO/FILE or https://; by "
+        "default the one that comes with the model",
+    )
+    no_projector: bool = switch(
+        "--no-mmproj --no-mmproj-auto", "use no projector", negations="--mmproj-auto"
+    )
+    no_projector_offload: bool = switch(
+        "--no-mmproj-offload", "keep the projector on the CPU", negations="--mmproj-offload"
+    )
+    image_min_tokens: int | None = setting(
+        "--image-min-tokens",
+        "N",
+        _image_tokens,
+        "the fewest tokens for an image, if the model's number varies; by default the model's own",
+    )
+    image_max_tokens: int | None = setting(
+        "--image-max-tokens", "N", _image_tokens, "the most tokens for an image, likewise"
+    )
+    image_cache_mib: int = setting(
+        "--image-cache-ram",
+        "MIB",
+        count,
+        "RAM for encoded images, which spares encoding one again when its KV cells cannot be "
+        "reused",
+        default="256",
     )

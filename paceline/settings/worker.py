@@ -10,7 +10,7 @@ from common.protocol.defaults import STALL_SECONDS, WORKER_LEASE_SECONDS
 from paceline.settings import values
 from paceline.settings.embedding import EmbeddingSettings
 from paceline.settings.flags import setting, switch
-from paceline.settings.model import DeviceSettings, TuningSettings, kv_type, layers, thread_count
+from paceline.settings.model import DeviceSettings, VisionSettings, kv_type, layers, thread_count
 from paceline.settings.spec_types import SpecTypes
 from paceline.settings.values import count, fraction, not_empty, number, word_or
 from worker.config import DEFAULT_CELLS, DEFAULT_MARGIN, Speculate
@@ -32,7 +32,7 @@ def _margins(text: str) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class WorkerSettings(EmbeddingSettings, TuningSettings):
+class WorkerSettings(EmbeddingSettings, VisionSettings):
     """A worker."""
 
     draft_model: str | None = setting(

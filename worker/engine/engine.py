@@ -282,7 +282,7 @@ class Engine:
 
         # Frees the cells of rejected draft tokens. The newest token goes into the next batch.
         assert slot.sequence is not None
-        self._pool.roll_back(slot.sequence, len(slot.tokens) - 1)
+        self._pool.roll_back(slot.sequence, len(slot.kv_tokens) - 1)
         self._speculator.observe(slot, gained)
         if drafters := [each.drafter for each in draft]:
             self.metrics.count_draft(drafters, accepted)
@@ -371,7 +371,7 @@ class Engine:
     ) -> None:
         prefilled = sum(len(feeds[slot].tokens) for slot, *_ in plan.prefills if slot in feeds)
         if not prefilled:
-            plain = self._pool.costs.plain_step_seconds([len(s.tokens) for s in plan.decoding])
+            plain = self._pool.costs.plain_step_seconds([len(s.kv_tokens) for s in plan.decoding])
             self.metrics.count_decoding(model_seconds, plain * gained / len(plan.decoding))
         self.metrics.generated.inc(gained)
         self.metrics.count_step(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from common.model_file.vocabulary import take_llama_error
 from worker.backend.protocol import Span
@@ -42,6 +43,23 @@ class Batch:
             self._wants_logits[end - span.outputs : end] = 1
         self._struct.n_tokens = end
         return self._struct
+
+
+class EmbeddingsBatch(Batch):
+    """One sequence's input embeddings, in place of tokens. None of them gives logits."""
+
+    def __init__(
+        self, sequence: int, embeddings: NDArray[np.float32], positions: NDArray[np.int32]
+    ) -> None:
+        """Under M-RoPE, `positions` has four rows."""
+        super().__init__(len(embeddings))
+        self._sequences[:] = sequence
+        self._embeddings = np.ascontiguousarray(embeddings, np.float32)
+        self._positions = np.ascontiguousarray(positions, np.int32)
+        self.struct = self._struct
+        self.struct.n_tokens, self.struct.token = len(embeddings), None  # type: ignore[assignment]
+        self.struct.embd = self._embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))  # type: ignore[assignment]
+        self.struct.pos = self._positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))  # type: ignore[assignment]
 
 
 def decode(context: llama_cpp.llama_context_p, batch: llama_cpp.llama_batch) -> None:

@@ -1,0 +1,34 @@
+"""Loads a worker's projector."""
+
+import logging
+from contextlib import ExitStack
+
+from common.errors import DamagedModelError, SetupError
+from common.model_file.samples import SampledModel
+from worker.backend.llama.model import LlamaModel
+from worker.backend.llama.projector import LlamaProjector
+from worker.config import WorkerConfig
+from worker.engine.image_prefill import Vision
+
+log = logging.getLogger(__name__)
+
+
+def load_vision(config: WorkerConfig, target: LlamaModel, context_limit: int) -> Vision | None:
+    """A projector that no flag has named is left out if it fails, since the model serves text."""
+    if not (wanted := config.projector):
+        return None
+    try:
+        if tensor := SampledModel(wanted.path).damaged_tensor():
+            problem = f"{tensor} has values that are not numbers; fetch it again"
+            raise DamagedModelError(f"{wanted.path} is damaged: {problem}", wanted.path)
+        projector = LlamaProjector(wanted, config.target, target)
+    except SetupError as error:
+        if wanted.is_named:
+            raise
+        log.warning("%s will take no images: %s", config.model_name, error)
+        return None
+    with ExitStack() as opened:
+        opened.callback(projector.close)
+        target.close_first(opened.pop_all())
+    log.info("projector: %s on %s", wanted.path, projector.device)
+    return Vision(projector, context_limit, wanted.cache_bytes)
