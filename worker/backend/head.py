@@ -70,9 +70,9 @@ class BlockHead(_Head, Protocol):
     def write(self, spans: Sequence[HeadSpan]) -> None:
         """Makes a cell from each of these states."""
 
-    def draft(self, anchors: Sequence[Span], length: int) -> list[Block]:
-        """Drafts `length` tokens after each anchor, which is a sequence's newest token. It leaves
-        no cells behind. The blocks are valid until the next pass."""
+    def draft(self, anchors: Sequence[HeadSpan], length: int) -> list[Block]:
+        """Drafts `length` tokens after each anchor, which is a sequence's newest token with the
+        state before it. It leaves no cells behind. The blocks are valid until the next pass."""
 
 
 Head = ChainHead | BlockHead

@@ -66,14 +66,14 @@ class _Trial:
         return self._clock() - start
 
     def draft(self, count: int, length: int) -> float:
-        head = self._head
+        head, anchors = self._head, [HeadSpan(n, 1, [0], self._state, 1) for n in range(count)]
         if isinstance(head, ChainHead):
             start = self._clock()
-            logits = head.decode([HeadSpan(n, 1, [0], self._state, 1) for n in range(count)])[0][0]
+            logits = head.decode(anchors)[0][0]
         else:
             self.write(count, 1)
             start = self._clock()
-            logits = head.draft([Span(n, 1, [0], 1) for n in range(count)], length)[0](())[0]
+            logits = head.draft(anchors, length)[0](())[0]
         seconds = self._clock() - start
         if not np.isfinite(logits.max()):
             raise SetupError("its logits are not numbers")

@@ -140,7 +140,11 @@ class Follower:
     def draft_blocks(self, newest: Mapping[int, int], length: int) -> list[Block]:
         assert self._block
         self.flush()
-        anchors = [Span(each, self.tracks[each].end, [token], 1) for each, token in newest.items()]
+        anchors = []
+        for sequence, token in newest.items():
+            track = self.tracks[sequence]
+            _, state = track.backlog(is_shifted=True)  # no backlog is left, so this is the last
+            anchors.append(HeadSpan(sequence, track.end, [token], state, 1))
         with self._timed():
             for anchor in anchors:
                 self._align(anchor.sequence, anchor.position)

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import llama_cpp
 import numpy as np
 
-from worker.backend.head import Block, HeadSpan, States
+from worker.backend.head import Block, HeadSpan
 from worker.backend.llama import batch
-from worker.backend.llama.heads.base import metadata, pointer_to, rows_at
+from worker.backend.llama.heads.base import metadata, pointer_to
 from worker.backend.llama.heads.tapped import TappedHead, with_all_outputs
 from worker.backend.llama.loading import Shape
 from worker.backend.llama.memory import LlamaMemory
@@ -64,30 +64,28 @@ class DflashHead(TappedHead):
         batch.decode(self._context, filled)
         self.memory.after_pass(plain)
 
-    def draft(self, anchors: Sequence[Span], length: int) -> list[Block]:
+    def draft(self, anchors: Sequence[HeadSpan], length: int) -> list[Block]:
         rows = self._rows(length)
-        count = self.max_batch_size // rows
-        blocks = []
+        count, blocks = self.max_batch_size // rows, []
         for start in range(0, len(anchors), count):
-            spans = [
-                Span(sequence, position, [*tokens, *[self._mask] * (rows - 1)], rows)
-                for sequence, position, tokens, _ in anchors[start : start + count]
-            ]
-            try:
-                blocks += self._run_blocks(spans, is_last=start + count >= len(anchors))
-            finally:
-                for span in spans:
-                    self.memory.truncate(span.sequence, span.position)
+            some = anchors[start : start + count]
+            blocks += self._run_blocks(some, rows, is_last=start + count >= len(anchors))
+            for anchor in some:
+                self.memory.truncate(anchor.sequence, anchor.position)
         return blocks
 
     def _rows(self, length: int) -> int:
         return self._first_draft_row + length
 
-    def _run_blocks(self, spans: Sequence[Span], is_last: bool) -> list[Block]:
+    def _masked(self, anchors: Sequence[HeadSpan], rows: int, outputs: int) -> list[Span]:
+        masks = [self._mask] * (rows - 1)
+        return [Span(*each[:2], [*each.tokens, *masks], outputs) for each in anchors]
+
+    def _run_blocks(self, anchors: Sequence[HeadSpan], rows: int, is_last: bool) -> list[Block]:
         """Unless this is the last pass, the blocks get a copy of its outputs."""
-        logits = self._run(spans)
+        logits = self._run(self._masked(anchors, rows, outputs=rows))
         confidences = self._confidences(len(logits))
-        logits, rows = logits if is_last else logits.copy(), spans[0].outputs
+        logits = logits if is_last else logits.copy()
 
         def block(first: int) -> Block:
             def after(drafted: Sequence[int]) -> tuple[Logits, float | None]:
@@ -108,9 +106,6 @@ class DflashHead(TappedHead):
             capped: Logits = self._cap * np.tanh(logits * (self._scale / self._cap))
             return capped
         return logits if self._scale == 1 else logits * self._scale
-
-    def _own_states(self, count: int) -> States:
-        return rows_at(llama_cpp.llama_get_embeddings_nextn(self._context), count, self._width)
 
 
 class DsparkHead(DflashHead):

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 import llama_cpp
 import numpy as np
 
-from common.model_file.vocabulary import take_llama_error
 from worker.backend.head import HeadSpan, States
-from worker.backend.llama.heads.base import pointer_to, rows_at
+from worker.backend.llama.heads.base import rows_at
 from worker.backend.llama.heads.tapped import TappedHead, with_all_outputs
 from worker.backend.llama.loading import Shape
 from worker.backend.protocol import Logits, Span
@@ -42,11 +41,10 @@ class Eagle3Head(TappedHead):
         has_outputs = any(span.outputs for span in spans)
         plain = [Span(*span[:3], has_outputs * len(span.tokens)) for span in spans]
         logits = self._run(plain, self._inputs(spans))
-        states = llama_cpp.llama_get_embeddings_nextn(self._context)
-        outputs = logits, rows_at(states, len(logits), self._width)
+        states = self._own_states(len(logits))
         ends = np.cumsum([len(span.tokens) for span in spans])
         wanted = [end - 1 for end, span in zip(ends, spans, strict=True) if span.outputs]
-        return outputs if len(wanted) == len(logits) else (outputs[0][wanted], outputs[1][wanted])
+        return (logits, states) if len(wanted) == len(logits) else (logits[wanted], states[wanted])
 
     def _inputs(self, spans: Sequence[HeadSpan]) -> States:
         """Returns each token's state at the head's own width. Encoding overwrites its outputs."""
@@ -57,16 +55,6 @@ class Eagle3Head(TappedHead):
         if tapped := [span.states for span in spans if not span.depth]:
             inputs[~is_own] = self._encode(np.concatenate(tapped))
         return inputs
-
-    def _encode(self, states: States) -> States:
-        outputs = np.ones(len(states), np.int8)
-        batch = llama_cpp.llama_batch(
-            n_tokens=len(states), embd=pointer_to(states), logits=pointer_to(outputs)
-        )
-        if status := llama_cpp.llama_encode(self._context, batch):
-            raise RuntimeError(f"llama_encode returned {status}: {take_llama_error()}")
-        encoded = llama_cpp.llama_get_embeddings_nextn(self._context)
-        return rows_at(encoded, len(states), self._width)
 
 
 def _without_first_token(span: HeadSpan) -> HeadSpan:

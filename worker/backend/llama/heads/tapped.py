@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import llama_cpp
 import numpy as np
 
+from common.model_file.vocabulary import take_llama_error
 from worker.backend.head import States
-from worker.backend.llama.heads.base import LlamaHead, rows_at
+from worker.backend.llama.heads.base import LlamaHead, pointer_to, rows_at
 from worker.backend.llama.loading import Shape
 from worker.backend.protocol import Span
 
@@ -46,6 +47,19 @@ class TappedHead(LlamaHead):
     def _is_final_state(self, layer: int) -> bool:
         """Whether this layer's id stands for the state that an MTP head would read."""
         return False
+
+    def _encode(self, states: States) -> States:
+        """Projects the target's states to the head's width, in a pass that writes no cells."""
+        outputs = np.ones(len(states), np.int8)
+        batch = llama_cpp.llama_batch(
+            n_tokens=len(states), embd=pointer_to(states), logits=pointer_to(outputs)
+        )
+        if status := llama_cpp.llama_encode(self._context, batch):
+            raise RuntimeError(f"llama_encode returned {status}: {take_llama_error()}")
+        return self._own_states(len(states))
+
+    def _own_states(self, count: int) -> States:
+        return rows_at(llama_cpp.llama_get_embeddings_nextn(self._context), count, self._width)
 
 
 def with_all_outputs(shape: Shape, least_rows: int = 0) -> Shape:
