@@ -10,7 +10,8 @@ from starlette.staticfiles import StaticFiles
 
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' blob:",  # the user's own images, from the browser's storage
     *(f"{use} 'none'" for use in ("base-uri", "form-action", "frame-ancestors")),
     # With no policy allowed, the browser refuses to parse any string as HTML.
     "require-trusted-types-for 'script'",

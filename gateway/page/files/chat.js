@@ -20,13 +20,19 @@ export class Chat {
   #savedAt = 0;
 
   // `onEnd` is called with the chat and any error, when a reply that this tab was reading has ended.
-  constructor(id, { api, settings, onChange, onEnd }) {
-    Object.assign(this, { id, api, settings, onChange, onEnd, draft: new Draft(id) });
+  constructor(id, { api, settings, images, onChange, onEnd }) {
+    Object.assign(this, { id, api, settings, images, onChange, onEnd, draft: new Draft(id) });
     this.#mergeStored();
   }
 
   get title() {
-    return (this.tree.shown[0]?.content ?? this.draft.text).trim().slice(0, 80);
+    const { content, images } = this.tree.shown[0] ?? { content: this.draft.text, images: this.draft.imagesOf() };
+    return (content.trim() || (images?.[0]?.name ?? "")).slice(0, 80);
+  }
+
+  // Those of all versions of all messages, and of the draft.
+  get allImages() {
+    return [...this.tree.all.map(({ images = [] }) => images), ...Object.values(this.draft.images)].flat();
   }
 
   get isBusy() {
@@ -34,16 +40,17 @@ export class Chat {
   }
 
   send() {
-    const content = this.draft.text;
+    const question = newQuestion(this.draft.text, this.draft.imagesOf());
     this.draft.setText("");
-    this.#ask(this.tree.add(this.tree.shown.at(-1), { role: "user", content }));
+    this.draft.setImages([]);
+    this.#ask(this.tree.add(this.tree.shown.at(-1), question));
   }
 
   // Sends the edit of a message as a new version of it.
   sendEdit(message) {
-    const content = this.draft.edits[message.id];
+    const question = newQuestion(this.draft.edits[message.id], this.draft.imagesOf(message));
     this.draft.setEdit(message, null);
-    this.#ask(this.tree.add(this.tree.parentOf(message), { role: "user", content }));
+    this.#ask(this.tree.add(this.tree.parentOf(message), question));
   }
 
   regenerate(message) {
@@ -96,8 +103,13 @@ export class Chat {
     }
   }
 
-  requestFor(message) {
-    const messages = promptOf(this.tree.before(message), this.settings.get("system"));
+  async requestFor(message) {
+    const messages = [];
+    for (const { role, content, images } of promptOf(this.tree.before(message), this.settings.get("system"))) {
+      const parts = images && (await Promise.all(images.map((image) => this.images.partOf(image))));
+      if (parts && content) parts.push({ type: "text", text: content });
+      messages.push({ role, content: parts ?? content });
+    }
     return { ...this.settings.requestFields, messages };
   }
 
@@ -167,23 +179,28 @@ export class Chat {
   #takeBack(reply, error) {
     const { tree, draft } = this;
     const question = tree.parentOf(reply);
-    const { content } = question;
+    const { content, images = [] } = question;
     const versions = tree.versionsOf(question);
     tree.delete([question, reply]);
     const edited = tree.shown.find((message) => versions.includes(message));
     if (edited) draft.setEdit(edited, content);
     else draft.setText([content, draft.text].filter(Boolean).join("\n\n"));
+    draft.setImages([...images, ...(edited ? [] : draft.imagesOf())], edited);
     this.failure = error;
   }
 }
 
+const newQuestion = (content, images) => ({ role: "user", content, ...(images.length && { images }) });
+
 // Replies with no text are left out. Many templates require alternating roles, so the user's
-// messages around such a reply become one.
+// messages around such a reply become one. One with images stays apart: the server refuses an image
+// that it cannot use only in the newest message.
 function promptOf(messages, system) {
   const prompt = system ? [{ role: "system", content: system }] : [];
-  for (const { role, content } of messages.filter((message) => message.content)) {
-    if (prompt.at(-1)?.role === role) prompt.at(-1).content += `\n\n${content}`;
-    else prompt.push({ role, content });
+  for (const { role, content, images } of messages.filter((message) => message.content || message.images)) {
+    const last = prompt.at(-1);
+    if (last?.role === role && !last.images && !images) last.content += `\n\n${content}`;
+    else prompt.push({ role, content, images });
   }
   return prompt;
 }

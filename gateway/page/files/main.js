@@ -1,10 +1,12 @@
 // Joins the parts of the page, and turns what the user does into calls on the open chat.
 
 import { Api, pause, randomId } from "./api.js";
+import { drawAttachments, setUpAttaching } from "./attach.js";
 import { Chat, NO_TEXT } from "./chat.js";
 import { drawComposer, focusInput, setUpComposer } from "./composer.js";
 import { byId, element, patch, say, showText } from "./dom.js";
 import { followFleet } from "./fleet.js";
+import { Images } from "./images.js";
 import { KeyPrompt } from "./key.js";
 import { setUpPanels, uncoverChat } from "./panels.js";
 import { Settings } from "./settings.js";
@@ -17,14 +19,16 @@ const HEALTH_POLL_MS = 1000;
 const settings = new Settings({ onChange: redraw, onKeyChange: () => keyPrompt.check() });
 const api = new Api(() => settings.get("apiKey"));
 const keyPrompt = new KeyPrompt(api, settings, focusInput);
-const transcript = new Transcript({ draw, beginTurn });
+const transcript = new Transcript({ draw, beginTurn, forgetImages });
+const images = new Images(redraw);
 const chats = new Map();
 let current;
 let isServerBack = false; // since the outage that the open chat shows
 let frame = 0;
+let attaching = null; // a promise, while files are being read
 
 function chatWith(id) {
-  if (!chats.has(id)) chats.set(id, new Chat(id, { api, settings, onChange: redraw, onEnd }));
+  if (!chats.has(id)) chats.set(id, new Chat(id, { api, settings, images, onChange: redraw, onEnd }));
   return chats.get(id);
 }
 
@@ -40,6 +44,7 @@ function draw() {
   byId("toggle-origins").ariaPressed = String(showsOrigins);
   byId("legend").hidden = !showsOrigins;
   drawComposer(current);
+  drawAttachments(current, settings.blindModel);
   showText(byId("notice"), problems().filter(Boolean).join("\n"));
   const timeOf = (chat) => chat.updated || chat.draft.updated;
   const listed = [...chats.values()].filter((chat) => chat.title).sort((a, b) => timeOf(b) - timeOf(a));
@@ -47,7 +52,7 @@ function draw() {
   transcript.draw(current, { showsOrigins, isServerBack });
 }
 
-const whyUnsaved = (chat) => chat.whyUnsaved || chat.draft.whyUnsaved;
+const whyUnsaved = (chat) => chat.whyUnsaved || chat.draft.whyUnsaved || images.whyUnsaved(chat.allImages);
 
 function problems() {
   const unsaved = [current, ...chats.values()].find(whyUnsaved);
@@ -58,7 +63,7 @@ function problems() {
 function chatLine(chat) {
   const title = { class: "plain title", "data-open": chat.id, "aria-current": chat === current, dir: "auto" };
   const remove = { class: "plain", "data-delete": chat.id, "aria-label": `Delete “${chat.title}”` };
-  const state = chat.isBusy ? "Writing" : chat.draft.text.trim() && "Draft";
+  const state = chat.isBusy ? "Writing" : chat.draft.hasContent() && "Draft";
   const hint = element("span", { class: "hint" }, state);
   return element("li", {}, element("button", title, chat.title), hint, element("button", remove, "×"));
 }
@@ -90,7 +95,7 @@ function onEnd(chat, error) {
   if (error?.status === 401) {
     chat.failure = null;
     keyPrompt.open("The server needs a valid API key.");
-  } else if (error || !last?.content) settings.findModels(api);
+  } else if (error || !last?.content || !settings.isModelLoaded) settings.findModels(api);
   if (chat !== current || chat.failure || chat.isBusy || !last) return;
   say(last.error ?? (last.content || (last.finish === "abort" ? "Stopped" : NO_TEXT)));
 }
@@ -117,18 +122,64 @@ function deleteChat(chat) {
     if (each.draft.whyUnsaved) each.draft.save();
   }
   settings.saveAgain();
+  forgetImages();
   open(chat === current ? null : current.id);
   byId("new-chat").focus();
 }
 
+// The stored records count too: another tab, or a newer page, may have written them.
+async function forgetImages() {
+  await attaching;
+  images.forgetUnused(() => JSON.stringify([Object.values(localStorage), [...chats.values()].map((chat) => chat.allImages)]));
+}
+
+async function attach(files, chat) {
+  if (settings.blindModel) await settings.findModels(api); // its worker may have been replaced
+  const problems = settings.blindModel ? [`${settings.blindModel} reads only text. Choose a model that sees images in Settings.`] : [];
+  for (const file of problems.length ? [] : files) {
+    try {
+      const image = await images.add(file);
+      chat.draft.setImages([...chat.draft.imagesOf(), image]);
+      say(`Attached ${image.name}`);
+      redraw();
+    } catch (error) {
+      problems.push(error.message);
+    }
+  }
+  chat.failure = problems.length ? new Error(problems.join("\n")) : null;
+  redraw();
+}
+
+setUpAttaching({
+  attach(files) {
+    const chat = current;
+    const done = Promise.resolve(attaching).then(() => attach(files, chat));
+    attaching = done;
+    done.then(() => attaching === done && (attaching = null));
+    focusInput();
+  },
+  remove(imageId) {
+    current.draft.removeImage(imageId);
+    current.failure = null;
+    say("The image was removed.");
+    forgetImages();
+    draw();
+    focusInput();
+  },
+});
 setUpComposer({
   type(text) {
     current.draft.setText(text);
     redraw();
   },
-  send() {
-    if (current.isBusy || !current.draft.text.trim()) return;
-    current.send();
+  async send() {
+    const chat = current;
+    if (attaching) {
+      await attaching;
+      if (chat.failure) return; // the message would lack an image
+    }
+    if (chat.isBusy || !chat.draft.hasContent()) return;
+    chat.send();
     beginTurn();
   },
   stop: () => current.stop(),
@@ -176,3 +227,4 @@ draw();
 keyPrompt.check();
 followFleet(api);
 clearOutages();
+forgetImages();

@@ -1,5 +1,6 @@
 // Builds the elements of one message, with its figures and buttons.
 
+import { thumbnails } from "./attach.js";
 import { NO_TEXT } from "./chat.js";
 import { element } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
@@ -18,19 +19,24 @@ export function userParts({ content }, view) {
   if (view.isEditing) return [editor(view)];
   const tools = view.isBusy ? [] : [switcher(view, "version"), button("edit", "Edit"), button("delete", "Delete")];
   return [
-    element("article", { class: "user", dir: "auto", "aria-label": "You" }, content),
+    element("article", { class: "user", dir: "auto", "aria-label": "You" }, imageList(view), content),
     element("div", { class: "tools" }, ...tools),
   ];
 }
 
-function editor({ isBusy }) {
+function imageList({ images, urls, isEditing }) {
+  return images.length > 0 && element("ul", { class: "images" }, ...thumbnails(images, urls, { isRemovable: isEditing }));
+}
+
+function editor(view) {
   return element(
     "div",
     { class: "editor" },
     element("textarea", { rows: 3, dir: "auto", "aria-label": "Edited text" }),
+    imageList(view),
     element("span", { class: "hint" }, "The earlier version is kept, with all that followed it."),
     element("button", { "data-action": "cancel-edit" }, "Cancel"),
-    element("button", { class: "primary", "data-action": "send-edit", "aria-disabled": isBusy }, "Send again"),
+    element("button", { class: "primary", "data-action": "send-edit", "aria-disabled": view.isBusy }, "Send again"),
   );
 }
 

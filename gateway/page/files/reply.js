@@ -24,6 +24,7 @@ const TURN_MS = 200;
 const BETWEEN_TURNS_MS = 1000;
 // A page that finds an unsent request sends it, unless it is older than this.
 const RESEND_WITHIN_MS = 60_000;
+const MODEL_STATES = { downloading: "Downloading", waiting: "Waiting for memory to load", loading: "Loading" };
 const LOST = "The connection was lost, and the server no longer has the rest of this reply.";
 
 export function newReply() {
@@ -128,7 +129,7 @@ export class Reply {
     const shown = { token_origins: true, return_progress: true };
     const ours = { stream: true, ...shown, request_id: this.id, grace_seconds: GRACE_SECONDS };
     const chunks = await (isSending
-      ? this.api.chat({ ...this.chat.requestFor(this.message), ...ours }, signal)
+      ? this.api.chat({ ...(await this.chat.requestFor(this.message)), ...ours }, signal)
       : this.api.resume(this.id, this.message.request.eventId, signal));
     this.#isStreaming = true;
     this.isReconnecting = false;
@@ -191,7 +192,8 @@ export class Reply {
       if (status.status === 0 && this.#isStreaming && this.#heardAt === askedAt) this.#connection.abort();
       // If text or progress came meanwhile, the status is out of date.
       if (this.#heardAt !== askedAt) continue;
-      if (status.queue_position) [this.progress, this.prefilled] = [`Number ${status.queue_position} in the queue…`, null];
+      if (MODEL_STATES[status.model_state]) [this.progress, this.prefilled] = [`${MODEL_STATES[status.model_state]} ${status.model}…`, null];
+      else if (status.queue_position) [this.progress, this.prefilled] = [`Number ${status.queue_position} in the queue…`, null];
       else if (status.state === "running" && this.prefilled === null) this.progress = "Reading the prompt…";
       this.chat.onProgress();
     }

@@ -3,12 +3,20 @@
 import { byId, element, showText } from "./dom.js";
 import { storedSettings } from "./store.js";
 
+// What a model can do may be unknown until it has loaded.
+const canChat = ({ capabilities }) => !capabilities?.length || capabilities.includes("completion");
+
+function labelOf({ id, state = "loaded", capabilities }) {
+  const notes = [capabilities?.includes("vision") && "sees images", state !== "loaded" && state].filter(Boolean);
+  return notes.length ? `${id} (${notes.join(", ")})` : id;
+}
+
 export class Settings {
   #form = byId("settings-form");
   #fields = [...this.#form.elements].filter((field) => field.name);
   #values = storedSettings.read() ?? {};
   #valuesAtOpen = {};
-  #models = [];
+  #models = []; // the entries of /v1/models that can chat
   #whyUnsaved = "";
   #rejected = ""; // about the invalid values with which the dialog was closed
 
@@ -65,7 +73,21 @@ export class Settings {
     const numbers = this.#fields
       .filter(({ type, name }) => type === "number" && this.get(name))
       .map(({ name }) => [name, Number(this.get(name))]);
-    return { model: this.get("model") || this.#models[0], ...Object.fromEntries(numbers) };
+    return { model: this.get("model") || this.#models[0]?.id, ...Object.fromEntries(numbers) };
+  }
+
+  get #model() {
+    const { model } = this.requestFields;
+    return this.#models.find(({ id }) => id === model);
+  }
+
+  get isModelLoaded() {
+    return this.#model?.state === "loaded";
+  }
+
+  // The chosen model's name, if it does not see images. That is certain only once it has loaded.
+  get blindModel() {
+    return this.isModelLoaded && !this.#model.capabilities.includes("vision") ? this.#model.id : null;
   }
 
   async open(api) {
@@ -81,8 +103,9 @@ export class Settings {
   // Resolves to the error if the server gives no list, or else to null.
   async findModels(api) {
     try {
-      this.#models = (await api.get("v1/models")).data.map((model) => model.id);
+      this.#models = (await api.get("v1/models")).data.filter(canChat);
       this.#listModels();
+      this.onChange();
       return null;
     } catch (error) {
       return error;
@@ -91,8 +114,8 @@ export class Settings {
 
   #listModels() {
     const chosen = this.get("model") ?? "";
-    const options = [["", "The first that is served"], ...this.#models.map((name) => [name, name])];
-    if (chosen && !this.#models.includes(chosen)) options.push([chosen, `${chosen} (not served)`]);
+    const options = [["", "The first that is served"], ...this.#models.map((model) => [model.id, labelOf(model)])];
+    if (chosen && !this.#models.some(({ id }) => id === chosen)) options.push([chosen, `${chosen} (not served)`]);
     const select = this.#form.elements.model;
     select.replaceChildren(...options.map(([value, label]) => element("option", { value }, label)));
     select.value = chosen;

@@ -1,5 +1,6 @@
 // What the browser keeps: a record for the settings, and two for each chat, its messages and its
 // draft. Each has a version. A record of a later version is never read, replaced or removed.
+// Images are in images.js.
 
 const FULL = "the browser's storage is full or turned off. Deleting old chats may help.";
 const NEWER = "a newer version of this page has taken over. Copy what you need, and reload.";
@@ -14,8 +15,9 @@ export function attempt(action, fallback) {
 }
 
 class Records {
-  constructor(prefix, version) {
-    Object.assign(this, { prefix, version });
+  // A record is written in the earliest version that can hold it, which older pages may then read.
+  constructor(prefix, version, versionOf = () => version) {
+    Object.assign(this, { prefix, version, versionOf });
   }
 
   ids() {
@@ -37,7 +39,7 @@ class Records {
     if (this.isNewer(id)) return NEWER;
     const failure = record ? FULL : "";
     return attempt(() => {
-      if (record) localStorage.setItem(this.prefix + id, JSON.stringify({ ...record, version: this.version }));
+      if (record) localStorage.setItem(this.prefix + id, JSON.stringify({ ...record, version: this.versionOf(record) }));
       else localStorage.removeItem(this.prefix + id);
       return "";
     }, failure);
@@ -53,5 +55,5 @@ class Records {
 }
 
 export const storedSettings = new Records("paceline.settings", 1);
-export const storedChats = new Records("paceline.chat.", 2);
-export const storedDrafts = new Records("paceline.draft.", 1);
+export const storedChats = new Records("paceline.chat.", 3, ({ messages }) => (messages.some(({ images }) => images) ? 3 : 2));
+export const storedDrafts = new Records("paceline.draft.", 2, ({ images }) => (images ? 2 : 1));

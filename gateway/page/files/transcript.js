@@ -16,7 +16,7 @@ export class Transcript {
   #isFollowing = true; // until the reader scrolls up, and again once they are back at the end
   #lastTop = 0;
 
-  // `page` has `draw`, which draws everything at once, and `beginTurn`.
+  // `page` has `draw`, which draws everything at once, `beginTurn` and `forgetImages`.
   constructor(page) {
     this.#page = page;
     this.#scroller.addEventListener("scroll", () => {
@@ -46,7 +46,7 @@ export class Transcript {
       const row = this.#root.children[index] ?? this.#root.appendChild(element("div", { class: "row" }));
       const view = { ...options, ...viewOf(message, chat), isBusy };
       const { content, figures, finish, role } = message;
-      const source = JSON.stringify([content.length, figures, finish, view]);
+      const source = JSON.stringify([content.length, figures, finish, view, view.urls.map(String)]);
       if (this.#drawn[index]?.message !== message || this.#drawn[index].source !== source) {
         patch(row, (role === "user" ? userParts : replyParts)(message, view));
       }
@@ -85,6 +85,10 @@ export class Transcript {
         return this.#switchVersion(message, row, action);
       case "edit":
         chat.draft.setEdit(message, message.content);
+        chat.draft.setImages(message.images, message);
+        return this.#drawAndFocus(row, "textarea");
+      case "remove-image":
+        chat.draft.removeImage(target.dataset.image, message);
         return this.#drawAndFocus(row, "textarea");
       case "type":
         chat.draft.setEdit(message, target.value);
@@ -95,7 +99,7 @@ export class Transcript {
         chat.failure = null;
         return this.#drawAndFocus(row, "[data-action=edit]");
       case "send-edit":
-        if (chat.isBusy || !chat.draft.edits[message.id].trim()) return;
+        if (chat.isBusy || !chat.draft.hasContent(message)) return;
         chat.sendEdit(message);
         return this.#page.beginTurn();
       case "delete":
@@ -115,6 +119,7 @@ export class Transcript {
     const count = this.#chat.tree.childrenOf(message).length;
     if (!confirm(`Delete this message and ${count > 1 ? `all ${count} replies to it` : "its reply"}? The rest of the chat stays.`)) return;
     this.#chat.deleteTurn(message);
+    this.#page.forgetImages();
     this.#drawAndFocus(row, "[data-action=edit]");
     say("The turn was deleted.");
   }
@@ -128,14 +133,18 @@ export class Transcript {
   }
 }
 
-function viewOf(message, { tree, draft, replies }) {
+function viewOf(message, { tree, draft, replies, images }) {
+  const isEditing = message.id in draft.edits;
+  const shown = isEditing ? draft.imagesOf(message) : (message.images ?? []);
   const versions = tree.versionsOf(message);
   const reply = isUnderWay(message) ? (replies.get(message) ?? { progress: "Connecting…" }) : {};
   return {
     number: versions.indexOf(message) + 1,
     count: versions.length,
     isLast: message === tree.shown.at(-1),
-    isEditing: message.id in draft.edits,
+    isEditing,
+    images: shown,
+    urls: shown.map((image) => images.urlOf(image)),
     progress: reply.progress,
     prefilled: reply.prefilled,
     isReconnecting: reply.isReconnecting,

@@ -3,6 +3,7 @@
 //
 //   id, parent      the parent is null for a first message, and always comes earlier in the list
 //   role, content   a reply has more: see reply.js
+//   images          of a user's message, if it has any: see images.js
 //   chosen          of several versions, the one with the highest number is shown
 //   isDeleted       only the id and parent are left, and its children count as its parent's
 //
