@@ -3,6 +3,7 @@
 It runs on a thread, where a test can hold its passes, or as a process that a test can kill.
 """
 
+import dataclasses
 import functools
 import os
 import resource
@@ -18,11 +19,13 @@ from common.broker.worker_side import WorkerBroker
 from common.host.naming import new_name
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.vocabulary import Vocabulary
-from common.protocol.card import ModelCard
+from common.protocol.card import VISION, ModelCard
 from tests.support.processes import ROOT, Process
 from tests.support.scripted import RealClock, ScriptedModel, engine_parts, sure_of
+from tests.support.scripted_projector import ScriptedProjector
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
 from worker.config import Caching, Timeouts
+from worker.engine.image_prefill import Vision
 from worker.main import Worker, run_worker
 from worker.startup import load_worker_vocabulary
 
@@ -66,6 +69,7 @@ class ScriptedWorker:
         cells=CELLS,
         is_live=False,
         template=None,
+        sees=False,
     ):
         """If it `is_live`, its passes take real time, and it plans with no draft model."""
         header, self.vocabulary = load_vocabulary(model_path)
@@ -92,6 +96,10 @@ class ScriptedWorker:
         self.card = ModelCard.of(name, header, cells)
         if template:
             self.card = replace(self.card, chat_template=template)
+        if sees:
+            self.projector = ScriptedProjector(self.target)
+            self.parts = dataclasses.replace(self.parts, vision=Vision(self.projector, cells, 0))
+            self.card = replace(self.card, abilities=(*self.card.abilities, VISION))
         self.broker = WorkerBroker(connect(redis_url), self.name, self.card, lease)
         worker = Worker(self.parts, self.broker)
         self.engine, self.link = worker.engine, worker.link

@@ -32,6 +32,7 @@ export class Images {
   #files = new Map(); // by id, the promise of a blob, or of null if it is lost
   #urls = new Map();
   #unsaved = new Set();
+  #adding = null; // the id of one that no draft names yet
 
   constructor(onChange) {
     this.onChange = onChange;
@@ -43,9 +44,10 @@ export class Images {
     const bitmap = await createImageBitmap(file).catch(() => null); // upright, by its EXIF tag
     if (!bitmap) throw new Error(`“${name}” is not an image that this browser can read. JPEG, PNG and WebP work.`);
     const { blob, width, height } = await shrunk(file, bitmap).finally(() => bitmap.close());
-    const id = randomId();
+    const id = (this.#adding = randomId());
     this.#files.set(id, Promise.resolve(blob));
     await this.#save(id);
+    this.#adding = null;
     return { id, name, width, height };
   }
 
@@ -81,7 +83,7 @@ export class Images {
       if (!(await indexedDB.databases()).some(({ name }) => name === "paceline")) return;
       const old = await inStore("readonly", (store) => store.index("savedAt").getAllKeys(IDBKeyRange.upperBound(Date.now() - YOUNG_MS)));
       const text = references();
-      const unused = [...old, ...this.#files.keys()].filter((id) => !text.includes(id));
+      const unused = [...old, ...this.#files.keys()].filter((id) => id !== this.#adding && !text.includes(id));
       await inStore("readwrite", (store) => unused.forEach((id) => store.delete(id)));
       for (const id of unused) {
         URL.revokeObjectURL(this.#urls.get(id) ?? "");

@@ -128,8 +128,7 @@ function deleteChat(chat) {
 }
 
 // The stored records count too: another tab, or a newer page, may have written them.
-async function forgetImages() {
-  await attaching;
+function forgetImages() {
   images.forgetUnused(() => JSON.stringify([Object.values(localStorage), [...chats.values()].map((chat) => chat.allImages)]));
 }
 

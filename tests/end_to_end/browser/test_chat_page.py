@@ -344,7 +344,7 @@ def test_stored_chats_of_version_1_open_and_others_are_left_alone(page):
         "paceline.chat.a": json.dumps(
             {"version": 1, "id": "a", "updated": 1, "messages": messages}
         ),
-        "paceline.chat.b": json.dumps({"version": 3, "id": "b"}),
+        "paceline.chat.b": json.dumps({"version": 4, "id": "b"}),
         "paceline.chat.c": "{",
     }
     page.evaluate("stored => { Object.assign(localStorage, stored) }", stored)
