@@ -125,12 +125,13 @@ def describe(plan: Plan) -> list[str]:
     table = Table("MiB", "device", "cells", "K, V", box=box.SIMPLE_HEAD, show_edge=False)
     for name in ("weights", "of them repacked", "KV", "compute", "total"):
         table.add_column(name, justify="right")
-    for role, model in plan.models.items():
-        types = f"{model.key_type}, {model.value_type}"
-        for device, parts in sorted(plan.sizes[role].items()):
+    for role, by_device in plan.sizes.items():
+        model = plan.models.get(role)  # a projector has no cells
+        pool = (str(model.cells), f"{model.key_type}, {model.value_type}") if model else ("", "")
+        for device, parts in sorted(by_device.items()):
             weights = parts[[MAPPED, COPIED, REPACKED]].sum()
             sizes = weights, parts[REPACKED], parts[KV], parts[COMPUTE], parts.sum()
-            table.add_row(role, device, str(model.cells), types, *map(_mib, sizes))
+            table.add_row(role, device, *pool, *map(_mib, sizes))
     text = io.StringIO()
     Console(file=text, width=200, color_system=None).print(table)
     lines = [line.rstrip() for line in text.getvalue().splitlines()]

@@ -9,7 +9,7 @@ import numpy as np
 from worker.backend.llama.devices import HOST
 from worker.backend.llama.footprint import COMPUTE, KV, MAPPED, REPACKED, Beside, Bytes, Layers
 from worker.backend.llama.heads.footprint import DryHead
-from worker.config import DEFAULT_MARGIN, ModelConfig, WorkerConfig
+from worker.config import DEFAULT_MARGIN, ModelConfig, ProjectorConfig, WorkerConfig
 
 _PYTHON_BYTES = 384 * 2**20  # of the host's memory, for each worker
 _INTERPOLATIONS = 5  # before a search falls back on bisection
@@ -20,6 +20,8 @@ Slack = dict[str, int]  # bytes to spare by device, negative where they lack
 class Sizer(Protocol):
     def measure(self, config: ModelConfig, beside: Beside | None = None) -> dict[str, Bytes]:
         """What the model, or else `beside`, would allocate by device. A new one costs a dry run."""
+
+    def projector(self, config: ProjectorConfig, target: ModelConfig) -> dict[str, Bytes]: ...
 
     def trained_length(self, config: ModelConfig) -> int: ...
 
@@ -83,6 +85,8 @@ class Budget:
         if config.head and config.drafting:
             head = DryHead(config.head, config.drafting.max_length)
             sizes["head"] = self.sizer.measure(models["target"], head)
+        if config.projector:
+            sizes["projector"] = self.sizer.projector(config.projector, config.target)
         return sizes
 
     def totals(self, config: WorkerConfig) -> dict[str, Bytes]:

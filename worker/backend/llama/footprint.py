@@ -12,10 +12,11 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
-from worker.backend.llama import cpp_map, devices, embedder, kernels, loading
+from worker.backend.llama import cpp_map, devices, embedder, kernels, loading, mtmd
 from worker.backend.protocol import CELL_STEP
-from worker.config import EXPERTS, ModelConfig
+from worker.config import EXPERTS, ModelConfig, ProjectorConfig
 
 # Bytes by use: weights that are memory-mapped, copied as they are, or repacked by Paceline's
 # kernels; the KV cache; and compute buffers.
@@ -53,6 +54,7 @@ class Footprints:
     def __init__(self) -> None:
         self._models: dict[tuple[object, ...], llama_cpp.llama_model_p] = {}
         self._measured: dict[tuple[ModelConfig, Beside | None], dict[str, Bytes]] = {}
+        self._projectors: dict[tuple[ProjectorConfig, str], dict[str, Bytes]] = {}
         self._headers: dict[Path, GgufHeader] = {}
 
     @property
@@ -75,6 +77,11 @@ class Footprints:
             for device, parts in self._extrapolate(linear, CELL_STEP).items():
                 sizes[device][[KV, COMPUTE]] += -parts[KV], parts[KV]
         return sizes
+
+    def projector(self, config: ProjectorConfig, target: ModelConfig) -> dict[str, Bytes]:
+        if (key := (config, mtmd.device_of(config, target))) not in self._projectors:
+            self._projectors[key] = _projector_sizes(config, target)
+        return {device: parts.copy() for device, parts in self._projectors[key].items()}
 
     def trained_length(self, config: ModelConfig) -> int:
         return int(llama_cpp.llama_model_n_ctx_train(self._model(config)))
@@ -156,6 +163,26 @@ def total(opened: loading.Opened, config: ModelConfig) -> dict[str, Bytes]:
     assert vocab is not None
     logits = opened.shape.logit_rows * llama_cpp.llama_vocab_n_tokens(vocab)
     sizes[devices.HOST][COMPUTE] += 4 * logits
+    return dict(sizes)
+
+
+def _projector_sizes(config: ProjectorConfig, target: ModelConfig) -> dict[str, Bytes]:
+    """The cache of encoded tiles counts as compute. A projector that no flag has named takes
+    nothing if it cannot be loaded, since the worker then does without it."""
+    sizes = defaultdict[str, Bytes](lambda: np.zeros(COMPUTE + 1, np.int64))
+    try:
+        totals = mtmd.needs_of(config, target).sizes
+    except SetupError:
+        if config.is_named:
+            raise
+        return {}
+    sizes[devices.HOST][COMPUTE] = config.cache_bytes
+    for device, total in totals.items():
+        sizes[device][COMPUTE] += total
+    device = mtmd.device_of(config, target)
+    weights = sum(tensor.size for tensor in GgufHeader.read(config.path).tensors)
+    weights = min(weights, totals[device])
+    sizes[device][[COPIED, COMPUTE]] += weights, -weights
     return dict(sizes)
 
 
