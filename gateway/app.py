@@ -18,6 +18,7 @@ from gateway.dialects import shared_json
 from gateway.dialects.anthropic import replies as anthropic
 from gateway.dialects.anthropic.routes import PATH as ANTHROPIC_PATH
 from gateway.dialects.anthropic.routes import AnthropicRoutes
+from gateway.dialects.embeddings.routes import EmbeddingRoutes
 from gateway.dialects.llama import replies as llama
 from gateway.dialects.llama.routes import LlamaRoutes
 from gateway.dialects.openai import replies as openai
@@ -40,7 +41,7 @@ log = logging.getLogger(__name__)
 _ERROR_BODIES = {
     ANTHROPIC_PATH: anthropic.error_body,
     **dict.fromkeys(["/v1/responses", "/responses"], responses.error_body),
-    **dict.fromkeys(["/completion", "/infill"], llama.error_body),
+    **dict.fromkeys(["/completion", "/infill", "/embedding", "/embeddings"], llama.error_body),
 }
 
 
@@ -67,7 +68,7 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
     handled = (RequestError, HTTPException, RedisError, ClientDisconnect, Exception)
     access = service.config.access
     formatters = openai.FORMATTERS | responses.FORMATTERS | anthropic.FORMATTERS | llama.FORMATTERS
-    dialects = (OpenAiRoutes, ResponsesRoutes, AnthropicRoutes, LlamaRoutes)
+    dialects = (OpenAiRoutes, ResponsesRoutes, AnthropicRoutes, LlamaRoutes, EmbeddingRoutes)
     operations = [route for dialect in dialects for route in dialect(service).routes]
     operations += RequestRoutes(service, formatters).routes + FleetRoutes(service).routes
     description = describe(operations)

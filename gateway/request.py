@@ -186,6 +186,10 @@ class GenerationRequest:
         return ability_for(self.prompts[0])
 
     @property
+    def generates(self) -> bool:
+        return self.ability == COMPLETION
+
+    @property
     def scores_prompt(self) -> bool:
         return self.echoes and self.logprobs is not None
 

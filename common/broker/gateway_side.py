@@ -37,7 +37,7 @@ _STRIDES: dict[Priority, int] = {"interactive": 1, "background": 8}
 _CALLS_AT_ONCE = 32
 _MAX_READERS = 16
 _SCRIPTS = (
-    *("reserve", "enqueue", "follow", "leave", "cancel", "remove"),
+    *("reserve", "enqueue", "follow", "leave", "cancel", "remove", "discard"),
     *("status", "watch", "fleet", "check"),
 )
 
@@ -133,8 +133,11 @@ class GatewayBroker:
         model: str,
         options: RequestOptions,
         max_bytes: int = UNBOUNDED,
+        *,
+        counts_once: bool = False,
     ) -> Literal["reserved", "in_use", "over_limit", "no_room"]:
-        """Reserves an id, and with it those of `options.others`."""
+        """Reserves an id, and with it those of `options.others`. With `counts_once`, they are all
+        one open request to the key's limit."""
         result = await self._run(
             "reserve",
             id=request_id,
@@ -142,6 +145,7 @@ class GatewayBroker:
             model=model,
             options=options,
             max_bytes=max_bytes,
+            counts_once=counts_once,
         )
         return result.decode()  # type: ignore[no-any-return]
 
@@ -162,7 +166,7 @@ class GatewayBroker:
             ],
             queue=submission.queue,
             model=submission.model,
-            stride=_STRIDES[submission.priority],
+            stride=max(_STRIDES[submission.priority], submission.least_stride),
             bytes=submission.size,
             bounds=bounds,
             store_milliseconds=math.ceil(1000 * submission.store_seconds),
@@ -260,6 +264,10 @@ class GatewayBroker:
     async def remove(self, request_id: str) -> None:
         """Deletes what is left of a request that has ended."""
         await self._run("remove", id=request_id)
+
+    async def discard(self, request_ids: list[str], *, is_delivered: bool) -> None:
+        """Deletes the vectors of an embedding request's jobs."""
+        await self._run("discard", ids=request_ids, delivered=is_delivered)
 
     async def close(self) -> None:
         await self._client.aclose()

@@ -39,6 +39,7 @@ class Submission:
     view: str = ""  # replaces the one in its `RequestOptions`
     conversation: bytes = b""  # the input of a response that is to be stored
     store_seconds: float = 0.0
+    least_stride: int = 1  # of its jobs' turns in the queue, if its priority's is less
 
     @classmethod
     def of(cls, jobs: Sequence[Job], card: ModelCard, priority: Priority = "interactive") -> Self:
@@ -47,7 +48,8 @@ class Submission:
         families = groupby(jobs, lambda job: job.family or job.id)
         records = [job_records([*each], queue) for _, each in families]
         images = {image.hash: image.data for job in jobs for image in job.images}
-        return cls(card.name, queue, records, priority, images)
+        stride = _stride_for(len(jobs)) if jobs[0].input_lengths else 1
+        return cls(card.name, queue, records, priority, images, least_stride=stride)
 
     @property
     def image_bytes(self) -> int:
@@ -58,3 +60,9 @@ class Submission:
         """The bytes that it adds to Redis."""
         jobs = sum(len(each.head) + len(tail) for each in self.families for tail in each.tails)
         return jobs + self.image_bytes + len(self.view) + len(self.conversation)
+
+
+def _stride_for(jobs: int) -> int:
+    """Each stride has a lane of its own. So a few inputs never wait behind the same key's
+    thousands, which still get their share."""
+    return 1 if jobs == 1 else 2 if jobs <= 4 else 4 if jobs <= 16 else 8

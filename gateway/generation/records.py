@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
+import anyio
 import msgspec
+from redis import RedisError
 
 from common.broker.gateway_side import GatewayBroker, StoredRequest
 from gateway.auth.keys import Caller
@@ -40,6 +42,13 @@ class Records:
 
     async def delete(self, request_id: str, caller: Caller) -> None:
         await self._retry(self._broker.remove, caller.stored_id(request_id))
+
+    async def discard_vectors(self, reply: Reply) -> None:
+        """Frees Redis of an embedding request's results. Where that fails, they expire."""
+        ids = [choice.buffer.request_id for choice in reply.choices]
+        if not self._broker.down_since:
+            with anyio.CancelScope(shield=True), suppress(RedisError):
+                await self._broker.discard(ids, is_delivered=reply.outcome == "stop")
 
     async def stored_input(self, request_id: str, caller: Caller) -> bytes | None:
         return await self._retry(self._broker.stored, caller.stored_id(request_id))

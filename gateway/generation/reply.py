@@ -11,6 +11,7 @@ from prometheus_client import Histogram
 
 from common.broker.scripts import CRASHES_WORKERS
 from common.errors import RequestError
+from common.protocol.card import ModelCard
 from common.protocol.messages import (
     Event,
     Failed,
@@ -145,9 +146,12 @@ class Reply:
         view: View,
         prompt_lengths: Sequence[int],
         reader: Reader,
-        job: Job | None = None,  # the first choice's, known only at the gateway that queued it
+        # These are known only at the gateway that queued it.
+        jobs: Sequence[Job] = (),
+        card: ModelCard | None = None,
     ) -> None:
-        self.id, self.model, self.view, self.job = request_id, model, view, job
+        self.id, self.model, self.view = request_id, model, view
+        self.jobs, self.job, self.card = jobs, next(iter(jobs), None), card
         pairs = enumerate(zip(prompt_lengths, reader, strict=True))
         self.choices = [Choice(index, length, buffer, view) for index, (length, buffer) in pairs]
         self.echo: dict[str, Any] = {}  # what a dialect repeats of the request

@@ -63,7 +63,7 @@ class Submitter:
         cancels the request, at once or after its `grace_seconds`."""
         self._drain.refuse_if_begun()
         arrived_at, count = time.monotonic(), len(request.prompts) * request.n
-        if (limit := caller.limit) is not None and count > limit:
+        if (limit := caller.limit) is not None and count > limit and request.generates:
             message = f"This key may have {limit} open requests, and each choice counts as one."
             raise RequestError(message, param="n")
         ids = [caller.stored_id(request.id), *(f"choice-{token_hex(16)}" for _ in range(count - 1))]
@@ -104,7 +104,7 @@ class Submitter:
         view = replace(view, syntax=syntax, prompts=texts, has_images=bool(jobs[0].images))
         await self._enqueue(request, jobs, served.card, view, reader)
         lengths = [len(job.prompt) for job in jobs]
-        return Reply(request.id, served.card.name, view, lengths, reader, jobs[0])
+        return Reply(request.id, served.card.name, view, lengths, reader, jobs, served.card)
 
     async def _wait_for_model(self, name: str | None, buffer: EventBuffer) -> ServedModel | None:
         """Waits until a worker serves the model. Returns None if the request is stopped first."""
@@ -133,7 +133,7 @@ class Submitter:
         )
         max_bytes = self._admission.bounds.requests
         reserve = partial(self._broker.reserve, first, reader.id, model, options, max_bytes)
-        status = await self._call_in_turn(reserve)
+        status = await self._call_in_turn(partial(reserve, counts_once=not request.generates))
         if status == "no_room":
             raise self._admission.refusal(NoRoom("requests", 1))
         if status == "over_limit":

@@ -12,8 +12,9 @@ for id in string.gmatch(options.others or '', '%S+') do ids[#ids + 1] = id end
 
 if options.scope then
   local open_key = key('open', options.scope)
+  local counted = args.counts_once and {ids[#ids]} or ids -- the last job is the last in turn
   local function is_over_limit()
-    return options.limit and call('SCARD', open_key) + #ids > options.limit
+    return options.limit and call('SCARD', open_key) + #counted > options.limit
   end
   if is_over_limit() then
     for _, id in ipairs(call('SMEMBERS', open_key)) do
@@ -22,7 +23,7 @@ if options.scope then
     end
     if is_over_limit() then return 'over_limit' end
   end
-  call('SADD', open_key, unpack(ids))
+  call('SADD', open_key, unpack(counted))
 end
 
 for _, id in ipairs(ids) do
