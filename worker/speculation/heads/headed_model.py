@@ -41,9 +41,13 @@ def repeat_last_token(pool: KvPool, sequence: KvSequence) -> None:
         return
     follower, token, end = pool.model.follower, sequence.tokens[-1], sequence.end
     cells = follower.memory
-    if not (follower.is_on and follower.is_chain and cells and cells.length(sequence.id) == end):
+    if not (follower.is_on and follower.is_chain and cells) or token < 0:
         return
-    if token >= 0 and end > 1 and follower.state_before(sequence.id, end) is None:
+    if follower.state_before(sequence.id, end) is not None:
+        return
+    if end == 1:  # as when prompts share only their BOS. The first cell needs no state.
+        pool.roll_back(sequence, 0)
+    elif cells.length(sequence.id) == end:
         # With this track, the head seems to have nothing that the rollback must drop.
         track = follower.tracks[sequence.id] = Track(end - 1)
         pool.roll_back(sequence, sequence.length - 1)
