@@ -2,8 +2,8 @@
 
     python -m tests.support.head_fixtures LLAMA_SERVER [NAME...]
 
-A random model's logits sometimes nearly tie, and another CPU may then pick another token. So a
-prompt is kept only if coarser KV types, which round far worse than CPUs differ, change nothing.
+A random model's logits sometimes nearly tie, and rounding then decides. So a prompt is kept only if
+a BF16 cache changes nothing, and the tests use an F32 cache, with which CPUs hardly differ.
 """
 
 import json
