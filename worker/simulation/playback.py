@@ -15,6 +15,8 @@ MAX_BATCH_SIZE = 512
 RESERVED_IDS = 256
 _RIVALS = 32
 
+TokenAt = Callable[[Trace, int], tuple[int, float]]  # a reply's nth token, with a confidence
+
 
 @dataclass
 class SimulatedClock:
@@ -54,7 +56,7 @@ class Playback:
         self,
         traces: Sequence[Trace],
         vocabulary_size: int,
-        token_at: Callable[[Trace, int], tuple[int, float]],
+        token_at: TokenAt,
         seconds: Callable[[Sequence[Span]], float],
         clock: SimulatedClock,
     ) -> None:
@@ -66,20 +68,31 @@ class Playback:
         self._trace_of: dict[int, Trace] = {}
 
     def decode(self, spans: Sequence[Span]) -> Logits:
-        picks = []
         for span in spans:
             if span.position == 0:
                 self._trace_of[span.sequence] = self._traces[span.tokens[0]]
+        self._clock.now += self._seconds(spans)
+        return self.logits(spans, self._token_at)
+
+    def logits(self, spans: Sequence[Span], token_at: TokenAt) -> Logits:
+        """Returns the spans' outputs, for this model's sequences. It takes no time."""
+        picks = []
+        for span in spans:
             trace = self._trace_of[span.sequence]
             last = span.position + len(span.tokens) - len(trace.prompt)
             positions = range(last - span.outputs + 1, last + 1)
-            picks += [
-                self._token_at(trace, min(max(n, 0), len(trace.reply) - 1)) for n in positions
-            ]
+            picks += [token_at(trace, min(max(n, 0), len(trace.reply) - 1)) for n in positions]
         logits = np.full((len(picks), self.vocabulary_size), -np.inf, np.float32)
         for row, (token, confidence) in zip(logits, picks, strict=True):
             confidence = max(confidence, 1 / _RIVALS)
             row[:_RIVALS] = math.log(max(1 - confidence, 1e-9) / _RIVALS)
             row[token] = math.log(confidence)
-        self._clock.now += self._seconds(spans)
         return logits
+
+
+def reply_token(trace: Trace, position: int) -> tuple[int, float]:
+    return trace.reply[position], 1.0
+
+
+def draft_token(trace: Trace, position: int) -> tuple[int, float]:
+    return trace.drafted[position]

@@ -1,4 +1,4 @@
-"""A recording: a target's replies, a draft model's tokens for them, and what passes cost."""
+"""A recording: a target's replies, a drafter's tokens for them, and what passes cost."""
 
 from typing import NamedTuple
 
@@ -19,6 +19,14 @@ class Rollback(NamedTuple):
     checkpoints: int
 
 
+class HeadRecord(msgspec.Struct, frozen=True):
+    """What a trained head has that a draft model has not."""
+
+    is_block: bool
+    max_length: int
+    upkeep_costs: dict[int, float]  # seconds of a pass that only follows so many target tokens
+
+
 class Recording(msgspec.Struct, frozen=True):
     traces: list[Trace]
     # Seconds of a pass by its batch size.
@@ -27,6 +35,7 @@ class Recording(msgspec.Struct, frozen=True):
     # None for a model that is not recurrent.
     target_rollback: Rollback | None = None
     draft_rollback: Rollback | None = None
+    head: HeadRecord | None = None  # if the drafter is one
 
     @property
     def agreement(self) -> float:

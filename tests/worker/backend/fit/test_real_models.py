@@ -46,7 +46,7 @@ def on_devices(servers, monkeypatch, tmp_path):
     def build(sizes, line, host=256 * GIB):
         free = {"CPU": host} | {f"RPC{n}": int(size) for n, size in enumerate(sizes)}
         monkeypatch.setattr(memory_report, "free_memory", lambda _: free)
-        monkeypatch.setattr("paceline.settings.build_worker_config.check_pair", lambda *_: None)
+        monkeypatch.setattr("paceline.settings.drafter_choice.check_pair", lambda *_: None)
         given = settings(f"{line} --rpc {endpoints(servers[: len(sizes)])}" if sizes else line)
         return worker_config(given, tmp_path), given
 
