@@ -113,6 +113,28 @@ def _jamba(writer, layers, head):
     return [mamba | _FEED_FORWARD, _attention(head) | _FEED_FORWARD] * (layers // 2)
 
 
+def _nemotron_h(writer, layers, head):
+    inner, state, heads, kernel = 2 * _WIDTH, 16, 8, 4
+    writer.add_head_count_kv([0, _KV_HEADS] * (layers // 2))
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_ssm_conv_kernel(kernel)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(heads)
+    writer.add_ssm_group_count(1)
+    mamba2 = {
+        "ssm_in.weight": (2 * (inner + state) + heads, _WIDTH),
+        "ssm_conv1d.weight": (inner + 2 * state, kernel),
+        "ssm_conv1d.bias": (inner + 2 * state,),
+        "ssm_dt.bias": (heads,),
+        "ssm_a": (heads, 1),
+        "ssm_d": (heads, 1),
+        "ssm_norm.weight": (1, inner),
+        "ssm_out.weight": (_WIDTH, inner),
+    }
+    return [mamba2, _attention(head)] * (layers // 2)
+
+
 KINDS = {
     "grouped-query": ("llama", _llama),
     "sliding-window": ("gemma3", _gemma3),
@@ -121,8 +143,12 @@ KINDS = {
 }
 # A mixture of experts has the same KV cache as the first kind, so only some tests need it.
 WITH_EXPERTS = KINDS | {"experts": ("llama", _experts)}
-# Two more kinds of state: with rollback states as the hybrid has, and without, as the recurrent.
-_ALL_KINDS = WITH_EXPERTS | {"delta-net": ("qwen35", _qwen35), "mamba-hybrid": ("jamba", _jamba)}
+# More kinds of state. llama.cpp has rollback states for the hybrid and the first two of these.
+_ALL_KINDS = WITH_EXPERTS | {
+    "delta-net": ("qwen35", _qwen35),
+    "mamba2-hybrid": ("nemotron_h", _nemotron_h),
+    "mamba-hybrid": ("jamba", _jamba),
+}
 
 
 def write_gguf(path, kind, tokenizer_from, *, layers=2, head=16, yarn=None, window=None):
@@ -136,7 +162,7 @@ def write_gguf(path, kind, tokenizer_from, *, layers=2, head=16, yarn=None, wind
     size = max(len(fields["tokenizer.ggml.tokens"].data), TOKENS)
     writer.add_context_length(32768)
     writer.add_embedding_length(_WIDTH)
-    writer.add_feed_forward_length(_WIDTH)
+    writer.add_feed_forward_length(0 if kind == "mamba2-hybrid" else _WIDTH)
     writer.add_block_count(layers)
     writer.add_head_count(_HEADS)
     writer.add_key_length(head)

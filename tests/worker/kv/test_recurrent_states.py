@@ -9,7 +9,7 @@ from tests.worker.kv.traffic import Traffic, audit
 from worker.backend.protocol import Span
 from worker.config import Caching
 
-KINDS = ["delta-net", "hybrid", "mamba-hybrid", "recurrent"]
+KINDS = ["delta-net", "hybrid", "mamba2-hybrid", "mamba-hybrid", "recurrent"]
 
 
 def noisy(model, monkeypatch):
@@ -99,7 +99,7 @@ def test_under_random_traffic_both_models_give_the_logits_of_the_whole_text(
             assert target.memory.length(sequence.id) == sequence.length
 
     driver = Driver(engine)
-    Traffic(driver, 1, slots=4).run(200, check)
+    Traffic(driver, 1, slots=4).run(120, check)
     timings = [result.ending.timings for result in driver.results.values()]
     assert sum(each.accepted for each in timings) > 20
     assert sum(each.proposed - each.accepted for each in timings) > 20

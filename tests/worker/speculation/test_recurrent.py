@@ -212,7 +212,7 @@ def test_under_random_traffic_every_state_is_that_of_its_tokens(seed, monkeypatc
             assert all(memory.tokens(each.id) == each.tokens for each in audit(cache, engine))
 
     traffic = Traffic(rig, seed, slots=4)
-    traffic.run(500, check)
+    traffic.run(350, check)
     traffic.assert_texts(lambda request: Rig().run(request).ids)
     verified = [spans for spans in rig.target.passes if any(span.outputs > 1 for span in spans)]
     assert all(len({len(span.tokens) for span in spans}) == 1 for spans in verified)

@@ -85,7 +85,7 @@ class LlamaModel:
             sequences = shape.batch_ids - shape.checkpoints - shape.spare_ids
             limits = Limits(sequences, rollback, can_shift=False, checkpoints=shape.checkpoints)
             kind = WindowedHybridMemory if window_cells else RecurrentMemory
-            kind = ConsecutiveMemory if shape.spare_ids else kind
+            kind = ConsecutiveMemory if shape.spare_ids and not rollback else kind
         else:
             window = llama_cpp.llama_model_n_swa(self._model)
             limits = Limits(shape.sequences, None, window, False, window_cells)

@@ -88,9 +88,14 @@ class ShapePlanner(CostPlanner):
     def to_verify(self) -> list[int]:
         if not (prices := self._prices):
             return super().to_verify()
+        if not (self._costs.device or any(each.survival for each in self._batch.proposals)):
+            self._last_shape = 0  # on a CPU, no shape is worth a pass of padding alone
+            self._streak.add(0)
+            self._record(counts := [0] * prices.shapes.slots, float(prices.equal.by_size[0]))
+            return counts
         plans = ShapedPlans(np.stack([self._known(), self._net_worth()]), prices, self._min_length)
         plan = plans.counts(0)
-        counts: list[int] = plan.tolist()
+        counts = plan.tolist()
         self._last_shape = prices.shapes.of(counts)
         by_size = (prices.equal if self._last_shape <= self._width else prices.ragged).by_size
         seconds = float(by_size[sum(counts)] + plan @ prices.equal.token_seconds[:, 0])
