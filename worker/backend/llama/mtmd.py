@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -75,10 +76,10 @@ def needs_of(config: ProjectorConfig, target: ModelConfig) -> Needs:
     )
     log_llama_errors()
     usage = measure(os.fsencode(config.path), params)
-    sizes = {
-        devices.HOST if device == devices.cpu() else device_of(config, target): size
-        for device, size in cpp_map.entries(usage.sizes, 2)
-    }
+    sizes = Counter[str]()
+    for device, size in cpp_map.entries(usage.sizes, 2):
+        is_host = device in (0, devices.cpu())  # the host's plain buffers have no device
+        sizes[devices.HOST if is_host else device_of(config, target)] += size
     if not sizes:
         raise SetupError(f"cannot load the projector {config.path}: {take_llama_error()}")
     return Needs(sizes, usage.max_tokens, not usage.is_non_causal)
