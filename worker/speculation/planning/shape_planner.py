@@ -91,11 +91,11 @@ class ShapePlanner(CostPlanner):
         if not (self._costs.device or any(each.survival for each in self._batch.proposals)):
             self._last_shape = 0  # on a CPU, no shape is worth a pass of padding alone
             self._streak.add(0)
-            self._record(counts := [0] * prices.shapes.slots, float(prices.equal.by_size[0]))
-            return counts
+            self._record(no_drafts := [0] * prices.shapes.slots, float(prices.equal.by_size[0]))
+            return no_drafts
         plans = ShapedPlans(np.stack([self._known(), self._net_worth()]), prices, self._min_length)
         plan = plans.counts(0)
-        counts = plan.tolist()
+        counts: list[int] = plan.tolist()
         self._last_shape = prices.shapes.of(counts)
         by_size = (prices.equal if self._last_shape <= self._width else prices.ragged).by_size
         seconds = float(by_size[sum(counts)] + plan @ prices.equal.token_seconds[:, 0])
