@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from typing import Any
 
 import msgspec
 
@@ -9,6 +10,8 @@ from common.errors import RequestError
 
 # What stands for an image in a raw prompt, and in a prompt that is shown. In a chat it is text.
 MEDIA_MARKER = "<__media__>"
+
+Reasons = dict[str, str]  # why images are left out, by their markers
 
 _MARKER = re.compile(r"(\(image [0-9a-f]{24}\))")
 _ADDRESS = re.compile(r"\s*(?!data:)[a-z][a-z0-9+.-]{0,20}:", re.IGNORECASE)
@@ -37,16 +40,16 @@ class Attachment(msgspec.Struct, frozen=True):
         return RequestError(message, param=self.param, code=code)
 
 
-def with_notes(text: str, reasons: dict[str, str]) -> str:
+def with_notes(message: dict[str, Any], reasons: Reasons) -> dict[str, Any]:
     """Replaces each marker that has a reason with a note, on a line of its own."""
     lines = [""]
-    for piece in _MARKER.split(text):
+    for piece in _MARKER.split(message["content"]) if reasons else ():
         if piece in reasons:
             lines[-1] = lines[-1].removesuffix("\n")
             lines += [f"(image left out: {reasons[piece]})", ""]
         else:
             lines[-1] += piece
-    return "\n".join(filter(None, lines)) if lines[1:] else text
+    return message | {"content": "\n".join(filter(None, lines))} if lines[1:] else message
 
 
 def with_replacements(text: str, replacements: dict[str, str]) -> str:

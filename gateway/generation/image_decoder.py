@@ -4,6 +4,7 @@ import base64
 import hashlib
 from asyncio import Semaphore
 from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
 
 import anyio
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from common.errors import RequestError
 from common.protocol.card import VISION, ModelCard
 from common.protocol.images import Image
-from gateway.attachments import Attachment, with_notes
+from gateway.attachments import Attachment, Reasons, with_notes
 from gateway.auth.keys import Caller
 from gateway.config import ImageLimits
 from gateway.prompt.pool import CHILDREN, EncoderPool
@@ -19,6 +20,9 @@ from gateway.prompt.tasks import DecodeImage
 from gateway.request import ChatPrompt, Prompt, RawPrompt
 
 _TIME_LIMIT_SECONDS = 20.0
+_TEXT_ONLY = "this model reads only text"
+# Of one prompt's images, once they are scaled. Redis does nothing else while it copies them.
+_PROMPT_BYTES = 24 * 2**20
 _CACHE_BYTES = 128 * 2**20
 _ENTRY_BYTES = 1024
 
@@ -33,51 +37,70 @@ class ImageDecoder:
         self._cache = OrderedDict[tuple[str | None, bytes], Image | str]()
         self._cached_bytes = 0
 
+    def check_count(self, prompts: Sequence[Prompt]) -> None:
+        """Refuses a request that brings too many new images."""
+        newest = [image for each in prompts for image in _images_of(each) if image.is_newest]
+        if newest[(most := self._limits.count) :]:
+            raise newest[most].refusal(f"is one more than the {most} allowed (--max-images)")
+
     async def take_out(
         self, prompt: Prompt, card: ModelCard, caller: Caller
     ) -> tuple[Prompt, dict[str, Image]]:
-        """Returns the prompt without its images' data, and the images by marker.
-
-        A new image that cannot be used is refused. An earlier one becomes a note, since refusing it
-        would refuse every later turn.
-        """
+        """Returns the prompt without its images' data, and the images by marker."""
         if not isinstance(prompt, ChatPrompt | RawPrompt) or not prompt.images:
             return prompt, {}
-        newest = [each for each in prompt.images if each.is_newest]
-        can_see, most = VISION in card.abilities, self._limits.count
-        if newest and not can_see:
-            problem = f"is an image, and {card.name} reads only text"
-            raise newest[0].refusal(problem, "unsupported")
-        if newest[most:]:
-            raise newest[most].refusal(f"is one more than the {most} allowed (--max-images)")
+        if VISION in card.abilities:
+            self.check_count([prompt])
+            images, reasons = await self._decode_all(prompt.images, caller)
+        elif newest := next((each for each in prompt.images if each.is_newest), None):
+            raise newest.refusal(f"is an image, and {card.name} reads only text", "unsupported")
+        else:
+            images, reasons = {}, {each.marker: _TEXT_ONLY for each in prompt.images}
+        kept = [replace(each, source="") for each in prompt.images if each.marker in images]
+        if isinstance(prompt, ChatPrompt):
+            prompt = replace(prompt, messages=[with_notes(m, reasons) for m in prompt.messages])
+        return replace(prompt, images=kept), images
+
+    async def shrunk(
+        self, attachments: list[Attachment], caller: Caller
+    ) -> tuple[dict[str, Attachment], Reasons]:
+        """Returns a chat's attachments by marker, with the data that a worker would get, for
+        storing. The others have reasons."""
+        self.check_count([ChatPrompt([], images=attachments)])
+        images, reasons = await self._decode_all(attachments, caller)
+        kept = {}
+        for each in attachments:
+            if image := images.get(each.marker):
+                kept[each.marker] = replace(each, source=base64.b64encode(image.data).decode())
+                self._remember(await _key(kept[each.marker], caller), image)
+        return kept, reasons
+
+    async def _decode_all(
+        self, attachments: list[Attachment], caller: Caller
+    ) -> tuple[dict[str, Image], Reasons]:
+        """Decodes the new images, and then earlier ones from the last back, while there is room.
+
+        A new image that cannot be used is refused. An earlier one is left out, since refusing it
+        would refuse every later turn.
+        """
         images: dict[str, Image] = {}
-        reasons: dict[str, str] = {}  # for leaving out, by marker
-        earlier = [each for each in reversed(prompt.images) if not each.is_newest]
+        reasons, room = Reasons(), _PROMPT_BYTES
+        newest = [each for each in attachments if each.is_newest]
+        earlier = [each for each in reversed(attachments) if not each.is_newest]
         for count, each in enumerate([*newest, *earlier]):
-            if not can_see:
-                reasons[each.marker] = "this model reads only text"
-            elif count >= most:
-                reasons[each.marker] = f"only the last {most} are shown"
-            elif isinstance(result := await self._decoded(each, caller), Image):
+            if count >= self._limits.count or room < 0:
+                reasons[each.marker] = "only the latest images are shown"
+                continue
+            result = await self._decoded(each, caller)
+            if isinstance(result, Image) and (room := room - len(result.data)) < 0:
+                result = f"takes the prompt's images past {_PROMPT_BYTES >> 20} MiB"
+            if isinstance(result, Image):
                 images[each.marker] = result
             elif each.is_newest:
                 raise each.refusal(result)
             else:
                 reasons[each.marker] = f"it {result.partition(';')[0]}"
-        kept = [replace(each, source="") for each in prompt.images if each.marker in images]
-        if isinstance(prompt, ChatPrompt) and reasons:
-            messages = [m | {"content": with_notes(m["content"], reasons)} for m in prompt.messages]
-            prompt = replace(prompt, messages=messages)
-        return replace(prompt, images=kept), images
-
-    async def shrunk(self, attachments: list[Attachment], caller: Caller) -> list[Attachment]:
-        """Returns a chat's attachments with the data that a worker would get, for storing."""
-        result = list(attachments)
-        for index in range(len(result))[-self._limits.count :]:
-            if isinstance(image := await self._decoded(result[index], caller), Image):
-                result[index] = replace(result[index], source=base64.b64encode(image.data).decode())
-                self._remember(await _key(result[index], caller), image)
-        return result
+        return images, reasons
 
     async def _decoded(self, attachment: Attachment, caller: Caller) -> Image | str:
         """Returns the image, or what is wrong with it."""
@@ -106,6 +129,10 @@ class ImageDecoder:
 
     async def close(self) -> None:
         await self._children.close()
+
+
+def _images_of(prompt: Prompt) -> list[Attachment]:
+    return prompt.images if isinstance(prompt, ChatPrompt | RawPrompt) else []
 
 
 async def _key(attachment: Attachment, caller: Caller) -> tuple[str | None, bytes]:

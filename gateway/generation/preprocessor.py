@@ -57,6 +57,7 @@ class Preprocessor:
         if embedding := served.card.embedding:
             tokenize = partial(self._run, served, caller=caller)
             return await embedding_jobs(request, ids, embedding, tokenize), None
+        self._images.check_count(request.prompts)
         longest = request.max_tokens or self._config.max_tokens
         request = dataclasses.replace(request, max_tokens=longest)
         # Only a chat has a grammar that depends on its prompt, and a request has only one chat.

@@ -168,6 +168,14 @@ def test_a_stored_conversation_keeps_its_photo_scaled_down(gateway, worker, brok
     assert refusal(gateway.http.post(CHAT, json=chat("x" * 2**23))) == (413, "body_too_large")
 
 
+def test_the_oldest_images_make_room_when_all_are_too_large_together(gateway, worker):
+    heavy = [responses_part(png(width) + bytes(3_700_000)) for width in range(10, 80, 10)]
+    with pytest.raises(openai.BadRequestError, match=r"content\[6\]` takes .* past 24 MiB"):
+        gateway.sdk.responses.create(model="any", input=user(heavy))
+    gateway.sdk.responses.create(model="any", input=[*user(heavy[:6]), SEEN, *user(heavy[6:])])
+    assert widths(worker) == [20, 30, 40, 50, 60, 70]
+
+
 def test_choices_share_one_copy_in_redis_until_the_last_has_ended(gateway, start_worker, broker):
     redis, worker = connect(broker.url), start_worker(sees=True, slots=1)
     worker.hold()

@@ -13,7 +13,7 @@ import msgspec
 
 from common.errors import RequestError
 from common.protocol.messages import encode
-from gateway.attachments import Attachment
+from gateway.attachments import Attachment, with_notes
 from gateway.auth.keys import Caller
 from gateway.dialects.fields import Json, convert, invalid
 from gateway.dialects.parts import IMAGES, split_images
@@ -110,11 +110,13 @@ class Store:
 
     async def shrunk(self, messages: list[TemplateMessage]) -> list[TemplateMessage]:
         """Scales a conversation's photos down, since each turn stores them all again."""
-        images = iter(await self._images.shrunk(split_images(messages)[1], self._caller))
-        return [
-            each | {IMAGES: [next(images) for _ in each[IMAGES]]} if IMAGES in each else each
-            for each in messages
-        ]
+        kept, reasons = await self._images.shrunk(split_images(messages)[1], self._caller)
+
+        def with_kept(message: TemplateMessage) -> TemplateMessage:
+            images = [kept[each.marker] for each in message[IMAGES] if each.marker in kept]
+            return with_notes(message, reasons) | {IMAGES: images}
+
+        return [with_kept(each) if IMAGES in each else each for each in messages]
 
     async def _output(self, response_id: str, param: str) -> dict[str | None, Item]:
         try:
