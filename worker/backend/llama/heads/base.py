@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker.backend.head import States
-from worker.backend.llama import batch, footprint, loading
+from worker.backend.llama import batch, footprint, loading, rpc
+from worker.backend.llama.heads.remote_graphs import rebuild_graph, without_graph_reuse
 from worker.backend.llama.loading import Load, Opened, Shape
 from worker.backend.llama.memory import LlamaMemory
 from worker.backend.llama.model import LlamaModel
@@ -27,7 +28,10 @@ class LlamaHead:
     def __init__(self, config: ModelConfig, target: LlamaModel, max_length: int) -> None:
         """`max_length` is the longest draft that will be asked for. Close it before its target."""
         self.max_length, self._target = max_length, target
-        with ExitStack() as allocated:
+        self._config, self._has_remote_devices = config, bool(rpc.devices())
+        self._remote_bytes = -1  # of its buffers, after its last pass
+        with ExitStack() as allocated, without_graph_reuse():
+            allocated.callback(rebuild_graph, target.opened.context)
             self._model, self._context, shape, _ = self.open(
                 config, target.opened, max_length, allocated
             )
@@ -97,12 +101,20 @@ class LlamaHead:
         """Runs one pass, with a row of `states` beside each token."""
         filled = self._batch.fill(spans)
         filled.embd = pointer_to(states)
-        batch.decode(self._context, filled)
-        if self.memory:
-            self.memory.after_pass(spans)
+        self._decode(filled, spans)
         outputs = sum([span.outputs for span in spans])
         logits = llama_cpp.llama_get_logits(self._context) if outputs else None
         return rows_at(logits, outputs, self._target.vocabulary_size)
+
+    def _decode(self, filled: llama_cpp.llama_batch, spans: Sequence[Span]) -> None:
+        batch.decode(self._context, filled)
+        if self.memory:
+            self.memory.after_pass(spans)
+        if self._has_remote_devices:
+            sizes = footprint.sizes_of(self._context, self._config).values()
+            if (total := sum([int(each.sum()) for each in sizes])) != self._remote_bytes:
+                self._remote_bytes = total
+                rebuild_graph(self._target.opened.context)
 
     def close(self) -> None:
         self._allocated.close()

@@ -10,7 +10,6 @@ import llama_cpp
 import numpy as np
 
 from worker.backend.head import Block, HeadSpan
-from worker.backend.llama import batch
 from worker.backend.llama.heads.base import metadata, pointer_to
 from worker.backend.llama.heads.tapped import TappedHead, with_all_outputs
 from worker.backend.llama.loading import Shape
@@ -61,8 +60,7 @@ class DflashHead(TappedHead):
         positions = _M_ROPE_AXES * np.concatenate(steps)
         filled = llama_cpp.llama_batch.from_buffer_copy(self._batch.fill(plain))
         filled.token, filled.embd, filled.pos = map(pointer_to, (None, states, positions))
-        batch.decode(self._context, filled)
-        self.memory.after_pass(plain)
+        self._decode(filled, plain)
 
     def draft(self, anchors: Sequence[HeadSpan], length: int) -> list[Block]:
         rows = self._rows(length)

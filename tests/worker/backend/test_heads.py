@@ -1,0 +1,95 @@
+"""What is particular to some kinds of head. Their drafts are in `test_against_llama_server.py`."""
+
+from contextlib import ExitStack, closing, contextmanager
+
+import numpy as np
+import pytest
+
+from tests.support import heads
+from tests.support.checkpoints import model_config
+from tests.support.rpc import connected, rpc_servers
+from tests.worker.kv.real_models import EXACT
+from worker.backend.head import HeadSpan
+from worker.backend.llama.heads.kinds import HEAD_CLASSES
+from worker.backend.llama.model import LlamaModel
+from worker.backend.protocol import Span
+
+
+@contextmanager
+def opened(folder, kind, file, *, max_length=3, is_quantized=False, **options):
+    """Yields a Qwen3 target, and a head that taps it."""
+
+    def config(name, file):
+        path = heads.write(folder / name, file, is_quantized=is_quantized)
+        return model_config(path, **EXACT | options)
+
+    with ExitStack() as stack:
+        target = stack.enter_context(closing(LlamaModel(config("target.gguf", heads.qwen3()))))
+        head = HEAD_CLASSES[kind](config("head.gguf", file), target, max_length)
+        stack.enter_context(closing(head)).tap(True)
+        yield target, head
+
+
+def anchors_after_prompts(target, head, count):
+    """Gives a block head `count` different prompts."""
+    anchors = []
+    for sequence in range(count):
+        prompt = Span(sequence, 0, [heads.BOS, 10 + sequence, 50 + sequence], 0)
+        target.decode([prompt])
+        states = head.target_states([prompt])
+        head.write([HeadSpan(*prompt[:3], states)])
+        anchors.append(HeadSpan(sequence, 3, [heads.WORDS[0]], states[-1:], 1))
+    return anchors
+
+
+def first_logits(blocks):
+    return np.array([block(())[0] for block in blocks])
+
+
+@pytest.mark.parametrize(("kind", "longest"), [("dflash", 5), ("dspark", 6), ("lilicorr", 5)])
+def test_blocks_that_outgrow_a_pass_are_the_same_in_several(kind, longest, tmp_path):
+    with opened(tmp_path, kind, getattr(heads, kind)(), max_length=16) as (target, head):
+        assert head.max_length == longest
+        anchors = anchors_after_prompts(target, head, 3)
+        together = first_logits(head.draft(anchors, longest))
+        head.max_batch_size = 2 * heads.BLOCK
+        assert np.allclose(first_logits(head.draft(anchors, longest)), together, atol=1e-3)
+        assert [head.memory.length(each) for each in range(3)] == [3, 3, 3]
+
+
+def test_dflash_scales_and_caps_its_logits_as_the_target_does(tmp_path):
+    logits = []
+    for keys in {}, {"logit_scale": 0.5, "final_logit_softcapping": 3.0}:
+        with opened(tmp_path, "dflash", heads.dflash(keys)) as (target, head):
+            logits.append(first_logits(head.draft(anchors_after_prompts(target, head, 1), 3)))
+    assert np.allclose(logits[1], 3 * np.tanh(logits[0] / 6), atol=1e-4)
+
+
+def test_a_head_can_use_the_output_layer_that_the_kernels_have_repacked(tmp_path):
+    logits = []
+    for is_quantized in False, True:
+        with opened(tmp_path, "dflash", heads.dflash(), is_quantized=is_quantized) as pair:
+            logits.append(first_logits(pair[1].draft(anchors_after_prompts(*pair, 4), 3)))
+    assert np.abs(logits[0] - logits[1]).max() < 0.2 * np.abs(logits[0]).max()
+
+
+def test_neither_a_head_nor_its_target_reuses_a_graph_that_an_rpc_server_has_dropped(tmp_path):
+    """Either mistake ends this process."""
+    with (
+        rpc_servers(1) as servers,
+        connected(servers),
+        opened(tmp_path, "dflash", heads.dflash()) as (target, head),
+    ):
+
+        def step():
+            target.memory.truncate(3, 0)
+            return target.decode([Span(3, 0, [heads.BOS], 1)]).copy()
+
+        before = step()
+        anchors = anchors_after_prompts(target, head, 1)
+        drafted = first_logits(head.draft(anchors, 3))
+        head.tap(False)  # which makes the target free its buffer
+        step()
+        assert np.allclose(first_logits(head.draft(anchors, 3)), drafted, atol=1e-3)
+        head.close()
+        assert np.allclose(step(), before, atol=1e-3)
