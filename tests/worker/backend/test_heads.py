@@ -85,11 +85,10 @@ def test_neither_a_head_nor_its_target_reuses_a_graph_that_an_rpc_server_has_dro
             target.memory.truncate(3, 0)
             return target.decode([Span(3, 0, [heads.BOS], 1)]).copy()
 
-        before = step()
         anchors = anchors_after_prompts(target, head, 1)
         drafted = first_logits(head.draft(anchors, 3))
-        head.tap(False)  # which makes the target free its buffer
-        step()
+        LlamaModel(model_config(target.opened.path, **EXACT)).close()  # frees, as a target may
         assert np.allclose(first_logits(head.draft(anchors, 3)), drafted, atol=1e-3)
+        before = step()
         head.close()
         assert np.allclose(step(), before, atol=1e-3)

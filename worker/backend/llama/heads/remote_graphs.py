@@ -1,9 +1,9 @@
 """Keeps a head and its target from asking an RPC server for a graph that it has forgotten.
 
 A server keeps each graph for reuse, but drops them all when any buffer is freed, and hangs up on a
-client that then asks for one. A context frees its compute buffer when that must grow, or when a tap
-is switched, and rebuilds only its own graph. So on RPC devices a head never reuses a graph, and the
-target's is rebuilt whenever the head has freed something.
+client that then asks for one. A context frees its compute buffer when that must grow, and rebuilds
+only its own graph. So on RPC devices a head never reuses a graph, and the target's is rebuilt
+whenever the head has freed something.
 """
 
 import os
