@@ -162,7 +162,7 @@ class PromptEncoder:
 
     def encode_filled(self, template: str, texts: dict[str, str]) -> list[int]:
         """Tokenizes a template in which {NAME} stands for a user's text of that name."""
-        _, masks = self._masks_for(Chat([], [], texts))
+        _, masks = self._masks_for(Chat([], [], texts), spare=0)
         masked = _translated(texts, masks)
         text = re.sub(r"\{(\w+)}", lambda name: masked.get(name[1], name[0]), template)
         unmasks = {ord(mask): chr(code) for code, mask in masks.items()}

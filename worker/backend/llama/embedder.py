@@ -31,11 +31,12 @@ def open_context(
     """Opens a context for inputs of up to `config.cells` tokens. It returns no logits."""
     embedding, batch_size = config.embedding, _batch_size(config)
     assert embedding is not None
-    if embedding.can_split:  # short inputs run beside the one that is under way
-        cells = config.cells + batch_size
-    else:
-        cells = batch_size = max(config.cells, batch_size)
-    shape = loading.Shape(cells, batch_size, 0, min(_MAX_SEQUENCES, batch_size), batch_ids=0)
+    sequences = min(_MAX_SEQUENCES, batch_size)
+    batch_size = batch_size if embedding.can_split else max(config.cells, batch_size)
+    batch_size += -batch_size % sequences  # or llama.cpp aborts as it sizes mean pooling
+    # Short inputs run beside the one that is being split.
+    cells = batch_size + (config.cells if embedding.can_split else 0)
+    shape = loading.Shape(cells, batch_size, 0, sequences, batch_ids=0)
     params = loading.context_params(config, shape)
     params.n_seq_max, params.n_outputs_max = shape.sequences, batch_size
     params.embeddings, params.pooling_type = True, POOLINGS.index(embedding.pooling)
