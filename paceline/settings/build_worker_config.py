@@ -130,7 +130,9 @@ def _projector(
         path: Path | None = pull_projector(parse_reference(settings.projector), cache, settings)
     else:
         path = own_projector(reference, model, cache, settings)
-    return path and ProjectorConfig(
+    if not path:
+        return None
+    return ProjectorConfig(
         path=path,
         is_named=bool(settings.projector),
         offloads=not settings.no_projector_offload,

@@ -160,9 +160,7 @@ def test_a_cross_encoder_scores_with_its_token_types_and_pooler(gateway, start):
         {"index": order[0], "score": probability, "text": TEXTS[order[0]]}
     )
     error = rerank(documents=["a", "b " * 90])["error"]["message"]
-    assert (
-        f"query, `documents[1]` has 101 tokens, but the context holds {CONTEXT}" in error
-    )
+    assert f"query, `documents[1]` has 101 tokens, but the context holds {CONTEXT}" in error
     (cut,) = rerank(documents=["b " * 90], truncate=True)["results"]
     score = embedders.bert_score(RERANKER, "which pet", "b " * 85)
     assert cut["relevance_score"] == pytest.approx(score, abs=0.005)

@@ -39,8 +39,8 @@ class Rig(Driver):
     ):
         """`head` is a trained head's kind and path."""
         options = {"caching": CACHING, "vocabulary": VOCABULARY} | options
-        states = {"caches_prompts": True, "rollback_states": 3, "micro_batch_size": batch}
-        config = model_config(files.model, cells=cells, **EXACT, **states)
+        states = {"caches_prompts": True, "rollback_states": 3, "checkpoints": 1}
+        config = model_config(files.model, cells=cells, micro_batch_size=batch, **EXACT, **states)
         config = dataclasses.replace(config, loads_mtp=bool(head) and head[1] == files.model)
         model = self.target = Model(config)
         cleanup.callback(self.target.close)

@@ -1,6 +1,7 @@
 """Images in the engine, on llama.cpp and libmtmd, for each way in which an image enters a model."""
 
 import random
+from contextlib import ExitStack
 
 import pytest
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from common.protocol.images import with_stand_ins
 from common.protocol.messages import Finished, Tokens
 from common.protocol.prefixes import prefix_hashes
 from tests.support import heads
+from tests.support.rpc import connected, rpc_servers
 from tests.support.scripted import FakeClock, ScriptedModel, sure_of
 from tests.support.vision import KINDS, VisionFiles, gemma3, image, qwen3vl
 from tests.worker.images.rig import Reference, Rig, asking, text
@@ -247,3 +249,18 @@ def test_images_take_half_of_the_time_beside_a_reply(start):
         while not rig.results["a"].ids:
             rig.step()
     assert 90 <= len(rig.results["text"].ids) <= 110
+
+
+@pytest.mark.usefixtures("short_slices")
+def test_a_projector_runs_on_the_models_gpu_and_stop_leaves_it_usable(files_of, reference_of):
+    files, request = files_of("m-rope"), asking("b", text(20), image(1, 10))
+    reference = reference_of("m-rope")
+    with rpc_servers(1) as servers, connected(servers), ExitStack() as opened:
+        rig = Rig(files, opened)
+        assert rig.projector.device == "RPC0"
+        rig.admit(replace(request, id="a"))
+        rig.step(3)
+        rig.cancel("a")
+        assert rig.count("image_tiles_encoded") == 0
+        result = rig.run(request)
+    reference.check(request, result)

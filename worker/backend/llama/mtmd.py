@@ -96,7 +96,7 @@ def chunks_of(
     with ExitStack() as allocated:
         for number, image in enumerate(images, 1):
             pixels = last_pixels if number == len(images) else None
-            data = ctypes.cast(pixels or 0, ctypes.POINTER(ctypes.c_uint8))
+            data = ctypes.cast(ctypes.c_char_p(pixels), ctypes.POINTER(ctypes.c_uint8))
             bitmap = mtmd.mtmd_bitmap_init(*bitmaps.size_of(image), data)
             allocated.callback(mtmd.mtmd_bitmap_free, bitmap)
             parts += [mtmd.mtmd_input_part(filler, None)] * (

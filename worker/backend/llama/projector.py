@@ -163,7 +163,9 @@ class LlamaProjector:
 
 def _split(chunks: list[int], filler: list[int], tile: Callable[[int], T]) -> list[list[int | T]]:
     """Returns each image's markers and tiles, which lie between runs of filler."""
-    parts = [part for chunk in chunks for part in mtmd.tokens_of(chunk) or [tile(chunk)]]
+    parts: list[int | T] = []
+    for chunk in chunks:
+        parts += tokens if (tokens := mtmd.tokens_of(chunk)) else [tile(chunk)]
     images: list[list[int | T]] = [[]]
     at = 0
     while at < len(parts):
