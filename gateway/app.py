@@ -90,7 +90,7 @@ def create_app(service: Service, *, is_loopback: bool) -> ASGIApp:
         allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
         allow_private_network=True,
-        expose_headers=["X-Request-Id", "Retry-After"],
+        expose_headers=["X-Request-Id", "Retry-After", "X-Model-State"],
     )
 
 

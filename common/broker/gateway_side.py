@@ -20,6 +20,7 @@ from common.errors import RequestError
 from common.protocol.card import ModelCard
 from common.protocol.defaults import RETENTION_SECONDS
 from common.protocol.drafts import DrafterReport, read_from_drafter
+from common.protocol.listing import Listing
 from common.protocol.messages import (
     Event,
     WorkerFault,
@@ -36,9 +37,10 @@ _STRIDES: dict[Priority, int] = {"interactive": 1, "background": 8}
 # Calls beyond this many wait on a semaphore, because redis-py's pool would raise when full.
 _CALLS_AT_ONCE = 32
 _MAX_READERS = 16
+_WANT_SECONDS = 1.5  # for which one call keeps a model wanted
 _SCRIPTS = (
     *("reserve", "enqueue", "follow", "leave", "cancel", "remove", "discard"),
-    *("status", "watch", "fleet", "check"),
+    *("status", "watch", "fleet", "check", "want"),
 )
 
 
@@ -104,6 +106,7 @@ class Fleet:
     loading: set[str]  # models
     other_versions: int  # workers that speak another protocol version
     faults: list[WorkerFault]  # of the last five minutes, oldest first
+    listings: list[Listing]  # of models that are loaded on demand
     # The rest is there only if metrics were asked for.
     longest_wait: dict[str, float]  # the age in seconds of each model's oldest waiting job
     metrics: dict[str, str]  # Prometheus text by worker
@@ -225,7 +228,7 @@ class GatewayBroker:
 
     async def fleet(self, *, with_metrics: bool = False) -> Fleet:
         result = await self._run("fleet", metrics=with_metrics)
-        entries, queues, loading, usage, reports, faults = result
+        entries, queues, loading, usage, reports, faults, listings = result
         workers = [(worker, text) for data, text in entries if (worker := read_report(data))]
         waiting, longest_wait = Counter[str](), dict[str, float]()
         for name, count, seconds in queues:
@@ -243,11 +246,16 @@ class GatewayBroker:
             loading={model.decode() for model in loading},
             other_versions=len(entries) - len(workers),
             faults=[msgspec.json.decode(fault, type=WorkerFault) for fault in faults],
+            listings=[msgspec.json.decode(each, type=Listing) for each in listings],
             longest_wait=longest_wait,
             metrics={worker.name: text.decode() for worker, text in workers},
             key_tokens=key_tokens,
             drafters=sorted(drafters, key=lambda drafter: drafter.name),
         )
+
+    async def want(self, model: str) -> None:
+        """Asks whoever lists a model to load it. Call it again for as long as a request waits."""
+        await self._run("want", model=model, seconds=_WANT_SECONDS)
 
     async def check(self) -> None:
         """Raises the error with which Redis would refuse a request, at any stage of it."""

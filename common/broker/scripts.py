@@ -22,6 +22,8 @@ KEYS = {
     "prefix_hashes": "paceline:marks:%s",  # set: hashes of the prefixes that a worker has cached
     "card": "paceline:card:%s",  # a packed model card
     "loading": "paceline:loading",  # sorted set: models that are being loaded, by deadline
+    "listings": "paceline:listings",  # hash: "DEADLINE LISTING" by each `up` of several models
+    "wanted": "paceline:wanted",  # sorted set: models that requests wait for, by deadline
     "faults": "paceline:faults",  # sorted set: recent `WorkerFault`s, by when each expires
     "refused": "paceline:refused:%s",  # exists after a worker with this setup refused to start
     "declined": "paceline:declined:%s",  # hash: a worker's declined requests, with their lengths
@@ -88,6 +90,7 @@ _FIRST_WRITES = {
         (
             *("follow", "leave", "cancel", "watch"),
             *("heartbeat", "claim", "commit", "retire", "fault", "drafter_beat"),
+            *("list_models", "want"),
         ),
         "call('DEL', KEY.absent)",
     ),

@@ -1,9 +1,12 @@
-"""Which models the fleet serves, learnt from the workers' reports and model cards in Redis."""
+"""Which models the fleet serves, and which of them a request reaches. It learns them from Redis:
+from the workers' reports and model cards, and from the listings of models that load on demand."""
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,13 +14,16 @@ from redis import RedisError
 
 from common.broker.gateway_side import Fleet, GatewayBroker
 from common.errors import RequestError
-from common.protocol.card import ModelCard
+from common.protocol.card import COMPLETION, EMBEDDING, RERANK, VISION, ModelCard
+from common.protocol.listing import ListedModel
 from common.protocol.messages import WorkerFault
 from gateway.config import GatewayConfig
+from gateway.generation.on_demand import OnDemandModels
 from gateway.generation.redis_health import RedisHealth
 from gateway.generation.retry import Retry
 from gateway.prompt.pool import EncoderPool
 from gateway.prompt.tasks import DescribeFormat
+from gateway.request import check_ability
 
 _REFRESH_SECONDS = 1.0
 # Requests that wait for a model share a view of the fleet that is at most this old.
@@ -47,6 +53,8 @@ class Catalog:
         self._encoders = encoders
         self._health = health
         self._patience = config.limits.worker_patience
+        self._longest_wait = config.limits.longest_wait or math.inf
+        self.on_demand = OnDemandModels(broker, self._patience)
         self._default = config.default_model
         self._first_model: str | None = None  # the first that this gateway saw served alone
         self._aliases: dict[str, str] = {}  # they outlast their workers, as clients' settings do
@@ -65,7 +73,11 @@ class Catalog:
 
     async def refresh(self) -> dict[str, ServedModel]:
         fleet = await self._broker.fleet()
-        workers = Counter(worker.card_id for worker in fleet.workers if not worker.is_draining)
+        self.on_demand.update(fleet.listings)
+        closed = self.on_demand.closed
+        workers = Counter(
+            each.card_id for each in fleet.workers if not (each.is_draining or each.model in closed)
+        )
         cards = {}
         for card_id in workers:
             if card := self._cards.get(card_id) or await self._broker.card(card_id):
@@ -92,40 +104,110 @@ class Catalog:
         return self.models
 
     def _learn_names(self) -> None:
-        kept = {alias: name for alias, name in self._aliases.items() if name not in self.models}
+        kept = {alias: name for alias, name in self._aliases.items() if not self._is_offered(name)}
         cards = sorted(self._cards.values(), key=lambda card: card.name)
         self._aliases = kept | {alias: card.name for card in cards for alias in card.aliases}
-        if len(self.models) == 1:
+        if listed := self.on_demand.models.values():
+            self._aliases |= {alias: model.name for model in listed for alias in model.aliases}
+        elif len(self.models) == 1:
             self._first_model = self._first_model or next(iter(self.models))
         elif self.models:
-            if not (self._default or self._distinct_names.issuperset(self.models)):
+            is_ambiguous = len(self._able(COMPLETION)) > 1 and not self._default
+            if is_ambiguous and not self._distinct_names.issuperset(self.models):
                 log.warning("with several models, an unknown name gets a 404: see --default-model")
             self._distinct_names.update(self.models)
 
     @property
     def lacks_default(self) -> bool:
-        return bool(self._default) and self._real_name(self._default) not in self.models
+        return bool(self._default) and self._real_name(self._default) not in self.names()
 
     def names(self) -> list[str]:
-        """Returns the served models, the default first, since some clients take the first."""
+        """Returns the models that are served or load on demand. Some clients take the first, so
+        that is the default, and then come those that chat."""
         default = self._real_name(self._default or self._first_model)
-        return sorted(self.models, key=lambda name: (name != default, name))
+        return sorted(
+            dict.fromkeys([*self.on_demand.models, *sorted(self.models)]),
+            key=lambda name: (name != default, COMPLETION not in self.describe(name).abilities),
+        )
 
-    async def find(self, name: str | None) -> tuple[str, ServedModel | None]:
-        """Returns the name of the model that a request reaches, and the model if it is served."""
-        return await self._retry(self._find, name)
+    def describe(self, name: str) -> ListedModel:
+        """Returns what is known of one of `names`."""
+        listed = self.on_demand.models.get(name)
+        if name not in self.models:
+            assert listed
+            return listed
+        card = self.models[name].card
+        return ListedModel(
+            name=name,
+            state="loaded",
+            aliases=listed.aliases if listed else card.aliases,
+            abilities=card.abilities,
+            context_limit=card.context_limit,
+        )
 
-    async def require(self, name: str | None) -> ServedModel:
-        """Like `find`, for a request that does not wait for a model that is loading."""
-        found, served = await self.find(name)
+    async def look_up(self, name: str | None) -> ListedModel:
+        """Describes the model that a name reaches, and loads nothing."""
+        found = await self._retry(self._meant, name, "")
+        if not self._is_offered(found):
+            raise self.no_worker(found)
+        return self.describe(found)
+
+    def wait_state(self, name: str) -> str | None:
+        """Says what a model's waiting requests wait for, unless that is only a slot."""
+        if name in self.models:
+            return None
+        if not (listed := self.on_demand.models.get(name)):
+            return "loading" if name in self._loading else None
+        if listed.state in ("waiting", "unloading", "reloading"):
+            return "waiting"
+        return "downloading" if listed.state == "downloading" else "loading"
+
+    async def find(self, name: str | None, need: str = "") -> tuple[str, ServedModel | None]:
+        """Returns the name of the model that a request reaches, and the model if requests can be
+        queued for it. `need` is the ability that the request asks for, or "" if any will do."""
+        return await self._retry(self._find, name, need)
+
+    async def require(self, name: str | None, need: str = "") -> ServedModel:
+        """Like `find`, for a request that waits for a model only if that loads on demand."""
+        found, served = await self.find(name, need)
+        if served is None and found in self.on_demand.models:
+            served = await self.wait_for(name, need)
         if served is None:
             raise self.no_worker(found)
         return served
 
-    async def _find(self, name: str | None) -> tuple[str, ServedModel | None]:
+    async def wait_for(
+        self, name: str | None, need: str, is_over: Callable[[str], bool] = lambda model: False
+    ) -> ServedModel | None:
+        """Has a model loaded, and waits until requests can be queued for it. Returns None once
+        `is_over`. The time that `up` spends on a download or a load is not held against it."""
+        deadline = time.monotonic() + self._longest_wait
+        while True:
+            found, served = await self.find(name, need)
+            if served or is_over(found):
+                return served
+            listed = self.on_demand.models.get(found)
+            if listed and listed.state in ("downloading", "loading"):
+                deadline = time.monotonic() + self._longest_wait
+            if time.monotonic() > deadline:
+                raise _no_room(found) if listed else self.no_worker(name)
+            await self._retry(self.on_demand.ask_for, found)
+            await self._retry.pause()
+
+    async def _find(self, name: str | None, need: str) -> tuple[str, ServedModel | None]:
+        found = await self._meant(name, need)
+        if found in self.models or found not in self.on_demand.models:
+            return found, self.models.get(found)
+        if need and (listed := self.describe(found)).context_limit:
+            check_ability(found, listed.abilities, COMPLETION if need == VISION else need)
+        card = await self.on_demand.card(found)
+        return found, card and ServedModel(*card)
+
+    async def _meant(self, name: str | None, need: str) -> str:
         if self._health.refusal:  # otherwise a replica would look like a fleet with no workers
             await self._health.check()
-        if time.monotonic() - self._refreshed_at > _FRESH_SECONDS and not self._is_certain(name):
+        is_stale = time.monotonic() - self._refreshed_at > _FRESH_SECONDS
+        if is_stale and not self._is_certain(name, need):
             self._refreshed_at = time.monotonic()
             try:
                 await self.refresh()
@@ -133,50 +215,78 @@ class Catalog:
                 self._refreshed_at = 0.0
                 raise
         try:
-            found = self._resolve(name)
+            return self._resolve(name, need)
         except RequestError:
             await self.refresh()  # never refuse on a stale view of the fleet
-            found = self._resolve(name)
-        return found, self.models.get(found)
+            return self._resolve(name, need)
 
     def _real_name(self, name: str | None) -> str | None:
-        return name if name is None or name in self.models else self._aliases.get(name, name)
+        return name if name is None or self._is_offered(name) else self._aliases.get(name, name)
+
+    def _is_offered(self, name: str) -> bool:
+        return name in self.models or name in self.on_demand.models
 
     def _is_expected(self, name: str) -> bool:
         """Whether a model is served, or is worth waiting for."""
-        return name in self.models or name in self._present or name in self._gone_at
+        return self._is_offered(name) or name in self._present or name in self._gone_at
 
     def _is_known(self, name: str) -> bool:
         is_faulty = any(fault.model == name for fault in self._faults)
         return self._is_expected(name) or name in self._distinct_names or is_faulty
 
-    def _is_certain(self, name: str | None) -> bool:
+    def _is_certain(self, name: str | None, need: str) -> bool:
         with suppress(RequestError):
-            return self._resolve(name) in self.models
+            found = self._resolve(name, need)
+            # A name that reaches a model only for want of its own may have been added just now.
+            is_exact = not (name and self.on_demand.models) or self._real_name(name) == found
+            return found in self.models and is_exact
         return False
 
-    def _resolve(self, name: str | None) -> str:
+    def _able(self, need: str) -> list[str]:
+        """The models that have an ability, or else those whose files have yet to tell."""
+        models = list(map(self.describe, self.names()))
+        if able := [model.name for model in models if need in model.abilities]:
+            return able
+        if need == VISION:
+            return self._able(COMPLETION)
+        return [model.name for model in models if not (model.context_limit or model.error)]
+
+    def _resolve(self, name: str | None, need: str) -> str:
         """Returns the name of the model that is meant. A known model's name or alias never reaches
-        another. Any other name reaches the default model, or else the only one."""
+        another. Any other name reaches the default model, or else the only one. Both are chosen
+        among the models that can do what is asked."""
         name = self._real_name(name)
+        if name in self.models:
+            return name
+        if name in self.on_demand.removed:
+            raise self._not_found()
         if name and self._is_known(name):
             meant = name
-        elif default := self._real_name(self._default):
-            meant = default
-        elif len(self.models) == 1:
-            return next(iter(self.models))
-        elif not name and self._first_model in self.models:
-            return self._first_model
-        elif self.models:
-            message = f"`model` must be one of: {', '.join(sorted(self.models))}."
-            raise RequestError(message, param="model", status=404, code="model_not_found")
-        elif expected := self._present | self._gone_at.keys():
+        elif not (meant := self._stand_in(need, is_named=bool(name))):
+            if not (expected := self._present | self._gone_at.keys()):
+                raise self.no_worker()
             return min(expected)
-        else:
-            raise self.no_worker()
         if not self._is_expected(meant):
             raise self.no_worker(meant)
         return meant
+
+    def _stand_in(self, need: str, *, is_named: bool) -> str:
+        """The model for a request that names none that is known, or "" if there are no models."""
+        choices = self._able(need or COMPLETION) or self.names()
+        default = self._real_name(self._default)
+        if default and default not in self.on_demand.removed:
+            is_absent = not self._is_offered(default) and need not in (EMBEDDING, RERANK)
+            return default if is_absent or default in choices or not choices else choices[0]
+        if len(choices) > 1:
+            has_first = choices[0] == self._first_model or choices[0] in self.on_demand.models
+            if is_named or not has_first:
+                raise self._not_found()
+        return next(iter(choices), "")
+
+    def _not_found(self) -> RequestError:
+        names = ", ".join(sorted(self.names()))
+        message = f"`model` must be one of: {names}." if names else "No model is listed."
+        return RequestError(message, param="model", status=404, code="model_not_found")
 
     def no_worker(self, name: str | None = None) -> RequestError:
         """Says why a model, or with no name the whole fleet, serves no request."""
@@ -218,3 +328,8 @@ class Catalog:
                 await self.refresh()
                 await self.warm()
             await asyncio.sleep(_REFRESH_SECONDS)
+
+
+def _no_room(name: str) -> RequestError:
+    message = f"No memory came free for {name} within the longest wait."
+    return RequestError(message, status=503, code="queue_timeout")

@@ -35,6 +35,8 @@ from gateway.request import GenerationRequest
 _CALLS_AT_ONCE = 8
 # A job with more tokens and grammar characters is packed on a thread, so that no stream stalls.
 _LARGEST_INLINE_PACKING = 2**14
+# A request that is refused within this time still gets a real status, even if it is streamed.
+_LONG_LOAD_SECONDS = 2.0
 
 _Result = TypeVar("_Result")
 
@@ -57,10 +59,15 @@ class Submitter:
 
     @asynccontextmanager
     async def submit(
-        self, request: GenerationRequest, view: View, caller: Caller
+        self,
+        request: GenerationRequest,
+        view: View,
+        caller: Caller,
+        on_long_load: Callable[[str], None] = lambda model: None,
     ) -> AsyncIterator[Reply]:
         """Queues a request and yields its reply. Leaving the block before the reply has ended
-        cancels the request, at once or after its `grace_seconds`."""
+        cancels the request, at once or after its `grace_seconds`. `on_long_load` is called, again
+        and again, while the request cannot be queued until `up` has loaded its model."""
         self._drain.refuse_if_begun()
         arrived_at, count = time.monotonic(), len(request.prompts) * request.n
         if (limit := caller.limit) is not None and count > limit and request.generates:
@@ -71,7 +78,7 @@ class Submitter:
         log = RequestLog(self._broker, request.id, caller, prompts)
         async with log, self._relay.reader(ids) as reader:
             with self._admission.enter(caller, count):
-                reply = await self._queue(request, view, caller, reader)
+                reply = await self._queue(request, view, caller, reader, on_long_load)
             log.queued(reply)
             reply.causes = self._catalog.causes
             reply.time_tokens(self._metrics, arrived_at)
@@ -83,16 +90,21 @@ class Submitter:
                 self._metrics.count_request(reply.model, reply.outcome, seconds)
 
     async def _queue(
-        self, request: GenerationRequest, view: View, caller: Caller, reader: Reader
+        self,
+        request: GenerationRequest,
+        view: View,
+        caller: Caller,
+        reader: Reader,
+        on_long_load: Callable[[str], None],
     ) -> Reply:
-        name, served = await self._catalog.find(request.model)
+        name, served = await self._catalog.find(request.model, request.ability)
         ids = [buffer.request_id for buffer in reader]
         make_jobs = partial(self._preprocessor.make_jobs, request, ids, caller)
         # Tokenizing and reserving overlap, unless the key may be at its limit.
         early = asyncio.create_task(make_jobs(served)) if served and caller.limit is None else None
         try:
             await self._reserve(request, view, caller, name, reader)
-            served = served or await self._wait_for_model(request.model, reader[0])
+            served = served or await self._wait_for_model(request, reader[0], on_long_load)
             if served is None:
                 return Reply(request.id, name, view, [0] * len(ids), reader)
             jobs, syntax = await (early or make_jobs(served))
@@ -106,16 +118,20 @@ class Submitter:
         lengths = [len(job.prompt) for job in jobs]
         return Reply(request.id, served.card.name, view, lengths, reader, jobs, served.card)
 
-    async def _wait_for_model(self, name: str | None, buffer: EventBuffer) -> ServedModel | None:
+    async def _wait_for_model(
+        self, request: GenerationRequest, buffer: EventBuffer, on_long_load: Callable[[str], None]
+    ) -> ServedModel | None:
         """Waits until a worker serves the model. Returns None if the request is stopped first."""
-        deadline = time.monotonic() + (self._config.limits.longest_wait or float("inf"))
-        served = None
-        while not (served or buffer.has_ending):
-            if buffer.error or time.monotonic() > deadline:
-                raise buffer.error or self._catalog.no_worker(name)
-            await self._retry.pause()
-            _, served = await self._catalog.find(name)
-        return served
+        long_at = time.monotonic() + _LONG_LOAD_SECONDS
+
+        def is_stopped(model: str) -> bool:
+            if buffer.error:
+                raise buffer.error
+            if time.monotonic() > long_at and model in self._catalog.on_demand.models:
+                on_long_load(model)
+            return buffer.has_ending
+
+        return await self._catalog.wait_for(request.model, request.ability, is_stopped)
 
     async def _reserve(
         self, request: GenerationRequest, view: View, caller: Caller, model: str, reader: Reader

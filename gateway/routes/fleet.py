@@ -41,7 +41,7 @@ class FleetRoutes:
         self._service.drain.refuse_if_begun()
         await self._service.redis_health.check()
         catalog = self._service.catalog
-        if not await catalog.refresh():
+        if not (await catalog.refresh() or catalog.on_demand.models):
             raise catalog.no_worker()
         await catalog.warm()
         # Other models can still be served, so a proxy should not take this gateway out.
@@ -55,7 +55,7 @@ class FleetRoutes:
     async def _metrics(self, request: Request) -> Response:
         """This gateway's Prometheus metrics"""
         metrics = self._service.metrics
-        metrics.expect(self._service.catalog.models)
+        metrics.expect(self._service.catalog.names())
         metrics.show_refusal(self._service.redis_health.refusal)
         return Response(metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -44,6 +44,10 @@ class RequestRoutes:
         status = {name: getattr(shown, name) for name in RequestRecord.__struct_fields__}
         for name in ("completion_tokens", "failovers"):
             status[name] = sum(getattr(record, name) for record in records)
+        is_waiting = shown.state in ("preparing", "queued")
+        status["model_state"] = (
+            self._service.catalog.wait_state(shown.model) if is_waiting else None
+        )
         return JsonResponse(status | {"id": id_of(request)})
 
     async def _events(self, request: Request) -> Response:

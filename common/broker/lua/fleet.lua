@@ -1,6 +1,6 @@
 -- Returns the workers' reports; {model, length, longest wait} for each queue that has jobs; the
--- models being loaded; with `metrics`, the API keys' token counts and the drafters' reports; and
--- the recent faults of workers.
+-- models being loaded; with `metrics`, the API keys' token counts and the drafters' reports; the
+-- recent faults of workers; and the listings of models that are loaded on demand.
 local queues, ours = {}, rq_key('queue', QUEUE_PREFIX)
 for _, queue_key in ipairs(call('SMEMBERS', RQ_KEY.queues)) do
   local newest = string.sub(queue_key, 1, #ours) == ours and call('LINDEX', queue_key, -1)
@@ -21,4 +21,9 @@ for _, name in ipairs(args.metrics and call('ZRANGEBYSCORE', KEY.drafters, now, 
 end
 local usage = args.metrics and call('HGETALL', KEY.usage) or {}
 local faults = call('ZRANGEBYSCORE', KEY.faults, now, '+inf')
-return {worker_reports(args.metrics), queues, loading, usage, drafters, faults}
+local listings, by_host = {}, call('HGETALL', KEY.listings)
+for i = 2, #by_host, 2 do
+  local deadline, listing = string.match(by_host[i], '^(%S+) (.*)$')
+  if tonumber(deadline) > now then listings[#listings + 1] = listing end
+end
+return {worker_reports(args.metrics), queues, loading, usage, drafters, faults, listings}

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from common.protocol.card import VISION, ModelCard
+from common.protocol.listing import ListedModel
 from common.protocol.messages import Sampling
 from common.protocol.samplers import USUAL_ORDER
 from gateway.attachments import MEDIA_MARKER
@@ -75,7 +76,10 @@ class LlamaRoutes:
     async def _props(self, request: Request) -> Response:
         """A model's context, template and default sampling"""
         catalog, config = self._service.catalog, self._service.config
-        card = (await catalog.require(request.query_params.get("model"))).card
+        name, served = await catalog.find(given := request.query_params.get("model"))
+        if not (served or given) and name in catalog.on_demand.models:
+            return JsonResponse(_unloaded_props(catalog.describe(name)))  # it may be only a probe
+        card = (served or await catalog.require(given)).card
         workers = (await catalog.fleet()).workers
         sampling = Sampling(**default_sampling(card, {"seed": -1} | config.sampling_defaults))
         params = _settings(sampling, config.max_tokens or -1, [])
@@ -89,7 +93,7 @@ class LlamaRoutes:
                 "media_marker": MEDIA_MARKER,
                 **await self._describe(card, request),
                 "build_info": f"paceline {version('paceline')}",
-                "is_sleeping": False,
+                "is_sleeping": card.name not in catalog.models,
             }
         )
 
@@ -113,6 +117,15 @@ class LlamaRoutes:
                 reply.echo = _settings(reply.job.sampling, reply.job.max_tokens, reply.job.stop)
 
         return serve(self._service, request, parsed, FORMATTERS["llama"], add_settings)
+
+
+def _unloaded_props(model: ListedModel) -> dict[str, Any]:
+    return {
+        "default_generation_settings": {"n_ctx": model.context_limit},
+        "model_alias": model.name,
+        "modalities": {"vision": VISION in model.abilities, "audio": False},
+        "is_sleeping": True,
+    }
 
 
 def _settings(sampling: Sampling, n_predict: int, stop: list[str]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from common.protocol.card import ModelCard
+from common.protocol.card import VISION
+from common.protocol.listing import ListedModel
 from gateway.dialects.fields import Json
 from gateway.dialects.openai.replies import FORMATTERS
 from gateway.dialects.openai.requests import ChatBody, CompletionBody, parse_chat, parse_completion
@@ -12,6 +13,10 @@ from gateway.generation.service import Service
 from gateway.web.body import read_json_object
 from gateway.web.http import JsonResponse
 from gateway.web.openapi import get, post
+
+# Each state in llama-server's words. Any other is "unloaded".
+_LLAMA_STATES = {"loaded": "loaded", "downloading": "downloading"}
+_LLAMA_STATES |= dict.fromkeys(("loading", "waiting", "reloading"), "loading")
 
 
 class OpenAiRoutes:
@@ -46,22 +51,29 @@ class OpenAiRoutes:
         return serve(self._service, request, parsed, FORMATTERS[form])
 
     async def _models(self, request: Request) -> Response:
-        """The models that live workers serve"""
-        served = await self._service.catalog.refresh()
-        models = [self._entry(served[name].card) for name in self._service.catalog.names()]
+        """The models that are served, or that load on demand"""
+        catalog = self._service.catalog
+        await catalog.refresh()
+        models = [self._entry(catalog.describe(name)) for name in catalog.names()]
         return JsonResponse({"object": "list", "data": models})
 
     async def _model(self, request: Request) -> Response:
         """The model that this name reaches"""
-        card = (await self._service.catalog.require(request.path_params["name"])).card
-        return JsonResponse(self._entry(card))
+        model = await self._service.catalog.look_up(request.path_params["name"])
+        return JsonResponse(self._entry(model))
 
-    def _entry(self, card: ModelCard) -> Json:
+    def _entry(self, model: ListedModel) -> Json:
+        status = {"value": _LLAMA_STATES.get(model.state, "unloaded")}
+        inputs = ["text", "image"] if VISION in model.abilities else ["text"]
         return {
-            "id": card.name,
-            "aliases": card.aliases,
+            "id": model.name,
+            "aliases": model.aliases,
             "object": "model",
             "created": self._service.catalog.started_at,
             "owned_by": "paceline",
-            "max_model_len": card.context_limit,
+            "max_model_len": model.context_limit,
+            "capabilities": model.abilities,
+            "state": model.state,
+            "status": status | ({"failed": True, "error": model.error} if model.error else {}),
+            "architecture": {"input_modalities": inputs},
         }

@@ -1,0 +1,68 @@
+"""What a `paceline up` of several models does in Redis: list them, and learn which are in use."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+import redis
+
+from common.broker import scripts
+from common.host.naming import is_name_of, new_name
+from common.protocol.listing import Listing
+from common.protocol.messages import Failed, WorkerFault, WorkerReport, encode, read_report
+
+_LEASE_SECONDS = 5
+
+
+class Activity(NamedTuple):
+    held: int  # requests
+    ended: int  # since the worker started, so that a short request is not missed
+
+
+class Demand(NamedTuple):
+    wanted: set[str]  # models that requests wait for at a gateway
+    queued: set[str]  # models that have jobs in a queue
+    activity: dict[str, Activity]  # by worker
+
+
+class UpBroker:
+    def __init__(self, client: redis.Redis) -> None:
+        self._name = new_name()
+        self._list = client.register_script(scripts.source("list_models"))
+        self._fleet = client.register_script(scripts.source("fleet"))
+
+    def exchange(
+        self,
+        listing: Listing,
+        endings: Mapping[str, Failed],
+        workers: Sequence[str],
+        seconds: float = _LEASE_SECONDS,
+    ) -> Demand:
+        """Publishes the listing, and ends the queued jobs of the models in `endings`."""
+        arguments = {
+            "host": self._name,
+            "seconds": seconds,
+            "listing": encode(listing).decode(),
+            "cards": [model.card_id for model in listing.models if model.card_id],
+            "coming": {model.name: model.state != "loaded" for model in listing.models},
+            "endings": {model: encode(ending).decode() for model, ending in endings.items()},
+            "workers": workers,
+        }
+        wanted, queued, activity = self._list(args=[encode(arguments)])
+        return Demand(
+            set(map(bytes.decode, wanted)),
+            set(map(bytes.decode, queued)),
+            {name: Activity(*each) for name, each in zip(workers, activity, strict=True)},
+        )
+
+    def withdraw(self) -> None:
+        self.exchange(Listing(models=[], capacity={}), {}, [], seconds=0)
+
+    def report_of(self, pid: int) -> WorkerReport | None:
+        """The report of this machine's worker with that process id, once it is serving."""
+        reports = (read_report(data) for data, _ in self._fleet(args=[b"{}"])[0])
+        return next((each for each in reports if each and is_name_of(each.name, pid)), None)
+
+    def fault_of(self, pid: int) -> str | None:
+        faults = (msgspec.json.decode(f, type=WorkerFault) for f in self._fleet(args=[b"{}"])[5])
+        return next((each.cause for each in faults if is_name_of(each.name, pid)), None)
