@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from common.broker.gateway_side import GatewayBroker, RequestOptions
 from common.broker.submission import NoRoom, Submission
 from common.errors import RequestError
-from common.protocol.card import ModelCard
+from common.protocol.card import VISION, ModelCard
 from common.protocol.messages import Job, encode
 from gateway.auth.keys import Caller
 from gateway.config import GatewayConfig
@@ -28,7 +28,7 @@ from gateway.generation.reply import Reply, View
 from gateway.generation.request_log import RequestLog
 from gateway.generation.retry import Retry
 from gateway.monitoring.metrics import GatewayMetrics
-from gateway.request import GenerationRequest
+from gateway.request import ChatPrompt, GenerationRequest, RawPrompt
 
 # A call to Redis cannot be cancelled once it has begun, so requests wait for their turn before
 # that, where a hang-up still ends them.
@@ -97,7 +97,7 @@ class Submitter:
         reader: Reader,
         on_long_load: Callable[[str], None],
     ) -> Reply:
-        name, served = await self._catalog.find(request.model, request.ability)
+        name, served = await self._catalog.find(request.model, _need(request))
         ids = [buffer.request_id for buffer in reader]
         make_jobs = partial(self._preprocessor.make_jobs, request, ids, caller)
         # Tokenizing and reserving overlap, unless the key may be at its limit.
@@ -131,7 +131,7 @@ class Submitter:
                 on_long_load(model)
             return buffer.has_ending
 
-        return await self._catalog.wait_for(request.model, request.ability, is_stopped)
+        return await self._catalog.wait_for(request.model, _need(request), is_stopped)
 
     async def _reserve(
         self, request: GenerationRequest, view: View, caller: Caller, model: str, reader: Reader
@@ -195,3 +195,11 @@ class Submitter:
                 return await self._retry(call)
         # In an outage, turns would make each request sit through the timeouts of all before it.
         return await self._retry(call)
+
+
+def _need(request: GenerationRequest) -> str:
+    """The ability by which a model is chosen for a request that names none."""
+    prompt = request.prompts[0]
+    return (
+        VISION if isinstance(prompt, ChatPrompt | RawPrompt) and prompt.images else request.ability
+    )
