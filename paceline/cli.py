@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from common.errors import SetupError
-from paceline.commands import COMMANDS, list_devices
+from paceline.commands import COMMANDS, flags_by_command, list_devices
 from paceline.logs import set_up_logging
 from paceline.settings import flags
 from paceline.settings.config_file import read_config
@@ -90,7 +90,9 @@ def _parser() -> _Parser:
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Returns the arguments, and notes on those that are ignored. Raises all problems at once."""
     words = normalize_spellings(argv)
-    line = translate(words) if words and words[0] in _LIKE_LLAMA_SERVER else Translation(words)
+    line = Translation(words)
+    if words and words[0] in _LIKE_LLAMA_SERVER:
+        line = translate(words, {s for flag in COMMANDS[words[0]].flags for s in flag.spellings})
     try:
         arguments, unknown = _parser().parse_known_args(line.words)
     except SetupError as error:
@@ -124,12 +126,12 @@ def _apply_config(arguments: argparse.Namespace) -> None:
     """Exports the settings of --config as variables, so that they also reach child processes."""
     from_file = {}
     if path := flags.resolve(LogSettings, arguments).config:
-        known = {name: command.flags for name, command in COMMANDS.items()}
-        from_file = read_config(path, arguments.command, known)
+        from_file = read_config(path, arguments.command, flags_by_command())
     groups = COMMANDS[arguments.command].groups
     given = merged(*(flags.given_as_variables(group, arguments) for group in groups))
     exported = {n: text for n, text in os.environ.items() if n.startswith(_PREFIX) and text}
     result = merged(from_file, exported, given)
+    arguments.overrides_of_file = exported, given  # for `up`, which reads the file again
     for name in {*from_file, *exported} - given.keys():
         os.environ[name] = result.get(name, "")
 

@@ -15,6 +15,7 @@ from paceline.settings.flags import Flag, flags_of, resolve
 from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
 from paceline.settings.model import DeviceSettings, FetchSettings
 from paceline.settings.rpc_server import RpcServerSettings
+from paceline.settings.several_models import ResidenceSettings, SeveralModelsSettings
 from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
 from paceline.settings.worker import DEFAULT_DRAFT, DrafterSettings, UpSettings, WorkerSettings
 
@@ -31,8 +32,12 @@ def plan(arguments: Namespace) -> None:
     from paceline.memory_report import describe, make_plan, shortfall
     from paceline.pair.auto_draft import with_best_draft
     from paceline.settings.build_worker_config import worker_config
+    from paceline.up.on_demand.command import show_plans, sources_of
     from paceline.up.worker_shares import shares
 
+    if sources := sources_of(arguments):
+        show_plans(sources, arguments)
+        return
     cache = resolve(CacheSettings, arguments).cache
     workers = shares(resolve(WorkerSettings, arguments), resolve(UpSettings, arguments).workers)
     config = with_best_draft(worker_config(workers[0], cache), workers, cache, may_measure=False)
@@ -192,7 +197,8 @@ class Command(NamedTuple):
 
 _GATEWAY = (GatewaySettings, AccessSettings, AdmissionSettings)
 _SERVING = (DrainSettings, RedisSettings)
-_UP = (WorkerSettings, UpSettings, *_GATEWAY, *_SERVING, CacheSettings)
+_SEVERAL = (SeveralModelsSettings, ResidenceSettings)
+_UP = (WorkerSettings, UpSettings, *_SEVERAL, *_GATEWAY, *_SERVING, CacheSettings)
 COMMANDS = {
     "up": Command("run Redis, a gateway and workers on this machine", up, _UP),
     "plan": Command("show the memory that `up` would take with these flags", plan, _UP),
@@ -226,3 +232,7 @@ COMMANDS = {
         (CheckSettings, CheckedDeviceSettings, CacheSettings),
     ),
 }
+
+
+def flags_by_command() -> dict[str, list[Flag]]:
+    return {name: command.flags for name, command in COMMANDS.items()}

@@ -21,7 +21,8 @@ counts as unset. `--list-devices`, which prints the GPUs' names and exits, is on
 that has the setting. Those in a command's table override them for that command. `up` also reads
 `[gateway]` and `[worker]`, and `plan` and `pair` read what `up` does. Relative paths start from the
 working folder. `version` is that of the file's format, and may be left out. An unknown
-key is an error, and a `PACELINE_*` variable that looks misspelt gets a warning.
+key is an error, and a `PACELINE_*` variable that looks misspelt gets a warning. Each
+`[models.NAME]` table is one of [several models](several-models.md) for `up`.
 
 ```toml
 version = 1

@@ -51,7 +51,7 @@ def _find(
 ) -> Path | None:
     match reference:
         case GgufFile():
-            return _beside(model)
+            return projector_beside(model)
         case Folder(folder):
             return _converted(reference, folder, cache_dir, fetching)
         case Repository() if model.is_relative_to(cache_dir.absolute() / "models"):
@@ -63,7 +63,7 @@ def _find(
     return pull_companion(reference, model, [PROJECTOR], cache_dir, fetching)
 
 
-def _beside(model: Path) -> Path | None:
+def projector_beside(model: Path) -> Path | None:
     """Picks a projector in the model's folder that is named after it, or else any, if the folder
     has no other model. Another model's could fit by chance, and would show it nonsense."""
     files = sorted(path.name for path in model.parent.glob("*.gguf"))

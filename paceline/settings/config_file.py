@@ -3,6 +3,8 @@
 ctx-size = 16384      for every command that has the setting
 [drafter]             for one command
 model = "draft.gguf"
+[models.chat]         for one of the models that `up` loads on demand
+model = "chat.gguf"
 """
 
 import difflib
@@ -18,6 +20,7 @@ from paceline.settings.llama_server_flags import ALWAYS_ON, IGNORED_BY_GATEWAYS,
 from paceline.settings.precedence import merged
 
 VERSION = 1
+_MODELS = "models"  # its own keys are for the command of that name, and its tables are models
 # A command also reads the tables of the commands that it runs, or plans for.
 _ALSO_READ = {
     "up": ("gateway", "worker"),
@@ -35,16 +38,44 @@ def read_config(path: Path, command: str, known: Mapping[str, Sequence[Flag]]) -
     layers, shared = {}, {}
     for name, value in table.items():
         if isinstance(value, dict) and name in known:
+            if name == _MODELS:
+                value = {key: each for key, each in value.items() if not isinstance(each, dict)}
             layers[name] = _variables(value, known[name], known[command], path)
         elif isinstance(value, dict) and not _find(name, all_flags):
             hint = _hint(name, known)
             raise SetupError(f"{path} has the table [{name}], which is no command{hint}")
+        elif name == _MODELS:
+            raise SetupError(f"{path} must list each model as a table of its own: [models.NAME]")
         else:
             shared[name] = value
     own = (layers.get(name, {}) for name in (*_ALSO_READ.get(command, ()), command))
     # A `host` at the top is meant for the gateway, and must not open a server that has no keys.
     takes_shared = [flag for flag in known[command] if not flag.long.startswith("--rpc-")]
     return merged(_variables(shared, all_flags, takes_shared, path), *own)
+
+
+def read_models(path: Path, flags: Sequence[Flag]) -> dict[str, dict[str, str]]:
+    """Returns each listed model's own settings, as variables. It may have any of `flags`."""
+    models = _table(path).get(_MODELS)
+    tables = _model_tables(models) if isinstance(models, dict) else {}
+    return {
+        name: _variables(table, flags, flags, f"[{_MODELS}.{json.dumps(name)}] of {path}")
+        for name, table in tables.items()
+    }
+
+
+def _model_tables(tables: Mapping[str, Any], prefix: str = "") -> dict[str, dict[str, Any]]:
+    """TOML reads [models.qwen2.5] as a table within a table, and this joins the name again."""
+    result = {}
+    for name, table in tables.items():
+        if isinstance(table, dict):
+            # No worker's setting is a table, but --chat-template-kwargs deserves its error.
+            own = {k: v for k, v in table.items() if not isinstance(v, dict) or "kwargs" in k}
+            if own or not table:
+                result[prefix + name] = own
+            inner = {key: value for key, value in table.items() if key not in own}
+            result |= _model_tables(inner, f"{prefix}{name}.")
+    return result
 
 
 def _table(path: Path) -> dict[str, Any]:
@@ -58,7 +89,7 @@ def _table(path: Path) -> dict[str, Any]:
 
 
 def _variables(
-    table: Mapping[str, Any], allowed: Sequence[Flag], used: Sequence[Flag], path: Path
+    table: Mapping[str, Any], allowed: Sequence[Flag], used: Sequence[Flag], path: Path | str
 ) -> dict[str, str]:
     """Checks a table's keys against `allowed`, and returns those in `used` as variables."""
     variables = {}

@@ -110,6 +110,12 @@ def bad_values(settings: type, arguments: Namespace) -> list[str]:
     return problems
 
 
+def from_variables(
+    settings: type[_Settings], environment: Mapping[str, str] = os.environ
+) -> _Settings:
+    return resolve(settings, Namespace(**dict.fromkeys(flags_of(settings))), environment)
+
+
 def resolve(
     settings: type[_Settings], arguments: Namespace, environment: Mapping[str, str] = os.environ
 ) -> _Settings:

@@ -1,7 +1,7 @@
 """Handles llama-server's flags that are not settings here, and its other spellings of flags."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
@@ -111,12 +111,13 @@ class Translation:
     problems: list[str] = field(default_factory=list)
 
 
-def translate(words: list[str]) -> Translation:
-    """Replaces the flags that have an equivalent, and takes out the harmless and the lacking."""
+def translate(words: list[str], own: Container[str] = ()) -> Translation:
+    """Replaces the flags that have an equivalent, and takes out the harmless and the lacking.
+    `own` are the command's flags, some of which other commands lack."""
     result, pending = Translation(), words[::-1]
     while pending:
         flag, equals, value = (word := pending.pop()).partition("=")
-        if not (group := _groups().get(flag)):
+        if flag in own or not (group := _groups().get(flag)):
             result.words.append(word)
             continue
         equivalent = EQUIVALENTS.get(flag)

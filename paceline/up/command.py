@@ -17,10 +17,11 @@ from paceline.settings.gateway import AccessSettings, AdmissionSettings, Gateway
 from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
 from paceline.settings.worker import UpSettings, WorkerSettings
 from paceline.up.joint_choices import joint_choices
+from paceline.up.on_demand.command import sources_of, start_swapper
 from paceline.up.redis_server import find_redis_server
 from paceline.up.separate_process import call_separately
 from paceline.up.shared_redis import share
-from paceline.up.stack import Stack
+from paceline.up.stack import Stack, start_workers
 from paceline.up.worker_shares import as_variables, shares
 from worker.backend.llama import rpc
 
@@ -32,6 +33,7 @@ def run_up(arguments: Namespace) -> None:
     own, cache = resolve(UpSettings, arguments), resolve(CacheSettings, arguments).cache
     redis = resolve(RedisSettings, arguments)
     redis_url = redis.url if redis.redis_url else None
+    sources = sources_of(arguments)
     # The quick checks come before the models, whose first download takes minutes.
     access = gateway_config(arguments).access
     needs_key = KeyRing(access.api_keys, access.keys_file).is_required
@@ -50,14 +52,20 @@ def run_up(arguments: Namespace) -> None:
     for group in (WorkerSettings, *gateways, DrainSettings, CacheSettings, LogSettings):
         variables |= given_as_variables(group, arguments)
     variables["PACELINE_CONFIG"] = ""  # the file's settings are variables by now
+    drain = resolve(DrainSettings, arguments).drain_timeout
+    if sources:
+        if worker.reference and not gateway.default_model:
+            variables["PACELINE_DEFAULT_MODEL"] = next(iter(sources.models))
+        stack = Stack(listener, redis_url, sharing, os.environ | variables, drain)
+        stack.run(partial(start_swapper, sources, arguments), needs_key=needs_key)
+        return
     variables["PACELINE_DEFAULT_MODEL"] = gateway.default_model or model_name(worker)
     prepare = partial(_prepare_workers, worker, own.workers, cache)
     # Planning for several workers opens their GPUs, which only the end of a process closes.
     logs = resolve(LogSettings, arguments)
     workers = call_separately(prepare, "up", logs) if own.workers > 1 else prepare()
-    drain = resolve(DrainSettings, arguments).drain_timeout
     stack = Stack(listener, redis_url, sharing, os.environ | variables, drain)
-    stack.run(workers, needs_key=needs_key)
+    stack.run(partial(start_workers, workers), needs_key=needs_key)
 
 
 def _prepare_workers(settings: WorkerSettings, count: int, cache: Path) -> list[dict[str, str]]:

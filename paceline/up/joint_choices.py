@@ -41,10 +41,10 @@ def joint_choices(workers: Sequence[WorkerSettings], cache: Path) -> list[dict[s
     for number, choice in enumerate(choices, 1):
         if choice.flags:
             log.info("worker %d is fitted to the free memory: %s", number, choice)
-    return [shared | _as_variables(choice) for choice in choices]
+    return [shared | as_variables(choice) for choice in choices]
 
 
-def _as_variables(choice: Choice) -> dict[str, str]:
+def as_variables(choice: Choice) -> dict[str, str]:
     flags = flags_of(WorkerSettings).values()
     variables = {spelling: flag.variable for flag in flags for spelling in flag.spellings}
     return {variables[flag]: value or "true" for flag, value in choice.flags.items()}

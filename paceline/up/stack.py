@@ -4,9 +4,11 @@ import json
 import os
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 from urllib.parse import quote
 
 import httpx2
@@ -23,6 +25,16 @@ from paceline.up.supervisor import Child, Supervisor
 _LONGEST_SOCKET_PATH = 100
 
 
+class Started(NamedTuple):
+    """Redis and the gateway, running."""
+
+    supervisor: Supervisor
+    redis_url: str
+    environment: dict[str, str]
+    http: httpx2.Client
+    on_exit: ExitStack  # unwound once all children have stopped
+
+
 @dataclass
 class Stack:
     listener: socket.socket
@@ -32,27 +44,25 @@ class Stack:
     environment: dict[str, str]
     drain_seconds: float
 
-    def run(self, workers: list[dict[str, str]], *, needs_key: bool) -> None:
-        """Runs until a signal arrives. `workers` has each worker's own environment variables."""
+    def run(self, start_workers: Callable[[Started], str], *, needs_key: bool) -> None:
+        """Runs until a signal arrives. `start_workers` returns once they are ready, with any lines
+        for the ready message."""
         url = url_of(self.listener)
         http = httpx2.Client(base_url=url, timeout=1, trust_env=False)
-        with Supervisor(self.drain_seconds) as supervisor:
+        with ExitStack() as on_exit, Supervisor(self.drain_seconds) as supervisor:
             redis_url = self.redis_url or self._start_redis(supervisor)
             self.environment |= {"PACELINE_REDIS_URL": redis_url, "PACELINE_REDIS_PASSWORD": ""}
 
             descriptor = self.listener.fileno()
-            gateway = self._child("the gateway", "gateway", "--listen-fd", str(descriptor))
+            arguments = "gateway", "--listen-fd", str(descriptor)
+            gateway = _child("the gateway", self.environment, *arguments)
             # It stops first, since it needs the workers until its streams have ended.
             gateway.pass_fds, gateway.stage = [descriptor], 0
             supervisor.start(gateway, partial(_responds, http, "/livez"))
-            # Workers start one at a time, so that none times its passes while another computes.
-            for number, variables in enumerate(workers, 1):
-                worker = self._child(f"worker {number}", "worker")
-                worker.environment = worker.environment | variables
-                supervisor.start(worker, partial(_is_serving, worker, redis_url, http))
+            lines = start_workers(Started(supervisor, redis_url, self.environment, http, on_exit))
 
             private_url = None if self.redis_url else redis_url
-            print(_ready_message(url, private_url, self.sharing, needs_key), flush=True)
+            print(_ready_message(url, lines, private_url, self.sharing, needs_key), flush=True)
             supervisor.keep_running()
 
     def _start_redis(self, supervisor: Supervisor) -> str:
@@ -70,8 +80,19 @@ class Stack:
             raise SetupError(f"{error}: {last_log_line(path) or 'it logged nothing'}") from None
         return url
 
-    def _child(self, name: str, *arguments: str) -> Child:
-        return Child(name, [sys.executable, "-P", "-m", "paceline", *arguments], self.environment)
+
+def start_workers(workers: list[dict[str, str]], started: Started) -> str:
+    """Starts workers with these variables of their own. They start one at a time, so that none
+    times its passes while another computes."""
+    for number, variables in enumerate(workers, 1):
+        worker = _child(f"worker {number}", started.environment | variables, "worker")
+        is_serving = partial(_is_serving, worker, started.redis_url, started.http)
+        started.supervisor.start(worker, is_serving)
+    return ""
+
+
+def _child(name: str, environment: dict[str, str], *arguments: str) -> Child:
+    return Child(name, [sys.executable, "-P", "-m", "paceline", *arguments], environment)
 
 
 def _is_serving(worker: Child, redis_url: str, http: httpx2.Client) -> bool:
@@ -96,14 +117,14 @@ def _is_reachable(redis_url: str) -> bool:
 
 
 def _ready_message(
-    url: str, private_redis_url: str | None, sharing: Sharing | None, needs_key: bool
+    url: str, lines: str, private_redis_url: str | None, sharing: Sharing | None, needs_key: bool
 ) -> str:
     key = " -H 'Authorization: Bearer KEY'" if needs_key else ""
     body = json.dumps({"stream": True, "messages": [{"role": "user", "content": "Hello!"}]})
     queue = f"To see the queue:  rq info --url {private_redis_url}\n" if private_redis_url else ""
     joining = f"To draft on another machine:\n\n  {sharing.drafter_line}\n\n" if sharing else ""
     return (
-        f"\nPaceline is ready at {url}\n\nOpen that in a browser to chat, or:\n\n"
+        f"\nPaceline is ready at {url}\n\n{lines}Open that in a browser to chat, or:\n\n"
         f"  curl -N {url}/v1/chat/completions{key} -H 'Content-Type: application/json' "
         f"-d '{body}'\n\n"
         f"{joining}{queue}Ctrl-C stops it."

@@ -17,8 +17,9 @@ from common.errors import SetupError
 # A command that exits with this has already said why, in one line.
 SETUP_ERROR_STATUS = 2
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _TICK_SECONDS = 0.05, 0.1
 _STOP_SECONDS = 5.0
+_STAGES = 3
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 30.0
 _STABLE_SECONDS = 30.0
 
@@ -40,16 +41,26 @@ class Child:
     environment: dict[str, str]
     pass_fds: Sequence[int] = ()
     stage: int = 1  # lower ones are stopped first
+    restarts: bool = True
     process: subprocess.Popen[bytes] = field(init=False)
     started_at: float = 0.0
     restart_at: float | None = None
     delay: float = _FIRST_DELAY
+    is_draining: bool = False
+
+    def drain(self) -> None:
+        """Sends SIGTERM, once: a second would end the replies that it is finishing."""
+        if not self.is_draining:
+            self.is_draining = True
+            self.process.terminate()
 
 
 class Supervisor:
     def __init__(self, drain_seconds: float) -> None:
         """After a SIGTERM or SIGHUP, each child may take this long to finish its work."""
         self._drain_seconds = drain_seconds
+        # If set, it is called ten times a second, for as long as the first stage runs.
+        self.tick: Callable[[], None] | None = None
 
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="paceline-"))
@@ -77,11 +88,12 @@ class Supervisor:
             when = f"once open replies end, or in {self._drain_seconds:g} s"
             log.info("got %s: stopping %s", name, when if self._is_draining() else "now")
         # Children stop in stages, so that each can use those it depends on while it shuts down.
-        for stage in sorted({child.stage for child in self._children}):
-            processes = [child.process for child in self._children if child.stage == stage]
+        for stage in range(_STAGES):
+            children = [child for child in self._children if child.stage == stage]
             if self._is_draining():
-                self._stop(processes, signal.SIGTERM, self._drain_seconds + _STOP_SECONDS)
-            self._stop(processes, signal.SIGINT, _STOP_SECONDS)
+                self._stop(children, signal.SIGTERM, self._drain_seconds + _STOP_SECONDS)
+            self.tick = None
+            self._stop(children, signal.SIGINT, _STOP_SECONDS)
         self._reaper.communicate()
         for child in self._children:
             child.process.kill()
@@ -90,32 +102,47 @@ class Supervisor:
 
     def start(self, child: Child, is_ready: Callable[[], bool]) -> None:
         """Starts a child and waits until it is ready. Dying before that is a failure to start."""
-        self._spawn(child)
-        self._children.append(child)
+        self.add(child)
         while not is_ready():
             if (status := child.process.poll()) == SETUP_ERROR_STATUS:
                 raise SystemExit(status)
             if status is not None:
-                raise SetupError(f"{_describe_exit(child, status)} while starting")
+                raise SetupError(f"{describe_exit(child, status)} while starting")
             self._restart_exited(self._children[:-1])
             self._wait(_POLL_SECONDS)
 
-    def keep_running(self) -> None:
-        while True:
-            self._wait(self._restart_exited(self._children))
+    def add(self, child: Child) -> None:
+        self._spawn(child)
+        self._children.append(child)
+
+    def forget(self, child: Child) -> None:
+        """Call it once a child that is not restarted has exited."""
+        self._children.remove(child)
+
+    def keep_running(self, until: Callable[[], bool] = lambda: False) -> None:
+        while not until():
+            seconds = self._restart_exited(self._children)
+            if self.tick:
+                self.tick()
+            self._wait(_TICK_SECONDS if self.tick else seconds)
 
     def _is_draining(self) -> bool:
         """Whether to let children finish: after one SIGTERM or SIGHUP, and no other signal."""
         return self._interrupts in ([signal.SIGTERM], [signal.SIGHUP])
 
-    def _stop(self, processes: list[subprocess.Popen[bytes]], number: int, seconds: float) -> None:
+    def _stop(self, children: list[Child], number: int, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        for process in processes:
-            process.send_signal(number)
-        while any(process.poll() is None for process in processes):
+        for child in children:
+            if number == signal.SIGTERM:
+                child.drain()
+            else:
+                child.process.send_signal(number)
+        while any(child.process.poll() is None for child in children):
             is_cut_short = number == signal.SIGTERM and not self._is_draining()
             if is_cut_short or time.monotonic() > deadline:
                 return
+            if self.tick:  # requests that wait for a model are open replies too
+                self.tick()
             time.sleep(_POLL_SECONDS)
 
     def _spawn(self, child: Child) -> None:
@@ -131,12 +158,12 @@ class Supervisor:
     def _restart_exited(self, children: list[Child]) -> float | None:
         """Restarts children with exponential backoff. Returns the time until the next is due."""
         now = time.monotonic()
-        for child in children:
+        for child in (each for each in children if each.restarts):
             if child.restart_at is None and (status := child.process.poll()) is not None:
                 was_stable = now - child.started_at > _STABLE_SECONDS
                 child.delay = _FIRST_DELAY if was_stable else min(2 * child.delay, _LONGEST_DELAY)
                 child.restart_at = now + child.delay
-                log.warning("%s; restarting in %.1f s", _describe_exit(child, status), child.delay)
+                log.warning("%s; restarting in %.1f s", describe_exit(child, status), child.delay)
             if child.restart_at is not None and child.restart_at <= now:
                 self._spawn(child)
         return min((c.restart_at - now for c in children if c.restart_at is not None), default=None)
@@ -148,6 +175,6 @@ class Supervisor:
             raise Interrupted
 
 
-def _describe_exit(child: Child, status: int) -> str:
+def describe_exit(child: Child, status: int) -> str:
     how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
     return f"{child.name} {how}"
