@@ -48,9 +48,13 @@ class CompanionMemory:
         self._target.share(source, target, start, end)
         follower = self._follower
         follower.flush()
-        if (track := follower.tracks.get(target)) is None or track.end < end:
+        # A target that goes on past `end` is being given its prefix, and its end stays as it is.
+        track = follower.tracks.get(target)
+        if max(track.end if track else 0, self._head.length(target) if self._head else 0) <= end:
+            state = follower.state_before(source, end)
+            state = follower.state_before(target, end) if state is None else state
             follower.forget(target)
-            if (state := follower.state_before(source, end)) is not None:
+            if state is not None:
                 follower.tracks[target] = Track(end, state)
         if self._head:
             self._head.share(source, target, start, end)

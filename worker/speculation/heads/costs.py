@@ -55,6 +55,7 @@ class _Trial:
         for _ in range(MIN_ROUNDS + 1):  # the first pages the weights in, and does not count
             samples.append(run())
             if memory := self._head.memory:
+                memory.truncate(0, 1)  # so a head that cannot take a token back fails now
                 memory.clear(zeroes=False)
         return usual(samples[1:])
 
