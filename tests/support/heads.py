@@ -172,8 +172,10 @@ _GEMMA4_KEYS = {
 }
 
 
-def gemma4():
+def gemma4(shared_layers=0):
+    """The last `shared_layers` have no cells of their own, as in the smaller Gemma 4 models."""
     keys = _GEMMA4_KEYS | _windows(True, False, True, False)
+    keys |= {"attention.shared_kv_layers": shared_layers}
     embedding = {"token_embd.weight": _random("token_embd", (SIZE, WIDTH)) / WIDTH**0.5}
     return _file("gemma4", [_gemma4_layer(WIDTH)] * LAYERS, keys, _ENDS | embedding | _GEMMA4_ROPE)
 
@@ -309,7 +311,8 @@ def write(path, file, *, is_quantized=False, more_tokens=None):
         values = _random(file.architecture + name, given) if isinstance(given, tuple) else given
         if name != "d2t":
             values = values.astype(np.float32)
-        if is_quantized and values.ndim == 2 and values.shape[1] % 32 == 0:
+        is_matrix = values.ndim == 2 and values.shape[1] % 32 == 0 and "_embedding" not in name
+        if is_quantized and is_matrix:
             q8_0 = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(name, gguf.quantize(values, q8_0), raw_dtype=q8_0)
         else:
@@ -327,6 +330,7 @@ PAIRS = {
     "mtp-hybrid": ("draft-mtp", partial(qwen35, has_head=True), None),
     "mtp-chained": ("draft-mtp", step35, None),
     "gemma4": ("draft-mtp", gemma4, gemma4_assistant),
+    "gemma4-shared": ("draft-mtp", partial(gemma4, 2), gemma4_assistant),
     "eagle3": ("draft-eagle3", llama, eagle3),
     "eagle3-reduced": ("draft-eagle3", gemma4, partial(eagle3, is_reduced=True)),
     "eagle3-hybrid": ("draft-eagle3", qwen35, partial(eagle3, (1, 2, LAYERS))),

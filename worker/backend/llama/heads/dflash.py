@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import llama_cpp
 import numpy as np
 
+from common.model_file.gguf_header import GgufHeader
 from worker.backend.head import Block, HeadSpan
 from worker.backend.llama.heads.base import metadata, pointer_to
 from worker.backend.llama.heads.tapped import TappedHead, with_all_outputs
@@ -115,7 +116,9 @@ class DsparkHead(DflashHead):
     def _set_up(self) -> None:
         super()._set_up()
         llama_cpp.llama_set_embeddings_nextn(self._context, True, True)
-        self._has_confidences = metadata(self._model, "dflash.has_confidence_head") != "false"
+        # Older files do not say in their metadata that they lack the estimator.
+        tensors = GgufHeader.read_shards(self._config.path).tensors
+        self._has_confidences = any(each.name == "conf_proj.weight" for each in tensors)
 
     def _drafts_from_anchor(self) -> bool:
         return metadata(self._model, "dflash.sample_from_anchor") != "false"
