@@ -311,7 +311,7 @@ def write(path, file, *, is_quantized=False, more_tokens=None):
         values = _random(file.architecture + name, given) if isinstance(given, tuple) else given
         if name != "d2t":
             values = values.astype(np.float32)
-        is_matrix = values.ndim == 2 and values.shape[1] % 32 == 0 and "_embedding" not in name
+        is_matrix = values.ndim == 2 and values.shape[1] % 32 == 0
         if is_quantized and is_matrix:
             q8_0 = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(name, gguf.quantize(values, q8_0), raw_dtype=q8_0)

@@ -16,6 +16,7 @@ from worker.speculation.pairing import vocabulary_difference
 
 _EAGLE3_TAPS = 3
 _WIDTH = "embedding_length"
+_LILICORR_TABLES = "lilicorr.slot_embedding.weight", "lilicorr.rank_embedding.weight"
 
 
 def misfit(target: GgufHeader, head: GgufHeader, kind: HeadKind) -> str | None:
@@ -83,6 +84,9 @@ def _dflash(target: GgufHeader, head: GgufHeader) -> Iterator[str]:
         yield "it names no block size"
     if block is not None and block < 2:
         yield f"its block size of {block} leaves no room for a draft"
+    for tensor in head.tensors:
+        if tensor.name in _LILICORR_TABLES and tensor.kind != GGMLQuantizationType.F32:
+            yield f"its {tensor.name} has been quantized, and llama.cpp needs it in F32"
 
 
 def _taps(target: GgufHeader, head: GgufHeader, with_last: frozenset[str]) -> Iterator[str]:

@@ -32,6 +32,12 @@ def test_each_kind_is_told_from_a_model_and_fits_its_target(tmp_path, name):
     assert misfit(target, head, kind) is None
 
 
+def test_a_lilicorr_head_whose_scorer_was_quantized_is_refused(tmp_path):
+    pair = heads.write_pair(tmp_path, "lilicorr", is_quantized=True)
+    reason = misfit(GgufHeader.read(pair.target), GgufHeader.read(pair.head), "lilicorr")
+    assert "slot_embedding.weight has been quantized" in reason
+
+
 EAGLE3, DFLASH, ASSISTANT = heads.eagle3(), heads.dflash(), heads.gemma4_assistant()
 REDUCED, MELLUM = heads.eagle3(is_reduced=True), heads.mellum()
 LLAMA, GEMMA4 = heads.llama(), heads.gemma4()
