@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from paceline.up.redis_server import find_redis_server
-from tests.support.processes import Process, Server, run_paceline
+from tests.support.processes import Process, Server, is_gone, run_paceline
 from tests.support.requests import Stream, chat
 from tests.support.waiting import wait_for
 
@@ -31,13 +31,6 @@ def reply(server, **fields):
 
 def family_of(server):
     return psutil.Process(server.process.pid).children(recursive=True)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_md_alone_drafts_and_start_up_says_what_will(up, tiny_model):

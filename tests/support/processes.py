@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 import httpx2
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from common.broker.connection import connect
@@ -42,6 +43,13 @@ def environment(**variables):
 def run_paceline(*arguments, **variables):
     command = [*PACELINE, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=environment(**variables))
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def metric_total(page, name, **labels):

@@ -133,7 +133,6 @@ class Model:
     def start_sizing(self, question: Question) -> None:
         answer_file = self._host.supervisor.folder / f"{token_hex(8)}.json"
         arguments = [
-            "-m",
             sizing.__name__,
             msgspec.json.encode(question).decode(),
             str(answer_file),
