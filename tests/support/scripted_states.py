@@ -6,6 +6,7 @@ rows, and a row that is moved loses its rollback states, though a rollback is st
 """
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from tests.support.scripted_memory import ScriptedMemory
 from worker.backend.protocol import Limits
@@ -24,21 +25,23 @@ class ScriptedStates(ScriptedMemory):
         super().__init__(cells, ids)
         self.limits = Limits(ids, max_rollback, can_shift=False, checkpoints=checkpoints)
         self.checkpoints = {}  # states, by sequence and length
-        self._rows = {}  # by sequence, in the order of their places in memory
+        self._rows = {}  # by sequence
+        self._places = list(range(ids))  # the sequence at each place in memory
 
     def tokens(self, sequence):
         return list(self._rows[sequence].states[0]) if sequence in self._rows else []
 
     def run(self, spans):
         """Splits a batch as llama.cpp does, and returns the sizes of its micro-batches."""
-        sizes, done = [], 0
-        for end in sorted({len(span.tokens) for span in spans}):
-            parts = [span for span in spans if len(span.tokens) >= end]
-            self._gather([span.sequence for span in parts])
-            for span in parts:
-                self._advance(span.sequence, span.tokens[done:end])
-            sizes.append(len(parts) * (end - done))
-            done = end
+        sizes, left = [], {span.sequence: list(span.tokens) for span in spans}
+        while left:
+            sequences, count = self._next_micro_batch(left)
+            self._gather(sequences)
+            for sequence in sequences:
+                self._advance(sequence, left[sequence][:count])
+                del left[sequence][:count]
+            sizes.append(len(sequences) * count)
+            left = {sequence: tokens for sequence, tokens in left.items() if tokens}
         for span in spans:
             self.extend(span)
         return sizes
@@ -72,16 +75,22 @@ class ScriptedStates(ScriptedMemory):
         super().restore(sequence, state)
         self._rows[sequence] = Row([super().tokens(sequence)])
 
+    def _next_micro_batch(self, left):
+        """Takes equally many tokens of the first sequences, but never parts a span's last tokens,
+        whose states a rollback may need."""
+        count, depth = min(map(len, left.values())), self.limits.max_rollback
+        sequences = list(takewhile(lambda each: not 0 < len(left[each]) - count <= depth, left))
+        first = next(iter(left))
+        return (sequences, count) if sequences else ([first], len(left[first]))
+
     def _gather(self, sequences):
         """Swaps the rows of these sequences into one range, which starts at the first of them."""
-        for sequence in sequences:
+        places = self._places
+        for place, sequence in enumerate(sequences, min(map(places.index, sequences))):
             self._rows.setdefault(sequence, Row())
-        order = list(self._rows)
-        for place, sequence in enumerate(sequences, min(map(order.index, sequences))):
-            if (other := order[place]) != sequence:
-                order[order.index(sequence)], order[place] = other, sequence
-                del self._rows[other].states[1:]
-        self._rows = {sequence: self._rows[sequence] for sequence in order}
+            if (other := places[place]) != sequence:
+                places[places.index(sequence)], places[place] = other, sequence
+                del self._rows.get(other, Row()).states[1:]
 
     def _advance(self, sequence, tokens):
         row, count = self._rows[sequence], len(tokens)

@@ -1,9 +1,10 @@
 """Recurrent and hybrid models on llama.cpp itself, with a count of its micro-batches."""
 
+import numpy as np
 import pytest
 
 from tests.support.micro_batches import MicroBatches
-from tests.support.scripted import Driver, build_engine, job
+from tests.support.scripted import Driver, ScriptedModel, babble, build_engine, job
 from tests.worker.kv.real_models import VOCABULARY, check_logits
 from tests.worker.kv.traffic import Traffic, audit
 from worker.backend.protocol import Span
@@ -51,11 +52,23 @@ def test_four_requests_verify_their_drafts_in_one_micro_batch(kind, write, open_
     assert together >= (7 if target.memory.limits.max_rollback else 1)
 
 
-def test_unequal_spans_take_several_micro_batches(write, open_model, monkeypatch):
+@pytest.mark.parametrize(("others", "micro_batches"), [(2, [6]), (3, [2, 6])])
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_a_later_micro_batch_spoils_a_rollback_in_the_scripted_memory_as_in_llama_cpp(
+    is_scripted, others, micro_batches, write, open_model, monkeypatch
+):
     with MicroBatches(monkeypatch) as seen:
-        model = seen.watch(open_model(write("delta-net")))
-    model.decode([Span(0, 0, [5] * 4, 4), Span(1, 0, [5] * 2, 2)])
-    assert len(seen.passes[-1][1]) == 2
+        real = seen.watch(open_model(write("delta-net")))
+    model = ScriptedModel(babble, states=(3, 0)) if is_scripted else real
+    expected = model.decode([Span(0, 0, [11] * 4 + [5, 7], 1)]).copy()
+    model.memory.truncate(0, 0)
+
+    model.decode([Span(number, 0, [10 + number] * 4, 0) for number in range(3)])
+    model.decode([Span(1, 4, [5, 6], 2), *(Span(n, 4, [8] * others, 1) for n in (0, 2))])
+    assert is_scripted or seen.passes[-1][1] == micro_batches
+    model.memory.truncate(1, 5)
+    error = np.abs(model.decode([Span(1, 5, [7], 1)]) - expected).max()
+    assert (error < 2e-3) == (len(micro_batches) == 1)
 
 
 def test_a_model_with_no_attention_takes_one_micro_batch_for_any_ids(

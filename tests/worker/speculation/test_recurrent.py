@@ -20,6 +20,7 @@ from worker.costs.curve import CostCurve
 from worker.engine import step_plan
 from worker.kv.pool import KvPool
 from worker.sampling.grammar import Constraint
+from worker.speculation.planning.planner import EqualFixedPlanner, FixedPlanner
 
 HYBRID, NO_ROLLBACK = (3, 0), (0, 4)  # the longest rollback, and the checkpoints
 USUALLY = right_sometimes(babble, 0.8)
@@ -141,13 +142,18 @@ def test_prompts_and_replies_take_turns_and_lose_no_time_by_it(monkeypatch):
     assert apart.clock.now <= run().clock.now
 
 
-def test_a_prompt_in_the_drafts_pass_would_change_the_text(monkeypatch):
-    """So the scripted memory has the hazard that passes of their own avoid."""
-    monkeypatch.setattr(step_plan, "_go_apart", lambda *_: False)
-    rig = Rig(draft=always_wrong, states=HYBRID, speculate=1)
-    traffic = Traffic(rig, 0, slots=4)
-    with pytest.raises(AssertionError):  # noqa: PT012
-        traffic.run(300, lambda: None)
+def test_drafts_of_unequal_lengths_would_change_the_text(monkeypatch):
+    """So the scripted memory has llama.cpp's hazard, and the tests here can fail."""
+    to_verify = FixedPlanner.to_verify
+
+    def first_is_shorter(planner):
+        first, *others = to_verify(planner)
+        return [min(first, 1), *others]
+
+    monkeypatch.setattr(EqualFixedPlanner, "to_verify", first_is_shorter)
+    traffic = Traffic(Rig(draft=always_wrong, states=HYBRID, speculate=2), 0, slots=4)
+    traffic.run(100, lambda: None)
+    with pytest.raises(AssertionError):
         traffic.assert_texts(lambda request: Rig().run(request).ids)
 
 

@@ -74,7 +74,8 @@ def splits(count, gpus, near):
     ],
 )
 def test_it_fits_in_few_dry_runs_and_nothing_better_does(shape, gib, moves, hollow, on_devices):
-    config, given = on_devices([size * GIB for size in gib], f"-m {hollow[shape]}")
+    line = f"-m {hollow[shape]} --rollback-states 1 --state-snapshots 1"  # as a hybrid is placed
+    config, given = on_devices([size * GIB for size in gib], line)
     machine = replace(machine_for(config, [given]), remote=frozenset())  # as if they were local
     with closing(Footprints()) as footprints:
         planner = MemoryPlanner(footprints, machine)
