@@ -151,10 +151,14 @@ def test_drafts_of_unequal_lengths_would_change_the_text(monkeypatch):
         return [min(first, 1), *others]
 
     monkeypatch.setattr(EqualFixedPlanner, "to_verify", first_is_shorter)
-    traffic = Traffic(Rig(draft=always_wrong, states=HYBRID, speculate=2), 0, slots=4)
-    traffic.run(100, lambda: None)
-    with pytest.raises(AssertionError):
-        traffic.assert_texts(lambda request: Rig().run(request).ids)
+    rig = Rig(draft=always_wrong, states=HYBRID, speculate=2)
+    gone, *jobs = four_jobs()
+    rig.admit(gone, *jobs[:2])
+    rig.step()
+    rig.cancel(gone.id)
+    rig.run(jobs[2])  # its state takes the place before the oldest request's
+    is_right = [rig.results[each.id].ids == Rig().run(each).ids for each in jobs]
+    assert is_right == [False, True, True]
 
 
 @pytest.mark.parametrize(("checkpoints", "longest_lag"), [(4, 5), (16, 2)])
