@@ -138,7 +138,9 @@ def describe(plan: Plan) -> list[str]:
     if plan.skips_repacking:
         lines.append("CPU kernels: llama.cpp's, which are slower; repacked weights would not fit")
     else:
-        lines.append(kernels.describe(plan.config.target.placement, plan.repacked_bytes))
+        target = plan.config.target
+        has_halves = bool(target.embedding) and set(plan.needed) == {devices.HOST}
+        lines.append(kernels.describe(target.placement, plan.repacked_bytes, has_halves=has_halves))
     lines.append(_describe_drafters(plan))
     lines += (_describe_states(plan, role) for role in plan.states)
     lines += (_describe_total(plan, device) for device in sorted(plan.needed))
@@ -157,6 +159,11 @@ def describe(plan: Plan) -> list[str]:
 
 def _describe_drafters(plan: Plan) -> str:
     config = plan.config
+    if embedding := config.target.embedding:
+        does = (
+            "reranks" if embedding.pooling == "rank" else f"embeds, by {embedding.pooling} pooling"
+        )
+        return f"Drafters: none, since the model {does}"
     if config.drafting is None:
         return "Drafters: none, since speculation is off"
     names = ["lookup"]

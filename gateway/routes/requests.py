@@ -74,7 +74,8 @@ def resume(
     async def handle(respond: Respond) -> None:
         async with service.records.follow(id_of(request), request.user) as reply:
             if reply.view.form not in formatters:
-                raise RequestError("This kind of request has no events.", code="unsupported")
+                message = "A request to embed or to rerank has no events."
+                raise RequestError(message, status=409, code="cannot_resume")
             reply.echo, formatter = echo, formatters[reply.view.form]
             headers = {"X-Request-Id": reply.id, "Cache-Control": "no-store"}
             frames = streams.resumed_frames(reply, formatter, after)

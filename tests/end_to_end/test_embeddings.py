@@ -232,7 +232,7 @@ def test_a_stopped_request_frees_the_worker(gateway, start, post_later, how):
     if how == "stop":
         stopped = post_later(input=MANY, request_id=name)
         wait_for(lambda: gateway.state_of(name) == "running")
-        assert gateway.http.get(f"/v1/requests/{name}/events").status_code == 400
+        assert gateway.http.get(f"/v1/requests/{name}/events").status_code == 409
         gateway.http.post(f"/v1/requests/{name}/stop")
     else:
         with suppress(httpx2.TimeoutException):

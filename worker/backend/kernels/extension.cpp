@@ -34,7 +34,7 @@ constexpr size_t PIECE_BYTES = 1 << 20, STRETCH_BYTES = 32 << 20;
 extern ggml::BufferType buffer_type;
 
 const InstructionSet* isa;
-bool is_enabled;
+bool is_enabled, takes_halves;
 int32_t mul_mat, mul_mat_id, flash_attention;  // ggml's numbers for these operations
 
 // How the next model is loaded.
@@ -154,6 +154,7 @@ struct Kernel : ggml::Operation {
 
 struct Kernels : ggml::Extension {
     Kernel<product_scratch_bytes, compute_product> product;
+    Kernel<half_product_scratch_bytes, compute_half_product> half_product;
     Kernel<attention_scratch_bytes, compute_attention> attention;
 
     bool supports(void*, const ggml::Tensor* op) override {
@@ -167,6 +168,8 @@ struct Kernels : ggml::Extension {
 
     ggml::Operation* operation(const ggml::Tensor* op) override {
         if (is_repacked_product(*op)) return &product;
+        if (is_enabled && takes_halves && op->op == mul_mat && can_multiply_halves(*op))
+            return &half_product;
         if (is_enabled && op->op == flash_attention && can_attend(*op)) return &attention;
         return nullptr;
     }
@@ -217,8 +220,9 @@ EXPORTED const char* paceline_instruction_set(int index) {
 }
 
 // Takes one of those names, or null to leave attention and new models to llama.cpp.
-EXPORTED void paceline_use(const char* name) {
-    is_enabled = false;
+// With `halves`, the kernels also multiply F16 weights.
+EXPORTED void paceline_use(const char* name, bool halves) {
+    is_enabled = false, takes_halves = halves;
     for (const Choice& choice : choices())
         if (name && choice.is_supported && !strcmp(name, choice.name))
             isa = &choice.isa, is_enabled = true;

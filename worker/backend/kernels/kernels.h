@@ -54,6 +54,27 @@ struct ProductKernel {
     void (*multiply)(const PanelTask&);
 };
 
+// Products with F16 weights
+
+// A row's length is a multiple of this.
+constexpr int HALF_COLUMN_UNIT = 32;
+
+// Up to PANEL_ROWS consecutive rows of weights, and all tokens, as `round_token` leaves them.
+struct HalfTask {
+    const uint16_t* weights;
+    int rows;
+    int64_t columns;
+    const int32_t* tokens;
+    const float* scales;  // of the tokens
+    int64_t token_count;
+    float* out;
+    size_t out_stride;  // between tokens
+    int32_t* scratch;   // of `half_scratch_words`
+};
+
+// A panel of pairs, and half of one more for its rows before they are transposed.
+constexpr int64_t half_scratch_words(int64_t columns) { return 3 * PANEL_ROWS * columns / 4; }
+
 // Attention
 
 // KV cells are processed in blocks of this size.
@@ -98,6 +119,9 @@ struct InstructionSet {
     void (*attend)(const AttentionTask&);
     // Sets a bit for each of a mask's columns that is not minus infinity.
     void (*visible)(const uint16_t* mask, int64_t columns, uint32_t* bits);
+    // Writes a token's activations as pairs of 16-bit integers, and returns their scale.
+    float (*round_token)(const float* values, int64_t columns, int32_t* pairs);
+    void (*multiply_halves)(const HalfTask&);
 };
 
 extern const InstructionSet avx2, avx_vnni, avx_512_vnni;

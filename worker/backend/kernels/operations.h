@@ -15,6 +15,11 @@ T* aligned(T* address) {
 size_t product_scratch_bytes(const InstructionSet&, const ggml::Tensor& op, int threads);
 void compute_product(const InstructionSet&, const ggml::Tensor& op, const ggml::Thread&);
 
+// MUL_MAT, on F16 weights as the file has them.
+bool can_multiply_halves(const ggml::Tensor& op);
+size_t half_product_scratch_bytes(const InstructionSet&, const ggml::Tensor& op, int threads);
+void compute_half_product(const InstructionSet&, const ggml::Tensor& op, const ggml::Thread&);
+
 // FLASH_ATTN_EXT.
 bool can_attend(const ggml::Tensor& op);
 size_t attention_scratch_bytes(const InstructionSet&, const ggml::Tensor& op, int threads);

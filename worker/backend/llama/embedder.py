@@ -15,7 +15,7 @@ from common.model_file.gguf_header import GgufHeader, TensorInfo
 from common.model_file.kinds import POOLINGS
 from common.model_file.vocabulary import take_llama_error
 from worker.backend.embedder import Piece, Vectors
-from worker.backend.llama import devices, loading
+from worker.backend.llama import devices, kernels, loading
 from worker.backend.llama.batch import Batch
 from worker.backend.protocol import Span
 from worker.config import ModelConfig
@@ -61,6 +61,7 @@ class LlamaEmbedder:
         gpus = devices.for_layers(config)
         self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
         with ExitStack() as allocated:
+            allocated.enter_context(kernels.multiplying_halves())
             model = loading.load_weights(config)
             allocated.callback(llama_cpp.llama_model_free, model)
             self._context, shape = open_context(model, config)

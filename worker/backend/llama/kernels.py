@@ -23,6 +23,7 @@ class Kernels:
         self.library = library
         self.instruction_sets = instruction_sets  # that this CPU has, the quickest first
         self.instruction_set: str | None = None
+        self.takes_halves = False  # see `multiplying_halves`
         self.use(instruction_sets[0])
         library.paceline_buffer_type.restype = ctypes.c_void_p
         self.buffer_type: int = library.paceline_buffer_type()
@@ -30,7 +31,7 @@ class Kernels:
     def use(self, instruction_set: str | None) -> None:
         """Selects an instruction set. None leaves attention and later models to llama.cpp."""
         self.instruction_set = instruction_set
-        self.library.paceline_use(instruction_set and instruction_set.encode())
+        self.library.paceline_use(instruction_set and instruction_set.encode(), self.takes_halves)
 
 
 @functools.cache
@@ -82,7 +83,7 @@ def loading(placement: Placement, threads: int) -> Iterator[None]:
         yield
         return
     name = kernels.instruction_set if placement.repacks else None
-    kernels.library.paceline_use(name and name.encode())
+    kernels.library.paceline_use(name and name.encode(), kernels.takes_halves)
     kernels.library.paceline_prepare_loading(threads, is_mapped(placement), placement.is_locked)
     try:
         yield
@@ -90,7 +91,22 @@ def loading(placement: Placement, threads: int) -> Iterator[None]:
         kernels.library.paceline_prepare_loading(1, False, False)
 
 
-def describe(placement: Placement, repacked_bytes: int) -> str:
+@contextmanager
+def multiplying_halves() -> Iterator[None]:
+    """Gives the kernels the F16 products of the models that are loaded and run inside the block.
+    That pays in passes of many tokens, as an embedding model's are, and not in decoding."""
+    if isinstance(kernels := load(), str):
+        yield
+        return
+    kernels.takes_halves = True
+    try:
+        yield
+    finally:
+        kernels.takes_halves = False
+        kernels.use(kernels.instruction_set)
+
+
+def describe(placement: Placement, repacked_bytes: int, *, has_halves: bool = False) -> str:
     """One line that names the kernels with which a model will run on the CPU."""
     kernels = load()
     if not placement.repacks:
@@ -98,7 +114,7 @@ def describe(placement: Placement, repacked_bytes: int) -> str:
     if isinstance(kernels, str):
         return f"CPU kernels: llama.cpp's, which are slower; {kernels}"
     line = f"CPU kernels: Paceline's, for {kernels.instruction_set}"
-    if not repacked_bytes:
+    if not (repacked_bytes or has_halves):
         return f"{line}, in attention only; the weights are on a GPU or on llama.cpp's kernels"
     if placement.overrides and devices.gpus():
         return f"{line}; with --no-repack a GPU would prefill for the tensors on the CPU too"
