@@ -132,6 +132,10 @@ def check_ability(name: str, abilities: Sequence[str], wanted: str) -> None:
         raise RequestError(message, param="model", code="wrong_model_kind")
 
 
+def images_of(prompt: Prompt) -> list[Attachment]:
+    return prompt.images if isinstance(prompt, ChatPrompt | RawPrompt) else []
+
+
 def default_sampling(card: ModelCard, flags: dict[str, Any]) -> dict[str, Any]:
     return FALLBACK_SAMPLING | card.recommended_sampling | card.recommended_xtc | flags
 

@@ -17,7 +17,7 @@ from gateway.auth.keys import Caller
 from gateway.config import ImageLimits
 from gateway.prompt.pool import CHILDREN, EncoderPool
 from gateway.prompt.tasks import DecodeImage
-from gateway.request import ChatPrompt, Prompt, RawPrompt
+from gateway.request import ChatPrompt, Prompt, RawPrompt, images_of
 
 _TIME_LIMIT_SECONDS = 20.0
 _TEXT_ONLY = "this model reads only text"
@@ -39,7 +39,7 @@ class ImageDecoder:
 
     def check_count(self, prompts: Sequence[Prompt]) -> None:
         """Refuses a request that brings too many new images."""
-        newest = [image for each in prompts for image in _images_of(each) if image.is_newest]
+        newest = [image for each in prompts for image in images_of(each) if image.is_newest]
         if newest[(most := self._limits.count) :]:
             raise newest[most].refusal(f"is one more than the {most} allowed (--max-images)")
 
@@ -129,10 +129,6 @@ class ImageDecoder:
 
     async def close(self) -> None:
         await self._children.close()
-
-
-def _images_of(prompt: Prompt) -> list[Attachment]:
-    return prompt.images if isinstance(prompt, ChatPrompt | RawPrompt) else []
 
 
 async def _key(attachment: Attachment, caller: Caller) -> tuple[str | None, bytes]:

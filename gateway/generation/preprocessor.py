@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from common.protocol.card import VISION
 from common.protocol.images import Image
 from common.protocol.messages import Job, Sampling
 from common.protocol.samplers import active_samplers
@@ -29,6 +30,7 @@ from gateway.request import (
     Prompt,
     RawPrompt,
     check_ability,
+    images_of,
 )
 
 
@@ -46,8 +48,9 @@ class Preprocessor:
 
     async def run(self, model: str | None, task: Task, caller: Caller) -> Result:
         """Runs a task that generates nothing, as for /tokenize."""
+        need = VISION if isinstance(task, Prepare | Render) and images_of(task.prompt) else ""
         with self._admission.enter(caller):
-            return await self._run(await self._catalog.require(model), task, caller)
+            return await self._run(await self._catalog.require(model, need), task, caller)
 
     async def make_jobs(
         self, request: GenerationRequest, ids: Sequence[str], caller: Caller, served: ServedModel

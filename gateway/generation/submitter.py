@@ -28,7 +28,7 @@ from gateway.generation.reply import Reply, View
 from gateway.generation.request_log import RequestLog
 from gateway.generation.retry import Retry
 from gateway.monitoring.metrics import GatewayMetrics
-from gateway.request import ChatPrompt, GenerationRequest, RawPrompt
+from gateway.request import GenerationRequest, images_of
 
 # A call to Redis cannot be cancelled once it has begun, so requests wait for their turn before
 # that, where a hang-up still ends them.
@@ -199,7 +199,4 @@ class Submitter:
 
 def _need(request: GenerationRequest) -> str:
     """The ability by which a model is chosen for a request that names none."""
-    prompt = request.prompts[0]
-    return (
-        VISION if isinstance(prompt, ChatPrompt | RawPrompt) and prompt.images else request.ability
-    )
+    return VISION if any(map(images_of, request.prompts)) else request.ability

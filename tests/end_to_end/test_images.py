@@ -143,6 +143,13 @@ def test_a_bad_image_costs_one_400_and_is_a_note_afterwards(gateway, worker, par
     assert f"<__media__>\n(image left out: it {cause}" in prompt_of(gateway, later)
 
 
+def test_an_image_is_counted_by_the_model_that_would_see_it(start_worker, claude):
+    start_worker(name="blind")
+    seeing = start_worker(name="seeing", sees=True)
+    claude.messages.count_tokens(model="any", messages=user([anthropic_part(SMALL)]))
+    assert (widths(seeing), seeing.target.passes) == ([100], [])
+
+
 def test_images_that_overflow_the_context_are_a_400_even_in_a_stream(gateway, worker, claude):
     turns = {"model": "any", "messages": user([anthropic_part(WIDE)] * 2)}
     size = claude.messages.count_tokens(**turns).input_tokens

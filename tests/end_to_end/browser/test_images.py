@@ -5,6 +5,9 @@ import json
 import pytest
 from playwright.sync_api import expect
 
+from common.broker.connection import connect
+from common.broker.up_side import UpBroker
+from common.protocol.listing import ListedModel, Listing
 from tests.end_to_end.browser.actions import (
     ON_BOTH_SCREENS,
     ask,
@@ -130,3 +133,39 @@ def test_a_refused_image_goes_back_and_a_lost_one_becomes_a_note(worker, page):
     page.reload()
     expect(page.locator("article.user")).to_contain_text("“wide” is no longer stored")
     assert "image left out" in ask(page, "Again")["messages"][0]["content"][0]["text"]
+
+
+def choose_model(page, label):
+    button(page, "Settings").click()
+    page.locator("[name=model]").select_option(label=label)
+    button(page, "Done").click()
+
+
+def test_a_chat_goes_on_with_a_model_that_cannot_see(worker, start_worker, page):
+    start_worker(name="words").say("Only words.")
+    choose_model(page, "scripted (sees images)")
+    pick(page, flag=png())
+    ask(page, "Look")
+    choose_model(page, "words")
+    expect(button(page, "Attach images")).to_be_hidden()
+    expect(page.locator("#blind")).to_contain_text("words reads only text")
+    hand_over(page, "paste", "another", png())
+    expect(page.locator("#notice")).to_contain_text("Choose a model that sees images")
+    ask(page, "Go on")
+    expect_messages(page, "Look", "A flag.", "Go on", "Only words.")
+
+
+def test_only_chat_models_are_offered_and_one_shows_that_it_is_loading(page, broker, cleanup):
+    models = [
+        ListedModel(name="vectors", state="unloaded", abilities=("embedding",)),
+        ListedModel(name="large", state="loading", abilities=("completion",)),
+    ]
+    up = UpBroker(connect(broker.url))
+    up.exchange(Listing(models=models, capacity={}), {}, [], seconds=300)
+    cleanup.callback(up.withdraw)
+    choose_model(page, "large (loading)")
+    expect(page.locator("[name=model] option")).to_have_count(2)
+    page.get_by_label("Message").fill("Hi")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("Loading large…")).to_be_visible()
+    button(page, "Stop").click()
