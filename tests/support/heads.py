@@ -309,9 +309,9 @@ def write(path, file, *, is_quantized=False, more_tokens=None):
     writer.add_chat_template("{% for message in messages %}{{ message.content }}{% endfor %}")
     for name, given in file.tensors.items():
         values = _random(file.architecture + name, given) if isinstance(given, tuple) else given
-        if name != "d2t":
+        if values.dtype == np.float64:
             values = values.astype(np.float32)
-        is_matrix = values.ndim == 2 and values.shape[1] % 32 == 0
+        is_matrix = values.ndim == 2 and values.shape[1] % 32 == 0 and "_embedding" not in name
         if is_quantized and is_matrix:
             q8_0 = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(name, gguf.quantize(values, q8_0), raw_dtype=q8_0)

@@ -40,7 +40,7 @@ def test_the_plan_has_what_a_head_and_its_target_allocate(tmp_path, name):
     assert planned[KV] == pytest.approx(actual[KV], rel=0.05)
     assert actual[COMPUTE] <= planned[COMPUTE] <= 1.3 * actual[COMPUTE]
     assert plan.sizes["head"]["CPU"][WEIGHTS].any()
-    assert bool(plan.sizes["head"]["CPU"][KV]) == (name != "gemma4")
+    assert bool(plan.sizes["head"]["CPU"][KV]) == (config.head.kind != "gemma4")
     assert any(line.split()[:2] == ["head", "CPU"] for line in describe(plan))
 
 

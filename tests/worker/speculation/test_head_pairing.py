@@ -32,12 +32,6 @@ def test_each_kind_is_told_from_a_model_and_fits_its_target(tmp_path, name):
     assert misfit(target, head, kind) is None
 
 
-def test_a_lilicorr_head_whose_scorer_was_quantized_is_refused(tmp_path):
-    pair = heads.write_pair(tmp_path, "lilicorr", is_quantized=True)
-    reason = misfit(GgufHeader.read(pair.target), GgufHeader.read(pair.head), "lilicorr")
-    assert "slot_embedding.weight has been quantized" in reason
-
-
 EAGLE3, DFLASH, ASSISTANT = heads.eagle3(), heads.dflash(), heads.gemma4_assistant()
 REDUCED, MELLUM = heads.eagle3(is_reduced=True), heads.mellum()
 LLAMA, GEMMA4 = heads.llama(), heads.gemma4()
@@ -61,6 +55,10 @@ MISFITS = {
     "no mask token": (LLAMA, changed(DFLASH, {"/tokenizer.ggml.mask_token_id": None})),
     "no block size": (LLAMA, changed(heads.dspark(), {"block_size": None})),
     "block size of 1": (LLAMA, heads.dflash({"block_size": 1})),
+    "needs it in F32": (
+        LLAMA,
+        changed(heads.lilicorr(), tensors={"lilicorr.rank_embedding.weight": np.ones(8, np.float16)}),
+    ),
     "for a gemma4 model, and the target is llama": (LLAMA, ASSISTANT),
     "hidden size of 128": (GEMMA4, changed(ASSISTANT, {"embedding_length_out": 128})),
     "key_length_swa is 16": (GEMMA4, changed(ASSISTANT, {"attention.key_length_swa": 16})),
