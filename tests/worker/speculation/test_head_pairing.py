@@ -57,7 +57,9 @@ MISFITS = {
     "block size of 1": (LLAMA, heads.dflash({"block_size": 1})),
     "needs it in F32": (
         LLAMA,
-        changed(heads.lilicorr(), tensors={"lilicorr.rank_embedding.weight": np.ones(8, np.float16)}),
+        changed(
+            heads.lilicorr(), tensors={"lilicorr.rank_embedding.weight": np.ones(8, np.float16)}
+        ),
     ),
     "for a gemma4 model, and the target is llama": (LLAMA, ASSISTANT),
     "hidden size of 128": (GEMMA4, changed(ASSISTANT, {"embedding_length_out": 128})),
