@@ -49,6 +49,8 @@ class Snapshot:
         self.pairings = self._labels("drafter_serves", "name", "model", "reason")
         self.weights = self._labels("worker_weights", "model", "hash", "files", "worker")
         self.faults = self._labels("worker_fault", "model", "cause", "worker")
+        self.listed = self._labels("model_state", "up", "model", "abilities", "state", "error")
+        self.budgets = self._labels("models_memory_bytes", "up", "device")
 
     def _labels(self, name: str, *keys: str) -> list[tuple[str, ...]]:
         return sorted(tuple(sample.labels[key] for key in keys) for sample in self._samples[name])
@@ -102,7 +104,8 @@ def from_redis(url: str) -> Snapshot:
 def show(fetch: Callable[[], Snapshot], settings: StatusSettings) -> None:
     snapshot = fetch()
     Console().print(_report(snapshot, None))
-    if settings.require_local and not any(is_on_this_host(name) for _, name in snapshot.workers):
+    names = [name for _, name in snapshot.workers] + [name for name, _ in snapshot.budgets]
+    if settings.require_local and not any(map(is_on_this_host, names)):
         raise SetupError("no worker of this host is serving")
     is_drafting = any(is_on_this_host(name) for name, _ in snapshot.drafters)
     if settings.require_local_drafter and not is_drafting:
@@ -128,10 +131,13 @@ def watch(fetch: Callable[[], Snapshot]) -> NoReturn:
 
 
 def _report(now: Snapshot, before: Snapshot | None) -> RenderableType:
-    parts: list[RenderableType] = []
+    parts = list(_on_demand(now))
+    listed = {model for _, model, *_ in now.listed}
     for model in now.models:
+        rows = [_worker_row(now, before, *each) for each in now.workers if each[0] == model]
+        if model in listed and not rows:
+            continue
         parts.append(_heading(now, model))
-        rows = [_worker_row(now, before, name) for served, name in now.workers if served == model]
         parts += [_table(rows)] if rows else []
         parts += [*_weights(now, model), *_faults(now, model)]
     parts = parts or [Text("No worker is serving a model.")]
@@ -142,6 +148,28 @@ def _report(now: Snapshot, before: Snapshot | None) -> RenderableType:
     if now.refusal:
         parts.append(_warning(now.refusal.message))
     return Group(*parts)
+
+
+def _on_demand(now: Snapshot) -> Iterator[RenderableType]:
+    for up, device in now.budgets:
+        taken, most = (
+            now.total(name, up=up, device=device) / 2**20
+            for name in ("model_memory_bytes", "models_memory_bytes")
+        )
+        yield Text(f"{up} loads models on demand: {taken:,.0f} of {most:,.0f} MiB on {device}")
+    rows = [
+        {
+            "model": model,
+            "for": abilities.replace(" ", ", "),
+            "state": state,
+            "MiB": f"{now.total('model_memory_bytes', up=up, model=model) / 2**20:,.0f}",
+            "loads": f"{now.total('model_loads_total', up=up, model=model):.0f}",
+            "waiting": f"{now.total('num_requests_waiting', model=model):.0f}",
+        }
+        for up, model, abilities, state, _ in now.listed
+    ]
+    yield from [_table(rows)] if rows else []
+    yield from (_warning(f"{m} could not be loaded: {why}") for _, m, *_, why in now.listed if why)
 
 
 def _warning(text: str) -> Text:
@@ -203,25 +231,28 @@ def _heading(now: Snapshot, model: str) -> Text:
     return Text.assemble((model, "bold"), f": {workers:.0f} worker{'s' * (workers != 1)}, {queue}")
 
 
-def _worker_row(now: Snapshot, before: Snapshot | None, worker: str) -> dict[str, str]:
+def _worker_row(now: Snapshot, before: Snapshot | None, model: str, worker: str) -> dict[str, str]:
     def total(name: str, **labels: str) -> float:
         return now.total(name, worker=worker, **labels)
 
     def ratio(numerator: str, denominator: str, form: str) -> str:
         return form.format(total(numerator) / total(denominator)) if total(denominator) else "-"
 
-    tokens = total("generation_tokens_total")
-    row = {
-        "worker": worker,
-        "busy": f"{total('num_requests_running'):.0f}/{total('slots'):.0f}",
-        "KV cells": f"{total('kv_cells', state='used'):.0f}/{total('kv_cells'):.0f}",
-        "tokens": f"{tokens:.0f}",
-        "accepted": ratio(
-            "spec_decode_num_accepted_tokens_total", "spec_decode_num_draft_tokens_total", "{:.0%}"
-        ),
-        "speed-up": ratio("plain_decode_seconds_total", "decode_seconds_total", "{:.2f}x"),
-    }
+    row = {"worker": worker, "busy": f"{total('num_requests_running'):.0f}/{total('slots'):.0f}"}
+    if now.total("embedded_inputs_total", model=model):
+        tokens = "prompt_tokens_total"
+        row |= {"inputs": f"{total('embedded_inputs_total'):.0f}", "tokens": f"{total(tokens):.0f}"}
+    else:
+        tokens, drafted = "generation_tokens_total", "spec_decode_num_draft_tokens_total"
+        row |= {
+            "KV cells": f"{total('kv_cells', state='used'):.0f}/{total('kv_cells'):.0f}",
+            "tokens": f"{total(tokens):.0f}",
+            "accepted": ratio("spec_decode_num_accepted_tokens_total", drafted, "{:.0%}"),
+            "speed-up": ratio("plain_decode_seconds_total", "decode_seconds_total", "{:.2f}x"),
+        }
+    if now.total("image_tiles_encoded_total", model=model):
+        row["image tiles"] = f"{total('image_tiles_encoded_total'):.0f}"
     if before:
-        gained = tokens - before.total("generation_tokens_total", worker=worker)
+        gained = total(tokens) - before.total(tokens, worker=worker)
         row["tokens/s"] = f"{gained / (now.taken_at - before.taken_at):.1f}"
     return row

@@ -27,7 +27,7 @@ class Demand(NamedTuple):
 
 class UpBroker:
     def __init__(self, client: redis.Redis) -> None:
-        self._name = new_name()
+        self.name = new_name()
         self._list = client.register_script(scripts.source("list_models"))
         self._fleet = client.register_script(scripts.source("fleet"))
 
@@ -40,7 +40,7 @@ class UpBroker:
     ) -> Demand:
         """Publishes the listing, and ends the queued jobs of the models in `endings`."""
         arguments = {
-            "host": self._name,
+            "host": self.name,
             "seconds": seconds,
             "listing": encode(listing).decode(),
             "cards": [model.card_id for model in listing.models if model.card_id],
@@ -56,7 +56,7 @@ class UpBroker:
         )
 
     def withdraw(self) -> None:
-        self.exchange(Listing(models=[], capacity={}), {}, [], seconds=0)
+        self.exchange(Listing(name=self.name, models=[], capacity={}), {}, [], seconds=0)
 
     def report_of(self, pid: int) -> WorkerReport | None:
         """The report of this machine's worker with that process id, once it is serving."""

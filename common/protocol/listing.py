@@ -35,8 +35,15 @@ class ListedModel(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     load_seconds: float = 0.0  # of all those
     failures: int = 0
 
+    @property
+    def shown_state(self) -> ModelState:
+        """To people, a model has failed until it is tried again, though it refuses requests only
+        for a moment."""
+        return "failed" if self.error and self.state == "unloaded" else self.state
+
 
 class Listing(msgspec.Struct, frozen=True, kw_only=True):
+    name: str  # of its `up`, in the form of a worker's
     models: list[ListedModel]
     capacity: dict[str, int]  # the bytes that they may take together, by device
 

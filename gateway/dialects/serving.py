@@ -18,7 +18,7 @@ from gateway.generation.redis_health import redis_unavailable
 from gateway.generation.reply import Reply, View
 from gateway.generation.request_log import log_refusal
 from gateway.generation.service import Service
-from gateway.generation.streams import Formatter, idle_frame, plain_frames
+from gateway.generation.streams import Formatter, idle_frame, plain_frames, waiting_frame
 from gateway.prompt.tasks import Prepare
 from gateway.request import GenerationRequest
 from gateway.web.http import JsonResponse, Respond, WhileConnected, event_stream
@@ -46,6 +46,7 @@ class _Exchange:
     _parsed: ParsedRequest
     _formatter: Formatter
     _respond: Respond
+    _reply: Reply | None = None
     _early: tuple[EarlyStream, asyncio.Task[None]] | None = None  # with the task that sends it
 
     async def run(self, once_queued: Callable[[Reply], Awaitable[None]] | None) -> None:
@@ -54,6 +55,7 @@ class _Exchange:
             async with submit(
                 parsed.generation, parsed.view, self._request.user, self._open
             ) as reply:
+                self._reply = reply
                 if once_queued:
                     await once_queued(reply)
                 await (self._finish_early(reply) if self._early else self._send(reply))
@@ -98,8 +100,27 @@ class _Exchange:
         headers = {"X-Request-Id": self._parsed.generation.id}
         if state := self._service.catalog.wait_state(model):
             headers["X-Model-State"] = state
+            if first := self._waiting_frame(model):
+                frames = _preceded_by(first, frames)
         seconds = self._service.config.keep_alive_seconds
-        return event_stream(frames, headers, seconds, idle_event=idle_event)
+        return event_stream(
+            frames, headers, seconds, idle_event=lambda: self._waiting_frame(model) or idle_event()
+        )
+
+    def _waiting_frame(self, model: str) -> bytes | None:
+        """Only a client that asked for progress expects a chunk before its reply has begun."""
+        generation, blank = self._parsed.generation, self._formatter.blank
+        state = self._service.catalog.wait_state(model)
+        has_begun = self._reply and self._reply.choices[0].buffer.last_number
+        if has_begun or not (state and blank and generation.reports_progress):
+            return None
+        return waiting_frame(blank(generation.id, model, self._parsed.view), state, self._formatter)
+
+
+async def _preceded_by(first: bytes, frames: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield first
+    async for frame in frames:
+        yield frame
 
 
 def serve_count(

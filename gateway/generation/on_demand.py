@@ -1,7 +1,11 @@
 """A gateway's view of the models that `paceline up` loads on demand, and how it asks for one."""
 
+import asyncio
 import time
+from contextlib import suppress
 from typing import get_args
+
+from redis import RedisError
 
 from common.broker.gateway_side import GatewayBroker
 from common.errors import RequestError
@@ -59,3 +63,9 @@ class OnDemandModels:
         if name in self.models and now - self._asked_at.get(name, 0.0) > _ASK_SECONDS:
             self._asked_at[name] = now
             await self._broker.want(name)
+
+    async def keep_asking(self, name: str) -> None:
+        while True:
+            with suppress(RedisError):
+                await self.ask_for(name)
+            await asyncio.sleep(_ASK_SECONDS)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from common.errors import RequestError
 from common.protocol.messages import encode
-from gateway.generation.reply import REWRITTEN, Reply
+from gateway.generation.reply import REWRITTEN, Reply, View
 
 _Data = dict[str, Any] | bytes
 Chunk = tuple[int, _Data]  # with its choice's index, or 0 if it is about the whole reply
@@ -25,6 +25,8 @@ class Formatter(NamedTuple):
     error: Callable[[RequestError], dict[str, Any]]  # as a stream's last event
     names_events: bool = False  # each gets an `event:` line with its `type`
     failed: Callable[[Reply, RequestError], dict[str, Any]] | None = None  # follows `error`
+    # Makes a chunk that adds nothing to a reply, from its id, its model's name and its view.
+    blank: Callable[[str, str, View], dict[str, Any]] | None = None
 
 
 class Position(NamedTuple):
@@ -86,6 +88,11 @@ async def resumed_frames(
 def idle_frame(reply: Reply, formatter: Formatter) -> bytes | None:
     """Frames the dialect's keep-alive event, if it has one. It has no position in the stream."""
     return _frame(reply.keep_alive(), formatter) if reply.keep_alive else None
+
+
+def waiting_frame(blank: dict[str, Any], state: str, formatter: Formatter) -> bytes:
+    """Frames what a request's model is doing. It has no position in the stream."""
+    return _frame(blank | {"model_state": state}, formatter)
 
 
 async def with_errors(frames: AsyncIterator[bytes], formatter: Formatter) -> AsyncIterator[bytes]:

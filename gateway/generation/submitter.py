@@ -102,15 +102,18 @@ class Submitter:
         make_jobs = partial(self._preprocessor.make_jobs, request, ids, caller)
         # Tokenizing and reserving overlap, unless the key may be at its limit.
         early = asyncio.create_task(make_jobs(served)) if served and caller.limit is None else None
+        asking = None
         try:
             await self._reserve(request, view, caller, name, reader)
-            served = served or await self._wait_for_model(request, reader[0], on_long_load)
             if served is None:
-                return Reply(request.id, name, view, [0] * len(ids), reader)
+                if not (served := await self._wait_for_model(request, reader[0], on_long_load)):
+                    return Reply(request.id, name, view, [0] * len(ids), reader)
+                # Its first prompt takes a while to tokenize, and the model must not seem idle.
+                asking = asyncio.create_task(self._catalog.on_demand.keep_asking(served.card.name))
             jobs, syntax = await (early or make_jobs(served))
         finally:
-            if early:
-                early.cancel()  # which also keeps asyncio from logging an error that it ended with
+            for task in filter(None, (early, asking)):
+                task.cancel()  # which also keeps asyncio from logging an error that it ended with
         echoed = request.prompts if request.echoes else []
         texts = [await self._preprocessor.text_of(each, served, caller) for each in echoed]
         view = replace(view, syntax=syntax, prompts=texts, has_images=bool(jobs[0].images))

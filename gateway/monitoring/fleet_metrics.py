@@ -23,6 +23,12 @@ _DRAFTER_METRICS: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str,
     (CounterMetricFamily, "guesses", "Tokens that it drafted, on all branches", "drafted"),
     (CounterMetricFamily, "busy_seconds", "Time that it spent computing", "busy_seconds"),
 ]
+_LOAD_COUNTERS = {
+    "loads": "Times that a model was loaded on demand",
+    "load_seconds": "Time that those loads took",
+    "failures": "Times that it could not be loaded",
+}
+_RESIDENT = ("loading", "loaded", "unloading", "reloading", "removed")
 
 
 class FleetCollector(Collector):
@@ -31,6 +37,7 @@ class FleetCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._by_model()
+        yield from self._by_listed_model()
         yield from self._by_worker()
         yield from self._by_worker_health()
         yield from self._by_drafter()
@@ -46,6 +53,7 @@ class FleetCollector(Collector):
         workers = Counter(worker.model for worker in self._fleet.workers)
         sick = Counter(model for model, _ in {(f.model, f.name) for f in self._fleet.faults})
         hashes = {(w.model, w.weights.exact_hash) for w in self._fleet.workers if w.weights}
+        listed = {model.name for listing in self._fleet.listings for model in listing.models}
         drafters = Counter(m for each in self._fleet.drafters for m in self._served_by(each))
         for name, description, counts in (
             ("workers", "Live workers", workers),
@@ -60,9 +68,33 @@ class FleetCollector(Collector):
             ("queue_oldest_age_seconds", "The oldest job's wait so far", self._fleet.longest_wait),
         ):
             gauge = _gauge(name, description)
-            for model in sorted({*workers, *sick, *self._fleet.waiting}):
+            for model in sorted({*workers, *sick, *self._fleet.waiting, *listed}):
                 gauge.add_metric([model], counts.get(model, 0))
             yield gauge
+
+    def _by_listed_model(self) -> Iterator[Metric]:
+        states = _gauge("model_state", "1, with its state", "up", "state", "abilities", "error")
+        memory = _gauge(
+            "model_memory_bytes", "What it takes by its plan, if loaded", "up", "device"
+        )
+        capacity = GaugeMetricFamily(
+            f"{PREFIX}models_memory_bytes", "What an up's models may take", labels=["up", "device"]
+        )
+        counters = {
+            name: CounterMetricFamily(f"{PREFIX}model_{name}", text, labels=["model", "up"])
+            for name, text in _LOAD_COUNTERS.items()
+        }
+        for listing in self._fleet.listings:
+            for device, size in listing.capacity.items():
+                capacity.add_metric([listing.name, device], size)
+            for model in listing.models:
+                labels, abilities = [model.name, listing.name], " ".join(model.abilities)
+                states.add_metric([*labels, model.shown_state, abilities, model.error or ""], 1)
+                for device, size in model.memory.items():
+                    memory.add_metric([*labels, device], size * (model.state in _RESIDENT))
+                for name, counter in counters.items():
+                    counter.add_metric(labels, getattr(model, name))
+        yield from (states, memory, capacity, *counters.values())
 
     def _by_worker(self) -> Iterator[Metric]:
         running = _gauge("num_requests_running", "Busy slots", "worker")

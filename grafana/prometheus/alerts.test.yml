@@ -148,3 +148,28 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, model: chat, worker: loses}
             exp_annotations: {summary: Drafting slows loses down. Use --speculate auto with no bounds.}
+
+  - name: models on demand need no worker, but should neither fail nor keep being loaded
+    interval: 1m
+    input_series:
+      - {series: 'up{job="paceline-fleet", instance="a"}', values: 1x40}
+      - {series: 'paceline_workers{model="idle"}', values: 1 0x39}
+      - {series: 'paceline_workers{model="swapped"}', values: 0x9 1x30}
+      - {series: 'paceline_model_state{model="idle", state="unloaded"}', values: 1x40}
+      - {series: 'paceline_model_state{model="cut", error="it is truncated"}', values: 1x40}
+      - {series: 'paceline_model_load_seconds_total{model="idle"}', values: 0 20x39}
+      - {series: 'paceline_model_load_seconds_total{model="swapped"}', values: 0+10x40}
+    alert_rule_test:
+      - {alertname: PacelineNoWorker, eval_time: 8m, exp_alerts: []}
+      - {alertname: PacelineModelUnserved, eval_time: 20m, exp_alerts: []}
+      - alertname: PacelineModelFailsToLoad
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: cut, error: it is truncated}
+            exp_annotations: {summary: "cut could not be loaded: it is truncated"}
+      - alertname: PacelineModelsThrash
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: swapped}
+            exp_annotations:
+              summary: swapped keeps being loaded. Raise --models-max or --models-memory, or pin it.

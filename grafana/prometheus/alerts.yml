@@ -38,8 +38,9 @@ groups:
         annotations:
           summary: "The workers of {{ $labels.model }} run different weights."
 
+      # Models that are loaded on demand need no worker while nobody asks for them.
       - alert: PacelineNoWorker
-        expr: max(up{job="paceline-fleet"}) == 1 unless on () paceline_workers > 0
+        expr: max(up{job="paceline-fleet"}) == 1 unless on () (paceline_workers > 0 or paceline_model_state)
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -48,12 +49,27 @@ groups:
       # A model that is retired on purpose stops alerting after an hour.
       - alert: PacelineModelUnserved
         expr: |
-          (max by (model) (max_over_time(paceline_workers[1h])) unless on (model) paceline_workers > 0)
-          and on () paceline_workers > 0
+          (max by (model) (max_over_time(paceline_workers[1h]))
+          unless on (model) (paceline_workers > 0 or paceline_model_state))
+          and on () (paceline_workers > 0 or paceline_model_state)
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model }} has lost its last worker."
+
+      - alert: PacelineModelFailsToLoad
+        expr: max by (model, error) (paceline_model_state{error!=""})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} could not be loaded: {{ $labels.error }}"
+
+      - alert: PacelineModelsThrash
+        expr: max by (model) (rate(paceline_model_load_seconds_total[15m])) > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} keeps being loaded. Raise --models-max or --models-memory, or pin it."
 
       - alert: PacelineRequestsFailing
         expr: |

@@ -157,3 +157,17 @@ def test_the_services_commands_serve_a_reply_with_workers_that_start_together(tm
     assert host.is_healthy("drafter")
     reply = http.post(CHAT, json=chat(max_tokens=5, ignore_eos=True)).json()
     assert reply["usage"]["completion_tokens"] == 5
+
+
+def test_the_variant_for_several_models_lists_them_at_the_published_gateway(tmp_path, cleanup):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/models.toml").write_text("offline = true\n[models.later]\nhf = 'some/one'")
+    files = [*CPU, "docker-compose.models.yml"]
+    host = Host(services_of(files, tmp_path, "MODELS_CONFIG=/models/models.toml"), tmp_path)
+    for name, line in (("redis", "Ready to"), ("gateway", "listening on"), ("worker", "ready at")):
+        cleanup.callback((process := host.start(name)).close)
+        process.wait_for_line(line)
+    assert host.is_healthy("worker")
+    http = httpx2.Client(base_url=f"http://127.0.0.1:{host.gateway_port}", timeout=60)
+    assert [model["id"] for model in http.get("/v1/models").json()["data"]] == ["later"]
+    assert "later could not be loaded" in http.post(CHAT, json=chat()).text

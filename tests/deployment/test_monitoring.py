@@ -11,6 +11,8 @@ import httpx2
 import pytest
 import yaml
 
+from common.broker.up_side import UpBroker
+from common.protocol.listing import ListedModel, Listing
 from common.protocol.messages import Weights
 from paceline.bench.processes import free_port
 from tests.support.processes import ROOT, Process, RedisServer, Server, find_program
@@ -82,6 +84,9 @@ def prometheus(small_model, tmp_path_factory):
         workers = [start(ScriptedWorker(redis.url, small_model).start())]
         workers[0].broker.weights = Weights("scripted.gguf", "model", "exact")
         start(start_drafter(redis.url, small_model)).wait_for_line("drafting for")
+        listed = ListedModel(name="scripted", state="loaded", memory={"CPU": 1})
+        listing = Listing(name="up", models=[listed], capacity={"CPU": 2})
+        UpBroker(redis.client).exchange(listing, {}, [], seconds=600)
         prometheus = start(Prometheus(tmp_path_factory.mktemp("prometheus"), gateways))
         wait_for(lambda: prometheus.values("paceline_workers") == [1, 1])
         workers.append(start(ScriptedWorker(redis.url, small_model).start()))

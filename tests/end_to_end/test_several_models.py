@@ -90,12 +90,14 @@ def test_all_are_listed_and_nothing_but_a_request_that_fits_loads_one(up):
 
 def test_a_request_sees_that_its_model_is_loading_and_can_be_stopped(up):
     with ThreadPoolExecutor() as pool:
-        body = chat(model="first", request_id=(request_id := new_id()))
+        body = chat(model="first", request_id=(request_id := new_id()), return_progress=True)
         opening = pool.submit(Stream, up, body)
         wait_for(lambda: "a" in workers(up))
         (worker := workers(up)["a"]).suspend()
         stream = opening.result()
     assert stream.response.headers["X-Model-State"] == "loading"
+    assert stream.read_chunk()
+    assert stream.chunks[0]["model_state"] == "loading"
     assert up.get(f"/v1/requests/{request_id}")["model_state"] == "loading"
     assert listed(up)["a"]["status"] == {"value": "loading"}
     up.http.post(f"/v1/requests/{request_id}/stop")

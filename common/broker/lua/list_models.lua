@@ -2,7 +2,7 @@
 -- requests wait for at a gateway; those that have queued jobs; and {requests held, requests ended}
 -- for each of `workers`.
 call('HSET', KEY.listings, args.host, (now + args.seconds) .. ' ' .. args.listing)
-call('EXPIRE', KEY.listings, OPEN_SECONDS)
+call('EXPIRE', KEY.listings, OPEN_SECONDS + args.seconds)
 local listings = call('HGETALL', KEY.listings)
 for i = 1, #listings, 2 do
   local deadline = tonumber(string.match(listings[i + 1], '^%S+'))

@@ -6,7 +6,7 @@ from common.protocol.messages import Logprob, Tokens
 from gateway.dialects.fields import Json
 from gateway.dialects.openai.logprobs import characters_of, completion_logprobs, prompt_logprobs
 from gateway.dialects.shared_json import error_body, logprob_entry, timings
-from gateway.generation.reply import Choice, Reply, Step
+from gateway.generation.reply import Choice, Reply, Step, View
 from gateway.generation.streams import Chunk, Formatter
 from gateway.output.parser import Piece
 
@@ -158,6 +158,12 @@ async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
     yield 0, b"[DONE]"
 
 
+def _blank(request_id: str, model: str, view: View) -> Json:
+    kind, content = (_Chat, {"delta": {}}) if view.form == "chat" else (_Completion, {"text": ""})
+    envelope = {"id": request_id, "object": kind.chunk_object, "created": view.created}
+    return envelope | {"model": model, "choices": [{"index": 0, **content, "finish_reason": None}]}
+
+
 def _with_llama_fields(body: Json) -> Json:
     """Adds the fields that llama-server's clients expect at /completions."""
     choice = next(iter(body["choices"]), {"text": "", "finish_reason": "stop"})
@@ -173,9 +179,9 @@ async def _bare_chunks(reply: Reply) -> AsyncIterator[Chunk]:
         yield index, _with_llama_fields(data) if isinstance(data, dict) else data
 
 
-FORMATTERS = dict.fromkeys(["chat", "completion"], Formatter(whole_reply, chunks, error_body)) | {
-    "bare_completion": Formatter(_bare_whole_reply, _bare_chunks, error_body)
-}
+FORMATTERS = dict.fromkeys(
+    ["chat", "completion"], Formatter(whole_reply, chunks, error_body, blank=_blank)
+) | {"bare_completion": Formatter(_bare_whole_reply, _bare_chunks, error_body)}
 
 
 def _writers(reply: Reply) -> list[_Completion]:

@@ -73,7 +73,7 @@ class OpenAiRoutes:
             "owned_by": "paceline",
             "max_model_len": model.context_limit,
             "capabilities": model.abilities,
-            "state": "failed" if model.error and model.state == "unloaded" else model.state,
+            "state": model.shown_state,
             "status": status | ({"failed": True, "error": model.error} if model.error else {}),
             "architecture": {"input_modalities": inputs},
         }

@@ -138,10 +138,11 @@ export class Reply {
     return chunks;
   }
 
-  #take({ choices: [choice], timings, prompt_progress: prefill, event_id: eventId }) {
+  #take({ choices: [choice], timings, prompt_progress: prefill, event_id: eventId, model, model_state: state }) {
     const { message } = this;
     this.#heardAt = performance.now();
-    if (isUnderWay(message)) {
+    if (state) this.#showWait(model, state);
+    else if (isUnderWay(message)) {
       message.request.eventId = eventId;
       if (prefill) this.#showPrefill(prefill);
       if (choice?.origins) this.#add(choice.origins);
@@ -155,6 +156,10 @@ export class Reply {
       });
     }
     this.chat.onProgress();
+  }
+
+  #showWait(model, state) {
+    [this.progress, this.prefilled] = [`${MODEL_STATES[state]} ${model}…`, null];
   }
 
   // Cached tokens count as read, but not towards the speed from which the time left follows.
@@ -192,7 +197,7 @@ export class Reply {
       if (status.status === 0 && this.#isStreaming && this.#heardAt === askedAt) this.#connection.abort();
       // If text or progress came meanwhile, the status is out of date.
       if (this.#heardAt !== askedAt) continue;
-      if (MODEL_STATES[status.model_state]) [this.progress, this.prefilled] = [`${MODEL_STATES[status.model_state]} ${status.model}…`, null];
+      if (MODEL_STATES[status.model_state]) this.#showWait(status.model, status.model_state);
       else if (status.queue_position) [this.progress, this.prefilled] = [`Number ${status.queue_position} in the queue…`, null];
       else if (status.state === "running" && this.prefilled === null) this.progress = "Reading the prompt…";
       this.chat.onProgress();

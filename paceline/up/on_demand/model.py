@@ -28,7 +28,7 @@ from worker.backend.memory_plan import MIB
 # After a failure, requests get its cause at once for this long, which doubles with each in a row.
 # The first is longer than a gateway's call for a model lasts, so only a new request tries again.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0
-_NO_LIMIT_SECONDS = "10000000"
+_DRAIN_SECONDS = "86400"
 
 log = logging.getLogger(__name__)
 
@@ -172,7 +172,7 @@ class Model:
     def load(self, now: float) -> None:
         log.info("loading %s", self.name)
         # No reply is cut short to unload its model. When `up` itself stops, it keeps the time.
-        variables = self._variables | {"PACELINE_DRAIN_TIMEOUT": _NO_LIMIT_SECONDS}
+        variables = self._variables | {"PACELINE_DRAIN_TIMEOUT": _DRAIN_SECONDS}
         self._worker = self._start(f"the worker of {self.name}", ["paceline", "worker"], variables)
         self.usage.phase, self.usage.started_at, self.usage.wanted_at = Phase.LOADING, now, None
         self.wants_preload = False

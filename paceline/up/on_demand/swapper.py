@@ -49,7 +49,8 @@ class Swapper:
             name: _REMOVED for name, at in removed_at.items() if now - at < _CLOSING_SECONDS
         }
         workers = [model.worker_name for model in models if model.worker_name]
-        listing = Listing(models=listed, capacity=dict(self._roster.whole_room.capacity))
+        capacity = dict(self._roster.whole_room.capacity)
+        listing = Listing(name=self._broker.name, models=listed, capacity=capacity)
         return self._broker.exchange(listing, endings, workers)
 
     def _listed(self, model: Model, now: float) -> ListedModel:
