@@ -3,9 +3,8 @@
 A chain head's cell needs the target's state of the position before it, which only a pass of the
 target gives. So each sequence keeps the state at its end, and that goes wherever its cells go.
 
-A head cannot make up for tokens that it missed, as while it was off, or in an image. It then drops
-its cells of that sequence and starts again from the next token. Its drafts have less context, but
-the target's states still carry much of it.
+A head cannot make up for tokens that it missed, as while it was off, or in an image. It goes on
+after the gap, with its cells from before. The target's states still carry much of the rest.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,13 +45,15 @@ class Follower:
 
     def follow(self, spans: Sequence[Span]) -> None:
         """Takes in the target's last pass."""
+        for span in spans:
+            if (track := self.tracks.get(span.sequence)) and track.end != span.position:
+                self.flush()  # the tokens before the gap
+                self.forget(span.sequence)
         with self._timed():
             states, row = self.head.target_states(spans), 0
             for span in spans:
                 sequence, tokens = span.sequence, span.tokens
-                track = self.tracks.get(sequence)
-                if track is None or track.end != span.position:
-                    self.forget(sequence)
+                if (track := self.tracks.get(sequence)) is None:
                     track = self.tracks[sequence] = Track(span.position)
                 elif track.ahead not in (None, tokens[0]):
                     self.truncate(sequence, track.end)
@@ -110,7 +111,7 @@ class Follower:
             if track.ahead is not None:
                 self.truncate(sequence, track.end)
             if self.memory:
-                self._align(sequence, track.written)
+                self._align(sequence, track)
             else:
                 track.written = track.end
             tokens, states = track.backlog(is_shifted=True)
@@ -142,12 +143,10 @@ class Follower:
         self.flush()
         anchors = []
         for sequence, token in newest.items():
-            track = self.tracks[sequence]
+            self._align(sequence, track := self.tracks[sequence])
             _, state = track.backlog(is_shifted=True)  # no backlog is left, so this is the last
             anchors.append(HeadSpan(sequence, track.end, [token], state, 1))
         with self._timed():
-            for anchor in anchors:
-                self._align(anchor.sequence, anchor.position)
             start = self._clock()
             blocks = self._block.draft(anchors, length)
             context = sum([anchor.position for anchor in anchors])
@@ -163,15 +162,32 @@ class Follower:
         track = self.tracks.get(sequence)
         if track is None or track.written >= track.end:
             return None
-        tokens, states = track.backlog(is_shifted=self.is_chain)
-        position, track.written = track.written, track.end
-        self._align(sequence, position)
-        return HeadSpan(sequence, position, tokens, states[: len(tokens)])
+        self._align(sequence, track)
+        return self._take(sequence, track, track.end - track.written)
 
-    def _align(self, sequence: int, position: int) -> None:
-        """Drops a sequence's cells if they do not end here, since llama.cpp allows no gap."""
-        if self.memory and self.memory.length(sequence) not in (0, position):
-            self.memory.truncate(sequence, 0)
+    def _take(self, sequence: int, track: Track, count: int) -> HeadSpan:
+        tokens, states = track.backlog(is_shifted=self.is_chain)
+        track.written += count
+        return HeadSpan(sequence, track.written - count, tokens[:count], states[:count])
+
+    def _align(self, sequence: int, track: Track) -> None:
+        """Makes a sequence's cells end where its backlog starts, since llama.cpp takes no batch
+        after a gap. It allows the gap itself, so the older cells wait under a spare id while the
+        first new one is written. With no such id or token, they are dropped."""
+        memory = self.memory
+        if not memory or (length := memory.length(sequence)) in (0, track.written):
+            return
+        empty = (each for each in range(memory.limits.sequences) if not memory.length(each))
+        spare = next(empty, None) if length < track.written < track.end else None
+        if spare is None:
+            memory.truncate(sequence, 0)
+            return
+        memory.truncate(spare, 0)  # its length counts only the windowed layers, if there are any
+        memory.share(sequence, spare, 0, length)
+        memory.truncate(sequence, 0)
+        self._write([self._take(sequence, track, 1)])
+        memory.share(spare, sequence, 0, length)
+        memory.truncate(spare, 0)
 
     def _write(self, spans: Sequence[HeadSpan]) -> None:
         for batch in _batches(spans, self.head.max_batch_size):

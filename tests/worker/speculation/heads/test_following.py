@@ -101,18 +101,19 @@ def test_a_next_turn_starts_from_the_state_that_was_kept():
 
 
 @pytest.mark.parametrize("kind", ["chain", "block"])
-def test_a_head_goes_on_without_the_tokens_that_it_missed(kind, monkeypatch):
+def test_a_head_goes_on_without_the_tokens_that_it_missed(kind):
     rig = HeadRig(kind)
     rig.admit(job(max_tokens=60))
     rig.step(3)
     rig.follower.switch(False)
-    passes = len(rig.head.passes)
+    passes, seen = len(rig.head.passes), rig.parts.target.running[0].length
     rig.step(5)
     assert len(rig.head.passes) == passes
     rig.follower.switch(True)
     missed = rig.parts.target.running[0].length
     rig.step(3)
-    assert rig.head.memory.min_position(0) == missed
+    positions = [cell.position for cell in rig.head.memory.held[0]]
+    assert positions[: seen + 3] == [*range(seen), *range(missed, missed + 3)]
     rig.run()
     timings = rig.results["a"].ending.timings
     assert timings.accepted == timings.proposed > 35

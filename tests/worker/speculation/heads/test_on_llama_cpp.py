@@ -95,6 +95,20 @@ def test_a_head_keeps_drafting_as_chunks_are_shifted(name, serve, monkeypatch):
     assert sum(each.accepted for each in timings) > 0.1 * sum(each.proposed for each in timings) > 9
 
 
+@pytest.mark.parametrize("name", ["mtp-hybrid", "mtp-chained", "eagle3", "dflash-hybrid"])
+def test_a_head_keeps_its_cells_across_the_gaps_in_which_it_was_off(name, serve):
+    driver, request = serve(name), job(prompt=[1, *range(50, 60)], max_tokens=120)
+    follower = driver.engine._cache.pool.model.follower
+    driver.admit(request)
+    for is_on in (True, False) * 3 + (True,):
+        follower.switch(is_on)
+        driver.step(4)
+    assert follower.memory.length(0) >= driver.engine._cache.running[0].length - 4
+    assert follower.memory.limits.window or follower.memory.min_position(0) <= 1
+    driver.run()
+    assert driver.results["a"].ids == serve(name).run(request).ids
+
+
 def start(folder, target, head, kind, cleanup):
     model = model_config(target, threads=1, rollback_states=3)
     parts, _ = startup.load(
