@@ -100,9 +100,10 @@ def test_a_trained_head_drafts_after_images(pair, kind, projector, tmp_path, cle
     files = VisionFiles(target, heads.write(tmp_path / "mmproj.gguf", projector()))
     rig = Rig(files, cleanup, cells=256, batch=24, head=(kind, head or target), speculate=3)
     run_traffic(rig, Reference(files, cleanup), 200)
-    before = rig.count("spec_decode_num_accepted_tokens", drafter=kind)
+    name = rig.parts.target.pool.model.follower.head.name
+    before = rig.count("spec_decode_num_accepted_tokens", drafter=name)
     rig.run(asking("last", text(20), image(5, 10), max_tokens=60))
-    assert rig.count("spec_decode_num_accepted_tokens", drafter=kind) > before
+    assert rig.count("spec_decode_num_accepted_tokens", drafter=name) > before
 
 
 @every_kind
