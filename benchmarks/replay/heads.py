@@ -24,12 +24,12 @@ DEVICES = {
 # output layer. A block head has five layers, and its upkeep only projects states into their KV.
 HEADS = {"chain": (0.10, 0.04), "block": (0.26, 0.04)}
 _BLOCK_LENGTH = 15
-_LENGTHS: tuple[Speculate, ...] = ("off", 1, 2, 3, 4, 5, 6, 7, 9, 11, 15)
+_LENGTHS = 1, 2, 3, 5, 7, 11, 15
 _PROMPT_TOKENS, _REPLIES = 16, 8
 
 
 class Comparison(NamedTuple):
-    best_length: Speculate
+    best_length: int
     over_best: float  # the speed of `auto`, over that of the best length
     over_off: float
 
@@ -41,7 +41,8 @@ def invented_replay(
     nothing of which tokens are right, and then nothing can do much better than a fixed length."""
     rng, traces = random.Random(0), []
     for _ in range(_REPLIES):
-        text = rng.sample(range(1000, 1000 + _PROMPT_TOKENS + tokens), _PROMPT_TOKENS + tokens)
+        length = _PROMPT_TOKENS + rng.randint(tokens // 2, 3 * tokens // 2)
+        text = rng.sample(range(1000, 1000 + _PROMPT_TOKENS + 2 * tokens), length)
         reply, drafted = text[_PROMPT_TOKENS:], []
         for token in reply:
             chance = (
@@ -55,20 +56,18 @@ def invented_replay(
     return Replay(Recording(traces, target, drafts, head=record), gpu=shapes)
 
 
-def compare(replay: Replay, slots: int, start: int = 3) -> Comparison:
-    """Finds the best length by climbing from `start`, and counts no speculation as one."""
+def compare(replay: Replay, slots: int) -> Comparison:
+    """Finds the best length by climbing, from one that is usual for so many slots."""
 
     @cache
     def seconds(speculate: Speculate) -> float:
         return replay.run(drafting_for(speculate), slots).total
 
-    index = _LENGTHS.index(start)
-    while True:
+    index, last = 2 if slots < 16 else 0, None
+    while index != last:
         near = range(max(index - 1, 0), min(index + 2, len(_LENGTHS)))
-        if (step := min(near, key=lambda each: seconds(_LENGTHS[each]))) == index:
-            break
-        index = step
-    best = min(_LENGTHS[index], "off", key=seconds)
+        index, last = min(near, key=lambda each: seconds(_LENGTHS[each])), index
+    best = _LENGTHS[index]
     return Comparison(best, seconds(best) / seconds("auto"), seconds("off") / seconds("auto"))
 
 
@@ -78,10 +77,10 @@ def main() -> None:
     parser.add_argument("--heads", nargs="+", choices=HEADS, default=list(HEADS))
     parser.add_argument("--acceptance", type=float, nargs="+", default=[0.5, 0.7, 0.9])
     parser.add_argument("--slots", type=int, nargs="+", default=[1, 4, 16, 64])
-    parser.add_argument("--tokens", type=int, default=96, help="of each reply")
+    parser.add_argument("--tokens", type=int, default=64, help="of a reply, on average")
     parser.add_argument("--informed", action="store_true", help="confidences predict acceptance")
     arguments = parser.parse_args()
-    print(f"Simulated speed of auto over the best fixed length, for {arguments.slots} slots.")
+    print(f"Simulated speed of auto over the best (length) and over off; {arguments.slots} slots.")
     for device, head, acceptance in product(
         arguments.devices, arguments.heads, arguments.acceptance
     ):
@@ -89,8 +88,8 @@ def main() -> None:
             device, head, acceptance, tokens=arguments.tokens, is_informed=arguments.informed
         )
         results = (compare(replay, slots) for slots in arguments.slots)
-        cells = (f"{each.over_best:.3f} ({each.best_length:>3})" for each in results)
-        print(f"{device:10} {head} {acceptance:.2f}:", *cells, flush=True)
+        cells = (f"{best:.2f} ({length:2}) {off:.2f}" for length, best, off in results)
+        print(f"{device:10} {head} {acceptance:.2f}", *cells, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,13 @@
 
 import random
 
+import msgspec
 import pytest
 
+from benchmarks.replay.heads import invented_replay
 from benchmarks.replay.simulate import GPU_DRAFT, GPU_TARGET, ceiling, drafting_for
 from worker.simulation.replay import Replay
-from worker.simulation.traces import Recording, Trace
+from worker.simulation.traces import HeadRecord, Recording, Trace
 
 
 def replay(is_right):
@@ -46,3 +48,26 @@ def test_on_a_gpu_shaped_curve_auto_is_level_with_the_best_fixed_length(clients)
     gpu = Replay(Recording(traces, GPU_TARGET, GPU_DRAFT))
     best_fixed = min(gpu.run(drafting_for(length), clients).total for length in (1, 2, 3, 5))
     assert gpu.run(drafting_for("auto"), clients).total < 1.02 * best_fixed
+
+
+@pytest.mark.parametrize(
+    ("is_block", "step"),
+    # A chain's first pass has the 4 accepted tokens too. A block writes those, and then has 4 rows.
+    [(False, 1 + 3 * 0.1 + 3 * 0.01), (True, 1 + 0.1 + 4 * 0.01)],
+)
+def test_a_right_head_costs_its_passes_and_its_upkeep(is_block, step):
+    recording = replay(is_right=True).recording
+    head = HeadRecord(is_block, 8, {1: 0.01, 512: 5.12})
+    times = Replay(msgspec.structs.replace(recording, head=head)).run(drafting_for(3), 1)
+    assert times.decode == pytest.approx(3 * 16 * step, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("device", "head", "slots", "length"),
+    [("gpu", "chain", 1, 7), ("gpu", "block", 16, 3), ("gpu-shapes", "chain", 1, 11)],
+)
+def test_with_a_head_auto_is_level_with_the_best_fixed_length(device, head, slots, length):
+    """The lengths are those that `benchmarks.replay.heads` finds."""
+    invented = invented_replay(device, head, 0.9, tokens=64)
+    fixed, auto = (invented.run(drafting_for(how), slots).total for how in (length, "auto"))
+    assert auto < 1.03 * fixed

@@ -5,6 +5,7 @@ A chain head takes a pass for each token. A block head takes one pass a step.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from worker.backend.head import Block, HeadSpan, States
 from worker.backend.protocol import Logits
@@ -15,15 +16,14 @@ from worker.metrics import WorkerMetrics
 from worker.sampling.grammar import GrammarError
 from worker.slots.slot import Slot
 from worker.speculation.drafters.base import Drafter, Price
+from worker.speculation.heads.chain_costs import ChainCosts
 from worker.speculation.heads.follower import Follower
 from worker.speculation.heads.payoff import Payoff
 from worker.speculation.proposal import DraftToken, Proposal
 
 # A chain head takes a pass for each token of the stem that another drafter gave, up to so many.
 _MOST_FOREIGN_TOKENS = 4
-# A block is this much longer than the planner asks, which it may want once it sees confidences.
-_SPARE_TOKENS = 2
-_FULL_BLOCK_FROM = 8  # the planner asks for no more than this at a time, even if more would pay
+_SPARE_SHARE = 0.02  # of the target's pass, that a block may take for tokens beyond those asked
 _MIN_RISE_SECONDS = 0.0001
 
 
@@ -126,14 +126,6 @@ class _HeadDrafter(Drafter):
         else:
             self._payoff.add(-seconds)
 
-    def _line(self, size: int) -> tuple[float, float]:
-        """Takes a pass's time as a straight line from one draft token to `size` of them. Returns
-        its fixed part and its slope."""
-        costs = self._follower.costs.drafts
-        one = costs.seconds(1)
-        slope = (costs.seconds(size) - one) / (size - 1) if size > 1 else 0.0
-        return max(one - slope, 0.0), slope
-
     def _sample(
         self, rows: Mapping[Proposal, tuple[Logits, float | None]]
     ) -> dict[Proposal, DraftToken]:
@@ -172,18 +164,25 @@ class _Chain:
 
 
 class _Chains(_HeadDrafter):
+    @cached_property
+    def _pass_costs(self) -> ChainCosts:
+        return ChainCosts(
+            self._follower.costs, has_replays=self._target.pool.device_costs.replay_saving > 0
+        )
+
     def begin_step(self, running: Sequence[Slot]) -> None:
         super().begin_step(running)
+        self._pass_costs.begin_step()
         self._chains: dict[Slot, _Chain] = {}
 
     def price(self, proposals: Sequence[Proposal]) -> dict[Proposal, Price]:
         """The backlog that a first pass writes is upkeep, which is due with or without a draft."""
-        fixed, slope = self._line(len(proposals))
+        next_fixed, fixed, slope = self._pass_costs.line(len(proposals))
         per_cell, prices = self._follower.costs.drafts.per_decode_cell, {}
         for proposal in self._askable(proposals):
             each = slope + proposal.slot.n_past * per_cell
             if (foreign := self._passes_for(proposal) - 1) <= _MOST_FOREIGN_TOKENS:
-                first = fixed + foreign * (fixed + each)
+                first = next_fixed + foreign * (fixed + each)
                 prices[proposal] = Price(first, fixed, each + self._sampling.value)
         return prices
 
@@ -219,7 +218,9 @@ class _Chains(_HeadDrafter):
             spans.append(
                 HeadSpan(ids[proposal.slot], chain.position, tokens, chain.state, 1, chain.depth)
             )
+        started_at = self._clock()
         logits, states = self._follower.extend_chains(spans)
+        self._pass_costs.observe(spans, self._clock() - started_at)
         rows: dict[Proposal, tuple[Logits, float | None]] = {}
         for row, (proposal, span) in enumerate(zip(new + old, spans, strict=True)):
             end = span.position + len(span.tokens)
@@ -229,46 +230,58 @@ class _Chains(_HeadDrafter):
 
 
 class _Blocks(_HeadDrafter):
+    _length = 1  # of the latest blocks
+
     def begin_step(self, running: Sequence[Slot]) -> None:
         super().begin_step(running)
         self._blocks: dict[Proposal, Block] = {}
-        self._length = 0  # of those
 
     def price(self, proposals: Sequence[Proposal]) -> dict[Proposal, Price]:
-        """All tokens are ready after the one pass, and then cost only their sampling."""
+        """All blocks of a pass are equally long, so one more token costs a row for every slot. After
+        the pass, tokens cost only their sampling."""
         askable, sampling = self._askable(proposals), self._sampling.value
         if self._blocks:
             ready = (p for p in askable if p in self._blocks and p.stem_length < self._length)
             return dict.fromkeys(ready, Price(0.0, 0.0, sampling))
         askable = askable[: self._follower.head.max_batch_size // 2]
         longest = self._longest(len(askable))
-        askable = [each for each in askable if each.stem_length < longest]
-        fixed, slope = self._line(len(askable) * longest)
+        if not (askable := [each for each in askable if each.stem_length < longest]):
+            return {}
+        # The curve is seldom straight, so the line runs to about the last pass's length.
+        far = max(min(self._length + 1, longest), 2)
+        first = self._seconds(len(askable), 1)
+        step = (self._seconds(len(askable), far) - first) / (far - 1)
         per_cell = self._follower.costs.drafts.per_attended_cell
-        unasked = longest if self._has_one_length else _SPARE_TOKENS
-        first = fixed + len(askable) * unasked * slope
-        slope *= not self._has_one_length
         return {
-            each: Price(first, 0.0, slope + each.slot.n_past * per_cell + sampling)
+            each: Price(
+                first + each.stem_length * step, step, each.slot.n_past * per_cell + sampling
+            )
             for each in askable
         }
 
     def draft(self, wanted: Mapping[Proposal, int], timeout: float) -> dict[Proposal, DraftToken]:
         if not self._blocks:
-            self._length = self._longest(len(wanted))
-            if not self._has_one_length and max(wanted.values()) < _FULL_BLOCK_FROM:
-                asked = max(each.stem_length + count for each, count in wanted.items())
-                self._length = min(self._length, asked + _SPARE_TOKENS)
+            self._length = self._length_for(wanted)
             newest = {self._sequences[each.slot]: each.slot.tokens[-1] for each in wanted}
             blocks = self._follower.draft_blocks(newest, self._length)
             self._blocks = dict(zip(wanted, blocks, strict=True))
         return self._sample({each: self._blocks[each](each.stem) for each in wanted})
 
-    @property
-    def _has_one_length(self) -> bool:
-        """On a GPU a steady shape is worth more than fewer rows. And since a block's tokens depend
-        on its length, a fixed length is kept even near the end of a reply."""
-        return self._is_fixed or self._target_costs.device is not None
+    def _length_for(self, wanted: Mapping[Proposal, int]) -> int:
+        """Adds to the asked length what is nearly free, which the planner may want once it sees the
+        confidences. A block's tokens depend on its length, so a fixed one is kept to the end."""
+        count, longest = len(wanted), self._longest(len(wanted))
+        if self._is_fixed:
+            return longest
+        length = min(max(each.stem_length + more for each, more in wanted.items()), longest)
+        budget = self._seconds(count, length)
+        budget += _SPARE_SHARE * self._target_costs.seconds(count * (1 + length))
+        while length < longest and self._seconds(count, length + 1) <= budget:
+            length += 1
+        return length
+
+    def _seconds(self, count: int, length: int) -> float:
+        return self._follower.costs.drafts.seconds(count * (1 + length))
 
     def _longest(self, count: int) -> int:
         """The longest blocks for so many slots that fit in a pass, with their anchors."""

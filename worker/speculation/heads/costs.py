@@ -13,11 +13,12 @@ from worker.costs.curve import Clock, CostCurve
 from worker.costs.timing import MIN_ROUNDS, usual
 
 _DRAFT_SIZES = 1, 2, 4, 8, 16, 64, 256  # in slots
+_SHORT_BLOCKS = 1, 3, 7
 _UPKEEP_SIZES = 1, 4, 16
 
 
 class HeadCosts(NamedTuple):
-    drafts: CostCurve  # by the tokens that a pass drafts
+    drafts: CostCurve  # by the rows of a pass, with a block's anchor
     upkeep: CostCurve  # by the cells that it writes for the target's tokens
 
 
@@ -28,12 +29,15 @@ def measure_head(target: Model, head: Head, clock: Clock, slots: int) -> HeadCos
         target.decode(first)
         trial = _Trial(head, head.target_states(first)[:1], clock)
         counts = sorted({min(size, slots) for size in _DRAFT_SIZES})
-        shapes = [(count, 1) for count in counts]
+        shapes = {count: (count, 1) for count in counts}  # by the rows of the pass
         if not isinstance(head, ChainHead):
             length = min(head.max_length, head.max_batch_size - 1)
-            shapes = [(1, 1), *((n, length) for n in counts if n * (length + 1) <= trial.most)]
+            shapes = {1 + short: (1, short) for short in _SHORT_BLOCKS if short < length}
+            shapes |= {n * (1 + length): (n, length) for n in counts}
         drafts = {
-            n * length: trial.seconds(partial(trial.draft, n, length)) for n, length in shapes
+            rows: trial.seconds(partial(trial.draft, *shape))
+            for rows, shape in shapes.items()
+            if rows <= trial.most
         }
         sizes = [size for size in _UPKEEP_SIZES if size <= trial.most and head.memory]
         upkeep = {size: trial.seconds(partial(trial.write, 1, size)) for size in sizes}

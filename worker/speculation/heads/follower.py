@@ -150,7 +150,7 @@ class Follower:
             start = self._clock()
             blocks = self._block.draft(anchors, length)
             context = sum([anchor.position for anchor in anchors])
-            load = Load(len(anchors) * length, context, context * length)
+            load = Load(len(anchors) * (1 + length), context, context * length)
             self.costs.drafts.observe(load, self._clock() - start)
             return blocks
 

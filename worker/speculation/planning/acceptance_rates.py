@@ -1,7 +1,8 @@
 """Learns, while serving, how often the target accepts each drafter's tokens, and how long replies
 are. This is the one place where a drafter's confidence becomes a chance of acceptance.
 
-Each rate is kept over all requests, and for each request with the overall rate as its prior.
+Each rate is kept over all requests, and for each request with the overall rate as its prior. For
+a model, a request's own rate counts only as far as such rates have proved to predict anything.
 """
 
 import math
@@ -11,6 +12,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from worker.config import Drafting
+from worker.costs.average import MovingAverage
 from worker.slots.slot import Slot
 from worker.speculation.proposal import DraftToken, Proposal
 
@@ -23,6 +25,12 @@ _PRIOR_WEIGHT = 8.0
 OVERALL_DECAY = 0.995
 _REQUEST_DECAY = 0.97
 _OPTIMISM = 0.5  # in standard deviations
+# Where confidences tell right tokens from wrong, a token is worth more than its mean chance says,
+# since only the likely ones get verified. This share of their variance counts as doubt.
+_SPREAD_SHARE = 0.15
+# Requests are taken to differ until this much squared difference has been seen, and such evidence
+# fades by this factor with each token.
+_TRUST_PRIOR, _TRUST_DECAY = 0.2, 0.998
 _CONFIDENCE_BINS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
 # If a match is right with this confidence, a draft model would have added nothing at that token.
 _SURE_MATCH = 0.9
@@ -48,6 +56,24 @@ class Tally:
         self.trials *= factor
 
 
+class _Trust:
+    """The share of a request's difference from the overall rate that its next token bears out: the
+    slope of a regression. Where requests are alike the difference is luck, and a planner that
+    followed it would draft too much after each hit and too little after each miss."""
+
+    __slots__ = ("_products", "_squares", "share")
+
+    def __init__(self) -> None:
+        self._products = self._squares = 0.0
+        self.share = 1.0
+
+    def add(self, predicted: float, found: float) -> None:
+        self._products = self._products * _TRUST_DECAY + predicted * found
+        self._squares = self._squares * _TRUST_DECAY + predicted * predicted
+        slope = (self._products + _TRUST_PRIOR) / (self._squares + _TRUST_PRIOR)
+        self.share = min(max(slope, 0.0), 1.0)
+
+
 # A tally's key is a token's bin, a model's name for all of its tokens, or `_READY`.
 _READY = None
 _EMPTY = Tally()
@@ -65,11 +91,17 @@ class AcceptanceRates:
         self._local = local_models
         self._overall = defaultdict[Hashable, Tally](Tally)
         self._by_request = defaultdict[Slot, dict[Hashable, Tally]](lambda: defaultdict(Tally))
+        # By model: for its rate over all tokens, and for its rates by bin.
+        self._model_trust = defaultdict[str, _Trust](_Trust)
+        self._bin_trust = defaultdict[str, _Trust](_Trust)
+        self._spread = defaultdict[str, MovingAverage](lambda: MovingAverage(1 - OVERALL_DECAY))
         self._reply_lengths = deque[float](maxlen=_REMEMBERED_REPLIES)
 
     def of_token(self, slot: Slot, token: DraftToken) -> float:
         key = _bin(token)
-        return self._own(slot, key).rate(self._overall[key].rate(token.confidence))
+        usual = self._overall[key].rate(token.confidence)
+        own = self._own(slot, key).rate(usual)
+        return usual + self._bin_trust[token.model].share * (own - usual) if token.model else own
 
     def of_model(self, slot: Slot, name: str) -> float:
         """Returns the chance of a token that a model has yet to draft.
@@ -80,8 +112,12 @@ class AcceptanceRates:
         overall, own = self._overall[name], self._own(slot, name)
         if not overall.trials:  # a prior that fades like evidence, so a useless model reaches zero
             overall.hits, overall.trials = PRIOR_RATE * _PRIOR_WEIGHT, _PRIOR_WEIGHT
-        rate = own.rate(overall.hits / overall.trials)
-        deviation = math.sqrt(rate * (1 - rate) / (own.trials + _PRIOR_WEIGHT + 1))
+        usual, trust = overall.hits / overall.trials, self._model_trust[name].share
+        rate = usual + trust * (own.rate(usual) - usual)
+        doubt = max(trust**2 / (own.trials + _PRIOR_WEIGHT + 1), 1 / (overall.trials + 1))
+        deviation = math.sqrt(
+            max(rate * (1 - rate) * doubt, _SPREAD_SHARE * self._spread[name].value)
+        )
         # With `--draft-min`, a draft takes several passes, which share the one bonus.
         return min(rate + _OPTIMISM * deviation / max(self._drafting.min_length, 1), 1.0)
 
@@ -112,10 +148,12 @@ class AcceptanceRates:
         is_wasted = is_unused and self._drafting.min_length > 1 and drafted[1].model in self._local
         for each, token in zip(drafted, gained, strict=False):
             hit = each.token == token
-            self._add(slot, _bin(each), hit)
+            self._add(slot, _bin(each), hit, self._bin_trust[each.model] if each.model else None)
             if each.model:
+                self._learn_spread(each, each.model)
                 is_allowed = each.confidence >= self._drafting.min_confidence
-                self._add(slot, each.model, hit and is_allowed and not is_wasted)
+                is_useful = hit and is_allowed and not is_wasted
+                self._add(slot, each.model, is_useful, self._model_trust[each.model])
             is_sure = each.model is not None or each.confidence >= _SURE_MATCH
             self._add(slot, _READY, hit and is_sure and each.model not in self._local)
         if not drafted:
@@ -133,9 +171,17 @@ class AcceptanceRates:
         if slot.finish_reason:  # a reply that hit a limit could have been of any length
             self._reply_lengths.append(slot.generated if slot.finish_reason == "stop" else math.inf)
 
+    def _learn_spread(self, token: DraftToken, model: str) -> None:
+        usual = self._overall[model].rate(PRIOR_RATE)
+        self._spread[model].add((self._overall[_bin(token)].rate(usual) - usual) ** 2)
+
     def _own(self, slot: Slot, key: Hashable) -> Tally:
         return self._by_request[slot].get(key, _EMPTY)
 
-    def _add(self, slot: Slot, key: Hashable, hit: bool) -> None:
-        self._by_request[slot][key].add(hit)
-        self._overall[key].add(hit, OVERALL_DECAY)
+    def _add(self, slot: Slot, key: Hashable, hit: bool, trust: _Trust | None = None) -> None:
+        own, overall = self._by_request[slot][key], self._overall[key]
+        if trust and overall.trials > _PRIOR_WEIGHT:
+            usual = overall.hits / overall.trials
+            trust.add(own.rate(usual) - usual, hit - usual)
+        own.add(hit)
+        overall.add(hit, OVERALL_DECAY)

@@ -36,7 +36,7 @@ class Probe:
             slot = min(candidates, key=catch_up_seconds)
             price = prices[candidates[slot]]
             cost = catch_up_seconds(slot) + _BURST_STEPS * (
-                price.step_seconds + price.token_seconds
+                price.first_seconds + price.token_seconds
             )
             if cost > self._budget_seconds:
                 return None
