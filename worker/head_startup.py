@@ -17,21 +17,31 @@ log = logging.getLogger(__name__)
 
 
 def load_head(config: HeadConfig, target: LlamaModel, max_length: int) -> HeadedModel | None:
-    """Returns the target with its head, which is closed with it. Or it logs why it cannot."""
-    path = config.model.path
+    """Returns what `attach_head` does, or logs why it cannot."""
     try:
-        if path != target.opened.path and (tensor := SampledModel(path).damaged_tensor()):
-            raise SetupError(f"{path} is damaged: {tensor} has values that are not numbers")
+        model = attach_head(config, target, max_length)
+    except SetupError as error:
+        warn_unused(config, error)
+        return None
+    path, head = config.model.path, model.follower.head
+    where = "in the target's file" if path == target.opened.path else path
+    log.info("%s head: %s, up to %d tokens a draft", head.name, where, head.max_length)
+    return model
+
+
+def attach_head(config: HeadConfig, target: LlamaModel, max_length: int) -> HeadedModel:
+    """Returns the target with its head, which is closed with it."""
+    path = config.model.path
+    if path != target.opened.path and (tensor := SampledModel(path).damaged_tensor()):
+        raise SetupError(f"{path} is damaged: {tensor} has values that are not numbers")
+    try:
         with ExitStack() as on_failure:
             head = HEAD_CLASSES[config.kind](config.model, target, max_length)
             on_failure.enter_context(closing(head))
             model = HeadedModel(target, cast(Head, head), time.perf_counter, config.model.sequences)
             target.close_first(on_failure.pop_all())
-    except (SetupError, RuntimeError) as error:
-        warn_unused(config, error)
-        return None
-    where = "in the target's file" if path == target.opened.path else path
-    log.info("%s head: %s, up to %d tokens a draft", head.name, where, head.max_length)
+    except RuntimeError as error:
+        raise SetupError(str(error)) from None
     return model
 
 
