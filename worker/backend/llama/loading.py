@@ -120,7 +120,7 @@ def open_context(
 
 
 def context_params(config: ModelConfig, shape: Shape) -> llama_cpp.llama_context_params:
-    params = llama_cpp.llama_context_default_params()
+    params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
     params.n_ctx = shape.cells
     params.n_batch = params.n_ubatch = shape.max_batch_size
     params.n_seq_max = shape.batch_ids
