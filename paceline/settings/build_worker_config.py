@@ -147,6 +147,8 @@ def _for_embedding(
 ) -> WorkerConfig:
     if settings.draft_reference not in (None, "auto"):
         log.warning("the draft model is not used: %s generates no text", config.model_name)
+    if settings.projector:
+        log.warning("--mmproj is not used: %s embeds only text here", config.model_name)
     fitting = replace(config.fitting, context=False)
     return replace(config, target=target, drafting=None, caching=Caching(), fitting=fitting)
 

@@ -52,6 +52,7 @@ def random_inputs(*lengths):
     [
         ("mean", (), lambda states: states.mean(0)),
         (None, ("-fa", "off"), lambda states: states.mean(0)),
+        ("mean", ("-ub", "1"), lambda states: states.mean(0)),
         ("cls", (), lambda states: states[0]),
         ("cls", ("--pooling", "last"), lambda states: states[-1]),
         ("mean", ("--pooling", "none"), lambda states: states.ravel()),

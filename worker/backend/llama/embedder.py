@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import accumulate
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -31,7 +32,7 @@ def open_context(
     """Opens a context for inputs of up to `config.cells` tokens. It returns no logits."""
     embedding, batch_size = config.embedding, _batch_size(config)
     assert embedding is not None
-    sequences = min(_MAX_SEQUENCES, batch_size)
+    sequences = min(_MAX_SEQUENCES, batch_size + 1)  # one is kept for an input that is split
     batch_size = batch_size if embedding.can_split else max(config.cells, batch_size)
     batch_size += -batch_size % sequences  # or llama.cpp aborts as it sizes mean pooling
     # Short inputs run beside the one that is being split.
@@ -102,8 +103,8 @@ class LlamaEmbedder:
         return outputs
 
     def _outputs(self, pieces: Sequence[Piece]) -> list[Vectors]:
-        def copied(pointer: object, rows: int) -> Vectors:
-            return np.ctypeslib.as_array(pointer, (rows, self.size)).copy()  # type: ignore[call-overload,no-any-return]
+        def copied(pointer: Any, rows: int) -> Vectors:
+            return np.ctypeslib.as_array(pointer, (rows, self.size)).copy()
 
         if self._pooling != "none":
             pooled = (llama_cpp.llama_get_embeddings_seq(self._context, p.sequence) for p in pieces)
