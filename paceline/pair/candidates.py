@@ -1,4 +1,4 @@
-"""Lists the draft models to try for a target."""
+"""Lists the draft models and trained heads to try for a target."""
 
 import re
 import tomllib
@@ -11,12 +11,16 @@ import msgspec
 
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
+from common.model_file.heads import HeadKind, head_kind
 from common.model_file.shards import size_of
 from paceline.models.cache import ModelCache
+from paceline.models.head_search import FoundHead, HeadSearch
 from paceline.models.ollama import all_stored
 from paceline.models.pull import pull
 from paceline.models.reference import parse_reference
+from paceline.settings.drafter_choice import fetch_named
 from paceline.settings.model import FetchSettings
+from paceline.settings.spec_types import SpecTypes
 from worker.speculation.pairing import vocabulary_difference
 
 _LARGEST_SHARE = 0.4  # of the target's size; a larger model costs about what it saves
@@ -27,6 +31,7 @@ class Candidate(NamedTuple):
     reference: str
     path: Path | None = None
     problem: str | None = None  # why it cannot draft
+    kind: HeadKind | None = None  # of a trained head
 
 
 class _KnownDraft(msgspec.Struct):
@@ -36,13 +41,22 @@ class _KnownDraft(msgspec.Struct):
     name: str = ""
 
 
-def given(
-    references: Sequence[str], target: Path, cache: Path, fetching: FetchSettings
-) -> list[Candidate]:
-    """Fetches the candidates that the user named."""
-    header = GgufHeader.read(target)
-    paths = {each: pull(parse_reference(each), cache, fetching) for each in references}
-    return [_checked(reference, path, header) for reference, path in paths.items()]
+def given(references: Sequence[str], search: HeadSearch, types: SpecTypes) -> list[Candidate]:
+    """Fetches the candidates that the user named. Each is what it would be for -md."""
+    candidates = []
+    for reference in dict.fromkeys(references):
+        named = fetch_named(reference, types, search)
+        if isinstance(named, FoundHead):
+            candidates.append(Candidate(reference, named.path, named.problem, named.kind))
+        else:
+            candidates.append(_checked(reference, named, search.header))
+    return candidates
+
+
+def heads(search: HeadSearch, types: SpecTypes) -> list[Candidate]:
+    """Fetches the target's own head, and those of its repository or folder."""
+    each = search.each(types.head_kinds, looks_beside=True)
+    return [Candidate(head.name, head.path, head.problem, head.kind) for head in each]
 
 
 def found(target: Path, cache: Path, fetching: FetchSettings) -> list[Candidate]:
@@ -51,7 +65,8 @@ def found(target: Path, cache: Path, fetching: FetchSettings) -> list[Candidate]
     candidates = []
     for reference in known_for(header, largest):
         try:
-            candidates += given([reference], target, cache, fetching)
+            path = pull(parse_reference(reference), cache, fetching)
+            candidates.append(_checked(reference, path, header))
         except SetupError as error:
             candidates.append(Candidate(reference, None, str(error)))
     for reference, path in sorted(_local_models(cache), key=lambda each: size_of(each[1])):
@@ -84,7 +99,10 @@ def known_for(target: GgufHeader, largest_bytes: float) -> list[str]:
 
 def _checked(reference: str, path: Path, target: GgufHeader) -> Candidate:
     try:
-        difference = vocabulary_difference(target, GgufHeader.read(path))
+        header = GgufHeader.read_shards(path)
     except SetupError as error:
         return Candidate(reference, path, str(error))
+    if head_kind(header):  # one in the cache may be any model's
+        return Candidate(reference, path, "it is a trained head")
+    difference = vocabulary_difference(target, header)
     return Candidate(reference, path, difference and f"its vocabulary differs: {difference}")

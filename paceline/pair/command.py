@@ -1,4 +1,4 @@
-"""`paceline pair`: prints the ranking of draft models, and the command line for the best."""
+"""`paceline pair`: prints the ranking of draft models and heads, and the command line for the best."""
 
 import shlex
 from argparse import Namespace
@@ -13,13 +13,15 @@ from rich.text import Text
 
 from common.errors import SetupError
 from paceline.bench.workload import read_workload
+from paceline.models.head_search import HeadSearch
+from paceline.models.reference import parse_reference
 from paceline.pair import candidates
 from paceline.pair.ranking import LOOKUP, Ranking, Trial, Workload, winner
 from paceline.settings.build_worker_config import worker_config
 from paceline.settings.clients import PairSettings
 from paceline.settings.flags import given_as_words, resolve
 from paceline.settings.shared import CacheSettings, LogSettings
-from paceline.settings.worker import WorkerSettings
+from paceline.settings.worker import DEFAULT_TARGET, WorkerSettings
 
 
 def run_pair(arguments: Namespace) -> None:
@@ -34,7 +36,11 @@ def run_pair(arguments: Namespace) -> None:
     if config.drafting is None:
         raise SetupError("with speculation off, there is nothing to compare")
     where = config.target.path, cache, settings
-    listed = candidates.given(references, *where) if references else candidates.found(*where)
+    search = HeadSearch(parse_reference(settings.reference or DEFAULT_TARGET), *where)
+    if references:
+        listed = candidates.given(references, search, settings.spec_type)
+    else:
+        listed = candidates.heads(search, settings.spec_type) + candidates.found(*where)
     ranking = Ranking(config, listed, [settings])
     trials = ranking.measure(Workload(prompts, own.max_tokens, own.temperature))
     best, reason = winner(trials)

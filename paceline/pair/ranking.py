@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,11 +21,13 @@ from paceline.bench.workload import Fields
 from paceline.memory_report import planner_for
 from paceline.pair.candidates import Candidate
 from paceline.pair.recording import Recorder, jobs_for
-from paceline.settings.build_worker_config import draft_config
+from paceline.settings.build_worker_config import configure_drafter
+from paceline.settings.drafter_choice import Chosen
 from paceline.settings.worker import WorkerSettings
 from worker.backend.llama.devices import HOST
 from worker.backend.llama.model import setup_of
-from worker.config import ModelConfig, WorkerConfig
+from worker.backend.memory_plan import MemoryPlanner
+from worker.config import HeadConfig, ModelConfig, WorkerConfig
 from worker.costs import store
 from worker.simulation.replay import Replay
 from worker.simulation.traces import Recording
@@ -72,25 +75,36 @@ class Ranking:
         workers: Sequence[WorkerSettings],
     ) -> None:
         self.drafts: dict[str, ModelConfig] = {}
+        self.heads: dict[str, HeadConfig] = {}
         self.sizes: dict[str, int] = {}
         self.rejected: list[Trial] = []
         # The ranking is cached by config, so it has a fixed context, whatever memory is free.
-        config = replace(config, draft=None, fitting=replace(config.fitting, context=False))
+        config = replace(config.without_drafter(), fitting=replace(config.fitting, context=False))
         with planner_for(config, workers) as planner:
             placed = [planner.fitted(config)]
-            for name, path, problem in candidates:
+            for name, path, problem, kind in candidates:
                 if path and not problem:
-                    draft = draft_config(workers[0], config.target, path)
-                    if paired := planner.paired(replace(config, draft=draft)):
-                        assert paired.draft
-                        self.drafts[name] = paired.draft
-                        self.sizes[name] = sum(planner.bytes_of(paired, "draft").values())
-                        placed.append(replace(paired, draft=None))
+                    wanted = configure_drafter(config, workers[0], Chosen(path, kind))
+                    problem = planner.head_problem(wanted) if kind else None
+                    if not problem and (paired := planner.paired(wanted)):
+                        self._add(name, paired, planner)
+                        placed.append(paired.without_drafter())
                         continue
-                    problem = "it does not fit in the free memory"
+                problem = problem or "it does not fit in the free memory"
                 self.rejected.append(Trial(name, problem=problem))
-            # The target is loaded once, so it must leave room for each of the draft models.
-            self._config = max(placed, key=lambda each: planner.bytes_of(each, "target")[HOST])
+            # The target is loaded once, so it must leave room for each of the drafters.
+            config = max(placed, key=lambda each: planner.bytes_of(each, "target")[HOST])
+        loads_mtp = any(each.model.path == config.target.path for each in self.heads.values())
+        self._config = replace(config, target=replace(config.target, loads_mtp=loads_mtp))
+
+    def _add(self, name: str, paired: WorkerConfig, planner: MemoryPlanner) -> None:
+        if paired.head:
+            self.heads[name] = paired.head
+        elif paired.draft:
+            self.drafts[name] = paired.draft
+        self.sizes[name] = sum(
+            planner.bytes_of(paired, "head" if paired.head else "draft").values()
+        )
 
     def measure(self, workload: Workload) -> list[Trial]:
         return self._ranked(self._measure(workload))
@@ -111,26 +125,28 @@ class Ranking:
         jobs, problems = jobs_for(self._config, *workload), {}
         log.info("measuring the target on %d prompts, for up to two minutes", len(jobs))
         with closing(Recorder(self._config, jobs, _RECORDING_SECONDS)) as recorder:
-            for name, draft in self.drafts.items():
+            additions = {n: partial(recorder.add_draft, n, d) for n, d in self.drafts.items()}
+            additions |= {n: partial(recorder.add_head, n, head) for n, head in self.heads.items()}
+            for name, add in additions.items():
                 log.info("measuring %s", name)
                 try:
-                    recorder.add_draft(name, draft)
+                    add()
                 except SetupError as error:
                     problems[name] = Trial(name, problem=str(error))
-        plain = Replay(recorder.recording(None)).run(None, 1, with_draft_model=False).decode
 
         def speedup(recording: Recording) -> float:
-            noise = recorder.watch.noise
-            replays = (Replay(recording, noise, seed=seed) for seed in range(_REPLAYS))
+            noise, recalls = recorder.watch.noise, self._config.caching.is_on
+            plain = Replay(recording).run(None, 1, with_draft_model=False).decode
+            replays = (Replay(recording, noise, seed=n, recalls=recalls) for n in range(_REPLAYS))
             has_draft = bool(recording.draft_costs)
             runs = (each.run(recorder.drafting, 1, with_draft_model=has_draft) for each in replays)
             return plain / statistics.fmean(run.decode for run in runs)
 
         trials = [Trial(LOOKUP, speedup(recorder.recording(None)))]
-        for name in (name for name in self.drafts if name not in problems):
+        for name in (name for name in additions if name not in problems):
             recording = recorder.recording(name)
             trials.append(
-                Trial(name, speedup(recording), recording.agreement, recording.draft_costs[1])
+                Trial(name, speedup(recording), recording.agreement, recording.step_seconds)
             )
         return [*trials, *problems.values()]
 
@@ -148,7 +164,7 @@ def winner(trials: Sequence[Trial]) -> tuple[Trial, str]:
         gain = f"it should decode {best.speedup:.2f}x as fast as no speculation"
         return best, f"{gain}, where {alone}"
     if best:
-        return lookup, f"{alone}, and the best draft model, {best.name}, {best.speedup:.2f}x"
+        return lookup, f"{alone}, and the best drafter, {best.name}, {best.speedup:.2f}x"
     return lookup, why_none(trials)
 
 

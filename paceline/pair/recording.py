@@ -1,4 +1,4 @@
-"""Runs real models to record a target's replies, a draft model's tokens, and what passes cost."""
+"""Runs real models to record a target's replies, a drafter's tokens, and what passes cost."""
 
 import logging
 import time
@@ -15,17 +15,19 @@ from gateway.dialects.openai.requests import parse_chat
 from gateway.prompt.encoder import PromptEncoder
 from gateway.request import RawPrompt
 from paceline.bench.workload import Fields
+from paceline.pair.head_recording import RECORDED_LENGTH, DraftLog, costs_of
 from paceline.pair.stopwatch import Stopwatch
 from worker.backend.llama.model import LlamaModel
-from worker.config import ModelConfig, WorkerConfig
+from worker.config import Drafting, HeadConfig, ModelConfig, WorkerConfig
 from worker.costs.calibration import FINE_SIZES, measure
 from worker.costs.curve import CostCurve
 from worker.engine.assembly import build_engine
 from worker.engine.engine import Engine, EngineParts
+from worker.head_startup import attach_head
 from worker.kv.cache import PrefixCache
 from worker.kv.pool import Feed, KvPool
 from worker.sampling.sampler import Sampler
-from worker.simulation.traces import Recording, Rollback, Trace
+from worker.simulation.traces import HeadRecord, Recording, Rollback, Trace
 from worker.speculation.pairing import within_vocabulary
 from worker.startup import RECURRENT, load_checked, load_worker_vocabulary, possible_drafting
 
@@ -67,33 +69,31 @@ class Recorder:
         """Has the target generate its replies, as far as it gets in so many seconds."""
         self._jobs, deadline = jobs, time.monotonic() + seconds
         self._drafts: dict[str, tuple[list[Trace], Stopwatch, Rollback | None]] = {}
-        slots = min(config.target.sequences, len(jobs))
+        self._heads: dict[str, tuple[list[Trace], dict[int, float], HeadRecord]] = {}
+        self._seconds, self._slots = seconds, min(config.target.sequences, len(jobs))
         self._model = load_checked(
-            replace(config.target, sequences=slots + 1, caches_prompts=False)
+            replace(config.target, sequences=self._slots + 1, caches_prompts=False)
         )
         try:
-            self._record(config, slots, deadline)
+            self._record(config, deadline)
         except BaseException:
             self.close()
             raise
 
-    def _record(self, config: WorkerConfig, slots: int, deadline: float) -> None:
-        jobs, target = self._jobs, config.target
+    def _record(self, config: WorkerConfig, deadline: float) -> None:
+        target = config.target
         self._rollback = _rollback_of(self._model, "the target")
         self.drafting = possible_drafting(config.drafting, self._model.memory.limits)
         pool, self.watch = self._timed(
             self._model, FINE_SIZES, self._model.max_outputs // target.sequences
         )
-        parts = EngineParts(
+        self._parts = EngineParts(
             target=PrefixCache(pool),
             drafting=self.drafting,
             vocabulary=load_worker_vocabulary(GgufHeader.read(target.path)),
-            slot_count=slots,
+            slot_count=self._slots,
         )
-        replies = self._generate(build_engine(parts), deadline)
-        self._replies = [(job, replies[job.id]) for job in jobs if len(replies[job.id]) > 1]
-        if not self._replies:
-            raise SetupError("the target wrote no reply of over one token; do the prompts fit -c?")
+        self._replies = self._generate(build_engine(self._parts), deadline, self.watch)
 
     def close(self) -> None:
         self._model.close()
@@ -111,13 +111,43 @@ class Recorder:
                 watch.run_round(self.watch.run_round())
             self._drafts[name] = [_trace(pool, *each) for each in self._replies], watch, rollback
 
+    def add_head(self, name: str, config: HeadConfig) -> None:
+        """Has the target answer again. That empties its pool, so heads come after draft models."""
+        assert self.drafting
+        length, drafts = min(self.drafting.max_length, RECORDED_LENGTH), DraftLog()
+        drafting = Drafting(max_length=length, is_fixed=True)
+        own = replace(config, model=replace(config.model, sequences=self._slots))
+        self._model.memory.clear()
+        headed = attach_head(own, self._model, self.drafting.max_length)
+        costs = CostCurve(self.watch.costs(self.watch.pace), self._model.max_batch_size)
+        parts = replace(
+            self._parts,
+            target=PrefixCache(KvPool(headed, costs, time.perf_counter)),
+            drafting=possible_drafting(drafting, self._model.memory.limits),
+            more_drafters=[drafts],
+        )
+        before = costs.seconds(1)
+        try:
+            replies = self._generate(build_engine(parts), time.monotonic() + self._seconds / 2)
+        finally:
+            headed.follower.switch(False)
+        # The target's curve has followed the host's speed since, and so has the head's.
+        scale = before / costs.seconds(1)
+        self._heads[name] = (
+            [drafts.trace(*each) for each in replies],
+            *costs_of(headed.follower, scale),
+        )
+
     def recording(self, draft: str | None) -> Recording:
-        """The replies with a draft model's tokens, or with none. Call it after the last
+        """The replies with a draft model's or head's tokens, or none. Call it after the last
         `add_draft`, so that all recordings share the target's costs."""
         pace = self.watch.pace
         if draft is None:
             traces = [Trace(job.prompt, reply, []) for job, reply in self._replies]
             return Recording(traces, self.watch.costs(pace), {}, self._rollback)
+        if draft in self._heads:
+            traces, costs, head = self._heads[draft]
+            return Recording(traces, self.watch.costs(pace), costs, self._rollback, head=head)
         traces, watch, rollback = self._drafts[draft]
         return Recording(
             traces, self.watch.costs(pace), watch.costs(pace), self._rollback, rollback
@@ -135,7 +165,9 @@ class Recorder:
             pool, sorted({*rough, max(widest, 1)}), within_vocabulary(text, model.vocabulary_size)
         )
 
-    def _generate(self, engine: Engine, deadline: float) -> dict[str, list[int]]:
+    def _generate(
+        self, engine: Engine, deadline: float, watch: Stopwatch | None = None
+    ) -> list[tuple[Job, list[int]]]:
         replies: dict[str, list[int]] = {job.id: [] for job in self._jobs}
         waiting, next_round = list(reversed(self._jobs)), 0.0
         while waiting or not engine.is_idle:
@@ -143,8 +175,8 @@ class Recorder:
             if now > deadline and sum(map(len, replies.values())) >= _MIN_TOKENS:
                 log.info("using the replies so far, since more would take too long")
                 break
-            if now >= next_round:
-                self.watch.run_round()
+            if watch and now >= next_round:
+                watch.run_round()
                 next_round = now + (time.monotonic() - now) / _TIMING_SHARE
             while waiting and any(slot.state == "idle" for slot in engine.report()):
                 engine.admit(waiting.pop())
@@ -154,7 +186,9 @@ class Recorder:
                     replies[request_id] += event.ids
         for job in self._jobs:
             engine.cancel(job.id)
-        return replies
+        if not (whole := [(job, replies[job.id]) for job in self._jobs if replies[job.id][1:]]):
+            raise SetupError("the target wrote no reply of over one token; do the prompts fit -c?")
+        return whole
 
 
 def _rollback_of(model: LlamaModel, subject: str) -> Rollback | None:

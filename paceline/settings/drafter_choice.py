@@ -38,32 +38,37 @@ def choose_drafter(settings: WorkerSettings, search: HeadSearch) -> Chosen | Non
         head = search.first(types.head_kinds, looks_beside=bool(text or types.asked_heads))
         chosen = head and Chosen(head.path, head.kind, is_optional=not types.asked_heads)
     else:
-        chosen = _named(text, types, search)
+        chosen = _checked(fetch_named(text, types, search), search)
     if types.wants_only_a_head and not (chosen and chosen.kind in types.head_kinds):
         instead = f"{chosen.path} is none, but is used" if chosen else "none was found; see -md"
         log.warning("--spec-type asks for a %s head: %s", " or ".join(types.asked_heads), instead)
     return chosen
 
 
-def _named(text: str, types: SpecTypes, search: HeadSearch) -> Chosen:
-    reference = parse_reference(text)
-    head = None
+def _checked(named: FoundHead | Path, search: HeadSearch) -> Chosen:
+    if isinstance(named, Path):
+        check_pair(search.header, GgufHeader.read(named))
+        return Chosen(named)
+    if named.problem:
+        raise SetupError(f"{named} does not fit the target: {named.problem}", named.name)
+    return Chosen(named.path, named.kind)
+
+
+def fetch_named(text: str, types: SpecTypes, search: HeadSearch) -> FoundHead | Path:
+    """Returns the head that a value of -md stands for, or else the path of the draft model."""
+    reference, rejected = parse_reference(text), None
     for head in _offers(reference, types, search):
         if not head.problem:
-            return Chosen(head.path, head.kind)
+            return head
+        rejected = head
     try:
         path = pull(reference, search.cache, search.fetching)
     except SetupError:
-        if head is None:  # or else it has only heads, and why they do not fit is of more use
-            raise
-    else:
-        takes_layers = types.wants_only_a_head and "mtp" in types.head_kinds
-        if not (head := search.examine(str(path), path, takes_layers=takes_layers)):
-            check_pair(search.header, GgufHeader.read(path))
-            return Chosen(path)
-    if head.problem:
-        raise SetupError(f"{head} does not fit the target: {head.problem}", head.name)
-    return Chosen(head.path, head.kind)
+        if rejected:  # there are only heads, and why they do not fit is of more use
+            return rejected
+        raise
+    takes_layers = types.wants_only_a_head and "mtp" in types.head_kinds
+    return search.examine(str(path), path, takes_layers=takes_layers) or path
 
 
 def _offers(reference: Reference, types: SpecTypes, search: HeadSearch) -> Iterable[FoundHead]:

@@ -38,6 +38,11 @@ class Recording(msgspec.Struct, frozen=True):
     head: HeadRecord | None = None  # if the drafter is one
 
     @property
+    def step_seconds(self) -> float:
+        """The time of the drafter's smallest pass."""
+        return self.draft_costs[min(self.draft_costs)]
+
+    @property
     def agreement(self) -> float:
         pairs = [pair for t in self.traces for pair in zip(t.drafted, t.reply, strict=True)]
         return sum(drafted == token for (drafted, _), token in pairs) / len(pairs)

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,7 @@ from paceline.pair.ranking import LOOKUP, Trial, winner
 from paceline.pair.stopwatch import Stopwatch
 from paceline.settings.build_worker_config import worker_config
 from tests.conftest import SMALL
+from tests.support import heads
 from tests.support.architectures import write_gguf
 from tests.support.processes import Server, run_paceline
 from tests.support.requests import Stream, chat
@@ -160,3 +162,32 @@ def test_up_with_nothing_to_choose_from_says_so_and_serves(tiny_model, tmp_path,
     cleanup.callback(server.close)
     assert server.output.count("-md auto takes lookup alone: no smaller model") == 1
     assert Stream(server, chat(max_tokens=5, ignore_eos=True)).finish().finish_reason == "length"
+
+
+def pair_trials(tmp_path, *words):
+    (tmp_path / "w.jsonl").write_text('{"prompt": "a b c"}\n{"prompt": "d c b a"}')
+    flags = "--workload", tmp_path / "w.jsonl", "--max-tokens", "32", "--temp", "1", "-c", "512"
+    done = run_paceline("pair", *words, *flags, "--json", "-t", "1", "--cache-dir", tmp_path)
+    assert done.returncode == 0, done.stderr
+    return {Path(trial["name"]).stem: trial for trial in json.loads(done.stdout)["trials"]}
+
+
+def test_pair_judges_heads_beside_a_draft_model(tmp_path):
+    files = {"target": heads.qwen35(has_head=True), "twin": heads.qwen35(), "eagle": heads.eagle3()}
+    files |= {"block": heads.dspark(), "far": heads.eagle3((1, 2, 9))}
+    files |= {"cut": heads.changed(heads.dflash(), tensors={"fc.weight": None})}
+    paths = [heads.write(tmp_path / f"{name}.gguf", file) for name, file in files.items()]
+    trials = pair_trials(tmp_path, "-m", paths[0], *paths)
+    assert trials["twin"]["agreement"] > 0.9
+    for name in ("target", "eagle", "block"):
+        assert 0.1 < trials[name]["agreement"] < 0.8
+        assert min(trials[name][key] for key in ("speedup", "step_seconds", "memory_bytes")) > 0
+    assert "it reads layer 9" in trials["far"]["problem"]
+    assert "fc.weight" in trials["cut"]["problem"]
+
+
+def test_pair_finds_the_heads_beside_its_target_and_takes_none_for_a_draft_model(tmp_path):
+    target, head = heads.write_pair(tmp_path, "gemma4")[1:]
+    trials = pair_trials(tmp_path, "-m", target)
+    assert trials.keys() == {head.stem, LOOKUP}
+    assert trials[head.stem]["agreement"] > 0.1
