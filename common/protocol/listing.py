@@ -51,4 +51,4 @@ class Listing(msgspec.Struct, frozen=True, kw_only=True):
 def failure_of(model: ListedModel) -> Failed:
     """How the requests of a model that has failed end."""
     cause = (model.error or "").rstrip(".")
-    return Failed("model_failed", f"{model.name} could not be loaded: {cause}.")
+    return Failed("no_worker", f"{model.name} could not be loaded: {cause}.")

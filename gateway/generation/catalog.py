@@ -307,6 +307,8 @@ class Catalog:
 
     def causes(self, name: str | None) -> str:
         """Returns a sentence to append for the latest fault of a model, or of each model."""
+        if name in self.on_demand.models:  # its `up` names the cause, for as long as it holds
+            return ""
         latest = {fault.model: fault.cause for fault in self._faults if name in (None, fault.model)}
         return "".join(
             f" A worker of {model} failed: {cause.rstrip('.')}." for model, cause in latest.items()

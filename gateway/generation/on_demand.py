@@ -25,6 +25,7 @@ class OnDemandModels:
         self._broker = broker
         self._patience = patience
         self._listed_at = 0.0
+        self._names_by_up: dict[str, list[str]] = {}
         self._asked_at: dict[str, float] = {}
         self._cards: dict[str, ModelCard] = {}
 
@@ -39,7 +40,10 @@ class OnDemandModels:
             other = best.get(model.name, model)
             best[model.name] = min(other, model, key=lambda each: _BEST_FIRST.index(each.state))
         models = {name: model for name, model in best.items() if model.state != "removed"}
-        known = self.removed | best.keys() | (self.models.keys() if listings else set())
+        # A model whose `up` has gone is not removed, but has no worker.
+        dropped = (name for each in listings for name in self._names_by_up.get(each.name, ()))
+        known = self.removed.union(best, dropped)
+        self._names_by_up = {each.name: [m.name for m in each.models] for each in listings}
         self.models, self.removed = models, known - models.keys()
         self.closed = {name for name, m in best.items() if m.state in ("reloading", "removed")}
         in_use = {model.card_id for model in models.values()}
@@ -56,7 +60,7 @@ class OnDemandModels:
             return None
         if card := self._cards.get(model.card_id) or await self._broker.card(model.card_id):
             self._cards[model.card_id] = card
-        return card and (model.card_id, card)
+        return (model.card_id, card) if card else None
 
     async def ask_for(self, name: str) -> None:
         now = time.monotonic()

@@ -170,4 +170,7 @@ def test_the_variant_for_several_models_lists_them_at_the_published_gateway(tmp_
     assert host.is_healthy("worker")
     http = httpx2.Client(base_url=f"http://127.0.0.1:{host.gateway_port}", timeout=60)
     assert [model["id"] for model in http.get("/v1/models").json()["data"]] == ["later"]
-    assert "later could not be loaded" in http.post(CHAT, json=chat()).text
+    assert (
+        "later could not be loaded: some/one:default is not cached"
+        in http.post(CHAT, json=chat()).text
+    )

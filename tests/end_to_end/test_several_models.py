@@ -109,7 +109,7 @@ def test_a_request_sees_that_its_model_is_loading_and_can_be_stopped(up):
 
 def test_a_model_that_fails_to_load_fails_only_its_own_requests_with_the_cause(up):
     response = ask(up, "damaged")
-    assert refusal(response) == (503, "model_failed")
+    assert refusal(response) == (503, "no_worker")
     assert "damaged.gguf is damaged: blk.0.ffn_up.weight has values" in response.text
     assert str(up.folder) not in response.text
     assert listed(up)["damaged"]["state"] == "failed"
@@ -162,7 +162,8 @@ def test_edits_apply_with_no_restart_and_a_reply_under_way_finishes(up, tiny_mod
     (up.folder / "half.gguf").write_bytes(tiny_model.read_bytes()[:99999])
     up.config.write_text(SETTINGS.replace('alias = "first"', "ctx-size = 128"))
     assert stream.finish().finish_reason == "length"
-    wait_for(lambda: is_gone(old) and "half" in listed(up) and "damaged" not in listed(up))
+    wait_for(lambda: is_gone(old) and "damaged" not in listed(up))
+    wait_for(lambda: listed(up).get("half", {}).get("state") == "failed")
     assert "half.gguf is truncated" in listed(up)["half"]["status"]["error"]
     assert refusal(ask(up, "damaged")) == refusal(ask(up, "first")) == (404, "model_not_found")
     assert up.get("/props?model=a")["default_generation_settings"]["n_ctx"] == 128

@@ -159,7 +159,8 @@ async def chunks(reply: Reply) -> AsyncIterator[Chunk]:
 
 
 def _blank(request_id: str, model: str, view: View) -> Json:
-    kind, content = (_Chat, {"delta": {}}) if view.form == "chat" else (_Completion, {"text": ""})
+    kind = _Chat if view.form == "chat" else _Completion
+    content: Json = {"delta": {}} if kind is _Chat else {"text": ""}
     envelope = {"id": request_id, "object": kind.chunk_object, "created": view.created}
     return envelope | {"model": model, "choices": [{"index": 0, **content, "finish_reason": None}]}
 

@@ -80,7 +80,7 @@ def _roster(
 
 def _describe(roster: Roster) -> str:
     lines = [f"Models are loaded on demand, within {_mib(roster.whole_room.capacity)}:", ""]
-    models = [model.listed(0) for model in roster.models.values() if model.is_listed]
+    models = [model.listed(0) for model in roster.models.values() if not model.is_companion]
     width = max((len(model.name) for model in models), default=0)
     lines += (f"  {model.name:{width}}  {_summary(model)}" for model in models)
     return "\n".join(lines if models else [*lines, "  There are none so far."])

@@ -2,7 +2,9 @@
 
 import logging
 import math
+import re
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,6 +31,8 @@ from worker.backend.memory_plan import MIB
 # The first is longer than a gateway's call for a model lasts, so only a new request tries again.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0
 _DRAIN_SECONDS = "86400"
+# Clients may learn a file's or a repository's name, but not the folders of an absolute path.
+_FOLDERS = re.compile(r"(?<![\w:/.-])/[^:\n]*/")
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +68,9 @@ class Model:
         self.closed_at: float | None = None  # when an edit replaced or removed it
         self._host = host
         self._totals: _Totals = before._totals if before else _Totals()
-        self._is_new = before is None
+        self._guessed_abilities = (before and before.abilities) or self._suggested_abilities(
+            declared
+        )
         self._variables: dict[str, str] = {}
         self._worker: Child | None = None
         self._card_id: str | None = None
@@ -79,10 +85,16 @@ class Model:
         self.usage.is_pinned = residence.is_pinned
 
     @property
-    def is_listed(self) -> bool:
-        """A file in the folder is listed once it is known to be no companion."""
-        is_unknown = self.declared.is_found and self._is_new and not (self.sizing or self.error)
-        return not (self.is_companion or is_unknown)
+    def abilities(self) -> tuple[str, ...]:
+        return (
+            self.sizing.abilities if self.sizing else () if self.error else self._guessed_abilities
+        )
+
+    def _suggested_abilities(self, declared: Declared) -> tuple[str, ...]:
+        """What its settings suggest. A file that is at hand will tell in a moment."""
+        settings = declared.settings
+        kind = RERANK if settings.reranking else EMBEDDING if settings.embeds else COMPLETION
+        return () if self.is_at_hand else (kind,)
 
     @property
     def is_due_for_sizing(self) -> bool:
@@ -102,13 +114,12 @@ class Model:
 
     def listed(self, now: float, closed_state: ModelState | None = None) -> ListedModel:
         state = closed_state or self._state(now)
-        settings, size = self.declared.settings, self.size or (self.sizing and self.sizing.sizes[0])
-        guess = RERANK if settings.reranking else EMBEDDING if settings.embeds else COMPLETION
+        size = self.size or (self.sizing and self.sizing.sizes[0])
         return ListedModel(
             name=self.name,
             state=state,
             aliases=self.declared.aliases,
-            abilities=self.sizing.abilities if self.sizing else () if self.error else (guess,),
+            abilities=self.abilities,
             context_limit=size.context_limit if size else None,
             card_id=None if closed_state else self._card_id,
             memory=dict(self.usage.needs),
@@ -144,13 +155,13 @@ class Model:
             return
         sizer, self.sizer = self.sizer, None
         self._host.supervisor.forget(sizer)
-        answer: Answer = Refusal(cause := describe_exit(sizer, status), cause)
+        answer: Answer = Refusal(describe_exit(sizer, status))
         with suppress(OSError, ValueError):
             path = Path(sizer.command[-1])
             answer = msgspec.json.decode(path.read_bytes(), type=Answer)
             path.unlink()
         if isinstance(answer, Refusal):
-            self.fail(answer.public_message, now, answer.message)
+            self.fail(_FOLDERS.sub("", answer.message), now, answer.message)
         elif isinstance(answer, Companion):
             self.is_companion = True
         else:
@@ -174,8 +185,9 @@ class Model:
         # No reply is cut short to unload its model. When `up` itself stops, it keeps the time.
         variables = self._variables | {"PACELINE_DRAIN_TIMEOUT": _DRAIN_SECONDS}
         self._worker = self._start(f"the worker of {self.name}", ["paceline", "worker"], variables)
-        self.usage.phase, self.usage.started_at, self.usage.wanted_at = Phase.LOADING, now, None
-        self.wants_preload = False
+        if self._worker:
+            self.usage.phase, self.usage.started_at, self.usage.wanted_at = Phase.LOADING, now, None
+            self.wants_preload = False
 
     def unload(self, reason: str) -> None:
         assert self._worker
@@ -234,9 +246,13 @@ class Model:
             self._host.supervisor.forget(self.sizer)
             self.sizer = None
 
-    def _start(self, name: str, arguments: list[str], variables: dict[str, str]) -> Child:
+    def _start(self, name: str, arguments: list[str], variables: dict[str, str]) -> Child | None:
         own = merged(self.declared.recipe.variables, variables)
         command = [sys.executable, "-P", "-m", *arguments]
         child = Child(name, command, {**self._host.environment, **own}, restarts=False)
-        self._host.supervisor.add(child)
+        try:
+            self._host.supervisor.add(child)
+        except (OSError, ValueError) as error:  # such as a setting that no variable can hold
+            self.fail(f"{name} cannot be started: {error}", time.monotonic())
+            return None
         return child

@@ -50,7 +50,6 @@ class Sizing(msgspec.Struct, frozen=True, tag=True):
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
     message: str
-    public_message: str
 
 
 class Companion(msgspec.Struct, frozen=True, tag=True):
@@ -70,7 +69,7 @@ def is_at_hand(settings: WorkerSettings, cache: Path) -> bool:
                     continue
             if (source := source_of(reference)) and not ModelCache(cache).find(source):
                 return False
-    except SetupError:
+    except (SetupError, OSError):
         pass  # sizing it will name the problem
     return True
 
@@ -81,11 +80,7 @@ def answer(settings: WorkerSettings, cache: Path, question: Question) -> Answer:
             return Companion()
         return _size(settings, cache, question)
     except SetupError as error:
-        return Refusal(_as_text(str(error)), _as_text(error.without_folders()))
-
-
-def _as_text(message: str) -> str:
-    return message.encode(errors="replace").decode()
+        return Refusal(str(error).encode(errors="replace").decode())
 
 
 def _is_companion(path: Path) -> bool:

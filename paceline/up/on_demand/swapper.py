@@ -43,7 +43,7 @@ class Swapper:
 
     def _exchange(self, now: float) -> Demand:
         models, removed_at = self._roster.models.values(), self._roster.removed_at
-        listed = [self._listed(model, now) for model in models if model.is_listed]
+        listed = [self._listed(model, now) for model in models if not model.is_companion]
         endings = {model.name: failure_of(model) for model in listed if model.state == "failed"}
         endings |= {
             name: _REMOVED for name, at in removed_at.items() if now - at < _CLOSING_SECONDS
