@@ -1,4 +1,4 @@
-"""`paceline pair`: prints the ranking of draft models and heads, and the command line for the best."""
+"""`paceline pair`: ranks draft models and heads, and prints the command line for the best."""
 
 import shlex
 from argparse import Namespace

@@ -237,8 +237,8 @@ class _Blocks(_HeadDrafter):
         self._blocks: dict[Proposal, Block] = {}
 
     def price(self, proposals: Sequence[Proposal]) -> dict[Proposal, Price]:
-        """All blocks of a pass are equally long, so one more token costs a row for every slot. After
-        the pass, tokens cost only their sampling."""
+        """All blocks of a pass are equally long, so one more token costs a row for every slot.
+        After the pass, tokens cost only their sampling."""
         askable, sampling = self._askable(proposals), self._sampling.value
         if self._blocks:
             ready = (p for p in askable if p in self._blocks and p.stem_length < self._length)
