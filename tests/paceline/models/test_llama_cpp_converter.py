@@ -94,6 +94,30 @@ shutil.copy("{tmp_path}/result", sys.argv[sys.argv.index("--outfile") + 1])
     assert len(convert_with(script, "Q4_0").read_bytes()) < len(weights) / 4
 
 
+def test_an_embedding_model_brings_its_modules_and_may_not_lose_them(
+    convert_with, fetch, folder, tmp_path, weights
+):
+    (folder / "config.json").write_text('{"architectures": ["BertModel"], "model_type": "bert"}')
+    (tmp_path / "result").write_bytes(weights)
+    script = f"""
+seen = [path.relative_to(folder) for path in folder.glob("*/*")]
+print(*sorted(seen), *sys.argv[3:], file=open("{tmp_path}/seen", "w"))
+shutil.copy("{tmp_path}/result", sys.argv[sys.argv.index("--outfile") + 1])
+"""
+    for file in ("1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"):
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_text("{}")
+    (folder / "2_Dense/own.py").touch()
+    with pytest.raises(SetupError, match="leaves out the dense layers"):
+        convert_with(script)
+    with pytest.raises(SetupError):
+        fetch(str(folder))
+    assert (tmp_path / "seen").read_text().split() == [
+        *("1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"),
+        *("--outtype", "f16", "--outfile", "model.gguf", "--sentence-transformers-dense-modules"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
