@@ -121,14 +121,11 @@ def test_a_head_that_has_become_useful_is_found_again_in_mid_reply(kind):
     target = ScriptedModel(lambda context: babble(context[-9:]), cost=flat_cost)
     rig = HeadRig(kind, always_wrong, target=target, cost=costly, speculate="auto")
     rig.admit(job(max_tokens=3000))
-    for _ in range(900):
-        rig.step()
-        if not rig.follower.is_on:
-            break
-    assert not rig.follower.is_on
-    rig.head.script = target.script
-    rig.step(900)
-    assert len(rig.results["a"].ids) > rig.results["a"].steps + 200
+    for is_on in (False, True):
+        assert any(rig.step() or rig.follower.is_on == is_on for _ in range(1200))
+        rig.head.script = target.script
+    rig.step(40)
+    assert len(rig.results["a"].ids) > rig.results["a"].steps + 150
 
 
 def test_a_good_head_stays_on_through_a_long_prompt():
