@@ -142,11 +142,14 @@ class Engine:
         room = 0 if self._isolated else plan.draft_room  # it is tested on its own tokens
         drafts = self._speculator.propose(plan.decoding, room, plan.prefill_tokens, len(running))
         feeds = plan.feeds(drafts, self._speculator.padding)
+        replying = plan.decoding
+        if plan.prefills and plan.prefills[0].slot.is_replaying:
+            replying = [slot for slot in running if slot.is_decoding or slot.is_replaying]
         logits = self._run(running, plan, feeds)
         model_seconds = self._clock() - started_at
         gained = self._commit(logits, drafts)
 
-        self._count_step(plan, feeds, gained, model_seconds, self._clock() - started_at)
+        self._count_step(replying, feeds, gained, model_seconds, self._clock() - started_at)
 
     def take_events(self) -> list[tuple[str, Event]]:
         events, self._events = self._events, []
@@ -161,7 +164,7 @@ class Engine:
         )
         reports = [idle] * self._slot_count
         for slot in self._slots.values():
-            state: SlotState = "decode" if slot.is_decoding else "prompt"
+            state: SlotState = "decode" if slot.is_decoding or slot.is_replaying else "prompt"
             reports[slot.index] = replace(
                 idle,
                 state="paused" if slot.state is State.NEEDS_CELLS else state,
@@ -363,16 +366,17 @@ class Engine:
 
     def _count_step(
         self,
-        plan: StepPlan,
+        replying: list[Slot],
         feeds: dict[Slot, Feed],
         gained: int,
         model_seconds: float,
         seconds: float,
     ) -> None:
-        prefilled = sum(len(feeds[slot].tokens) for slot, *_ in plan.prefills if slot in feeds)
+        """`replying` are the slots that a step with no speculation would have decoded."""
+        prefilled = sum([len(feeds[slot].tokens) for slot in feeds.keys() - replying])
         if not prefilled:
-            plain = self._pool.costs.plain_step_seconds([len(s.kv_tokens) for s in plan.decoding])
-            self.metrics.count_decoding(model_seconds, plain * gained / len(plan.decoding))
+            plain = self._pool.costs.plain_step_seconds([len(s.kv_tokens) for s in replying])
+            self.metrics.count_decoding(model_seconds, plain * gained / len(replying))
         self.metrics.generated.inc(gained)
         self.metrics.count_step(
             seconds, sum(len(feed.tokens) for feed in feeds.values()), prefilled

@@ -108,7 +108,8 @@ class KvAdmission:
     def end_prefills(self, slots: Iterable[Slot]) -> None:
         """Tells the prompt cache how far a pass has brought these prompts."""
         for slot in slots:
-            if slot.sequence and slot.may_cache and not slot.uncomputed:
+            is_ready = slot.may_cache and not slot.uncomputed
+            if slot.sequence and is_ready and not slot.sequence.replay_end:  # a replay adds none
                 self._cache.add_hashes(slot.sequence)
             if slot.sequence and slot.n_past in (snapshots := self._uses[slot].snapshots):
                 snapshots.remove(slot.n_past)

@@ -48,7 +48,7 @@ class StepPlan(NamedTuple):
 
     def beyond_rollback(self, feeds: Mapping[Slot, Feed], limits: Limits) -> list[KvSequence]:
         """Returns the sequences whose drafts are too long for a recurrent model to roll back. They
-        need a checkpoint. After a rejection, they prefill their accepted tokens again."""
+        need a checkpoint. After a rejection, they replay their accepted tokens."""
         drafted = (feeds[slot] for slot in self.decoding)
         return [f.sequence for f in drafted if len(f.tokens) - 1 > (limits.max_rollback or 0)]
 
@@ -61,6 +61,8 @@ def plan_step(
     pool: KvPool,
 ) -> StepPlan:
     """Takes the prefills oldest first, and how many steps in a row have skipped each."""
+    if pool.limits.checkpoints and any(each.slot.is_replaying for each in prefills):
+        return _plan_replays(prefills, pool)
     decodes, running, model = len(decoding), len(decoding) + len(prefills), pool.model
     starved = [each for each in prefills[:1] if skips.get(each.slot, 0) >= _MAX_SKIPS]
     prefills = starved + sorted(prefills[len(starved) :], key=lambda each: each.priority)
@@ -85,6 +87,13 @@ def plan_step(
         # A draft that is longer than the rollback states allow takes a checkpoint in every slot.
         room = min(room, decodes * pool.limits.max_rollback)
     return StepPlan(decoding, prefills, batch_size, room, prefill_tokens)
+
+
+def _plan_replays(prefills: list[Prefill], pool: KvPool) -> StepPlan:
+    """Replays run at once and alone, so that the next draft is verified in all slots again."""
+    tokens = sum(each.tokens for each in prefills if each.slot.is_replaying)
+    size = min(tokens, pool.model.max_batch_size)
+    return StepPlan([], sorted(prefills, key=lambda p: not p.slot.is_replaying), size, 0, size)
 
 
 def _within_outputs(prefills: list[Prefill], free: int, decodes: int) -> tuple[list[Prefill], int]:

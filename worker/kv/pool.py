@@ -27,6 +27,7 @@ class KvSequence:
     is_pinned: bool = True  # a request is using it
     start: int = 0  # the position of its first cell: 0, except in a parked tail (see reuse.py)
     checkpoints: list[int] = field(default_factory=list)  # lengths that it can return to, rising
+    replay_end: int = 0  # it returned to a checkpoint, and runs its tokens again up to this length
     positions: Positions | None = None  # where images take fewer positions than cells
 
     @property
@@ -161,6 +162,7 @@ class KvPool:
         has checkpoints, it returns to the last within that length, and they are all dropped."""
         if sequence.checkpoints:
             if length < sequence.length:
+                sequence.replay_end = length
                 length = max((each for each in sequence.checkpoints if each <= length), default=0)
             self.truncate(sequence, length)
             self._memory.drop_checkpoints(sequence.id)
@@ -187,7 +189,7 @@ class KvPool:
 
     def pin(self, sequence: KvSequence, is_pinned: bool) -> None:
         if is_pinned != sequence.is_pinned:
-            sequence.is_pinned = is_pinned
+            sequence.is_pinned, sequence.replay_end = is_pinned, 0
             (self._pinned.add if is_pinned else self._pinned.drop)(sequence.cell_ids)
 
     def fork(self, source: KvSequence, length: int) -> KvSequence:

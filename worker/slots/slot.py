@@ -124,6 +124,11 @@ class Slot:
         return self.uncomputed == 1 and self.generated > 0
 
     @property
+    def is_replaying(self) -> bool:
+        """Whether a rejection took its state back to a checkpoint, before tokens that it keeps."""
+        return self.sequence is not None and self.n_past < self.sequence.replay_end
+
+    @property
     def first_output(self) -> int:
         """The position of the first token whose logits it needs: usually, that is its newest."""
         return max(self.scored - 1, 0) if self.is_scoring else len(self.kv_tokens) - 1

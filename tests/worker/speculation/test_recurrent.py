@@ -1,8 +1,11 @@
 """Recurrent targets and draft models, on a scripted memory that has llama.cpp's hazards."""
 
+from functools import partial
+
 import pytest
 from msgspec.structs import replace
 
+from tests.support.processes import metric_total
 from tests.support.scripted import (
     Rig,
     ScriptedModel,
@@ -125,6 +128,40 @@ def test_a_likely_draft_goes_beyond_the_rollback_states_and_a_rejection_is_run_a
     starts = [spans[0].position for spans in rig.target.passes]
     assert len(starts) < 20
     assert len(set(starts)) < len(starts)
+
+
+def test_a_replay_comes_at_once_so_that_all_slots_verify_together():
+    rig = Rig(draft=USUALLY, states=NO_ROLLBACK, speculate=3)
+    rig.admit(*four_jobs(100))
+    rig.step(24)
+    verified = [spans for spans in rig.target.passes if spans[0].outputs > 1]
+    assert 8 <= len(verified) < 18
+    assert {len(spans) for spans in verified} == {4}
+
+
+def test_a_prompt_has_a_turn_after_each_draft_though_all_are_replayed():
+    rig = Rig(draft=always_wrong, states=NO_ROLLBACK, speculate=3)
+    rig.admit(*four_jobs(100)[:2])
+    rig.step(3)
+    rig.admit(job("long", b"x" * 2000, 5, is_background=True))
+    rig.step(9)
+    assert [each[0] if len(each) == 2 else "prompt" for each in lengths(rig.target)[3:]] == [
+        *(4, 2, "prompt") * 3
+    ]
+
+
+def test_a_replay_counts_as_the_replys_time_and_not_as_a_prompt():
+    rig = Rig(draft=always_wrong, states=NO_ROLLBACK, speculate=3, cost=flat_cost)
+    rig.admit(*four_jobs(20))
+    rig.step()
+    started_at = rig.clock.now
+    while not rig.engine.is_idle:
+        assert "prompt" not in [slot.state for slot in rig.engine.report()]
+        rig.step()
+    total = partial(metric_total, rig.engine.metrics.text())
+    assert total("prompt_tokens_total") == 4 * 5
+    assert total("decode_seconds_total") == pytest.approx(rig.clock.now - started_at)
+    assert total("plain_decode_seconds_total") == pytest.approx(19 * flat_cost(4), rel=0.1)
 
 
 def test_prompts_and_replies_take_turns_and_lose_no_time_by_it(monkeypatch):
