@@ -8,12 +8,14 @@ import pytest
 from paceline.memory_report import describe, make_plan
 from paceline.settings.build_worker_config import worker_config
 from tests.support import heads
+from tests.support.rpc import endpoints, rpc_servers
 from tests.support.settings import settings
-from worker.backend.llama import footprint
+from worker.backend.llama import footprint, rpc
 from worker.backend.llama.footprint import COMPUTE, KV, WEIGHTS
 from worker.backend.llama.heads.kinds import HEAD_CLASSES
 from worker.backend.llama.model import LlamaModel
 from worker.backend.protocol import Span
+from worker.head_startup import attach_head
 
 
 def plan_of(line, cache):
@@ -75,3 +77,27 @@ def test_a_head_that_lacks_a_tensor_is_left_out_with_one_line(tmp_path, caplog, 
     (message,) = caplog.messages
     assert message.startswith("the head is not used")
     assert f"{missing}.weight" in message
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with rpc_servers(2) as servers:
+        yield endpoints(servers)
+        rpc.connect(None)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dflash", "gemma4"])
+@pytest.mark.parametrize(
+    ("flags", "device"),
+    [("", "RPC1"), ("-dev RPC0 -devd none", "CPU"), ("-dev none -devd RPC0", "RPC0")],
+)
+def test_a_head_runs_where_the_flags_or_the_fit_put_it(tmp_path, servers, name, flags, device):
+    """These heads use the target's embeddings, output layer or KV, wherever those are."""
+    _, target, head = heads.write_pair(tmp_path, name, is_quantized=True)
+    plan = plan_of(f"-m {target} -md {head} --rpc {servers} {flags}", tmp_path)
+    assert plan.sizes["head"][device][WEIGHTS].any()
+    with closing(LlamaModel(plan.config.target)) as model:
+        loaded = attach_head(plan.config.head, model, 4).follower.head  # which runs its passes
+        assert loaded.allocated[device][WEIGHTS].sum() == pytest.approx(
+            plan.sizes["head"][device][WEIGHTS].sum(), rel=0.05
+        )
