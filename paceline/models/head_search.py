@@ -9,16 +9,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.heads import TITLES, HeadKind, head_kind, mtp_layers
 from common.model_file.shards import shards_of, size_of
 from paceline.models.companions import head_size_limit, is_from_hub, offered
+from paceline.models.listing import is_sidecar
 from paceline.models.pull import pull
 from paceline.models.reference import Folder, GgufFile, Reference, Repository
 from paceline.settings.model import FetchSettings
 from paceline.settings.spec_types import SpecTypes
-from worker.speculation.head_pairing import misfit
+from worker.speculation.head_pairing import misfit, token_count
 
 # The mark in a file's name, where that is not the kind itself.
 _MARKS: dict[HeadKind, str] = {"gemma4": "mtp", "dflash2": "dflash", "lilicorr": "dflash"}
@@ -66,7 +69,8 @@ class HeadSearch:
         if not (kind := head_kind(header) or ("mtp" if has_layers else None)):
             return None
         path = self.target if is_target else path
-        return FoundHead(name, path, kind, misfit(self.header, header, kind))
+        problem = misfit(self.header, header, kind) or _stray_token(path, header)
+        return FoundHead(name, path, kind, problem)
 
     def first(self, kinds: Sequence[HeadKind], *, looks_beside: bool) -> FoundHead | None:
         """Returns the first head that fits. If none does, it says why."""
@@ -120,8 +124,19 @@ class HeadSearch:
         return sorted(found, key=rank)
 
 
+def _stray_token(path: Path, header: GgufHeader) -> str | None:
+    """Checks the map from a reduced vocabulary to the target's ids, by which llama.cpp writes."""
+    for tensor in header.tensors:
+        if tensor.name == "d2t" and shards_of(path) == [path]:
+            ids = np.fromfile(path, "<i8", tensor.shape[0], offset=tensor.start)
+            if (strays := ids[(ids < 0) | (ids >= token_count(header))]).size:
+                return f"it drafts token {strays[0]}, which is not in the vocabulary"
+    return None
+
+
 def pull_head(reference: Reference, model: Path, cache: Path, fetching: FetchSettings) -> None:
     """Fetches the head that a worker would take from a pulled model's repository."""
     search = HeadSearch(reference, model, cache, fetching)
-    if isinstance(reference, Repository) and not head_kind(search.header):
+    is_model = not (is_sidecar(model.name) or head_kind(search.header))
+    if isinstance(reference, Repository) and is_model:
         search.first(SpecTypes.parse("auto").head_kinds, looks_beside=False)

@@ -77,7 +77,7 @@ def _eagle3(target: GgufHeader, head: GgufHeader) -> Iterator[str]:
 def _dflash(target: GgufHeader, head: GgufHeader) -> Iterator[str]:
     yield from _taps(target, head, head_support.TAPS_LAST_OUTPUT)
     yield from _same_width(target, head.parameter(_WIDTH))
-    if not 0 <= head.get("tokenizer.ggml.mask_token_id", -1) < _token_count(head):
+    if not 0 <= head.get("tokenizer.ggml.mask_token_id", -1) < token_count(head):
         yield "it names no mask token"
     block = head.parameter("block_size")
     if block is None and _has(head, "markov_w1.weight"):
@@ -106,7 +106,7 @@ def _vocabulary(target: GgufHeader, head: GgufHeader) -> Iterator[str]:
     """No padding is allowed, since a head may use the target's embeddings and output layer."""
     if head is target:
         return
-    if (ours := _token_count(head)) != (theirs := _token_count(target)):
+    if (ours := token_count(head)) != (theirs := token_count(target)):
         yield f"it has {ours:,} tokens, and the target {theirs:,}"
     if "tokenizer.ggml.tokens" in head.entries and (differs := vocabulary_difference(target, head)):
         yield f"its vocabulary differs: {differs}"
@@ -135,7 +135,7 @@ def _in_layer(header: GgufHeader, key: str, layer: int) -> Any:
     return value[layer] if isinstance(value, list) else value
 
 
-def _token_count(header: GgufHeader) -> int:
+def token_count(header: GgufHeader) -> int:
     return len(header.get("tokenizer.ggml.tokens", ())) or int(header.parameter("vocab_size", 0))
 
 

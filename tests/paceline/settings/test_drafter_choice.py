@@ -1,5 +1,6 @@
 """Which draft model or head a worker's flags give it."""
 
+import numpy as np
 import pytest
 
 from common.errors import SetupError
@@ -110,6 +111,12 @@ def test_a_named_head_that_does_not_fit_ends_the_command_with_one_line(folder):
     (line,) = done.stderr.splitlines()
     assert "EAGLE-3 head" in line
     assert line.endswith("which llama.cpp cannot tap in a qwen2 model")
+
+
+def test_a_head_that_would_write_past_the_vocabulary_is_refused(configure, tmp_path):
+    stray = changed(heads.eagle3(is_reduced=True), tensors={"d2t": np.arange(240, 272)})
+    with pytest.raises(SetupError, match=f"it drafts token {heads.SIZE}, which is not in"):
+        configure(f"-m plain.gguf -md {heads.write(tmp_path / 'stray.gguf', stray)}")
 
 
 def test_the_draft_models_flags_apply_to_a_head(configure):
