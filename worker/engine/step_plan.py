@@ -83,10 +83,17 @@ def plan_step(
     if is_mixed:
         unfilled = batch_size - decodes - prefill_tokens
         room = min(room, max(unfilled, int(_DRAFT_SHARE * prefill_tokens)))
-    if pool.limits.max_rollback is not None and decodes > pool.limits.checkpoints:
-        # A draft that is longer than the rollback states allow takes a checkpoint in every slot.
+    if pool.limits.max_rollback is not None and not _can_checkpoint(decoding, pool.limits):
         room = min(room, decodes * pool.limits.max_rollback)
     return StepPlan(decoding, prefills, batch_size, room, prefill_tokens)
+
+
+def _can_checkpoint(decoding: Sequence[Slot], limits: Limits) -> bool:
+    """A draft that is longer than the rollback states allow takes a checkpoint in every slot. Just
+    after a rollback, that would copy the state through host memory, which can outlast a pass."""
+    return len(decoding) <= limits.checkpoints and not any(
+        slot.sequence and slot.sequence.rolled_back_to == slot.n_past for slot in decoding
+    )
 
 
 def _plan_replays(prefills: list[Prefill], pool: KvPool) -> StepPlan:

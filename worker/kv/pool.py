@@ -27,6 +27,7 @@ class KvSequence:
     is_pinned: bool = True  # a request is using it
     start: int = 0  # the position of its first cell: 0, except in a parked tail (see reuse.py)
     checkpoints: list[int] = field(default_factory=list)  # lengths that it can return to, rising
+    rolled_back_to: int = 0  # its length after the last `roll_back` that used no checkpoint
     replay_end: int = 0  # it returned to a checkpoint, and runs its tokens again up to this length
     positions: Positions | None = None  # where images take fewer positions than cells
 
@@ -171,6 +172,7 @@ class KvPool:
             if self.windows and length < self.windows.shortest_prefix(sequence.id):
                 length = 0
             self.truncate(sequence, length)
+            sequence.rolled_back_to = length
 
     def truncate(self, sequence: KvSequence, length: int) -> None:
         """Shortens a sequence, whether or not it can be continued from there."""

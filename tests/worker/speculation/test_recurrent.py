@@ -130,6 +130,17 @@ def test_a_likely_draft_goes_beyond_the_rollback_states_and_a_rejection_is_run_a
     assert len(set(starts)) < len(starts)
 
 
+@pytest.mark.parametrize(("draft", "length"), [(always_wrong, 4), (perfect(babble), 9)])
+def test_no_checkpoint_is_taken_of_a_state_that_was_just_rolled_back(draft, length):
+    """llama.cpp cannot share such a state, so it would be saved and restored."""
+    rig = Rig(draft=draft, states=(3, 1), speculate=8)
+    rig.admit(*four_jobs()[:2])
+    rig.step(3)
+    rig.cancel("b")
+    rig.step()
+    assert lengths(rig.target)[-2:] == [[4, 4], [length]]
+
+
 def test_a_replay_comes_at_once_so_that_all_slots_verify_together():
     rig = Rig(draft=USUALLY, states=NO_ROLLBACK, speculate=3)
     rig.admit(*four_jobs(100))
@@ -235,6 +246,21 @@ def test_the_curve_learns_what_states_and_micro_batches_cost():
     assert costs.state_seconds(4, 4) > 0.03
 
 
+class AwkwardTraffic(Traffic):
+    """Its replies end inside a draft, follow a grammar, or are choices of one request."""
+
+    def _request(self):
+        draw, request = self._random, super()._request()
+        if self.requests and draw.random() < 0.3:
+            last = self.requests[-1]
+            sampling = replace(last.sampling, seed=draw.randrange(5))
+            return replace(last, id=request.id, family=last.family or last.id, sampling=sampling)
+        if draw.random() < 0.4:
+            grammar = 'start: /[a-z]{3,9}/ "forced text" /[a-z]{20}/'
+            return replace(request, grammar=grammar, shows_tags=True, ignore_eos=False)
+        return replace(request, stop=[draw.choice("abcdefgh")])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_under_random_traffic_every_state_is_that_of_its_tokens(seed, monkeypatch):
@@ -258,7 +284,7 @@ def test_under_random_traffic_every_state_is_that_of_its_tokens(seed, monkeypatc
             assert not getattr(memory, "checkpoints", None)
             assert all(memory.tokens(each.id) == each.tokens for each in audit(cache, engine))
 
-    traffic = Traffic(rig, seed, slots=4)
+    traffic = (Traffic, AwkwardTraffic)[seed in (2, 3, 4)](rig, seed, slots=4)
     traffic.run(350, check)
     traffic.assert_texts(lambda request: Rig().run(request).ids)
     verified = [spans for spans in rig.target.passes if any(span.outputs > 1 for span in spans)]
