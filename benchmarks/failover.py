@@ -61,6 +61,7 @@ class Trial:
         return any(is_name_of(slot["worker"], pid) for slot in self._http.get("/slots").json())
 
     def _text(self, body: dict[str, Any]) -> str:
+        body = body | {"cache_prompt": False}  # or a repeat would be drafted from the first reply
         reply = self._http.post("/v1/chat/completions", json=body).raise_for_status().json()
         return str(reply["choices"][0]["message"]["content"])
 

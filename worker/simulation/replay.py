@@ -1,6 +1,7 @@
 """Runs the real engine over a recording, on a simulated clock."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -120,13 +121,15 @@ class Replay:
 
 
 def _serve(engine: Engine, traces: Sequence[Trace], clients: int, clock: SimulatedClock) -> Times:
-    """Each round over the traces has a cache scope of its own, so none recalls its own reply."""
+    """Each repeat of a prompt has a new cache scope, so that none recalls its own reply."""
+    repeats = Counter[tuple[int, ...]]()
     waiting = list(enumerate(islice(cycle(traces), max(2 * len(traces), 3 * clients))))[::-1]
     start, decode, running = clock.now, 0.0, 0
     while waiting or running:
         while waiting and running < clients:
             number, trace = waiting.pop()
-            scope, length = str(number // len(traces)), len(trace.reply)
+            repeats[prompt := tuple(trace.prompt[1:])] += 1  # `compact` has replaced the first
+            scope, length = str(repeats[prompt]), len(trace.reply)
             engine.admit(
                 Job(id=str(number), prompt=trace.prompt, max_tokens=length, cache_scope=scope)
             )

@@ -31,6 +31,17 @@ def test_a_right_draft_on_a_flat_curve_gains_what_arithmetic_says():
     )
 
 
+@pytest.mark.parametrize(("prompts", "gains"), [((2, 3, 4), True), ((2, 2, 2), False)])
+def test_replies_are_recalled_only_for_another_prompt(prompts, gains):
+    traces = [Trace([1, each], list(range(1000, 1040)), []) for each in prompts]
+    recording, auto = Recording(traces, {1: 1.0, 512: 1.0}, {}), drafting_for("auto")
+    alone, recalling = (
+        Replay(recording, recalls=recalls).run(auto, 1, with_draft_model=False).decode
+        for recalls in (False, True)
+    )
+    assert (recalling < 0.9 * alone) == gains
+
+
 def test_a_wrong_draft_has_no_ceiling_to_reach():
     assert ceiling(replay(is_right=False).recording) == pytest.approx(1)
 
