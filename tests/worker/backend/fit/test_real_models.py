@@ -95,6 +95,16 @@ def test_it_fits_in_few_dry_runs_and_nothing_better_does(shape, gib, moves, holl
             assert not planner.fits(replace(better, tensor_split=split).applied(config))
 
 
+@pytest.mark.parametrize(("gib", "states"), [((24,), (3, 2)), ((8, 8), (1, 1))])
+def test_a_hybrids_states_are_fitted_in_few_more_dry_runs(gib, states, hollow, on_devices):
+    config, given = on_devices([size * GIB for size in gib], f"-m {hollow['qwen3.5-27b']}")
+    with planner_for(config, [given]) as planner:
+        fitted = planner.fitted(config)
+        assert planner.footprints.dry_runs <= 16
+        assert planner.fits(fitted)
+        assert (fitted.target.rollback_states, fitted.target.snapshots) == states
+
+
 def test_a_machine_with_room_takes_one_dry_run(hollow, on_devices):
     config, given = on_devices([], f"-m {hollow['llama-8b']}")
     with planner_for(config, [given]) as planner:
