@@ -6,10 +6,11 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from redis import RedisError
 
 from common.broker.gateway_side import Fleet, GatewayBroker
@@ -90,7 +91,10 @@ class Catalog:
             key=lambda item: (queue_workers[item[1].queue], item[1].queue, -item[1].context_limit),
         )
         self._cards = cards
-        self.models = {card.name: ServedModel(card_id, card) for card_id, card in ranked}
+        self.models = {
+            card.name: ServedModel(card_id, _seeing_if_any(card, cards.values()))
+            for card_id, card in ranked
+        }
         self._faults = fleet.faults
         self._learn_names()
         self._distinct_names.update(name for name in fleet.loading if self.models.keys() - {name})
@@ -330,6 +334,12 @@ class Catalog:
                 await self.refresh()
                 await self.warm()
             await asyncio.sleep(_REFRESH_SECONDS)
+
+
+def _seeing_if_any(card: ModelCard, cards: Iterable[ModelCard]) -> ModelCard:
+    """A model sees if any of its workers has a projector, since only those claim images."""
+    seeing = (each for each in cards if each.queue == card.queue and VISION in each.abilities)
+    return replace(card, abilities=next(seeing, card).abilities)
 
 
 def _no_room(name: str) -> RequestError:
