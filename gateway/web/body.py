@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -17,6 +17,8 @@ MAX_DEPTH = 64
 MAX_VALUES = 2**18
 
 _LARGEST_INLINE_BODY = 2**20
+# No escape is longer, so none is under way after these bytes.
+_NO_ESCAPE = re.compile(rb"[^\\]{6}")
 _IMAGE_FIELDS = {"url", "image_url", "data", "multimodal_data"}
 _GZIP_MAGIC = b"\x1f\x8b"
 _OBJECT_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*["}]')
@@ -38,25 +40,36 @@ async def read_json_object(request: Request) -> dict[str, Any]:
         _check_size(len(body), limit)
     _check_encoding(body, request.headers.get("content-encoding", "").strip().lower())
     if len(body) <= _LARGEST_INLINE_BODY:
-        return _decoded(bytes(body))
-    # Each step holds the GIL, but streams get their turn in between.
-    return await anyio.to_thread.run_sync(lambda: _decoded_with_images(bytes(body)))
+        return _decoded([bytes(body)])
+    return await anyio.to_thread.run_sync(_decoded_with_images, body)
 
 
-def _decoded(body: bytes) -> dict[str, Any]:
-    _check_structure(body)
+def _pieces(body: bytearray) -> Iterator[bytes]:
+    """Cuts a body outside its escapes. A scan holds the GIL, and streams get their turn between
+    pieces. Most pieces of an image have no escape at all, and need few scans."""
+    start = 0
+    while cut := _NO_ESCAPE.search(body, start + _LARGEST_INLINE_BODY):
+        yield bytes(body[start : cut.end()])
+        start = cut.end()
+    yield bytes(body[start:])
+
+
+def _decoded(pieces: list[bytes]) -> dict[str, Any]:
+    _check_structure(b"".join(map(_punctuation, pieces)))
     try:
-        text = without_lone_surrogates(body.removeprefix(codecs.BOM_UTF8))
+        text = b"".join(map(without_lone_surrogates, pieces)).removeprefix(codecs.BOM_UTF8)
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not a JSON object in UTF-8: {error}") from None
 
 
-def _decoded_with_images(body: bytes) -> dict[str, Any]:
-    if len(body) <= MAX_BODY_BYTES:
-        return _decoded(body)
-    with suppress(RequestError):
-        if len(body) - _image_bytes(fields := _decoded(body)) <= MAX_BODY_BYTES:
+def _decoded_with_images(body: bytearray) -> dict[str, Any]:
+    excess = len(body) - MAX_BODY_BYTES
+    if excess <= 0 or _OBJECT_START.match(body):
+        pieces = list(_pieces(body))
+        body.clear()  # one copy less
+        fields = _decoded(pieces)
+        if excess <= 0 or excess <= _image_bytes(fields):
             return fields
     message = f"The body is over {MAX_BODY_BYTES >> 20} MiB, which only images may take it past."
     raise RequestError(message, status=413, code="body_too_large")
@@ -74,7 +87,7 @@ def without_lone_surrogates(text: bytes) -> bytes:
     """Replaces each escaped half of a character in JSON with U+FFFD. JavaScript writes one when a
     string was cut inside an emoji, as agents cut long outputs."""
     # Escaped backslashes are set aside, so that each one left begins an escape. UTF-8 has no 0xFF.
-    if b"\xff" in text or not (b"\\ud" in text or b"\\uD" in text):
+    if b"\\" not in text or b"\xff" in text or not (b"\\ud" in text or b"\\uD" in text):
         return text
     text = text.replace(b"\\\\", b"\xff")
     for half in (_LONE_HIGH, _LONE_LOW):
@@ -96,9 +109,15 @@ def _check_encoding(body: bytearray, encoding: str) -> None:
         raise RequestError(message, status=415, code="unsupported_encoding")
 
 
-def _check_structure(body: bytes) -> None:
+def _punctuation(text: bytes) -> bytes:
+    """Returns the brackets, the commas, and the quotes that are not escaped."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return text.translate(None, _NOT_STRUCTURE)
+
+
+def _check_structure(syntax: bytes) -> None:
     """Checks depth and size by the punctuation outside strings, far quicker than by decoding."""
-    syntax = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     # A value has at most two strings: itself and its name.
     has_too_many = syntax.count(b'"') > 4 * MAX_VALUES
     syntax = b"" if has_too_many else b"".join(syntax.split(b'"')[::2])
