@@ -85,7 +85,7 @@ def content_of(
         elif part.type == "tool_reference":
             texts.append(describe_tool(required(part.tool_name, f"{path}[{index}].tool_name")))
         elif not part.is_reasoning:
-            texts.append(read_part(part, f"{path}[{index}]", is_newest=is_newest))
+            texts += read_part(part, f"{path}[{index}]", is_newest=is_newest)
     return joined(texts)
 
 
@@ -116,18 +116,18 @@ def content_of_result(output: Any, path: str, **options: Any) -> TemplateMessage
     return content_of(parts, path, **options)
 
 
-def read_part(part: Part, path: str, *, is_newest: bool) -> str | Attachment:
+def read_part(part: Part, path: str, *, is_newest: bool) -> list[str | Attachment]:
     if part.type in _TEXT_TYPES:
-        return required(part.text, f"{path}.text")
+        return [required(part.text, f"{path}.text")]
     if part.type in _IMAGE_TYPES:
-        return attachment(_image_source(part), path, is_newest=is_newest)
+        return [attachment(_image_source(part), path, is_newest=is_newest)]
     if part.type == "refusal":
-        return part.refusal or ""
-    if (text := _document_text(part)) is not None:
-        return f"{part.title}\n{text}" if part.title else text
+        return [part.refusal or ""]
+    if (pieces := _document(part, path, is_newest=is_newest)) is not None:
+        return [part.title, *pieces] if part.title else pieces
     if is_newest:
         raise unsupported_type(path, part.type, "text and images are")
-    return left_out(part.type)
+    return [left_out(part.type)]
 
 
 def attachment(source: str, path: str, *, is_newest: bool) -> Attachment:
@@ -146,7 +146,7 @@ def reasoning_of_parts(content: str | Sequence[Part | str] | None) -> str:
 
 def left_out(kind: str) -> str:
     name = kind[:40].removeprefix("input_").removesuffix("_url").replace("_", " ")
-    return f"({name} left out: this model reads only text)"
+    return f"({name} left out: this model cannot read it)"
 
 
 def without_billing_header(system: str) -> str:
@@ -161,16 +161,27 @@ def _image_source(part: Part) -> str:
     return next((each for each in given if each and isinstance(each, str)), "")
 
 
-def _document_text(part: Part) -> str | None:
-    """Returns the text of a document or a search result, unless it is a file such as a PDF."""
+def _document(part: Part, path: str, *, is_newest: bool) -> list[str | Attachment] | None:
+    """Returns what a document or a search result holds, unless it is a file such as a PDF."""
     source = part.source if isinstance(part.source, dict) else {}
     if part.type == "document" and source.get("type") in ("text", "content"):
-        body = source.get("data", source.get("content"))
+        body, path = source.get("data", source.get("content")), f"{path}.source.content"
     elif part.type == "search_result":
-        body = msgspec.to_builtins(part.content)
+        body, path = msgspec.to_builtins(part.content), f"{path}.content"
     else:
         return None
-    if isinstance(body, list):
-        blocks = (block for block in body if isinstance(block, dict))
-        return "\n".join(str(b.get("text") or left_out(str(b.get("type")))) for b in blocks)
-    return body if isinstance(body, str) else None
+    if not isinstance(body, list):
+        return [body] if isinstance(body, str) else None
+    return [
+        _document_block(block, f"{path}[{index}]", is_newest=is_newest)
+        for index, block in enumerate(body)
+        if isinstance(block, dict)
+    ]
+
+
+def _document_block(block: dict[str, Any], path: str, *, is_newest: bool) -> str | Attachment:
+    if block.get("type") == "image":
+        return attachment(
+            _image_source(Part(source=block.get("source"))), path, is_newest=is_newest
+        )
+    return str(block.get("text") or left_out(str(block.get("type"))))

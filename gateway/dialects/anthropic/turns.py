@@ -88,7 +88,7 @@ class Transcript:
             elif block.type in ("tool_addition", "tool_removal"):
                 texts.append(self._change_tools(block, at))
             elif not block.is_reasoning:
-                texts.append(_read(block, at, is_newest=is_newest))
+                texts += _read(block, at, is_newest=is_newest)
         shown = (each if isinstance(each, str) else each.marker for each in texts)
         said = [text.lstrip() for text in shown if text.strip()]
         if has_results and not (said or calls):
@@ -149,7 +149,7 @@ class Transcript:
         return chats.announcement(replace(tool, is_deferred=False) if is_defined else tool)
 
 
-def _read(block: ContentBlock, path: str, *, is_newest: bool) -> str | Attachment:
+def _read(block: ContentBlock, path: str, *, is_newest: bool) -> list[str | Attachment]:
     try:
         return parts.read_part(block, path, is_newest=is_newest)
     except RequestError as error:
