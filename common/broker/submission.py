@@ -47,7 +47,8 @@ class Submission:
         queue = queue_for(next((job for job in jobs if job.images), jobs[0]), card.queue)
         families = groupby(jobs, lambda job: job.family or job.id)
         records = [job_records([*each], queue) for _, each in families]
-        images = {image.hash: image.data for job in jobs for image in job.images}
+        # To count an image's tokens, a worker needs only its size.
+        images = {it.hash: it.data for job in jobs if not job.counts_only for it in job.images}
         stride = _stride_for(len(jobs)) if jobs[0].input_lengths else 1
         return cls(card.name, queue, records, priority, images, least_stride=stride)
 

@@ -14,7 +14,7 @@ class Image(msgspec.Struct, frozen=True, kw_only=True):
     """An image that a gateway has decoded, turned upright and scaled to its limits."""
 
     at: int  # how many of the prompt's text tokens come before it
-    hash: str  # SHA-256 of `data`, in hex
+    hash: str  # SHA-256 of its size and pixels, in hex
     width: int
     height: int
     data: bytes = b""  # a PNG or JPEG without transparency

@@ -133,8 +133,13 @@ def serve_count(
         prepared = await service.preprocessor.run(model, Prepare(prompts[0]), caller)
         count = len(prepared.tokens)
         if prepared.images:
-            name = f"count-{token_hex(16)}"
-            counting = GenerationRequest(id=name, model=model, prompts=prompts, counts_only=True)
+            counting = GenerationRequest(
+                id=f"count-{token_hex(16)}",
+                model=model,
+                prompts=prompts,
+                counts_only=True,
+                cache_prompt=False,  # so it is not left to a busy worker that has its prefix
+            )
             async with service.submitter.submit(counting, View(), caller) as reply:
                 await reply.gather()
             count = reply.prompt_tokens

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 from asyncio import Semaphore
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ _TEXT_ONLY = "this model reads only text"
 _PROMPT_BYTES = 24 * 2**20
 _CACHE_BYTES = 128 * 2**20
 _ENTRY_BYTES = 1024
+# Leaving out a chat's oldest image spoils its cached prompt, so a quarter of them go at once.
+_DROPPED_SHARE = 0.25
 
 
 class ImageDecoder:
@@ -87,8 +90,9 @@ class ImageDecoder:
         reasons, room = Reasons(), _PROMPT_BYTES
         newest = [each for each in attachments if each.is_newest]
         earlier = [each for each in reversed(attachments) if not each.is_newest]
+        most = max(_count_to_show(len(attachments), self._limits.count), len(newest))
         for count, each in enumerate([*newest, *earlier]):
-            if count >= self._limits.count or room < 0:
+            if count >= most or room < 0:
                 reasons[each.marker] = "only the latest images are shown"
                 continue
             result = await self._decoded(each, caller)
@@ -107,28 +111,34 @@ class ImageDecoder:
         if attachment.problem:
             return attachment.problem
         key = await _key(attachment, caller)
-        if not (result := self._cache.get(key)):
+        result = self._cache.get(key)
+        # A new image gets another try, since a deadline may have passed only under load. An earlier
+        # one does not, or it would delay every turn.
+        if not result or (isinstance(result, str) and attachment.is_newest):
             task = DecodeImage(attachment.source, self._limits)
             try:
                 async with self._permits[caller.scope]:
                     (result,) = (await self._children.run("", None, task)).images
             except RequestError as error:
                 result = error.message
-                if error.code != "invalid_image":  # a deadline may have passed only under load
-                    return result
         self._remember(key, result)
         return result
 
     def _remember(self, key: tuple[str | None, bytes], result: Image | str) -> None:
-        if key not in self._cache:
-            self._cache[key] = result
-            self._cached_bytes += _size(result)
-        self._cache.move_to_end(key)
+        if earlier := self._cache.pop(key, None):
+            self._cached_bytes -= _size(earlier)
+        self._cache[key] = result
+        self._cached_bytes += _size(result)
         while self._cached_bytes > _CACHE_BYTES:
             self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
 
     async def close(self) -> None:
         await self._children.close()
+
+
+def _count_to_show(count: int, limit: int) -> int:
+    step = math.ceil(limit * _DROPPED_SHARE)
+    return count if count <= limit else limit - (limit - count) % step
 
 
 async def _key(attachment: Attachment, caller: Caller) -> tuple[str | None, bytes]:

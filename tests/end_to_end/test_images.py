@@ -1,6 +1,7 @@
 """Images in every dialect, through the real SDKs and Redis, on a scripted model."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -8,6 +9,7 @@ import psutil
 import pytest
 
 from common.broker.connection import connect
+from common.broker.rq_records import PREFIX_HASHES_FIELD
 from tests.support.image_files import (
     anthropic_part,
     encoded,
@@ -79,7 +81,7 @@ def test_every_dialect_gives_the_worker_the_same_prompt_and_counts_its_image(
     raw = {"prompt_string": text, "multimodal_data": [encoded(SMALL)]}
     answers = gateway.http.post("/completion", json={"prompt": ["Hi", raw], "n_predict": 1}).json()
     assert [answer["tokens_evaluated"] for answer in answers] == [1, size]
-    assert len({tuple(images) for images in worker.projector.prompts}) == 1
+    assert len({(image.at, image.hash) for (image,) in worker.projector.prompts}) == 1
 
 
 def test_an_image_in_a_tools_result_is_seen_or_else_becomes_a_note(
@@ -148,6 +150,73 @@ def test_an_image_is_counted_by_the_model_that_would_see_it(start_worker, claude
     seeing = start_worker(name="seeing", sees=True)
     claude.messages.count_tokens(model="any", messages=user([anthropic_part(SMALL)]))
     assert (widths(seeing), seeing.target.passes) == ([100], [])
+
+
+def test_a_count_puts_no_image_into_redis_and_waits_for_no_particular_worker(
+    gateway, start_worker, broker
+):
+    redis, worker = connect(broker.url), start_worker(sees=True, slots=1)
+    worker.hold()
+    running = Stream(gateway, chat(max_tokens=1))
+    worker.wait_until_held()
+    body = chat(messages=user([openai_part(WIDE)]))
+    with ThreadPoolExecutor() as threads:
+        counting = threads.submit(gateway.http.post, f"{CHAT}/input_tokens", json=body)
+        (job,) = wait_for(lambda: redis.keys("rq:job:*count-*"))
+        held = redis.keys("paceline:images:*"), redis.hget(job, PREFIX_HASHES_FIELD)
+        worker.release()
+    assert (held, running.finish().text != "") == (([], None), True)
+    assert counting.result().json()["input_tokens"] > 1638
+
+
+def test_a_model_sees_if_any_of_its_workers_does(gateway, worker, start_worker):
+    start_worker(cells=1024, template=template())  # the smaller context makes its card the model's
+    wait_for(lambda: gateway.get("/props")["default_generation_settings"]["n_ctx"] == 1024)
+    assert Stream(gateway, chat(messages=user([openai_part(SMALL)]))).finish().text == "A flag."
+
+
+def test_a_documents_images_are_seen(worker, claude):
+    source = {"type": "content", "content": [LOOK, anthropic_part(SMALL)]}
+    document = {"type": "document", "title": "Flags", "source": source}
+    claude.messages.create(model="any", messages=user([document]), max_tokens=1)
+    assert widths(worker) == [100]
+
+
+def test_a_long_chat_loses_its_oldest_images_several_at_a_time(gateway, worker):
+    messages, oldest = [], []
+    for width in range(1, 42):
+        messages += [SEEN, *user([openai_part(png(width))])]
+        if width in (32, 33, 40, 41):
+            gateway.http.post(CHAT, json=chat(messages=messages, max_tokens=1)).raise_for_status()
+            oldest.append(widths(worker)[0])
+            assert widths(worker) == list(range(oldest[-1], width + 1))
+    assert oldest == [1, 9, 9, 17]
+
+
+def test_a_file_that_ended_a_decoder_is_tried_again_only_as_a_new_image(start_gateway, worker):
+    server = start_gateway()
+    server.wait_for_workers(1)
+    others = set(psutil.Process(server.process.pid).children())
+    question = user([openai_part(SMALL)])
+    with ThreadPoolExecutor() as threads:
+        asking = threads.submit(server.http.post, CHAT, json=chat(messages=question))
+        (decoder,) = wait_for(lambda: set(psutil.Process(server.process.pid).children()) - others)
+        decoder.kill()  # long before it has loaded its modules
+    assert (asking.result().status_code, "crashed" in asking.result().text) == (400, True)
+    later = [*question, SEEN, *user("And?")]
+    assert "(image left out: it could not be decoded" in prompt_of(server, later)
+    assert Stream(server, chat(messages=question)).finish().text == "A flag."
+    assert "<__media__>" in prompt_of(server, later)
+
+
+def test_a_large_body_is_read_whole_and_its_faults_are_named(gateway, worker):
+    text = '\\"[[[[[[[ \U0001f600\\' * 100_000  # the body is cut into pieces among these escapes
+    photo = openai_part(SMALL + bytes(7 * 2**20))
+    body = json.dumps({"messages": user([photo, text_part(f"{text}\ud83d")])})
+    prompt = gateway.http.post("/apply-template", content=body).json()["prompt"]
+    assert prompt.count(f"<__media__>{text}\ufffd<") == 1
+    answer = gateway.http.post(CHAT, content=body[:-1] + ",}")
+    assert (answer.status_code, "trailing comma" in answer.text) == (400, True)
 
 
 def test_images_that_overflow_the_context_are_a_400_even_in_a_stream(gateway, worker, claude):

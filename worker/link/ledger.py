@@ -42,7 +42,7 @@ class Ledger:
                 history.digest = extend_digest(history.digest, event.text)
         job = read_job(claimed.data)
         images = [replace(it, data=claimed.images.get(it.hash.encode(), b"")) for it in job.images]
-        if not all(image.data for image in images):
+        if not (job.counts_only or all(image.data for image in images)):
             raise ValueError("Redis has lost its images")
         return replace(job, written=written, scored=scored, images=images)
 
