@@ -189,11 +189,11 @@ class Model:
             self.usage.phase, self.usage.started_at, self.usage.wanted_at = Phase.LOADING, now, None
             self.wants_preload = False
 
-    def unload(self, reason: str) -> None:
+    def unload(self, reason: str, now: float) -> None:
         assert self._worker
         log.info("unloading %s: %s", self.name, reason)
         self._worker.drain()
-        self.usage.phase = Phase.UNLOADING
+        self.usage.phase, self.usage.drained_at = Phase.UNLOADING, now
 
     def check_worker(self, broker: UpBroker, now: float) -> None:
         if not (worker := self._worker):

@@ -16,7 +16,7 @@ IDLE_SECONDS = 1.0
 # A busy model is drained once another has waited this long, and it has had its turn.
 PATIENCE_SECONDS = 5.0
 # A turn is this many times as long as the load took, which keeps models from thrashing.
-TURN_LOADS, SHORTEST_TURN_SECONDS = 4, 10.0
+TURN_LOADS, SHORTEST_TURN_SECONDS, LONGEST_TURN_SECONDS = 4, 10.0, 120.0
 
 
 class Phase(Enum):
@@ -39,11 +39,12 @@ class Usage:
     started_at: float = 0.0
     loaded_at: float = 0.0
     used_at: float = 0.0
+    drained_at: float = 0.0  # when it began to unload
 
     @property
     def turn_ends_at(self) -> float:
         turn = max(TURN_LOADS * (self.loaded_at - self.started_at), SHORTEST_TURN_SECONDS)
-        return self.loaded_at + turn
+        return self.loaded_at + min(turn, LONGEST_TURN_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def _displaced_by(
     movable = [m for m in planned if m in present and not m.is_pinned and waiter.may_displace]
     idle = sorted((m for m in movable if _is_idle(m, now)), key=lambda m: m.used_at)
     # A long reply may hold a draining model's memory for minutes, while an idle one's is at hand.
-    draining = [m for m in present if m.phase == Phase.UNLOADING and not _has_left_off(m, now)]
+    draining = [m for m in present if _is_slow_to_drain(m, now)]
     if (found := _fewest(idle, [waiter, *planned, *draining], room)) is not None:
         return found
     busy = (m for m in movable if m not in idle)
@@ -125,8 +126,8 @@ def _displaced_by(
     return _fewest(idle + in_turn, [waiter, *planned], room)
 
 
-def _has_left_off(model: Usage, now: float) -> bool:
-    return now - model.used_at >= IDLE_SECONDS
+def _is_slow_to_drain(model: Usage, now: float) -> bool:
+    return model.phase == Phase.UNLOADING and now - model.drained_at >= PATIENCE_SECONDS
 
 
 def _fewest(candidates: list[Usage], models: list[Usage], room: Room) -> list[Usage] | None:

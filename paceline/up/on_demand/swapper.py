@@ -63,14 +63,15 @@ class Swapper:
         """Its queued jobs are in its own vocabulary, so its worker takes those before it goes."""
         is_closed = model.closed_at is not None and now - model.closed_at > _CLOSING_SECONDS
         if is_closed and model.usage.phase == Phase.LOADED and model.name not in demand.queued:
-            model.unload("its settings or files have changed")
+            model.unload("its settings or files have changed", now)
 
     def _act(self, now: float) -> None:
         models = {model.usage: model for model in self._roster.models.values() if model.size}
         decision = decide(list(models), self._roster.room(), now)
         for usage in decision.unload:
             has_expired = now - usage.used_at >= usage.idle_limit
-            models[usage].unload("it is idle" if has_expired else "another model needs its room")
+            reason = "it is idle" if has_expired else "another model needs its room"
+            models[usage].unload(reason, now)
         for usage in decision.refuse:
             pinned = (
                 m.name for u, m in models.items() if u.is_pinned and u.phase != Phase.UNLOADED

@@ -8,6 +8,7 @@ import pytest
 
 from paceline.up.on_demand.policy import (
     IDLE_SECONDS,
+    LONGEST_TURN_SECONDS,
     PATIENCE_SECONDS,
     SHORTEST_TURN_SECONDS,
     Decision,
@@ -74,12 +75,16 @@ def test_a_busy_model_is_drained_once_it_has_had_its_turn_and_another_has_waited
 def test_a_model_that_was_slow_to_load_has_a_longer_turn():
     busy = loaded(100, since=100, started_at=NOW - 160)
     assert decide([busy, waiting(seconds=100)], ROOM, NOW) == Decision()
+    busy.used_at = later = busy.loaded_at + LONGEST_TURN_SECONDS
+    assert decide([busy, waiting(seconds=100)], ROOM, later) == Decision(unload=[busy])
 
 
-def test_a_draining_models_memory_is_waited_for_unless_an_idle_one_has_as_much():
+def test_a_draining_models_memory_is_waited_for_until_it_is_slow_and_an_idle_one_has_as_much():
     draining, other, wanted = loaded(phase=Phase.UNLOADING), loaded(), waiting(seconds=60)
     assert decide([draining, other, wanted], ROOM, NOW) == Decision()
-    other.used_at = NOW - IDLE_SECONDS
+    other.used_at, draining.drained_at = NOW - IDLE_SECONDS, NOW - 1
+    assert decide([draining, other, wanted], ROOM, NOW) == Decision()
+    draining.drained_at = NOW - PATIENCE_SECONDS
     assert decide([draining, other, wanted], ROOM, NOW) == Decision(unload=[other])
 
 
@@ -163,7 +168,7 @@ def test_under_random_traffic_memory_is_kept_to_none_starves_and_none_thrashes(s
             assert not usage.is_pinned
             is_idle = now - usage.used_at >= IDLE_SECONDS
             assert is_idle or now - usage.loaded_at >= SHORTEST_TURN_SECONDS
-            usage.phase = Phase.UNLOADING
+            usage.phase, usage.drained_at = Phase.UNLOADING, now
         if usage := decision.load:
             assert usage.wanted_at is not None
             usage.phase, usage.started_at = Phase.LOADING, now
