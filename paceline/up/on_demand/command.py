@@ -24,10 +24,9 @@ from paceline.up.stack import Started
 from paceline.up.supervisor import Supervisor
 from worker.backend.memory_plan import MIB
 
-# Each worker has all cores, so that a lone busy model is as fast as under a plain `up`. OpenMP's
-# threads would then spin for milliseconds at each barrier, on a core that another worker needs.
-# This many spins outlast a barrier whose threads are all running.
-_SPINS = "3000"
+# Each worker has all cores, since usually only one is busy. By default OpenMP's threads spin for
+# milliseconds at each barrier, on a core that another busy worker needs. This is some 25 us.
+_SPINS = "1000"
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +71,11 @@ def _roster(
     sources: Sources, arguments: Namespace, supervisor: Supervisor, environment: Mapping[str, str]
 ) -> Roster:
     shared = {name: text for name, text in environment.items() if name not in MODEL_VARIABLES}
-    if "OMP_WAIT_POLICY" not in shared:
+    settings = resolve(SeveralModelsSettings, arguments)
+    if settings.most_models != 1 and "OMP_WAIT_POLICY" not in shared:
         shared.setdefault("GOMP_SPINCOUNT", _SPINS)
     host = Host(supervisor, shared, resolve(CacheSettings, arguments).cache)
-    return Roster(sources, resolve(SeveralModelsSettings, arguments), host)
+    return Roster(sources, settings, host)
 
 
 def _describe(roster: Roster) -> str:
