@@ -5,9 +5,13 @@ from collections.abc import Sequence
 
 import msgspec
 import PIL.Image
+from PIL import PngImagePlugin
 
 # In prefix hashes an image counts as this many tokens, which take about as long to prefill.
 IMAGE_WEIGHT = 1024
+
+# Pillow takes a PNG with over 1 MiB of compressed metadata for damaged, and editors write those.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 class Image(msgspec.Struct, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ import hashlib
 import io
 import math
 import re
+import time
 import warnings
 from urllib.parse import unquote_to_bytes
 
@@ -41,6 +42,8 @@ _UPRIGHT = {  # by EXIF orientation
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _LONGEST_SIDE = 2**14
 _LARGEST_FILE = 4 * 2**20  # that is passed on as it is, or without loss
+# A worker's other replies wait while it decodes a file, so a slower one is not passed on as it is.
+_SLOWEST_FILE_SECONDS = 0.5
 _LARGEST_LOSSLESS_PHOTO = 2**20  # pixels
 _JPEG_REDUCTION = 4  # a baseline JPEG is decoded at half its width and height, or less
 
@@ -89,6 +92,7 @@ def _file_in(source: str) -> bytes:
 
 
 def _converted(data: bytes, limits: ImageLimits) -> Image:
+    deadline = time.process_time() + _SLOWEST_FILE_SECONDS
     opened = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
     (width, height), size = opened.size, _scaled(*opened.size, limits.kept_pixels)
     is_jpeg = opened.format in ("JPEG", "MPO")
@@ -101,7 +105,8 @@ def _converted(data: bytes, limits: ImageLimits) -> Image:
     turn = _UPRIGHT.get(_orientation(opened))
     is_plain = opened.mode in ("RGB", "L") and not opened.has_transparency_data and turn is None
     is_small = size == (width, height) and len(data) <= _LARGEST_FILE
-    if not (is_plain and is_small and opened.format in ("JPEG", "PNG")):
+    is_quick = opened.format in ("JPEG", "PNG") and time.process_time() < deadline
+    if not (is_plain and is_small and is_quick):
         bitmap = _opaque(opened).resize(size, Resampling.LANCZOS, reducing_gap=3)
         bitmap = bitmap if turn is None else bitmap.transpose(turn)
         size, data = bitmap.size, _encoded(bitmap, is_photo=is_jpeg)
@@ -134,7 +139,8 @@ def _opaque(bitmap: Bitmap) -> Bitmap:
         return bitmap.point(lambda value: value / 257).convert("L").convert("RGB")
     if not bitmap.has_transparency_data:
         return bitmap if bitmap.mode == "RGB" else bitmap.convert("RGB")
-    bitmap, page = bitmap.convert("RGBA"), PIL.Image.new("RGB", bitmap.size, "white")
+    bitmap = bitmap if bitmap.mode == "RGBA" else bitmap.convert("RGBA")  # which would copy it
+    page = PIL.Image.new("RGB", bitmap.size, "white")
     page.paste(bitmap, mask=bitmap)
     return page
 

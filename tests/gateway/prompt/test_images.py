@@ -65,6 +65,7 @@ FILES = {
     "bad metadata": saved(PICTURE, "JPEG", exif=b"Exif\0\0MM\0*\xff\xff"),
     "cmyk": saved(PICTURE.convert("CMYK"), "JPEG"),
     "mpo": saved(PICTURE, "MPO", save_all=True, append_images=[NOISE]),
+    "large metadata": saved(PICTURE, icc_profile=bytes(2**21)),
     "palette": saved(PICTURE.quantize()),
     "webp": saved(PICTURE, "WEBP"),
     "avif": saved(PICTURE, "AVIF", max_threads=1),
@@ -97,6 +98,14 @@ def test_what_is_transparent_becomes_white():
     files = [saved(clear), saved(clear, "WEBP"), saved(PICTURE, transparency=BLUE)]
     for file in [*files, saved(palette, transparency=palette.getpixel((99, 0)))]:
         assert seen(file) == like((100, 60), RED, WHITE)
+
+
+def test_a_file_that_is_slow_to_decode_does_not_reach_a_worker(monkeypatch):
+    file = saved(PICTURE, icc_profile=b"profile")
+    quick = decode_image(encoded(file), LIMITS)
+    monkeypatch.setattr("gateway.prompt.images._SLOWEST_FILE_SECONDS", 0)
+    slow = decode_image(encoded(file), LIMITS)
+    assert (quick.data, b"iCCP" in slow.data, slow.hash) == (file, False, quick.hash)
 
 
 def test_sixteen_bits_are_scaled_and_not_clipped():
