@@ -25,7 +25,7 @@ DEVICES = {
 HEADS = {"chain": (0.10, 0.04), "block": (0.26, 0.04)}
 _BLOCK_LENGTH = 15
 _LENGTHS = 1, 2, 3, 5, 7, 11, 15
-_PROMPT_TOKENS, _REPLIES = 16, 8
+_PROMPT_TOKENS, _MIN_REPLIES = 16, 8
 
 
 class Comparison(NamedTuple):
@@ -35,12 +35,12 @@ class Comparison(NamedTuple):
 
 
 def invented_replay(
-    device: str, head: str, acceptance: float, *, tokens: int, is_informed: bool = False
+    device: str, head: str, acceptance: float, slots: int, *, tokens: int, is_informed: bool = False
 ) -> Replay:
     """No token repeats, so lookup cannot help. Unless the head `is_informed`, its confidence says
     nothing of which tokens are right, and then nothing can do much better than a fixed length."""
     rng, traces = random.Random(0), []
-    for _ in range(_REPLIES):
+    for _ in range(max(slots, _MIN_REPLIES)):
         length = _PROMPT_TOKENS + rng.randint(tokens // 2, 3 * tokens // 2)
         text = rng.sample(range(1000, 1000 + _PROMPT_TOKENS + 2 * tokens), length)
         reply, drafted = text[_PROMPT_TOKENS:], []
@@ -84,10 +84,11 @@ def main() -> None:
     for device, head, acceptance in product(
         arguments.devices, arguments.heads, arguments.acceptance
     ):
-        replay = invented_replay(
-            device, head, acceptance, tokens=arguments.tokens, is_informed=arguments.informed
+        options = {"tokens": arguments.tokens, "is_informed": arguments.informed}
+        results = (
+            compare(invented_replay(device, head, acceptance, slots, **options), slots)
+            for slots in arguments.slots
         )
-        results = (compare(replay, slots) for slots in arguments.slots)
         cells = (f"{best:.2f} ({length:2}) {off:.2f}" for length, best, off in results)
         print(f"{device:10} {head} {acceptance:.2f}", *cells, sep=" | ", flush=True)
 

@@ -78,10 +78,11 @@ def test_a_password_joins_any_redis_url(url):
 @pytest.fixture
 def config(monkeypatch, tiny_model, tmp_path):
     pulled = []
-    monkeypatch.setattr(
-        "paceline.settings.build_worker_config.pull",
-        lambda ref, *_: pulled.append(ref) or tiny_model,
-    )
+    for module in ("build_worker_config", "drafter_choice"):
+        monkeypatch.setattr(
+            f"paceline.settings.{module}.pull", lambda ref, *_: pulled.append(ref) or tiny_model
+        )
+    monkeypatch.setattr("paceline.models.head_search.offered", lambda *_: [])
     return lambda line: (worker_config(settings(line), tmp_path), pulled)
 
 

@@ -79,6 +79,6 @@ def test_a_right_head_costs_its_passes_and_its_upkeep(is_block, step):
 )
 def test_with_a_head_auto_is_level_with_the_best_fixed_length(device, head, slots, length):
     """The lengths are those that `benchmarks.replay.heads` finds."""
-    invented = invented_replay(device, head, 0.9, tokens=64)
+    invented = invented_replay(device, head, 0.9, slots, tokens=64)
     fixed, auto = (invented.run(drafting_for(how), slots).total for how in (length, "auto"))
     assert auto < 1.03 * fixed

@@ -95,6 +95,7 @@ class AcceptanceRates:
         self._model_trust = defaultdict[str, _Trust](_Trust)
         self._bin_trust = defaultdict[str, _Trust](_Trust)
         self._spread = defaultdict[str, MovingAverage](lambda: MovingAverage(1 - OVERALL_DECAY))
+        self._observed: set[str] = set()
         self._reply_lengths = deque[float](maxlen=_REMEMBERED_REPLIES)
 
     def of_token(self, slot: Slot, token: DraftToken) -> float:
@@ -120,6 +121,10 @@ class AcceptanceRates:
         )
         # With `--draft-min`, a draft takes several passes, which share the one bonus.
         return min(rate + _OPTIMISM * deviation / max(self._drafting.min_length, 1), 1.0)
+
+    def is_untried(self, name: str) -> bool:
+        """Returns whether no token of a model has been compared with the target's."""
+        return name not in self._observed
 
     def ready_share(self, slot: Slot) -> float:
         """Returns the share of the reply that n-grams and remote drafters get right."""
@@ -150,6 +155,7 @@ class AcceptanceRates:
             hit = each.token == token
             self._add(slot, _bin(each), hit, self._bin_trust[each.model] if each.model else None)
             if each.model:
+                self._observed.add(each.model)
                 self._learn_spread(each, each.model)
                 is_allowed = each.confidence >= self._drafting.min_confidence
                 is_useful = hit and is_allowed and not is_wasted

@@ -119,7 +119,7 @@ class CostPlanner:
             if drafter.name not in self._probes:
                 self._probes[drafter.name] = Probe(drafter, self._rates)
             if probed := self._probes[drafter.name].choose(prices, float(self._pass.by_size[0])):
-                yield Ask({probed: 1})
+                yield Ask(dict.fromkeys(probed, 1))
 
     def to_verify(self) -> list[int]:
         batch, prices = self._batch, self._pass
