@@ -101,7 +101,7 @@ class Roster:
         pinned = Counter[str]()
         for other in self.models.values():
             if other.usage.is_pinned and other.sizing:
-                pinned.update(other.sizing.sizes[0].needs)
+                pinned.update(other.usage.needs or other.sizing.sizes[0].needs)
         return Question(self._capacity, self._budget, dict(pinned), model.declared.is_found)
 
 

@@ -142,7 +142,8 @@ def test_no_flag_of_llama_servers_is_said_to_be_lacking_while_it_is_taken():
         spelling for flag in COMMANDS["up"].flags for spelling in flag.spellings + flag.negations
     }
     assert not taken & set(ALWAYS_ON)
-    assert not (taken | set(ALWAYS_ON)) & set(alternatives())
+    only_for_up = {"--models-dir", "--models-max", "--sleep-idle-seconds"}  # others explain them
+    assert (taken | set(ALWAYS_ON)) & set(alternatives()) == only_for_up
 
 
 def test_the_settings_reference_is_up_to_date():
