@@ -161,7 +161,7 @@ def test_only_chat_models_are_offered_and_one_shows_that_it_is_loading(page, bro
         ListedModel(name="large", state="loading", abilities=("completion",)),
     ]
     up = UpBroker(connect(broker.url))
-    up.exchange(Listing(models=models, capacity={}), {}, [], seconds=300)
+    up.exchange(Listing(name=up.name, models=models, capacity={}), {}, [], seconds=300)
     cleanup.callback(up.withdraw)
     choose_model(page, "large (loading)")
     expect(page.locator("[name=model] option")).to_have_count(2)
