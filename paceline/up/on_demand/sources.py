@@ -69,6 +69,8 @@ class Sources:
         self._overrides = list(overrides)
         self._fixed = self._fixed_settings()
         self._stamps: Stamps = {}
+        # A table stays bound to the folder's file of its name, even while that file is missing.
+        self._ever_found: dict[str, Path] = {}
         self.models = self._read()
         self._latest: dict[str, Declared] | str = self.models  # or why they cannot be read
         self._logged = ""
@@ -82,10 +84,7 @@ class Sources:
                 self._stamps, self._latest = stamps, self._read()
                 self._check_edit(self._latest)
         except SetupError as error:
-            self._stamps, self._latest = (
-                {},
-                str(error),
-            )  # so each poll tries again
+            self._stamps, self._latest = {}, str(error)  # so each poll tries again
         if isinstance(latest := self._latest, str):
             if latest == before != self._logged:
                 log.error("%s; the models stay as they were", latest)
@@ -101,9 +100,8 @@ class Sources:
         if not (models or self._folder):
             raise SetupError(f"{self._config} lists no model")
         for name in models.keys() & self.models.keys():
-            if (reference := models[name].settings.reference) != self.models[
-                name
-            ].settings.reference:
+            reference = models[name].settings.reference
+            if reference != self.models[name].settings.reference:
                 parse_reference(reference or "")
         if (fixed := self._fixed_settings()) != self._fixed:
             changed = sorted({name for name, _ in fixed.items() ^ self._fixed.items()})
@@ -127,18 +125,18 @@ class Sources:
         shared = {name: text for name, text in self._shared().items() if name in MODEL_VARIABLES}
         tables = read_models(self._config, MODEL_FLAGS) if self._config else {}
         found = models_among(gguf_files(self._folder), self._folder) if self._folder else {}
+        self._ever_found |= found
         models = {}
         if shared.keys() & {_MODEL, _REPOSITORY}:
             name = _name_of_first(shared)
             models[name] = _declare(name, merged(shared, tables.pop(name, {})))
             shared = {n: t for n, t in shared.items() if n not in _OF_ONE_MODEL or t == "auto"}
         shared.pop(_ALIAS, None)
-        taken = {
-            Path(each[_MODEL]).absolute() for each in (shared, *tables.values()) if _MODEL in each
-        }
+        named = (each[_MODEL] for each in (shared, *tables.values()) if _MODEL in each)
+        taken = {expand(text).absolute() for text in named}
         found = {n: path for n, path in found.items() if n in tables or path not in taken}
         for name in dict.fromkeys([*tables, *found]):
-            own = merged({_MODEL: str(found.get(name, name))}, tables.get(name, {}))
+            own = merged({_MODEL: str(self._ever_found.get(name, name))}, tables.get(name, {}))
             models.setdefault(name, _declare(name, merged(shared, own), name not in tables))
         _check_names(models)
         return models
@@ -153,6 +151,8 @@ def _name_of_first(variables: dict[str, str]) -> str:
 
 def _declare(name: str, variables: dict[str, str], is_found: bool = False) -> Declared:
     settings = from_variables(WorkerSettings, variables)
+    if name.lower().startswith(("http://", "https://")):  # it may hold a password or a signature
+        raise SetupError("every client sees a model's name, so give a URL as the table's `model`")
     if "," in name or not name or name != name.strip():
         raise SetupError(f"the model's name {name!r} must have no comma, and no space at its ends")
     if settings.rpc_servers:

@@ -73,9 +73,7 @@ class Swapper:
             reason = "it is idle" if has_expired else "another model needs its room"
             models[usage].unload(reason, now)
         for usage in decision.refuse:
-            pinned = (
-                m.name for u, m in models.items() if u.is_pinned and u.phase != Phase.UNLOADED
-            )
+            pinned = (m.name for u, m in models.items() if u.is_pinned and u not in decision.refuse)
             models[usage].fail(f"it does not fit beside the pinned {', '.join(pinned)}", now)
         if decision.load:
             models[decision.load].load(now)

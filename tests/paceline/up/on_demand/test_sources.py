@@ -63,6 +63,7 @@ def test_the_table_of_the_models_command_still_holds_its_settings(config):
         (f"{TWO}alias = 'a'", "a is a name of both a and b"),
         (f"{TWO}rpc = 'localhost:1'", "b has --rpc"),
         ("[models.'a,b']", "must have no comma"),
+        ("[models.'https://me:secret@localhost/a.gguf']", "^(?!.*secret).*give a URL as"),
         ("[[models]]\nm = 'a.gguf'", r"a table of its own: \[models.NAME\]"),
     ],
 )
@@ -87,6 +88,19 @@ def test_a_folders_models_are_named_as_in_llama_server_and_companions_are_left_o
     watched = {name: [path.name for path in each.recipe.files] for name, each in models.items()}
     assert watched["one"] == ["one.gguf", "mmproj-one.gguf"]
     assert watched["split"] == ["split-00001-of-00002.gguf", "split-00002-of-00002.gguf"]
+
+
+def test_a_file_that_a_table_names_is_not_listed_again_from_the_folder(config, monkeypatch):
+    monkeypatch.setenv("HOME", str(config.parent))
+    assert list(read(config, "[models.x]\nm = '~/a.gguf'", config.parent).models) == ["x", "b"]
+
+
+def test_deleting_a_file_that_has_a_table_holds_up_no_other_change(config):
+    sources = read(config, "[models.a]\nc = 9", config.parent)
+    (config.parent / "a.gguf").unlink()
+    (config.parent / "new.gguf").touch()
+    assert list(settle(sources)) == ["a", "b", "new"]
+    assert sources.models["a"].recipe.files == {config.parent / "a.gguf": None}
 
 
 def test_a_file_that_is_still_growing_is_not_taken_and_holds_up_no_other(config):
