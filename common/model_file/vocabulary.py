@@ -26,7 +26,7 @@ _EXPECTED = re.compile(
     "|overrides to CPU are used with mmap|setting new yarn_attn_factor|for Gemma4"
     "|attribute to USER_DEFINED|from EOG list|control-looking token|dummy tokens"
     "|non-consecutive token position|audio input is in experimental|default pooling_type"
-    "|special_eos_id is not in special_eog_ids|model has unused tensor"
+    "|special_eos_id is not in special_eog_ids|model has unused tensor|shared source cache"
 )
 _FIM = ("pre", "suf", "mid", "rep", "sep")
 

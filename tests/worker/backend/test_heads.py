@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, closing, contextmanager
 
+import llama_cpp
 import numpy as np
 import pytest
 
@@ -92,3 +93,38 @@ def test_neither_a_head_nor_its_target_reuses_a_graph_that_an_rpc_server_has_dro
         before = step()
         head.close()
         assert np.allclose(step(), before, atol=1e-3)
+
+
+def test_a_draft_model_reuses_no_graph_that_its_target_made_an_rpc_server_drop(tmp_path):
+    """The mistake ends this process."""
+    config = model_config(heads.write(tmp_path / "model.gguf", heads.llama()), **EXACT)
+
+    def step(model):
+        model.memory.truncate(0, 0)
+        return model.decode([Span(0, 0, [heads.BOS], 1)]).copy()
+
+    with (
+        rpc_servers(1) as servers,
+        connected(servers),
+        closing(LlamaModel(config)) as target,
+        closing(LlamaModel(config)) as draft,
+    ):
+        expected, *_ = map(step, (target, draft, target, draft))
+        for layer in range(heads.LAYERS):  # so that the target's buffer must grow
+            llama_cpp.llama_set_embeddings_layer_inp(target.opened.context, layer, True)
+        step(target)
+        assert np.allclose(step(draft), expected, atol=1e-3)
+
+
+def test_the_drafts_of_several_mtp_layers_fit_in_a_small_batch(tmp_path):
+    path = heads.write(tmp_path / "model.gguf", heads.step35())
+    config = model_config(path, loads_mtp=True, sequences=8, micro_batch_size=8, **EXACT)
+    with (
+        closing(LlamaModel(config)) as target,
+        closing(HEAD_CLASSES["mtp"](config, target, 3)) as head,
+    ):
+        states = np.ones((8, heads.WIDTH), np.float32)
+        for depth in range(head.max_length):
+            spans = [HeadSpan(n, depth, [heads.BOS], states[[n]], 1, depth) for n in range(8)]
+            logits, states = head.decode(spans)
+        assert (head.max_length, len(logits)) == (2, 8)

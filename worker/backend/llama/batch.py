@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.model_file.vocabulary import take_llama_error
+from worker.backend.llama import remote_graphs
 from worker.backend.protocol import Span
 
 
@@ -64,6 +65,7 @@ class EmbeddingsBatch(Batch):
 
 def decode(context: llama_cpp.llama_context_p, batch: llama_cpp.llama_batch) -> None:
     status = llama_cpp.llama_decode(context, batch)
+    remote_graphs.after_pass(context)
     if status != 0:
         raise RuntimeError(f"llama_decode returned {status}: {take_llama_error()}")
     # A GPU pass is asynchronous. Waiting here keeps the timing of a pass honest.

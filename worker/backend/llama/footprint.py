@@ -218,3 +218,8 @@ def sizes_of(context: llama_cpp.llama_context_p, config: ModelConfig) -> dict[st
             kind = REPACKED if kernels.owns(buffer_type) else COPIED
         sizes[device][[kind, KV, COMPUTE]] += weights, kv, compute
     return sizes
+
+
+def compute_bytes(context: llama_cpp.llama_context_p) -> int:
+    """The size of a context's compute buffers, on all devices."""
+    return sum([compute for *_, compute in cpp_map.entries(_breakdown(context), 4)])

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import llama_cpp
 import numpy as np
 
 from common.model_file.vocabulary import recorded_log
-from worker.backend.llama import devices, footprint, internals, kernels, loading
+from worker.backend.llama import devices, footprint, internals, kernels, loading, remote_graphs
 from worker.backend.llama.batch import Batch, decode
 from worker.backend.llama.memory import LlamaMemory
 from worker.backend.llama.recurrent import ConsecutiveMemory, RecurrentMemory
@@ -39,6 +40,7 @@ class LlamaModel:
             raise
 
     def _load(self, config: ModelConfig) -> None:
+        self._allocated.callback(remote_graphs.rebuild_graphs)
         self._model = loading.load_weights(config)
         self._allocated.callback(llama_cpp.llama_model_free, self._model)
         vocab = llama_cpp.llama_model_get_vocab(self._model)
@@ -48,6 +50,8 @@ class LlamaModel:
         with recorded_log() as lines:
             self._context, shape = loading.open_context(self._model, config)
         self._allocated.callback(llama_cpp.llama_free, self._context)
+        size = partial(footprint.compute_bytes, self._context)
+        self._allocated.enter_context(remote_graphs.tracked(self._context, size))
         if config.adapters:
             loading.apply_adapters(self._model, self._context, config)
         self.opened = loading.Opened(self._model, self._context, shape, config.path)

@@ -17,7 +17,7 @@ from common.errors import SetupError
 from common.model_file.vocabulary import log_llama_errors, take_llama_error
 from common.protocol.images import Image
 from worker.backend import bitmaps
-from worker.backend.llama import devices, mtmd
+from worker.backend.llama import devices, mtmd, remote_graphs
 from worker.backend.llama.batch import EmbeddingsBatch, decode
 from worker.backend.llama.model import LlamaModel
 from worker.backend.protocol import Span
@@ -51,6 +51,7 @@ class LlamaProjector:
         log_llama_errors()
         path = os.fsencode(config.path)
         self._context = self._mtmd.mtmd_init_from_file(path, model.opened.model, params)
+        remote_graphs.rebuild_graphs()
         problem = self._problem() if self._context else take_llama_error()
         if problem:
             self.close()
@@ -92,6 +93,7 @@ class LlamaProjector:
             self._encoding.close()
         self._mtmd.mtmd_free(self._context)
         self._context = None
+        remote_graphs.rebuild_graphs()
 
     def _within_batch(self, config: ProjectorConfig, target: ModelConfig) -> ProjectorConfig:
         """Lowers an image's tokens to what one pass takes, if they must all be in one."""
@@ -147,7 +149,9 @@ class LlamaProjector:
             layout = _split(chunks, self._filler, ctypes.c_void_p)[-1]
             handles = [part.value for part in layout if not isinstance(part, int)]
             for chunk in (handles[index] for index in sorted(tiles)):
-                if self._mtmd.mtmd_encode_chunk(self._context, chunk):
+                status = self._mtmd.mtmd_encode_chunk(self._context, chunk)
+                remote_graphs.rebuild_graphs()
+                if status:
                     raise ImageError(f"the projector cannot encode it: {take_llama_error()}")
                 shape = self._mtmd.mtmd_input_chunk_get_n_tokens(chunk), self._width
                 output = self._mtmd.mtmd_get_output_embd(self._context)
@@ -158,6 +162,7 @@ class LlamaProjector:
         A GPU's graph has several parts, and giving up one would leave the next with garbage."""
         if is_asking:
             return next(self._nodes) % _NODES_PER_PAUSE == 0
+        remote_graphs.rebuild_graphs()  # this image may have needed a larger buffer
         return self._may_go_on() or self.device != devices.HOST
 
 

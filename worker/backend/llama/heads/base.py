@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import llama_cpp
@@ -11,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker.backend.head import States
-from worker.backend.llama import batch, footprint, loading, rpc
-from worker.backend.llama.heads.remote_graphs import rebuild_graph, without_graph_reuse
+from worker.backend.llama import batch, footprint, loading, remote_graphs
 from worker.backend.llama.loading import Load, Opened, Shape
 from worker.backend.llama.memory import LlamaMemory
 from worker.backend.llama.model import LlamaModel
@@ -27,14 +27,14 @@ class LlamaHead:
 
     def __init__(self, config: ModelConfig, target: LlamaModel, max_length: int) -> None:
         """`max_length` is the longest draft that will be asked for. Close it before its target."""
-        self.max_length, self._target = max_length, target
-        self._config, self._has_remote_devices = config, bool(rpc.devices())
-        self._remote_bytes = -1  # of its buffers, after its last pass
-        with ExitStack() as allocated, without_graph_reuse():
-            allocated.callback(rebuild_graph, target.opened.context)
+        self.max_length, self._target, self._config = max_length, target, config
+        with ExitStack() as allocated, remote_graphs.without_graph_reuse():
+            allocated.callback(remote_graphs.rebuild_graphs)
             self._model, self._context, shape, _ = self.open(
                 config, target.opened, max_length, allocated
             )
+            size = partial(footprint.compute_bytes, self._context)
+            allocated.enter_context(remote_graphs.tracked(self._context, size, reuses_graphs=False))
             self.max_batch_size = shape.max_batch_size
             self._batch = batch.Batch(shape.max_batch_size)
             window = llama_cpp.llama_model_n_swa(self._model)
@@ -110,11 +110,6 @@ class LlamaHead:
         batch.decode(self._context, filled)
         if self.memory:
             self.memory.after_pass(spans)
-        if self._has_remote_devices:
-            sizes = footprint.sizes_of(self._context, self._config).values()
-            if (total := sum([int(each.sum()) for each in sizes])) != self._remote_bytes:
-                self._remote_bytes = total
-                rebuild_graph(self._target.opened.context)
 
     def close(self) -> None:
         self._allocated.close()

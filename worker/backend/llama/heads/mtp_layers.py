@@ -24,7 +24,9 @@ class LayeredMtpHead(MtpHead):
         super()._set_up()
         self._layers: int = llama_cpp.llama_model_n_layer_nextn(self._model)
         if self._layers > 1:
-            self.max_length = min(self.max_length, self._layers)
+            # A pass has all the earlier tokens of every slot's draft.
+            longest = 1 + self.max_batch_size // self._config.sequences
+            self.max_length = min(self.max_length, self._layers, longest)
         self._drafted: dict[int, HeadSpan] = {}  # by sequence: its draft so far, with the states
 
     def decode(self, spans: Sequence[HeadSpan]) -> tuple[Logits, States]:
