@@ -12,9 +12,9 @@ from gguf import GGMLQuantizationType
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.heads import HeadKind, has_mtp_tensors, layer_count, mtp_layers
 from worker.speculation import head_support
-from worker.speculation.pairing import vocabulary_difference
 
 _EAGLE3_TAPS = 3
+_RENAMED_SHARE = 0.01  # of a vocabulary: releases of one model rename their spare tokens
 _WIDTH = "embedding_length"
 _LILICORR_TABLES = "lilicorr.slot_embedding.weight", "lilicorr.rank_embedding.weight"
 
@@ -108,8 +108,7 @@ def _vocabulary(target: GgufHeader, head: GgufHeader) -> Iterator[str]:
         return
     if (ours := token_count(head)) != (theirs := token_count(target)):
         yield f"it has {ours:,} tokens, and the target {theirs:,}"
-    if "tokenizer.ggml.tokens" in head.entries and (differs := vocabulary_difference(target, head)):
-        yield f"its vocabulary differs: {differs}"
+    yield from _same_tokens(target, head)
     for tensor in head.tensors:
         if tensor.name == "token_embd.weight" and tensor.shape[-1] < theirs:
             yield f"it has embeddings for {tensor.shape[-1]:,} of {theirs:,} tokens"
@@ -117,6 +116,19 @@ def _vocabulary(target: GgufHeader, head: GgufHeader) -> Iterator[str]:
             yield "its map of tokens, d2t, is not of type I64"
         if tensor.name == "d2t" and not _has(head, "output.weight"):
             yield "it has a reduced vocabulary, and lacks output.weight"
+
+
+def _same_tokens(target: GgufHeader, head: GgufHeader) -> Iterator[str]:
+    """A head never tokenizes, so its tokenizer's type may differ. llama.cpp's converter does write
+    another type for an EAGLE-3 head than for its Gemma 4."""
+    ours, theirs = (each.get("tokenizer.ggml.tokens", []) for each in (head, target))
+    renamed = [at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b]
+    if len(renamed) > _RENAMED_SHARE * len(theirs):
+        at = renamed[0]
+        yield (
+            f"its vocabulary differs in {len(renamed):,} tokens: "
+            f"token {at} is {ours[at]!r}, and the target's {theirs[at]!r}"
+        )
 
 
 def _same_width(target: GgufHeader, width: int | None) -> Iterator[str]:

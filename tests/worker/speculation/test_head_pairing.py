@@ -85,12 +85,22 @@ def test_a_misfit_is_named(tmp_path, reason):
     assert reason in misfit(target, head or target, head_kind(head) if head else "mtp")
 
 
-def test_a_head_needs_the_targets_very_tokens(tmp_path, tiny_model):
+def test_a_head_needs_as_many_tokens_as_the_target(tmp_path, tiny_model):
     head = GgufHeader.read(heads.write(tmp_path / "head.gguf", DFLASH))
     target = GgufHeader.read(heads.write(tmp_path / "target.gguf", LLAMA))
     tokens = {"tokenizer.ggml.tokens": GgufHeader.read(tiny_model).entries["tokenizer.ggml.tokens"]}
     assert "264 tokens, and the target 600" in misfit(
         GgufHeader(target.entries | tokens), head, "dflash"
     )
-    other = target.with_value("tokenizer.ggml.model", "gpt2")
-    assert "its vocabulary differs" in misfit(other, head, "dflash")
+
+
+def test_a_head_may_have_another_type_of_tokenizer_and_a_few_renamed_tokens(tmp_path):
+    def header(file, spare):
+        tokens = {f"<{name}>": 1 for name in spare}
+        return GgufHeader.read(heads.write(tmp_path / spare, file, more_tokens=tokens))
+
+    target = header(LLAMA, "abcd").with_value("tokenizer.ggml.model", "gemma4")
+    assert misfit(target, header(heads.eagle3(), "abcX"), "eagle3") is None
+    assert "differs in 3 tokens: token 265 is '<X>', and the target's '<b>'" in misfit(
+        target, header(heads.eagle3(), "aXYZ"), "eagle3"
+    )
