@@ -71,9 +71,11 @@ class _HeadDrafter(Drafter):
             step_seconds = self._target_costs.plain_step_seconds(contexts)
             self._token_seconds = step_seconds / len(contexts)
             self._payoff.review(step_seconds)
-            if self._payoff.is_worth_it != follower.is_on:
-                follower.switch(self._payoff.is_worth_it)
-                self._metrics.head_active.set(follower.is_on)
+        is_wanted = follower.is_on if self._is_fixed else self._payoff.is_worth_it
+        is_wanted = is_wanted and not follower.has_failed
+        if is_wanted != follower.is_on:
+            follower.switch(is_wanted)
+            self._metrics.head_active.set(is_wanted)
 
     def model_for(self, slot: Slot) -> str | None:
         if not (self._follower.is_on and slot.sequence):
@@ -192,7 +194,8 @@ class _Chains(_HeadDrafter):
             self._target.make_room(len(wanted))
         passes = {proposal: self._passes_for(proposal) for proposal in wanted}
         for left in range(max(passes.values()), 0, -1):
-            rows = self._run([each for each, count in passes.items() if count >= left])
+            if not (rows := self._run([each for each, count in passes.items() if count >= left])):
+                break
         return self._sample(rows)
 
     def begin_pass(self, drafts: Mapping[Slot, Proposal | None], seconds: float) -> None:
@@ -219,7 +222,9 @@ class _Chains(_HeadDrafter):
                 HeadSpan(ids[proposal.slot], chain.position, tokens, chain.state, 1, chain.depth)
             )
         started_at = self._clock()
-        logits, states = self._follower.extend_chains(spans)
+        if not (outputs := self._follower.extend_chains(spans)):
+            return {}
+        logits, states = outputs
         self._pass_costs.observe(spans, self._clock() - started_at)
         rows: dict[Proposal, tuple[Logits, float | None]] = {}
         for row, (proposal, span) in enumerate(zip(new + old, spans, strict=True)):
@@ -263,7 +268,8 @@ class _Blocks(_HeadDrafter):
         if not self._blocks:
             self._length = self._length_for(wanted)
             newest = {self._sequences[each.slot]: each.slot.tokens[-1] for each in wanted}
-            blocks = self._follower.draft_blocks(newest, self._length)
+            if not (blocks := self._follower.draft_blocks(newest, self._length)):
+                return {}
             self._blocks = dict(zip(wanted, blocks, strict=True))
         return self._sample({each: self._blocks[each](each.stem) for each in wanted})
 

@@ -100,7 +100,7 @@ class CompanionMemory:
         cells = self._head.save(sequence) if has_cells and self._head else _NOTHING
         state, end = self._last_state(sequence)
         trailer = np.frombuffer(_TRAILER.pack(len(cells), len(state), end), np.uint8)
-        return np.concatenate([own, cells, state, trailer])
+        return _extended(own, np.concatenate([cells, state, trailer]))
 
     def restore(self, sequence: int, state: SequenceState, *, is_partial: bool = False) -> None:
         if is_partial:
@@ -110,8 +110,11 @@ class CompanionMemory:
         own, cells, last, _ = np.split(state, edges)
         self._target.restore(sequence, own)
         self._follower.truncate(sequence, 0)
-        if cell_bytes and self._head:
-            self._head.restore(sequence, cells)
+        if cell_bytes and self._head and not self._follower.has_failed:
+            try:
+                self._head.restore(sequence, cells)
+            except RuntimeError as error:
+                self._follower.fail(error)
         if state_bytes and self._follower.is_on:
             self._follower.tracks[sequence] = Track(end, last.copy().view(np.float32)[None])
         return None
@@ -129,3 +132,11 @@ class CompanionMemory:
         if track is None or (state := track.state_before(track.end)) is None:
             return _NOTHING, 0
         return state[0].view(np.uint8), track.end
+
+
+def _extended(state: SequenceState, more: SequenceState) -> SequenceState:
+    """Grows a state in place. A long prompt's takes gigabytes, and a copy would double that."""
+    state, length = np.require(state, requirements="O"), len(state)
+    state.resize(length + len(more), refcheck=False)
+    state[length:] = more
+    return state

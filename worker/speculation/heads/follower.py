@@ -7,6 +7,7 @@ A head cannot make up for tokens that it missed, as while it was off, or in an i
 after the gap, with its cells from before. The target's states still carry much of the rest.
 """
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -20,6 +21,8 @@ from worker.speculation.heads.track import Track
 # A backlog usually joins the next draft's first pass. Beyond this length it gets its own.
 _LONGEST_BACKLOG = 32
 
+log = logging.getLogger(__name__)
+
 
 class Follower:
     def __init__(self, head: Head, costs: HeadCosts, clock: Clock) -> None:
@@ -28,6 +31,7 @@ class Follower:
         self._block = None if isinstance(head, ChainHead) else head
         self.is_chain = self._chain is not None
         self.is_on = True
+        self.has_failed = False  # it then runs no more passes, and must be switched off
         self.is_shifting = False  # only a pass completes a shift of its cells
         self.seconds = 0.0  # of all its work so far
         self.tracks: dict[int, Track] = {}  # by sequence
@@ -40,8 +44,15 @@ class Follower:
         if not is_on:
             for sequence in list(self.tracks):
                 self.forget(sequence)
+        if self.has_failed and self.memory:
+            self.memory.clear(zeroes=False)
         self.head.tap(is_on)
         self.is_on = is_on
+
+    def fail(self, error: RuntimeError) -> None:
+        if not self.has_failed:
+            log.error("the %s head has failed, and drafts no more: %s", self.head.name, error)
+        self.has_failed = True
 
     def follow(self, spans: Sequence[Span]) -> None:
         """Takes in the target's last pass."""
@@ -49,7 +60,7 @@ class Follower:
             if (track := self.tracks.get(span.sequence)) and track.end != span.position:
                 self.flush()  # the tokens before the gap
                 self.forget(span.sequence)
-        with self._timed():
+        with self._working():
             states, row = self.head.target_states(spans), 0
             for span in spans:
                 sequence, tokens = span.sequence, span.tokens
@@ -119,9 +130,12 @@ class Follower:
             track.written, track.ahead = track.end + 1, token
         return spans
 
-    def extend_chains(self, spans: Sequence[HeadSpan]) -> tuple[Logits, States]:
+    def extend_chains(self, spans: Sequence[HeadSpan]) -> tuple[Logits, States] | None:
+        """Returns None if the head has failed."""
         assert self._chain
-        with self._timed():
+        if self.has_failed:
+            return None
+        with self._working():
             start = self._clock()
             logits, states = self._chain.decode(spans)
             seconds = self._clock() - start
@@ -132,6 +146,7 @@ class Follower:
             )
             self.is_shifting = False
             return logits, states.copy()
+        return None
 
     def end_chain(self, sequence: int) -> None:
         """Drops the cells of draft tokens, which came from the head's own states."""
@@ -139,20 +154,24 @@ class Follower:
             self.memory.truncate(sequence, self.tracks[sequence].written)
 
     def draft_blocks(self, newest: Mapping[int, int], length: int) -> list[Block]:
+        """Returns a block for each sequence, or none if the head has failed."""
         assert self._block
         self.flush()
+        if self.has_failed:
+            return []
         anchors = []
         for sequence, token in newest.items():
             self._align(sequence, track := self.tracks[sequence])
             _, state = track.backlog(is_shifted=True)  # no backlog is left, so this is the last
             anchors.append(HeadSpan(sequence, track.end, [token], state, 1))
-        with self._timed():
+        with self._working():
             start = self._clock()
             blocks = self._block.draft(anchors, length)
             context = sum([anchor.position for anchor in anchors])
             load = Load(len(anchors) * (1 + length), context, context * length)
             self.costs.drafts.observe(load, self._clock() - start)
             return blocks
+        return []
 
     @property
     def _row_seconds(self) -> float:
@@ -191,7 +210,9 @@ class Follower:
 
     def _write(self, spans: Sequence[HeadSpan]) -> None:
         for batch in _batches(spans, self.head.max_batch_size):
-            with self._timed():
+            if self.has_failed:
+                return
+            with self._working():
                 start = self._clock()
                 if self._chain:
                     self._chain.decode(batch)
@@ -202,9 +223,13 @@ class Follower:
             self.is_shifting = False
 
     @contextmanager
-    def _timed(self) -> Iterator[None]:
+    def _working(self) -> Iterator[None]:
+        """Times a call to the head. An error of its backend ends the block, but no request."""
         start = self._clock()
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            self.fail(error)
         self.seconds += self._clock() - start
 
 

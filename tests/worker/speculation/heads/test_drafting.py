@@ -98,6 +98,27 @@ def test_a_head_whose_logits_are_not_numbers_is_refused_and_leaves_no_trace():
     assert (head.is_tapped, target.used_cells) == (False, 0)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_error_in_any_pass_of_a_head_ends_its_drafts_but_no_request(kind, caplog):
+    requests, plain = [*jobs(2, 20, prompt=40), job("late", max_tokens=5)], Rig()
+    plain.run(*requests)
+    for passes in range(6):
+        rig = HeadRig(kind, speculate="auto" if passes % 2 else 3)
+
+        def cost(size, outputs, head=rig.head, passes=passes):
+            if len(head.passes) > passes:
+                raise RuntimeError("llama_decode returned -2")
+            return head_cost(size, outputs) / 10
+
+        rig.head.cost = cost
+        caplog.clear()
+        seconds(rig, requests, at_once=2)
+        assert all(rig.results[each.id].ids == plain.results[each.id].ids for each in requests)
+        assert (len(rig.head.passes), rig.head.is_tapped) == (passes + 1, False)
+        assert caplog.text.count("drafts no more: llama_decode returned -2") == 1
+        assert metric(rig, "spec_decode_head_active") == 0
+
+
 def costly(size, outputs):
     return 0.008 + 0.004 * size + 0.004 * outputs
 
