@@ -78,13 +78,15 @@ class EmbeddingEngine:
     def step(self) -> None:
         started_at = self._parts.clock()
         plan = self._plan()
+        # The oldest job keeps its turn while another's split input shuts it out.
+        oldest = next(iter(self._slots.values()))
+        self._passes += not self._is_turn_of_oldest or plan[0][0] is oldest
         outputs = self._model.embed([piece for _, piece in plan])
         if np.isfinite(np.concatenate(outputs)).all():
             for (slot, piece), output in zip(plan, outputs, strict=True):
                 self._commit(slot, piece, output)
         else:
             self._isolate(plan)
-        self._passes += 1
         size = sum(len(piece.tokens) for _, piece in plan)
         self._metrics.count_step(self._parts.clock() - started_at, size, size)
 
@@ -100,9 +102,13 @@ class EmbeddingEngine:
     def cache_summary(self) -> CacheSummary:
         return self._cache_summary
 
+    @property
+    def _is_turn_of_oldest(self) -> bool:
+        return (self._passes + 1) % _OLDEST_EVERY == 0
+
     def _plan(self) -> list[tuple[_Slot, Piece]]:
         slots = list(self._slots.values())
-        if (self._passes + 1) % _OLDEST_EVERY:
+        if not self._is_turn_of_oldest:
             slots.sort(key=lambda slot: slot.tokens_left)
         plan: list[tuple[_Slot, Piece]] = []
         for slot in slots:

@@ -102,6 +102,15 @@ def test_a_short_job_passes_a_long_one_which_still_ends_under_a_stream_of_them(l
     assert "long" in ended
 
 
+def test_a_long_input_gets_its_turn_among_shorter_ones_that_are_split_too():
+    engine = engine_with(Summing(can_split=True), long=[[1] * 40])
+    for number in range(20):
+        engine.admit(job(str(number), [[2] * 20]))  # each is under way in the oldest's pass
+        engine.step()
+        engine.step()
+    assert "long" in dict(engine.take_events())
+
+
 def test_only_the_job_that_causes_a_nan_is_declined():
     engine = engine_with(Summing(can_split=True), a=[[1, 2]], bad=[[3, POISON]], c=[[1] * 30])
     endings = finish(engine)
