@@ -279,8 +279,12 @@ class Catalog:
         choices = self._able(need or COMPLETION) or self.names()
         default = self._real_name(self._default)
         if default and default not in self.on_demand.removed:
-            is_absent = not self._is_offered(default) and need not in (EMBEDDING, RERANK)
-            return default if is_absent or default in choices or not choices else choices[0]
+            generates = need not in (EMBEDDING, RERANK)
+            if default in choices or not choices or (generates and not self._is_offered(default)):
+                return default
+            # A mistyped name must not get vectors of whichever model comes first.
+            if generates or not is_named:
+                return choices[0]
         if len(choices) > 1:
             has_first = choices[0] == self._first_model or choices[0] in self.on_demand.models
             if is_named or not has_first:

@@ -53,6 +53,13 @@ def test_a_request_with_no_known_name_reaches_a_model_that_can_do_it(gateway, pu
     assert refusal(gateway.http.post(CHAT, json=chat(model="gpt"))) == (404, "model_not_found")
 
 
+def test_a_mistyped_name_never_gets_one_of_several_models_vectors(start_gateway, publish):
+    publish(failing("z", "completion"), failing("e1", "embedding"), failing("e2", "embedding"))
+    gateway = start_gateway("--default-model", "z")
+    response = gateway.http.post("/v1/embeddings", json={"model": "e3", "input": "a"})
+    assert refusal(response) == (404, "model_not_found")
+
+
 def test_a_download_outlasts_max_wait_but_a_wait_for_memory_does_not(start_gateway, publish):
     gateway = start_gateway("--max-wait", "1")
     publish(model := {"name": "big", "state": "downloading"})
