@@ -92,6 +92,9 @@ class Inputs(msgspec.Struct, frozen=True, tag=True):
     query: str | None = None
     first_index: int = 0  # in the whole request
     truncates: bool = False
+    # With `truncates`, lower limits than the context: for a whole input, and for its own text.
+    max_tokens: int | None = None
+    max_text_tokens: int | None = None
     dimensions: int | None = None
     needs_pooling: bool = False  # its reply has room for only one vector an input
 

@@ -139,8 +139,9 @@ class GatewayBroker:
         *,
         counts_once: bool = False,
     ) -> Literal["reserved", "in_use", "over_limit", "no_room"]:
-        """Reserves an id, and with it those of `options.others`. With `counts_once`, they are all
-        one open request to the key's limit."""
+        """Reserves an id, and with it those of `options.others`. With `counts_once`, they are
+        parts of one: they count once against the key's limit, and only the first has a longest
+        wait."""
         result = await self._run(
             "reserve",
             id=request_id,

@@ -23,7 +23,10 @@ class InputEncoder:
         first = [vocabulary.bos] * vocabulary.adds_bos
         last = [vocabulary.sep if vocabulary.eos is None else vocabulary.eos] * vocabulary.adds_eos
         between = last + [vocabulary.sep] * vocabulary.adds_sep
-        if header.get("tokenizer.ggml.model") == "bert":
+        family = header.get("tokenizer.ggml.model")
+        if family == "t5" and first:  # XLM-RoBERTa, whose older files do not ask for the second
+            between = last * 2
+        elif family == "bert":
             from gateway.prompt.wordpiece import WordPieceTokenizer  # few models need its library
 
             self._tokenize = WordPieceTokenizer(header).tokenize
@@ -72,7 +75,7 @@ class InputEncoder:
         tokens = self._encoder.encode_filled(
             template, texts | {"document": self._cut(document, param, inputs)}
         )
-        if len(tokens) <= self._limit:
+        if len(tokens) <= self._limit and not inputs.truncates:
             return tokens
         head, tail = (
             len(self._encoder.encode_filled(part, texts))
@@ -85,8 +88,11 @@ class InputEncoder:
         self, head: list[int], text: list[int], tail: list[int], param: str, inputs: Inputs
     ) -> list[int]:
         """Joins an input's tokens. Only its `text` may be shortened, and only on request."""
-        room = self._limit - len(head) - len(tail)
-        tokens = head + (text[:room] if inputs.truncates and room > 0 else text) + tail
+        around = len(head) + len(tail)
+        if inputs.truncates and around < self._limit:
+            room = min(self._limit, inputs.max_tokens or self._limit) - around
+            text = text[: max(room, 1)][: inputs.max_text_tokens]
+        tokens = head + text + tail
         if len(tokens) > self._limit:
             raise self._too_long(param, str(len(tokens)), inputs)
         if not tokens:

@@ -42,12 +42,15 @@ class Gated:
 
     def __init__(self, model):
         self._model, self.gate, self.passes = model, threading.Event(), []
+        self.closes_at = None  # a number of passes
         self.gate.set()
 
     def __getattr__(self, name):
         return getattr(self._model, name)
 
     def embed(self, pieces):
+        if len(self.passes) == self.closes_at:
+            self.gate.clear()
         self.gate.wait()
         self.passes.append([piece.tokens for piece in pieces])
         return self._model.embed(pieces)
@@ -268,3 +271,36 @@ def test_a_large_request_counts_once_against_its_key(start_gateway, start, tmp_p
     reply = gateway.sdk.embeddings.create(model="any", input=MANY[:300])
     used = gateway.metric("/metrics/fleet", "key_tokens_total", kind="prompt")
     assert used == reply.usage.prompt_tokens == 300 * 64
+
+
+def test_a_begun_request_outlasts_max_wait_and_retention(start_gateway, start, broker):
+    _, model = start("bert", "-np 1 -b 2048 -ub 2048")
+    gateway = start_gateway("--max-wait", "1", "--retention", "1")
+    model.gate.clear()
+    with ThreadPoolExecutor() as pool:
+        body = {"input": [[CLS, *spelled("a " * 62), SEP]] * 48, "request_id": "long"}
+        pending = pool.submit(gateway.http.post, "/v1/embeddings", json=body)
+        wait_for(lambda: gateway.state_of("long") == "running")
+        model.closes_at = 1  # which is all of the first job
+        model.gate.set()
+        wait_for(lambda: broker.client.hget("paceline:request:long", "state") == b"finished")
+        broker.client.set("clock", 1, ex=3)
+        wait_for(lambda: not broker.client.exists("clock"))
+        status = gateway.get("/v1/requests/long")
+        model.gate.set()
+        assert vectors(pending.result()) == expected(["a " * 62] * 48)
+    assert status["state"] in ("queued", "running")
+
+
+def test_other_servers_ways_to_ask_for_a_cut(gateway, start):
+    start()
+    start("reranker")
+    for most, kept in ((12, 10), (-1, CONTEXT - 2), (511, CONTEXT - 2)):
+        body = {"input": ["a " * 200, "b"], "truncate_prompt_tokens": most}
+        cut = vectors(gateway.http.post("/v1/embeddings", json=body))
+        assert cut == expected(["a " * kept, "b"])
+    for most, kept in ((3, 3), (4000, CONTEXT - 4)):
+        body = {"query": "a", "documents": ["b " * 200], "max_tokens_per_doc": most}
+        (result,) = gateway.http.post("/v2/rerank", json=body).json()["results"]
+        score = embedders.bert_score(RERANKER, "a", "b " * kept)
+        assert result["relevance_score"] == pytest.approx(score, abs=0.005)

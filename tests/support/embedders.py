@@ -23,7 +23,7 @@ def _random(shapes):
     }
 
 
-def _write(writer, tensors):
+def write_tensors(writer, tensors):
     for name, values in tensors.items():
         writer.add_tensor(name, values)
     writer.write_header_to_file()
@@ -71,7 +71,7 @@ def write_bert(path, weights, pooling=None):
     writer.add_bos_token_id(CLS)
     writer.add_sep_token_id(SEP)
     writer.add_mask_token_id(PAD)
-    _write(writer, weights)
+    write_tensors(writer, weights)
     return path
 
 
@@ -154,5 +154,5 @@ def write_relative(path, name, tokenizer_from):
     if "dense_2.weight" in more:
         writer.add_dense_features_dims("dense_2", WIDTH, 96)
         writer.add_dense_features_dims("dense_3", 96, WIDTH)
-    _write(writer, {tensor.name: tensor.data for tensor in source.tensors} | _random(more))
+    write_tensors(writer, {tensor.name: tensor.data for tensor in source.tensors} | _random(more))
     return path

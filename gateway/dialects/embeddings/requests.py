@@ -16,12 +16,12 @@ _MAX_TOKENS = 2**22  # reached only where many documents each repeat a long quer
 
 # Options that would change the result and are not supported, with the values that change nothing.
 _UNSUPPORTED: Json = {
-    **dict.fromkeys(["truncate_prompt_tokens", "max_tokens_per_doc", "prompt_name"], ()),
     **dict.fromkeys(["late_chunking", "stream"], (False,)),
+    **dict.fromkeys(["truncation_direction", "truncation_side"], ("right", "Right")),
+    "prompt_name": (),
     "add_special_tokens": (True,),
     "max_chunks_per_doc": (1,),
     "rank_fields": ([], ["text"]),
-    "truncation_direction": ("right", "Right"),
 }
 
 Texts = str | list[int | str | list[int]]
@@ -30,6 +30,7 @@ Texts = str | list[int | str | list[int]]
 class _Body(msgspec.Struct, kw_only=True):
     model: str | None = None
     truncate: bool = False
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] = 0  # vLLM's; -1 is the context
     request_id: str | None = None
     priority: Any = None
     service_tier: Any = None
@@ -53,6 +54,7 @@ class RerankBody(_Body, kw_only=True):
     documents: list[str | Document] | None = None
     texts: list[str | Document] | None = None  # TEI's name, which asks for its form of reply
     top_n: Annotated[int, Meta(ge=0)] | None = None
+    max_tokens_per_doc: Annotated[int, Meta(ge=1)] | None = None
     return_documents: bool = False
     return_text: bool = False
     raw_scores: bool = True
@@ -81,7 +83,8 @@ def parse_rerank(body: Json) -> tuple[RerankBody, GenerationRequest, list[str]]:
     _check_count(body.get(param), param)
     options = parse(body, RerankBody, _UNSUPPORTED)
     texts = [_text_of(each, f"{param}[{i}]") for i, each in enumerate(getattr(options, param))]
-    inputs = Inputs([*texts], param, query=_text_of(options.query, "query"))
+    query = _text_of(options.query, "query")
+    inputs = Inputs([*texts], param, query, max_text_tokens=options.max_tokens_per_doc)
     return options, _request(options, inputs, "rerank-"), texts
 
 
@@ -101,9 +104,15 @@ def _text_of(document: str | Document, param: str) -> str:
 
 
 def _request(options: _Body, inputs: Inputs, id_prefix: str) -> GenerationRequest:
+    most = options.truncate_prompt_tokens
+    inputs = msgspec.structs.replace(
+        inputs,
+        truncates=bool(options.truncate or most or inputs.max_text_tokens),
+        max_tokens=most if most > 0 else None,
+    )
     return GenerationRequest(
         id=request_id_of(options.request_id, id_prefix),
-        prompts=_divided(msgspec.structs.replace(inputs, truncates=options.truncate)),
+        prompts=_divided(inputs),
         model=options.model,
         priority=priority_of(options.priority, options.service_tier),
     )

@@ -2,12 +2,14 @@
 
 from itertools import chain
 
+import gguf
 import numpy as np
 import pytest
 
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.kinds import kind_of, pooling_of
+from common.protocol.card import ModelCard
 from common.protocol.messages import Job
 from gateway.prompt.encoder import PromptEncoder
 from gateway.prompt.inputs import InputEncoder
@@ -126,6 +128,23 @@ def test_a_rerank_template_alone_has_control_tokens(load, tmp_path, tiny_model):
     cut = encode("the cat", "a dog " * 500, truncates=True)
     ending = plain[plain.index(encoder.vocabulary.eos) :]
     assert (len(cut), cut[-len(ending) :]) == (128, ending)
+    cut = encode("the cat", "a dog " * 5, truncates=True, max_text_tokens=1)
+    assert (len(cut) < len(plain), cut[-len(ending) :]) == (True, ending)
+
+
+def test_an_older_xlm_roberta_file_gets_both_of_its_separators(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "vocabulary.gguf", "bert")
+    writer.add_tokenizer_model("t5")
+    writer.add_token_list(["<s>", "<pad>", "</s>", "<unk>", "a", "b"])
+    writer.add_token_scores([0.0] * 6)
+    writer.add_token_types([gguf.TokenType.CONTROL] * 4 + [gguf.TokenType.NORMAL] * 2)
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(2)
+    writer.add_unk_token_id(3)
+    writer.add_add_bos_token(True)
+    embedders.write_tensors(writer, {})
+    encoder = InputEncoder(PromptEncoder(ModelCard.of("m3", GgufHeader.read(path), 64)))
+    assert encoder.encode(Inputs(["b"], "documents", "a")).tokens == [0, 4, 2, 2, 5, 2]
 
 
 def test_an_embedding_model_gets_the_end_token_that_its_file_asks_for(load, tmp_path, tiny_model):
