@@ -68,6 +68,11 @@ _ENDINGS: dict[str, Ending] = {
         "under the same name, or have already failed it.",
     ),
     "no_worker": Failed("no_worker", "No worker is left to serve this model."),
+    "replaced": Failed(
+        "no_worker",
+        "The model was replaced by one with another vocabulary while the request waited. "
+        "Send it again.",
+    ),
     "no_worker_with": Failed("no_worker", _LACKING),
     "worker_lost_with": Failed("worker_lost", _LACKING),
     "queue_timeout": Failed("queue_timeout", "No slot came free within the longest wait."),

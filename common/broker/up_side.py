@@ -38,7 +38,8 @@ class UpBroker:
         workers: Sequence[str],
         seconds: float = _LEASE_SECONDS,
     ) -> Demand:
-        """Publishes the listing, and ends the queued jobs of the models in `endings`."""
+        """Publishes the listing, and ends the queued jobs of the models in `endings`, and those
+        in a vocabulary that their model's worker no longer has."""
         arguments = {
             "host": self.name,
             "seconds": seconds,

@@ -83,8 +83,9 @@ class _Exchange:
             await self._respond(JsonResponse(await formatter.whole(reply), headers=headers))
 
     def _open(self, model: str) -> None:
-        if self._parsed.is_streamed and not self._early:
-            early = EarlyStream(self._formatter)
+        parsed = self._parsed
+        if parsed.is_streamed and not self._early:
+            early = EarlyStream(parsed.generation.id, model, parsed.view, self._formatter)
             response = self._stream(model, early.frames(), early.idle_frame)
             self._early = early, asyncio.create_task(self._respond(response))
 

@@ -22,18 +22,30 @@ class Admission:
     def __init__(self, limits: Limits) -> None:
         self.bounds = Bounds(limits.queue_length, limits.held_bytes, limits.stored_bytes)
         self._limit = max(limits.queue_length, _LOWEST_LIMIT)
-        self._waiting = Counter[str | None]()
+        self._waiting = Counter[tuple[str | None, str | None]]()  # by key, and by any model awaited
 
     @contextmanager
-    def enter(self, caller: Caller, choices: int = 1) -> Iterator[None]:
+    def enter(self, caller: Caller, choices: int = 1, model: str | None = None) -> Iterator[None]:
         """Counts a request as waiting until the block ends, or refuses it if too many are."""
-        if self._waiting[caller.scope] >= self._limit:
+        if self._waiting[caller.scope, model] >= self._limit:
             raise _queue_full(self._limit)
-        self._waiting[caller.scope] += choices
+        with self._add(caller, choices, model):
+            yield
+
+    @contextmanager
+    def set_aside(self, caller: Caller, choices: int, model: str) -> Iterator[None]:
+        """Counts a request that has entered only among those that wait for this model, so that
+        one long download does not shut out the requests for all others."""
+        with self.enter(caller, choices, model), self._add(caller, -choices, None):
+            yield
+
+    @contextmanager
+    def _add(self, caller: Caller, choices: int, model: str | None) -> Iterator[None]:
+        self._waiting[caller.scope, model] += choices
         try:
             yield
         finally:
-            self._waiting[caller.scope] -= choices
+            self._waiting[caller.scope, model] -= choices
 
     def check_size(self, submission: Submission) -> None:
         """Refuses a request that would not fit however long it waited."""

@@ -280,7 +280,9 @@ class Catalog:
         default = self._real_name(self._default)
         if default and default not in self.on_demand.removed:
             generates = need not in (EMBEDDING, RERANK)
-            if default in choices or not choices or (generates and not self._is_offered(default)):
+            # A default that is absent or unreadable may chat, so no other answers for it.
+            is_read = self._is_offered(default) and self.describe(default).abilities
+            if default in choices or not choices or (generates and not is_read):
                 return default
             # A mistyped name must not get vectors of whichever model comes first.
             if generates or not is_named:

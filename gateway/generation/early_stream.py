@@ -5,12 +5,14 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from common.errors import RequestError
-from gateway.generation.reply import Reply
-from gateway.generation.streams import Formatter, idle_frame, plain_frames, with_errors
+from gateway.generation.relay import Reader
+from gateway.generation.reply import Reply, View
+from gateway.generation.streams import Formatter, idle_frame, plain_frames, refusal_frames
 
 
 class EarlyStream:
-    def __init__(self, formatter: Formatter) -> None:
+    def __init__(self, request_id: str, model: str, view: View, formatter: Formatter) -> None:
+        self._empty_reply = Reply(request_id, model, view, [], Reader(""))
         self._formatter = formatter
         self._outcome = asyncio.Future[Reply | RequestError]()
 
@@ -18,16 +20,14 @@ class EarlyStream:
         if not self._outcome.done():
             self._outcome.set_result(outcome)
 
-    def frames(self) -> AsyncIterator[bytes]:
-        return with_errors(self._frames(), self._formatter)
-
     def idle_frame(self) -> bytes | None:
         reply = self._outcome.result() if self._outcome.done() else None
         return idle_frame(reply, self._formatter) if isinstance(reply, Reply) else None
 
-    async def _frames(self) -> AsyncIterator[bytes]:
+    async def frames(self) -> AsyncIterator[bytes]:
         outcome = await asyncio.shield(self._outcome)
         if isinstance(outcome, RequestError):
-            raise outcome
+            yield refusal_frames(self._empty_reply, outcome, self._formatter)
+            return
         async for frame in plain_frames(outcome, self._formatter):
             yield frame

@@ -95,6 +95,11 @@ def waiting_frame(blank: dict[str, Any], state: str, formatter: Formatter) -> by
     return _frame(blank | {"model_state": state}, formatter)
 
 
+def refusal_frames(reply: Reply, error: RequestError, formatter: Formatter) -> bytes:
+    """Frames the whole stream of a request that is refused after its status was sent."""
+    return b"".join(_frame(data, formatter) for data in _endings(reply, error, formatter, 0))
+
+
 async def with_errors(frames: AsyncIterator[bytes], formatter: Formatter) -> AsyncIterator[bytes]:
     """Turns an error into the last event, for a stream whose status has been sent."""
     try:
@@ -118,13 +123,21 @@ async def _positioned(
         async for chunk in formatter.chunks(reply):
             yield chunk, advance(chunk[0])
     except RequestError as error:
-        endings = [formatter.error(error)]
-        endings += [formatter.failed(reply, error)] if formatter.failed else []
         failed = reply.failed_choice
-        for number, data in enumerate(endings, counts[0]):
-            if "sequence_number" in data:
-                data["sequence_number"] = number
+        for data in _endings(reply, error, formatter, counts[0]):
             yield ((failed.index, data), advance(failed.index)) if failed else ((0, data), None)
+
+
+def _endings(
+    reply: Reply, error: RequestError, formatter: Formatter, sent: int
+) -> list[dict[str, Any]]:
+    """Returns the last events of a stream that fails after `sent` others."""
+    endings = [formatter.error(error)]
+    endings += [formatter.failed(reply, error)] if formatter.failed else []
+    for number, data in enumerate(endings, sent):
+        if "sequence_number" in data:
+            data["sequence_number"] = number
+    return endings
 
 
 def _event_id(positions: Sequence[Position]) -> str:

@@ -106,7 +106,9 @@ class Submitter:
         try:
             await self._reserve(request, view, caller, name, reader)
             if served is None:
-                if not (served := await self._wait_for_model(request, reader[0], on_long_load)):
+                with self._admission.set_aside(caller, len(ids), name):
+                    served = await self._wait_for_model(request, reader[0], on_long_load)
+                if not served:
                     return Reply(request.id, name, view, [0] * len(ids), reader)
                 # Its first prompt takes a while to tokenize, and the model must not seem idle.
                 asking = asyncio.create_task(self._catalog.on_demand.keep_asking(served.card.name))

@@ -1,5 +1,6 @@
 """What a gateway does with a listing of models on demand. The tests stand in for `up`."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ from common.broker.up_side import UpBroker
 from common.protocol.listing import ListedModel, Listing, failure_of
 from paceline import status
 from tests.support.requests import CHAT, Stream, chat, refusal
+from tests.support.scripted_worker import ScriptedWorker
 from tests.support.waiting import wait_for
 
 
@@ -17,12 +19,12 @@ def publish(broker, gateway):
     """Returns a function that lists models, each given as fields, and returns the demand."""
     up = UpBroker(broker.client)
 
-    def publish(*models):
+    def publish(*models, workers=()):
         usual = {"state": "unloaded", "abilities": ("completion",), "context_limit": 99}
         listed = [ListedModel(**usual | fields) for fields in models]
         endings = {model.name: failure_of(model) for model in listed if model.state == "failed"}
         listing = Listing(name=up.name, models=listed, capacity={"CPU": 2**30})
-        demand = up.exchange(listing, endings, [], seconds=60)
+        demand = up.exchange(listing, endings, workers, seconds=60)
         gateway.get("/v1/models")
         return demand
 
@@ -60,6 +62,35 @@ def test_a_mistyped_name_never_gets_one_of_several_models_vectors(start_gateway,
     assert refusal(response) == (404, "model_not_found")
 
 
+def test_no_other_model_answers_for_a_default_that_cannot_be_read(start_gateway, publish):
+    publish(failing("other", "completion"), failing("cut") | {"context_limit": None})
+    gateway = start_gateway("--default-model", "cut")
+    assert "cut could not be loaded" in gateway.http.post(CHAT, json=chat()).text
+
+
+def test_a_response_that_is_refused_after_its_stream_opened_ends_as_failed(gateway, publish):
+    publish({"name": "big", "state": "loading"})
+    body = {"model": "big", "input": "Hi", "stream": True}
+    with gateway.http.stream("POST", "/v1/responses", json=body) as response:
+        publish(failing("big", "completion"))
+        events = [json.loads(line[6:]) for line in response.iter_lines() if line[:6] == "data: "]
+    kinds = [(event["sequence_number"], event["type"]) for event in events]
+    assert kinds == [(0, "error"), (1, "response.failed")]
+    assert events[1]["response"]["id"] == response.headers["X-Request-Id"]
+    assert events[1]["response"]["error"]["message"] == "big could not be loaded: no."
+
+
+def test_requests_that_wait_for_one_model_shut_out_only_its_own(start_gateway, publish, worker):
+    publish({"name": "big", "state": "downloading"})
+    gateway = start_gateway("--max-queue", "256")
+    with ThreadPoolExecutor() as pool:
+        streams = list(pool.map(lambda _: Stream(gateway, chat(model="big", n=64)), range(4)))
+    assert refusal(gateway.http.post(CHAT, json=chat(model="big"))) == (429, "queue_full")
+    assert gateway.http.post(CHAT, json=chat(model="scripted", max_tokens=1)).is_success
+    for stream in streams:
+        stream.response.close()
+
+
 def test_a_download_outlasts_max_wait_but_a_wait_for_memory_does_not(start_gateway, publish):
     gateway = start_gateway("--max-wait", "1")
     publish(model := {"name": "big", "state": "downloading"})
@@ -85,6 +116,20 @@ def test_a_model_that_has_had_a_worker_takes_jobs_and_fails_them_with_the_cause(
         publish(model | {"state": "failed", "error": "its file is gone"})
     assert refusal(answer.result()) == (503, "no_worker")
     assert "scripted could not be loaded: its file is gone." in answer.result().text
+
+
+def test_a_queued_job_ends_once_its_model_has_come_back_with_another_vocabulary(
+    broker, start_gateway, publish, start_worker, tiny_model, cleanup
+):
+    gateway, old = start_gateway("--worker-patience", "600"), start_worker()
+    model = {"name": "scripted", "card_id": old.broker.card_id}
+    old.stop()
+    publish(model)
+    stream = Stream(gateway, chat(model="scripted"))
+    assert publish(model).queued == {"scripted"}
+    cleanup.callback((new := ScriptedWorker(broker.url, tiny_model).start()).stop)
+    wait_for(lambda: not publish(model | {"state": "loaded"}, workers=[new.name]).queued)
+    assert "another vocabulary" in stream.finish().error["message"]
 
 
 def test_status_shows_models_that_have_no_worker(gateway, publish):

@@ -14,16 +14,31 @@ end
 -- With its card, a gateway can queue requests for a model that is not loaded.
 for _, card_id in ipairs(args.cards) do call('EXPIRE', key('card', card_id), OPEN_SECONDS) end
 
+-- Whether our worker of a model serves another queue than this one, which no worker serves.
+local function is_replaced(model, queue)
+  if next(workers_of(main_queue(queue))) then return false end
+  for _, worker in ipairs(args.workers) do
+    local report = call('HGET', key('report', worker), 'report')
+    if report and cjson.decode(report).model == model then return true end
+  end
+end
+
+local function finish_queued(queue_key, ending)
+  for _, id in ipairs(call('LRANGE', queue_key, 0, -1)) do
+    local request = load(id)
+    if request.state == 'queued' then finish(request, ending, 'error') end
+  end
+end
+
 local queued, ours = {}, rq_key('queue', QUEUE_PREFIX)
 for _, queue_key in ipairs(call('SMEMBERS', RQ_KEY.queues)) do
   local newest = string.sub(queue_key, 1, #ours) == ours and call('LINDEX', queue_key, -1)
   local model = newest and call('HGET', key('request', newest), 'model')
   local ending = model and args.endings[model]
   if ending and not next(workers_of(name_in('queue', queue_key))) then
-    for _, id in ipairs(call('LRANGE', queue_key, 0, -1)) do
-      local request = load(id)
-      if request.state == 'queued' then finish(request, ending, 'error') end
-    end
+    finish_queued(queue_key, ending)
+  elseif model and is_replaced(model, name_in('queue', queue_key)) then
+    finish_queued(queue_key, ENDING.replaced)
   elseif model then
     queued[#queued + 1] = model
     if args.coming[model] then -- so its jobs wait, as they do for any worker that is loading
