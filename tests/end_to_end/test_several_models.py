@@ -21,12 +21,14 @@ threads = 1
 speculate = "off"
 ubatch-size = 32
 models-memory = 1000
+drain-timeout = 0
 
 [models.a]
 alias = "first"
 
 [models.b]
 ctx-size = 256
+lease = 60
 
 [models.embedder]
 sleep-idle-seconds = 1
@@ -152,16 +154,28 @@ def test_a_reply_outlives_its_killed_worker(up):
     assert stream.finish().text == ask(up, "a").json()["choices"][0]["message"]["content"]
 
 
-def test_edits_apply_with_no_restart_and_a_reply_under_way_finishes(up, tiny_model):
+def test_a_replaced_worker_finishes_its_reply_whatever_the_drain_timeout(up):
+    assert ask(up, "b").is_success
+    old, before = workers(up)["b"], up.output.count("up: unloading b")
+    stream = Stream(up, chat(model="b", max_tokens=230, ignore_eos=True))
+    wait_for(lambda: stream.read_chunk() and stream.text)
+    old.suspend()
+    up.config.write_text(SETTINGS.replace("lease = 60", "lease = 59"))
+    wait_for(lambda: up.output.count("up: unloading b") > before)
+    old.resume()
+    assert stream.finish().finish_reason == "length"
+    assert up.get(f"/v1/requests/{stream.id}")["failovers"] == 0
+    wait_for(lambda: is_gone(old))
+
+
+def test_edits_apply_with_no_restart(up, tiny_model):
     up.config.write_text(f"{SETTINGS}[models")
     up.wait_for_line("is not TOML.*the models stay as they were")
-    stream = Stream(up, chat(model="a", max_tokens=400, ignore_eos=True))
-    stream.read_chunk()
+    assert ask(up, "a").is_success
     old = workers(up)["a"]
     (up.folder / "damaged.gguf").unlink()
     (up.folder / "half.gguf").write_bytes(tiny_model.read_bytes()[:99999])
     up.config.write_text(SETTINGS.replace('alias = "first"', "ctx-size = 128"))
-    assert stream.finish().finish_reason == "length"
     wait_for(lambda: is_gone(old) and "damaged" not in listed(up))
     wait_for(lambda: listed(up).get("half", {}).get("state") == "failed")
     assert "half.gguf is truncated" in listed(up)["half"]["status"]["error"]
