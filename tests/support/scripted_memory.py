@@ -74,9 +74,9 @@ class ScriptedMemory:
     def state_size(self, sequence, *, is_partial=False):
         return 4 * len(self.held[sequence])
 
-    def save(self, sequence, *, is_partial=False):
+    def save(self, sequence, *, is_partial=False, spare=0):
         assert self._moving.isdisjoint(self.held[sequence]), "no pass has completed the shift"
-        return np.array(self.tokens(sequence), np.int32).view(np.uint8)
+        return np.pad(np.array(self.tokens(sequence), np.int32).view(np.uint8), (0, spare))
 
     def restore(self, sequence, state):
         assert not self.held[sequence]

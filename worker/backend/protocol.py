@@ -87,8 +87,9 @@ class Memory(Protocol):
 
     def state_size(self, sequence: int, *, is_partial: bool = False) -> int: ...
 
-    def save(self, sequence: int, *, is_partial: bool = False) -> SequenceState:
-        """Copies a sequence. A partial state has only its last window, and any recurrent state."""
+    def save(self, sequence: int, *, is_partial: bool = False, spare: int = 0) -> SequenceState:
+        """Copies a sequence. A partial state has only its last window, and any recurrent state.
+        It is followed by `spare` bytes, which the caller may fill and must cut off again."""
 
     def restore(self, sequence: int, state: SequenceState, *, is_partial: bool = False) -> None:
         """Loads a saved state into new cells. They replace the sequence's own in those layers."""

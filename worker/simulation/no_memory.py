@@ -24,5 +24,5 @@ class NoMemory:
     def state_size(self, sequence: int, *, is_partial: bool = False) -> int:
         return 0
 
-    def save(self, sequence: int, *, is_partial: bool = False) -> SequenceState:
-        return np.empty(0, np.uint8)
+    def save(self, sequence: int, *, is_partial: bool = False, spare: int = 0) -> SequenceState:
+        return np.empty(spare, np.uint8)

@@ -87,8 +87,8 @@ class LlamaMemory:
         which = self._batch_id(sequence), _FLAGS[is_partial]
         return int(llama_cpp.llama_state_seq_get_size_ext(self._context, *which))
 
-    def save(self, sequence: int, *, is_partial: bool = False) -> SequenceState:
-        state = np.empty(self.state_size(sequence, is_partial=is_partial), np.uint8)
+    def save(self, sequence: int, *, is_partial: bool = False, spare: int = 0) -> SequenceState:
+        state = np.empty(self.state_size(sequence, is_partial=is_partial) + spare, np.uint8)
         data, which = state.ctypes.data_as(_Bytes), (self._batch_id(sequence), _FLAGS[is_partial])
         if not llama_cpp.llama_state_seq_get_data_ext(self._context, data, len(state), *which):
             raise RuntimeError(f"llama.cpp cannot save sequence {sequence}: {take_llama_error()}")

@@ -92,15 +92,19 @@ class CompanionMemory:
             size += self._head.state_size(sequence)
         return size + self._last_state(sequence)[0].nbytes + _TRAILER.size
 
-    def save(self, sequence: int, *, is_partial: bool = False) -> SequenceState:
-        own = self._target.save(sequence, is_partial=is_partial)
+    def save(self, sequence: int, *, is_partial: bool = False, spare: int = 0) -> SequenceState:
         if is_partial:
-            return own
+            return self._target.save(sequence, is_partial=True, spare=spare)
         has_cells = self._has_cells_to_save(sequence)
         cells = self._head.save(sequence) if has_cells and self._head else _NOTHING
         state, end = self._last_state(sequence)
         trailer = np.frombuffer(_TRAILER.pack(len(cells), len(state), end), np.uint8)
-        return _extended(own, np.concatenate([cells, state, trailer]))
+        parts = [cells, state, trailer]
+        size = sum(map(len, parts))
+        # The target's state of a long prompt takes gigabytes, so it is not copied a second time.
+        whole = self._target.save(sequence, spare=size + spare)
+        np.concatenate(parts, out=whole[-size - spare :][:size])
+        return whole
 
     def restore(self, sequence: int, state: SequenceState, *, is_partial: bool = False) -> None:
         if is_partial:
@@ -132,11 +136,3 @@ class CompanionMemory:
         if track is None or (state := track.state_before(track.end)) is None:
             return _NOTHING, 0
         return state[0].view(np.uint8), track.end
-
-
-def _extended(state: SequenceState, more: SequenceState) -> SequenceState:
-    """Grows a state in place. A long prompt's takes gigabytes, and a copy would double that."""
-    state, length = np.require(state, requirements="O"), len(state)
-    state.resize(length + len(more), refcheck=False)
-    state[length:] = more
-    return state

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import tracemalloc
 from dataclasses import replace
 from functools import partial
 
@@ -107,6 +108,21 @@ def test_a_head_keeps_its_cells_across_the_gaps_in_which_it_was_off(name, serve)
     assert follower.memory.limits.window or follower.memory.min_position(0) <= 1
     driver.run()
     assert driver.results["a"].ids == serve(name).run(request).ids
+
+
+def test_saving_a_sequence_makes_no_second_copy_of_the_targets_state(serve):
+    driver = serve("eagle3")
+    driver.admit(job(prompt=[1, *range(50, 150)]))
+    cache = driver.engine._cache
+    while not driver.results["a"].ids:
+        driver.step()
+    memory, sequence = cache.pool.model.memory, cache.running[0].id
+    size = memory.state_size(sequence)
+    tracemalloc.start()
+    state = memory.save(sequence)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(state) == size < peak < 1.5 * size
 
 
 def start(folder, target, head, kind, cleanup):
