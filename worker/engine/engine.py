@@ -68,7 +68,9 @@ class Engine:
         self.metrics = parts.metrics
         self._cache, self._pool = parts.target, parts.target.pool
         self._clock = self._pool.clock
-        self._admission = KvAdmission(self._cache, parts.caching, parts.slot_count)
+        self._admission = KvAdmission(
+            self._cache, parts.caching, parts.slot_count, on_preempt=speculator.release
+        )
         self._images = ImagePrefill(parts.vision, self._cache, parts.metrics)
         self._speculator = speculator
         self._vocabulary = parts.vocabulary
@@ -258,7 +260,7 @@ class Engine:
         running = self._running()
         self._isolated += running
         for slot in running:
-            self._preempt(slot)
+            self._admission.preempt(slot)
         self._cache.clear()
         check_output(self._pool.model)
         self._check_embeddings({token for slot in running for token in slot.tokens})
@@ -267,11 +269,7 @@ class Engine:
         if slot is self._isolated[0]:
             del self._isolated[0]
             if self._isolated:
-                self._preempt(slot)
-
-    def _preempt(self, slot: Slot) -> None:
-        self._admission.preempt(slot)
-        self._speculator.release(slot)
+                self._admission.preempt(slot)
 
     def _extend_reply(self, slot: Slot, verdict: Verdict, draft: list[DraftToken]) -> int:
         """Appends and emits the picked tokens, up to a stop. Returns how many."""
@@ -345,11 +343,9 @@ class Engine:
 
     def _rebalance(self) -> None:
         """Preempts and starts requests, after anything that changes the use of the KV pool."""
-        for preempted in self._admission.rebalance(
-            self._isolated[:1] or list(self._slots.values())
-        ):
-            self._speculator.release(preempted)
-            self.metrics.preemptions.inc()
+        slots = self._isolated[:1] or list(self._slots.values())
+        if preempted := self._admission.rebalance(slots):
+            self.metrics.preemptions.inc(preempted)
         self.metrics.host_bytes.set(self._cache.host.size)
 
     def _await_grammars(self, slots: list[Slot], seconds: float) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from worker.backend.protocol import Limits
@@ -49,8 +49,14 @@ def _at_edges(slot: Slot, lengths: list[int]) -> list[int]:
 
 
 class KvAdmission:
-    def __init__(self, cache: PrefixCache, caching: Caching, slot_count: int) -> None:
-        self._cache, self._pool = cache, cache.pool
+    def __init__(
+        self,
+        cache: PrefixCache,
+        caching: Caching,
+        slot_count: int,
+        on_preempt: Callable[[Slot], None],
+    ) -> None:
+        self._cache, self._pool, self._on_preempt = cache, cache.pool, on_preempt
         self._sweeper = IdleSweeper(cache)
         can_reuse = can_reuse_chunks(self._pool.limits, slot_count)
         self._min_reused_chunk = caching.min_reused_chunk if can_reuse else 0
@@ -60,14 +66,15 @@ class KvAdmission:
         """Returns the cells left once every running request has all of its tokens in the pool."""
         return self._pool.free_cells - sum(self._lacking(slot) for slot in slots if slot.sequence)
 
-    def rebalance(self, slots: Sequence[Slot]) -> list[Slot]:
+    def rebalance(self, slots: Sequence[Slot]) -> int:
         """Preempts requests until the others have room for their next step, and starts those that
-        fit. Takes all slots, oldest first, and returns the preempted ones."""
-        ranked, preempted = sorted(slots, key=lambda slot: slot.job.is_background), []
+        fit. Takes all slots, oldest first, and returns how many it has preempted."""
+        ranked, preempted = sorted(slots, key=lambda slot: slot.job.is_background), 0
         while self.spare_cells(slots) < 0:
-            preempted.append(next(slot for slot in reversed(ranked) if slot.sequence))
-            log.info("the KV pool is full: preempting %s", preempted[-1].job.id)
-            self.preempt(preempted[-1])
+            last = next(slot for slot in reversed(ranked) if slot.sequence)
+            log.info("the KV pool is full: preempting %s", last.job.id)
+            self.preempt(last)
+            preempted += 1
         for slot in [slot for slot in ranked if not slot.sequence]:
             if slot.state is State.FOLLOWING:
                 self._check_leader(slot)
@@ -80,6 +87,7 @@ class KvAdmission:
         """Moves a running request's cells to the prompt cache. It starts again in `rebalance`."""
         self._close(slot, keep=True)
         self._uses[slot] = _CacheUse(was_preempted=True)
+        self._on_preempt(slot)
 
     def begin_prefills(self, running: Iterable[Slot]) -> list[Prefill]:
         """Returns the prompts that the next pass may prefill, in the order of the slots.
