@@ -17,10 +17,7 @@ from common.protocol.messages import (
     Failed,
     Finished,
     Job,
-    Logprob,
     SlotReport,
-    SlotState,
-    TokenOrigin,
     Tokens,
 )
 from worker.backend.output_check import check_output
@@ -30,6 +27,7 @@ from worker.costs.average import MovingAverage
 from worker.engine.image_prefill import ImagePrefill, Vision
 from worker.engine.job_check import refusal_of
 from worker.engine.kv_admission import KvAdmission
+from worker.engine.reports import count_step, slot_reports, tokens_event
 from worker.engine.step_plan import Drafts, StepPlan, plan_step
 from worker.engine.verify import Verdict, grammar_failure, verify
 from worker.kv.cache import PrefixCache
@@ -151,29 +149,16 @@ class Engine:
         model_seconds = self._clock() - started_at
         gained = self._commit(logits, drafts)
 
-        self._count_step(replying, feeds, gained, model_seconds, self._clock() - started_at)
+        seconds = self._clock() - started_at
+        count_step(self.metrics, self._pool.costs, replying, feeds, gained, model_seconds, seconds)
 
     def take_events(self) -> list[tuple[str, Event]]:
         events, self._events = self._events, []
         return events
 
     def report(self) -> list[SlotReport]:
-        pool = self._pool
-        idle = SlotReport(
-            n_ctx=pool.model.cells,
-            pool_used_cells=pool.model.cells - pool.free_cells,
-            pool_cached_cells=pool.free_cells - pool.empty_cells,
-        )
-        reports = [idle] * self._slot_count
-        for slot in self._slots.values():
-            state: SlotState = "decode" if slot.is_decoding or slot.is_replaying else "prompt"
-            reports[slot.index] = replace(
-                idle,
-                state="paused" if slot.state is State.NEEDS_CELLS else state,
-                kv_cells=slot.n_past,
-                draft_kv_cells=self._speculator.cells(slot),
-            )
-        return reports
+        slots = self._slots.values()
+        return slot_reports(slots, self._slot_count, self._pool, self._speculator.cells)
 
     def cache_summary(self) -> CacheSummary:
         turnover = self._request_seconds.value / self._slot_count
@@ -290,24 +275,12 @@ class Engine:
             slot.stats.proposed.update(drafters)
             slot.stats.accepted.update(drafters[:accepted])
         slot.check_time(self._clock())
-        self._emit(slot, gained, texts, drafters[:accepted], verdict.logprobs[: len(texts)] or None)
+        logprobs = verdict.logprobs[: len(texts)] or None
+        event = tokens_event(slot, gained, texts, drafters[:accepted], logprobs)
+        self._events.append((slot.job.id, event))
         if slot.finish_reason:
             self._complete(slot)
         return len(gained)
-
-    def _emit(
-        self,
-        slot: Slot,
-        ids: list[int],
-        texts: list[str],
-        drafters: Sequence[str] = (),
-        logprobs: list[Logprob] | None = None,
-    ) -> None:
-        """`drafters` proposed the first tokens. One more may follow, which is the target's own."""
-        origins = []
-        if slot.job.token_origins:
-            origins = list(map(TokenOrigin.of, [*drafters, "target"], texts))
-        self._events.append((slot.job.id, Tokens(ids, "".join(texts), origins, logprobs=logprobs)))
 
     def _emit_progress(self, slots: list[Slot]) -> None:
         for slot in slots:
@@ -331,7 +304,7 @@ class Engine:
             self._isolated.remove(slot)
         # The worker that takes a declined request over will send the text that is held back.
         if not isinstance(ending, Declined) and (held := slot.text.flush()):
-            self._emit(slot, [], [held])
+            self._events.append((slot.job.id, tokens_event(slot, [], [held])))
         self._events.append((slot.job.id, ending))
 
         seconds, usual = self._clock() - slot.stats.admitted_at, self._request_seconds
@@ -359,21 +332,3 @@ class Engine:
                 slot.set_grammar(done.result())
                 if slot.finish_reason:
                     self._complete(slot)
-
-    def _count_step(
-        self,
-        replying: list[Slot],
-        feeds: dict[Slot, Feed],
-        gained: int,
-        model_seconds: float,
-        seconds: float,
-    ) -> None:
-        """`replying` are the slots that a step with no speculation would have decoded."""
-        prefilled = sum([len(feeds[slot].tokens) for slot in feeds.keys() - replying])
-        if not prefilled:
-            plain = self._pool.costs.plain_step_seconds([len(s.kv_tokens) for s in replying])
-            self.metrics.count_decoding(model_seconds, plain * gained / len(replying))
-        self.metrics.generated.inc(gained)
-        self.metrics.count_step(
-            seconds, sum(len(feed.tokens) for feed in feeds.values()), prefilled
-        )

@@ -11,7 +11,8 @@ from worker.slots.slot import WorkerVocabulary
 
 
 def refusal_of(job: Job, model: Model, vocabulary: WorkerVocabulary) -> Failed | None:
-    if len(job.prompt) >= model.cells and not job.images:  # those are counted first
+    # A prompt with images is measured later, once their tokens are known.
+    if len(job.prompt) >= model.cells and not job.images:
         return overflow(len(job.prompt), model.cells)
     if not job.prompt or job.max_tokens < 1 or "" in job.stop:
         return Failed("worker_error", "The job has an empty prompt, reply or stop string.")
