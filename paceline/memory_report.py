@@ -166,9 +166,7 @@ def _describe_drafters(plan: Plan) -> str:
         return f"Drafters: none, since the model {does}"
     if config.drafting is None:
         return "Drafters: none, since speculation is off"
-    names = ["lookup"]
-    if config.caching.is_on and not config.drafting.is_fixed:
-        names.append("recall")
+    names = config.drafting.match_drafters(config.caching, has_model=bool(config.drafter))
     if config.head:
         place = "in the target's file" if config.has_own_head else config.head.model.path.name
         names.append(f"{config.head.kind} ({place})")

@@ -150,6 +150,13 @@ class Drafting:
     min_confidence: float = 0.0  # --draft-p-min
     is_fixed: bool = False  # draft all that they allow, whether or not it pays
 
+    def match_drafters(self, caching: Caching, *, has_model: bool) -> list[str]:
+        """Names the drafters that match n-grams for every request. A fixed length is for comparing
+        with other servers, so it has no recall, and a draft model or a head gets no help."""
+        if self.is_fixed:
+            return [] if has_model else ["lookup"]
+        return ["lookup", "recall"] if caching.is_on else ["lookup"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Timeouts:

@@ -22,7 +22,7 @@ from common.protocol.messages import TAGS
 from worker.backend.llama.model import LlamaModel
 from worker.backend.output_check import check_output
 from worker.backend.protocol import Limits
-from worker.config import Drafting, HeadConfig, ModelConfig, WorkerConfig
+from worker.config import Caching, Drafting, HeadConfig, ModelConfig, WorkerConfig
 from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, calibrate
 from worker.costs.curve import CostCurve
 from worker.engine.engine import EngineParts
@@ -67,7 +67,7 @@ def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
         reason = f"the target {RECURRENT}" if config.drafting else "speculation is off"
         log.info("nothing will draft: %s", reason)
     else:
-        log.info("%s", _describe_drafting(drafting, pool, draft_pool))
+        log.info("%s", _describe_drafting(drafting, config.caching, pool, draft_pool))
     _explain_caching(config, host, target.memory.limits)
 
     parts = EngineParts(
@@ -220,21 +220,26 @@ def measured_pool(model: LlamaModel, costs_folder: Path, batch_sizes: Sequence[i
     return KvPool(model, CostCurve(found.seconds, model.max_batch_size, found.device), clock)
 
 
-def _describe_drafting(drafting: Drafting, target: KvPool, draft: KvPool | None) -> str:
+def _describe_drafting(
+    drafting: Drafting, caching: Caching, target: KvPool, draft: KvPool | None
+) -> str:
     model = "the draft model" if draft else None
     costs = draft.costs if draft else None
     if isinstance(target.model, HeadedModel):
         follower = target.model.follower
         model, costs = f"the {follower.head.name} head", follower.costs.drafts
+    matching = drafting.match_drafters(caching, has_model=model is not None)
+    *others, last = [*matching, model] if model else matching
+    drafters = f"{', '.join(others)} and {last}" if others else last
     if drafting.is_fixed:
-        return f"{model or 'lookup'} will propose {drafting.max_length} tokens a step"
+        return f"{drafters} will propose {drafting.max_length} tokens a step"
     least = f"{drafting.min_length} to" if drafting.min_length else "up to"
     sure = drafting.min_confidence
     bounds = f"{least} {drafting.max_length} tokens a step"
     bounds += f", each with a confidence of {sure:g} or more" if sure else ""
     times = ", ".join(f"{1000 * target.costs.seconds(size):.1f}" for size in (1, 2, 4, 8))
     return (
-        f"{f'lookup and {model}' if model else 'lookup'} will propose {bounds}, "
+        f"{drafters} will propose {bounds}, "
         f"when that pays: a pass takes {times} ms for 1, 2, 4 and 8 tokens"
         + (f", and the draft's {1000 * costs.seconds(1):.1f} ms" if costs else "")
     )

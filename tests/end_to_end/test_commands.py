@@ -53,7 +53,7 @@ def test_a_seed_gives_the_same_text_with_speculation_on_and_off(up, tiny_model):
 
 def test_up_restarts_each_child_that_dies(up):
     server = up()
-    assert ": lookup will propose" in server.output
+    assert ": lookup and recall will propose" in server.output
     text = reply(server).text
     for word in ("worker", "gateway", "-server"):
         children = psutil.Process(server.process.pid).children()

@@ -23,7 +23,7 @@ def test_the_head_needs_no_flag_and_the_text_is_that_with_no_draft(tmp_path, cle
             return server, list(clients.map(reply, range(4)))
 
     server, texts = replies()
-    assert "lookup and the mtp head will propose" in server.output
+    assert "lookup, recall and the mtp head will propose" in server.output
     assert re.search(r"mtp head: in the target's file", server.output)
     assert len(set(texts)) > 1
     assert texts == replies("--speculate", "off")[1]

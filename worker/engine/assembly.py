@@ -28,17 +28,15 @@ def _drafters(
     head = None
     if isinstance(pool.model, HeadedModel):
         head = head_drafter(pool.model.follower, parts.target, drafting, parts.metrics)
-    # A fixed length is for comparing with other servers, so lookup does not help a model there.
-    lookup: Lookup | None = Lookup()
-    if drafting.is_fixed and (model or head):
-        lookup = FallbackLookup(model) if model else None
+    matching = drafting.match_drafters(parts.caching, has_model=bool(model or head))
+    fallback = FallbackLookup(model) if model else None
     drafters = [
         Prediction(),  # first, since a caller is told how much of its prediction was used
         RemoteDrafters(channel, pool, parts.metrics) if channel else None,
         model,
         head,
-        lookup,
-        Recall() if parts.caching.is_on and not drafting.is_fixed else None,
+        Lookup() if Lookup.name in matching else fallback,
+        Recall() if Recall.name in matching else None,
         *parts.more_drafters,
     ]
     return [drafter for drafter in drafters if drafter is not None]
