@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from typing import cast
 
 from common.errors import SetupError
-from common.model_file.samples import SampledModel
+from common.model_file.samples import check_weights
 from worker.backend.head import Head
 from worker.backend.llama.heads.kinds import HEAD_CLASSES
 from worker.backend.llama.model import LlamaModel
@@ -31,15 +31,14 @@ def load_head(config: HeadConfig, target: LlamaModel, max_length: int) -> Headed
 
 def attach_head(config: HeadConfig, target: LlamaModel, max_length: int) -> HeadedModel:
     """Returns the target with its head, which is closed with it."""
-    path = config.model.path
-    if path != target.opened.path and (tensor := SampledModel(path).damaged_tensor()):
-        raise SetupError(f"{path} is damaged: {tensor} has values that are not numbers")
+    if config.model.path != target.opened.path:
+        check_weights(config.model.path)
     try:
         with ExitStack() as on_failure:
             head = HEAD_CLASSES[config.kind](config.model, target, max_length)
             on_failure.enter_context(closing(head))
             model = HeadedModel(target, cast(Head, head), time.perf_counter, config.model.sequences)
-            target.close_first(on_failure.pop_all())
+            target.close_first(on_failure.pop_all().close)
     except RuntimeError as error:
         raise SetupError(str(error)) from None
     return model

@@ -10,9 +10,8 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from common.errors import DamagedModelError
 from common.model_file.gguf_header import GgufHeader
-from common.model_file.samples import SampledModel, has_damaged_row
+from common.model_file.samples import SampledModel, damage_error, has_damaged_row
 from common.model_file.shards import shards_of
 from common.protocol.messages import Weights
 from worker.backend.llama import kernels
@@ -51,10 +50,7 @@ class ModelFiles:
                 # A file that has changed, or cannot be read, says nothing of what was loaded.
                 with suppress(OSError):
                     if has_damaged_row(file.descriptor, table, rows) and not file.has_changed():
-                        raise DamagedModelError(
-                            f"{file.name} is damaged: {table.name} has values that are not "
-                            "numbers; fetch it again"
-                        )
+                        raise damage_error(Path(file.name), table.name)
 
 
 class _OpenFile:

@@ -15,7 +15,7 @@ from gguf import TokenType
 from common.errors import DamagedModelError, SetupError
 from common.host.memory import available_bytes
 from common.model_file.gguf_header import GgufHeader
-from common.model_file.samples import SampledModel
+from common.model_file.samples import check_weights
 from common.model_file.vocabulary import Vocabulary
 from common.protocol.card import VISION, ModelCard
 from common.protocol.messages import TAGS
@@ -87,19 +87,16 @@ def load(config: WorkerConfig) -> tuple[EngineParts, ModelCard]:
 def _load_target(config: WorkerConfig, header: GgufHeader) -> tuple[LlamaModel, HeadConfig | None]:
     """Loads the target, with any MTP layers that its head needs. Returns it with that head, unless
     it loads only without them."""
-    head, load = (
-        config.head,
-        functools.partial(load_checked, header=header, chat_template=config.chat_template),
-    )
-    if not (head and config.drafting and head.model.path == config.target.path):
-        return load(config.target), head
+    load_target = functools.partial(load_checked, header=header, chat_template=config.chat_template)
+    if not (config.head and config.has_own_head and config.drafting):
+        return load_target(config.target), config.head
     try:
-        return load(replace(config.target, loads_mtp=True)), head
+        return load_target(replace(config.target, loads_mtp=True)), config.head
     except DamagedModelError:
         raise
     except SetupError as error:
-        target = load(replace(config.target, loads_mtp=False))
-        warn_unused(head, error)
+        target = load_target(replace(config.target, loads_mtp=False))
+        warn_unused(config.head, error)
         return target, None
 
 
@@ -110,13 +107,9 @@ def load_checked(
     with ExitStack() as on_failure:
         model = on_failure.enter_context(closing(LlamaModel(config)))
         header = header or GgufHeader.read(config.path)
-        for path in (config.path, *(path for path, _ in config.adapters)):
-            sampled = SampledModel(path, header if path == config.path else None)
-            if tensor := sampled.damaged_tensor():
-                raise DamagedModelError(
-                    f"{path} is damaged: {tensor} has values that are not numbers; fetch it again",
-                    path,
-                )
+        check_weights(config.path, header)
+        for path, _ in config.adapters:
+            check_weights(path)
         check_output(model, config.path, _chat_tokens(header, chat_template))
         on_failure.pop_all()
     return model

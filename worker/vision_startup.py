@@ -1,10 +1,9 @@
 """Loads a worker's projector."""
 
 import logging
-from contextlib import ExitStack
 
-from common.errors import DamagedModelError, SetupError
-from common.model_file.samples import SampledModel
+from common.errors import SetupError
+from common.model_file.samples import check_weights
 from worker.backend.llama.model import LlamaModel
 from worker.backend.llama.projector import LlamaProjector
 from worker.config import WorkerConfig
@@ -18,17 +17,13 @@ def load_vision(config: WorkerConfig, target: LlamaModel, context_limit: int) ->
     if not (wanted := config.projector):
         return None
     try:
-        if tensor := SampledModel(wanted.path).damaged_tensor():
-            problem = f"{tensor} has values that are not numbers; fetch it again"
-            raise DamagedModelError(f"{wanted.path} is damaged: {problem}", wanted.path)
+        check_weights(wanted.path)
         projector = LlamaProjector(wanted, config.target, target)
     except SetupError as error:
         if wanted.is_named:
             raise
         log.warning("%s will take no images: %s", config.model_name, error)
         return None
-    with ExitStack() as opened:
-        opened.callback(projector.close)
-        target.close_first(opened.pop_all())
+    target.close_first(projector.close)
     log.info("projector: %s on %s", wanted.path, projector.device)
     return Vision(projector, context_limit, wanted.cache_bytes)

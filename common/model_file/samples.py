@@ -11,6 +11,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType, dequantize
 from numpy.typing import NDArray
 
+from common.errors import DamagedModelError
 from common.model_file.gguf_header import GgufHeader, TensorInfo
 from common.model_file.shards import shards_of
 
@@ -73,6 +74,17 @@ class SampledModel:
             data = np.asarray(np.memmap(shard, np.uint8, "r"))
             for tensor in header.tensors:
                 yield tensor, data[tensor.start : tensor.start + tensor.size]
+
+
+def check_weights(path: Path, header: GgufHeader | None = None) -> None:
+    """Raises if a sample of a file's weights is not numbers."""
+    if tensor := SampledModel(path, header).damaged_tensor():
+        raise damage_error(path, tensor)
+
+
+def damage_error(path: Path, tensor: str) -> DamagedModelError:
+    problem = f"{tensor} has values that are not numbers"
+    return DamagedModelError(f"{path} is damaged: {problem}; fetch it again", path)
 
 
 def has_damaged_row(file: int, table: TensorInfo, rows: Sequence[int]) -> bool:

@@ -164,10 +164,10 @@ class EmbeddingEngine:
             slot.position = 0
         check_output(self._model)
         self._parts.check_embeddings({token for _, piece in plan for token in piece.tokens})
-        suspects = {slot for slot, _ in plan}
-        for slot in suspects:
+        in_pass = {slot for slot, _ in plan}
+        for slot in in_pass:
             slot.is_isolated = True
-            if len(suspects) == 1:
+            if len(in_pass) == 1:
                 self._end(slot, _NOT_FINITE)
 
     def _end(self, slot: _Slot, ending: Ending) -> None:

@@ -5,10 +5,9 @@ from contextlib import ExitStack, closing
 
 from msgspec.structs import replace
 
-from common.errors import DamagedModelError
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.kinds import kind_of
-from common.model_file.samples import SampledModel
+from common.model_file.samples import check_weights
 from common.protocol.card import EmbeddingCard, ModelCard
 from worker.backend.llama.embedder import LlamaEmbedder
 from worker.config import WorkerConfig
@@ -22,9 +21,7 @@ log = logging.getLogger(__name__)
 def load_embedder(config: WorkerConfig) -> tuple[EmbeddingParts, ModelCard]:
     target, path = config.target, config.target.path
     header = GgufHeader.read(path)
-    if tensor := SampledModel(path, header).damaged_tensor():
-        problem = f"{tensor} has values that are not numbers"
-        raise DamagedModelError(f"{path} is damaged: {problem}; fetch it again", path)
+    check_weights(path, header)
     with ExitStack() as on_failure:
         model = on_failure.enter_context(closing(LlamaEmbedder(target, header)))
         check_output(model, path.name)

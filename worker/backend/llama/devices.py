@@ -92,6 +92,12 @@ def for_layers(config: ModelConfig) -> dict[str, int]:
     return chosen
 
 
+def holding_layers(config: ModelConfig) -> list[str]:
+    """The names of the GPUs that have a model's layers, or else the host's."""
+    gpus = for_layers(config)
+    return list(gpus) if gpus and config.gpu_layers else [HOST]
+
+
 def used_by(*configs: ModelConfig | None) -> list[str]:
     """The names of the GPUs that these models may put anything on."""
     return list({name: None for config in configs if config for name in for_layers(config)})

@@ -59,8 +59,7 @@ class LlamaEmbedder:
         assert config.embedding is not None
         self._pooling, self.can_split = config.embedding.pooling, config.embedding.can_split
         self.longest_input, self.batch_size = config.cells, _batch_size(config)
-        gpus = devices.for_layers(config)
-        self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
+        self.device_names = devices.holding_layers(config)
         with ExitStack() as allocated:
             allocated.enter_context(kernels.multiplying_halves())
             model = loading.load_weights(config)

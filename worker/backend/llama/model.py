@@ -1,6 +1,6 @@
 """A llama.cpp model and its context, behind the `Model` protocol."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -57,7 +57,7 @@ class LlamaModel:
         self.opened = loading.Opened(self._model, self._context, shape, config.path)
         self.cells, self.max_batch_size, self.max_outputs = shape[:3]
         gpus = devices.for_layers(config)
-        self.device_names = list(gpus) if gpus and config.gpu_layers else [devices.HOST]
+        self.device_names = devices.holding_layers(config)
         # Even with -ngl 0, a GPU computes the large batches.
         self.gpu_slots = config.sequences if devices.used_by(config) else 0
         self._batch = Batch(self.max_batch_size)
@@ -143,9 +143,9 @@ class LlamaModel:
     def _run(self, spans: Sequence[Span]) -> None:
         decode(self._context, self._batch.fill(spans))
 
-    def close_first(self, dependent: ExitStack) -> None:
-        """Has `close` begin with something that uses this model."""
-        self._allocated.enter_context(dependent)
+    def close_first(self, close: Callable[[], None]) -> None:
+        """Has something that uses this model closed just before it."""
+        self._allocated.callback(close)
 
     def close(self) -> None:
         self._allocated.close()

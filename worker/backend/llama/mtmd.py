@@ -69,7 +69,8 @@ def params_for(config: ProjectorConfig, target: ModelConfig) -> Any:
 
 def needs_of(config: ProjectorConfig, target: ModelConfig) -> Needs:
     """Sizes a projector by a dry run."""
-    params, _ = params_for(config, target), devices.cpu()  # which starts the backends
+    params = params_for(config, target)
+    cpu = devices.cpu()  # this starts the backends, which the dry run needs
     # libmtmd has no C function for this.
     measure = ctypes.CFUNCTYPE(_Usage, ctypes.c_char_p, type(params))(
         ("_Z21mtmd_get_memory_usagePKc19mtmd_context_params", library()._libmtmd)
@@ -78,10 +79,11 @@ def needs_of(config: ProjectorConfig, target: ModelConfig) -> Needs:
     usage = measure(os.fsencode(config.path), params)
     sizes = Counter[str]()
     for device, size in cpp_map.entries(usage.sizes, 2):
-        is_host = device in (0, devices.cpu())  # the host's plain buffers have no device
+        is_host = device in (0, cpu)  # the host's plain buffers have no device
         sizes[devices.HOST if is_host else device_of(config, target)] += size
     if not sizes:
-        raise SetupError(f"cannot load the projector {config.path}: {take_llama_error()}")
+        cause = take_llama_error()
+        raise SetupError(f"cannot load the projector {config.path}: {cause}", config.path)
     return Needs(sizes, usage.max_tokens, not usage.is_non_causal)
 
 
