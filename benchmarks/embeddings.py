@@ -6,24 +6,22 @@ Each command gets `--port`. The servers take turns at parts of the passages, so 
 slows them alike. CPU time is that of all of a server's processes, Redis included.
 """
 
-import argparse
 import base64
 import http.client
 import json
 import random
 import re
-import shlex
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pydoc_data.topics import topics
 
 import numpy as np
 import psutil
 
-from paceline.bench.processes import Server, serving
+from benchmarks.servers import parser_with_servers, serving_all
+from paceline.bench.processes import Server
 
 _TURNS = 5
 
@@ -87,20 +85,13 @@ def report(size: int, tallies: dict[str, Tally]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("servers", nargs="+", metavar="NAME=COMMAND")
+    parser = parser_with_servers(__doc__)
     parser.add_argument("--passages", type=int, default=1000)
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 25], help="passages a request")
     options = parser.parse_args()
     texts, part = passages(options.passages), -(-options.passages // _TURNS)
-    with ExitStack() as stack:
-        servers = {
-            name: stack.enter_context(serving(shlex.split(command)))
-            for name, _, command in (each.partition("=") for each in options.servers)
-        }
+    with serving_all(options.servers) as servers:
         for server in servers.values():
             embed(server, [f"Warm up {text}" for text in texts[:8]], 1, options.clients, Tally())
         for size in options.sizes:
