@@ -47,8 +47,9 @@ def test_a_pull_brings_the_first_head_that_fits_and_later_starts_need_no_network
     done = hub.run("plan", "-hf", "me/model:Q8_0", "-c", "512")
     assert drafters(done).endswith("lookup, recall, dflash (dflash-m-Q8_0.gguf)")
     assert host.requests == []
-    done = hub.run("plan", "-hf", "me/model:Q8_0", "-c", "512", "--spec-type", "draft-eagle3")
-    assert drafters(done).endswith("eagle3 (eagle3-m-Q8_0.gguf)")
+    fixed = "--spec-type", "draft-eagle3", "--speculate", "3"
+    done = hub.run("plan", "-hf", "me/model:Q8_0", "-c", "512", *fixed)
+    assert drafters(done) == "Drafters: eagle3 (eagle3-m-Q8_0.gguf)"
     host.requests.clear()
     assert "target's file" in drafters(hub.run("plan", "-hf", "me/model", "-c", "512"))
     assert fetched(host) == {"m-Q4_K_M.gguf"}
