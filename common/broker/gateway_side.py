@@ -102,7 +102,7 @@ class StreamState(NamedTuple):
 @dataclass(frozen=True)
 class Fleet:
     workers: list[WorkerReport]
-    waiting: Counter[str]  # jobs by model
+    waiting: Counter[str]  # jobs by model; with metrics, those that wait for it to load too
     loading: set[str]  # models
     other_versions: int  # workers that speak another protocol version
     faults: list[WorkerFault]  # of the last five minutes, oldest first

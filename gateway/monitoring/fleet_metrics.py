@@ -64,7 +64,7 @@ class FleetCollector(Collector):
                 Counter(m for m, _ in hashes),
             ),
             ("drafters", "Remote drafters that can draft for the model", drafters),
-            ("num_requests_waiting", "Jobs in the queue", self._fleet.waiting),
+            ("num_requests_waiting", "Jobs that wait for a slot or a load", self._fleet.waiting),
             ("queue_oldest_age_seconds", "The oldest job's wait so far", self._fleet.longest_wait),
         ):
             gauge = _gauge(name, description)

@@ -9,6 +9,7 @@ from rich.console import Console
 from common.broker.up_side import UpBroker
 from common.protocol.listing import ListedModel, Listing, failure_of
 from paceline import status
+from tests.support.processes import metric_total
 from tests.support.requests import CHAT, Stream, chat, refusal
 from tests.support.scripted_worker import ScriptedWorker
 from tests.support.waiting import wait_for
@@ -130,6 +131,25 @@ def test_a_queued_job_ends_once_its_model_has_come_back_with_another_vocabulary(
     cleanup.callback((new := ScriptedWorker(broker.url, tiny_model).start()).stop)
     wait_for(lambda: not publish(model | {"state": "loaded"}, workers=[new.name]).queued)
     assert "another vocabulary" in stream.finish().error["message"]
+
+
+@pytest.mark.parametrize("state", ["loading", "reloading"])
+def test_requests_that_a_gateway_holds_for_a_model_count_as_waiting(
+    gateway, publish, worker, state
+):
+    def fleet(name, model):
+        return metric_total(gateway.http.get("/metrics/fleet").text, name, model=model)
+
+    name = "scripted" if state == "reloading" else "big"  # a reloading model still has its worker
+    publish({"name": name, "state": state}, {"name": "other"})
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(gateway.http.post, CHAT, json=chat(model=name, n=2, request_id=state))
+        wait_for(lambda: fleet("num_requests_waiting", name) == 2)
+        assert 0 < fleet("queue_oldest_age_seconds", name) < 60
+        assert fleet("num_requests_waiting", "other") == 0
+        gateway.http.post(f"/v1/requests/{state}/stop")
+    assert answer.result().json()["choices"][0]["finish_reason"] == "abort"
+    assert fleet("num_requests_waiting", name) == fleet("queue_oldest_age_seconds", name) == 0
 
 
 def test_status_shows_models_that_have_no_worker(gateway, publish):

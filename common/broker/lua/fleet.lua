@@ -1,6 +1,7 @@
 -- Returns the workers' reports; {model, length, longest wait} for each queue that has jobs; the
 -- models being loaded; with `metrics`, the API keys' token counts and the drafters' reports; the
 -- recent faults of workers; and the listings of models that are loaded on demand.
+-- With `metrics`, each choice that a gateway holds until its model loads counts as a queue of one.
 local queues, ours = {}, rq_key('queue', QUEUE_PREFIX)
 for _, queue_key in ipairs(call('SMEMBERS', RQ_KEY.queues)) do
   local newest = string.sub(queue_key, 1, #ours) == ours and call('LINDEX', queue_key, -1)
@@ -15,6 +16,22 @@ for _, queue_key in ipairs(call('SMEMBERS', RQ_KEY.queues)) do
   end
 end
 local loading = call('ZRANGEBYSCORE', KEY.loading, now, '+inf')
+
+local awaited = {}
+if args.metrics then
+  for _, model in ipairs(loading) do awaited[model] = true end
+  for _, model in ipairs(call('ZRANGEBYSCORE', KEY.wanted, now, '+inf')) do awaited[model] = true end
+end
+for _, gateway in ipairs(next(awaited) and call('ZRANGEBYSCORE', KEY.gateways, now, '+inf') or {}) do
+  for _, reading in ipairs(call('SMEMBERS', key('reading', gateway))) do
+    local record = key('request', string.match(reading, '^%S+'))
+    local state, model, since = unpack(call('HMGET', record, 'state', 'model', 'reserved_at'))
+    if state == 'preparing' and awaited[model] then
+      table.insert(queues, {model, 1, seconds_since(since)})
+    end
+  end
+end
+
 local drafters = {}
 for _, name in ipairs(args.metrics and call('ZRANGEBYSCORE', KEY.drafters, now, '+inf') or {}) do
   drafters[#drafters + 1] = call('GET', key('drafter', name)) or nil

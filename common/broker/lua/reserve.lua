@@ -33,7 +33,7 @@ for _, id in ipairs(ids) do
   -- The later parts of a large request wait for its earlier ones, however long those take.
   if args.counts_once then options.part_of, options.longest_wait = args.id, nil end
   save(request, {version = PROTOCOL_VERSION, state = 'preparing', model = args.model,
-    last_event = 0, gateway = gateway_of(args.reader), readers = ''})
+    reserved_at = now, last_event = 0, gateway = gateway_of(args.reader), readers = ''})
   add_reader(request, args.reader)
   call('DEL', key('events', id))
   renew_expiry(request)
