@@ -26,12 +26,13 @@ _LONGEST_SOCKET_PATH = 100
 
 
 class Started(NamedTuple):
-    """Redis and the gateway, running."""
+    """Redis, running, and what is needed to start the rest."""
 
     supervisor: Supervisor
     redis_url: str
     environment: dict[str, str]
-    http: httpx2.Client
+    start_gateway: Callable[[], None]  # returns once it answers
+    http: httpx2.Client  # for the gateway
     on_exit: ExitStack  # unwound once all children have stopped
 
 
@@ -44,9 +45,9 @@ class Stack:
     environment: dict[str, str]
     drain_seconds: float
 
-    def run(self, start_workers: Callable[[Started], str], *, needs_key: bool) -> None:
-        """Runs until a signal arrives. `start_workers` returns once they are ready, with any lines
-        for the ready message."""
+    def run(self, start: Callable[[Started], str], *, needs_key: bool) -> None:
+        """Runs until a signal arrives. `start` starts the gateway and the workers, and returns once
+        they are ready, with any lines for the ready message."""
         url = url_of(self.listener)
         http = httpx2.Client(base_url=url, timeout=1, trust_env=False)
         with ExitStack() as on_exit, Supervisor(self.drain_seconds) as supervisor:
@@ -58,8 +59,10 @@ class Stack:
             gateway = _child("the gateway", self.environment, *arguments)
             # It stops first, since it needs the workers until its streams have ended.
             gateway.pass_fds, gateway.stage = [descriptor], 0
-            supervisor.start(gateway, partial(_responds, http, "/livez"))
-            lines = start_workers(Started(supervisor, redis_url, self.environment, http, on_exit))
+            start_gateway = partial(supervisor.start, gateway, partial(_responds, http, "/livez"))
+            lines = start(
+                Started(supervisor, redis_url, self.environment, start_gateway, http, on_exit)
+            )
 
             private_url = None if self.redis_url else redis_url
             print(_ready_message(url, lines, private_url, self.sharing, needs_key), flush=True)
@@ -82,8 +85,9 @@ class Stack:
 
 
 def start_workers(workers: list[dict[str, str]], started: Started) -> str:
-    """Starts workers with these variables of their own. They start one at a time, so that none
-    times its passes while another computes."""
+    """Starts the gateway, and then workers with these variables of their own. They start one at a
+    time, so that none times its passes while another computes."""
+    started.start_gateway()
     for number, variables in enumerate(workers, 1):
         worker = _child(f"worker {number}", started.environment | variables, "worker")
         is_serving = partial(_is_serving, worker, started.redis_url, started.http)

@@ -108,7 +108,9 @@ class Supervisor:
                 raise SystemExit(status)
             if status is not None:
                 raise SetupError(f"{describe_exit(child, status)} while starting")
-            self._restart_exited(self._children[:-1])
+            self._restart_exited([each for each in self._children if each is not child])
+            if self.tick:
+                self.tick()
             self._wait(_POLL_SECONDS)
 
     def add(self, child: Child) -> None:

@@ -4,6 +4,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx2
 import psutil
@@ -44,10 +45,13 @@ def up(tiny_model, tmp_path_factory):
     spoil(folder / "damaged.gguf", "blk.0.ffn_up.weight")
     write_bert(folder / "embedder.gguf", bert_weights())
     (config := folder / "settings.toml").write_text(SETTINGS)
-    server = Server("up", "--config", config, "--models-dir", folder, "--api-key", KEY, key=KEY)
+    flags = "--config", config, "--models-dir", folder, "--api-key", KEY
+    server = Server("up", *flags, key=KEY, ready="listening on")
     server.folder, server.config, server.http.timeout = folder, config, PATIENCE_SECONDS
-    yield server
-    server.close()
+    with closing(server):
+        server.first_list = listed(server)
+        server.wait_for_line("ready at")
+        yield server
 
 
 def listed(up):
@@ -70,6 +74,13 @@ def ask(up, model):
     if model == "embedder":
         return up.http.post("/v1/embeddings", json={"model": "any name", "input": "a"})
     return up.http.post(CHAT, json=chat(model=model, max_tokens=8, ignore_eos=True))
+
+
+def test_the_first_list_that_the_gateway_gives_is_complete(up):
+    assert {name: model["capabilities"] for name, model in up.first_list.items()} == {
+        **{name: ["completion"] for name in ("a", "b", "damaged")},
+        "embedder": ["embedding"],
+    }
 
 
 def test_all_are_listed_and_nothing_but_a_request_that_fits_loads_one(up):

@@ -132,9 +132,10 @@ class Process:
 class Server(Process):
     """`paceline gateway` or `paceline up`, with an HTTP client and an OpenAI client for it."""
 
-    def __init__(self, command, *arguments, key=None, **options):
+    def __init__(self, command, *arguments, key=None, ready=None, **options):
+        """Waits for the line that has `ready` before the URL."""
         super().__init__(command, "--port", "0", *arguments, **options)
-        ready = "ready at" if command == "up" else "listening on"
+        ready = ready or ("ready at" if command == "up" else "listening on")
         try:
             self.url = self.wait_for_line(rf"{ready} ([^\s\"]+)[\n\"]")[1]
         except BaseException:  # nobody else holds this object, so nobody else could close it

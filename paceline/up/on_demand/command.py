@@ -46,11 +46,14 @@ def sources_of(arguments: Namespace) -> Sources | None:
 
 
 def start_swapper(sources: Sources, arguments: Namespace, started: Started) -> str:
-    """Sizes the models, and loads those that are pinned or preloaded."""
+    """Sizes the models, starts the gateway, and loads the models that are pinned or preloaded."""
     roster = _roster(sources, arguments, started.supervisor, started.environment)
     swapper = Swapper(roster, UpBroker(connect(started.redis_url)))
     started.on_exit.callback(swapper.close)
     started.supervisor.tick = swapper.tick
+    # Clients keep the first list of models that they get, so the gateway must have all of it.
+    started.supervisor.keep_running(until=lambda: roster.is_sized)
+    started.start_gateway()
     started.supervisor.keep_running(until=lambda: swapper.has_settled)
     return f"{_describe(roster)}\n\n"
 
