@@ -79,7 +79,10 @@ def _parser() -> _Parser:
     )
     subparsers.choices["rm"].add_argument("references", metavar="REF", nargs="+")
     subparsers.choices["pair"].add_argument(
-        "candidates", metavar="CANDIDATE", nargs="*", help="by default known and cached drafts"
+        "candidates",
+        metavar="CANDIDATE",
+        nargs="*",
+        help="by default the target's heads, and known and cached draft models",
     )
     subparsers.choices["bench"].add_argument(
         "urls", metavar="[NAME=]URL", nargs="+", help="each is compared with those before it"

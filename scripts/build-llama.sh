@@ -32,7 +32,7 @@ compile() {
 }
 
 echo "==> Compiling llama.cpp${CMAKE_ARGS:+ with $CMAKE_ARGS}"
-echo "    (once: 4 to 7 minutes on two cores, and several times that for a GPU)"
+echo "    (once: under ten minutes on two cores, and several times that for a GPU)"
 rm -f "$log.ok" "$venv/llama-build.recipe"
 { { is_recipe "$work/recipe" || fetch; } && compile && touch "$log.ok"; } 2>&1 |
     tee "$log" | while read -r first second _; do

@@ -104,7 +104,9 @@ class WorkerSettings(EmbeddingSettings, VisionSettings):
         default="0",
     )
     no_cache: bool = switch(
-        "--no-cache-prompt", "turn the prompt cache off", negations="--cache-prompt"
+        "--no-cache-prompt",
+        "turn off the prompt cache, and lookup in other requests' replies",
+        negations="--cache-prompt",
     )
     cache_ram: int | None = setting(
         "-cram --cache-ram",
