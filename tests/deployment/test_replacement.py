@@ -1,4 +1,4 @@
-"""`paceline up` is replaced under load, as docs/operations.md says to, and no request fails."""
+"""`paceline up` is replaced under load, as docs/upgrading.md says to, and no request fails."""
 
 import re
 import signal
@@ -13,7 +13,7 @@ from tests.support.requests import CHAT, Stream, chat
 from tests.support.waiting import DEADLINE_SECONDS, wait_for
 
 CLIENTS = 3
-DOCUMENTED = re.search(r"(?s)```nginx\n(upstream.*?)```", (ROOT / "docs/operations.md").read_text())
+DOCUMENTED = re.search(r"(?s)```nginx\n(upstream.*?)```", (ROOT / "docs/upgrading.md").read_text())
 CONFIG = """daemon off; master_process off; pid nginx.pid; error_log stderr crit; events {}
 http {
     access_log off;

@@ -15,7 +15,7 @@ from tests.support.scripted_worker import ScriptedWorker, start_drafter
 from tests.support.waiting import wait_for
 
 BODY = chat(max_tokens=40)
-ACL = re.search(r"(?m)^ACL SETUSER .*", (ROOT / "docs/operations.md").read_text())[0].split()
+ACL = re.search(r"(?m)^ACL SETUSER .*", (ROOT / "docs/redis.md").read_text())[0].split()
 
 
 def add_user(server, *changes):
