@@ -17,9 +17,9 @@ from common.broker.gateway_side import Fleet, GatewayBroker
 from common.errors import RequestError
 from common.protocol.card import COMPLETION, EMBEDDING, RERANK, VISION, ModelCard
 from common.protocol.listing import ListedModel
-from common.protocol.messages import WorkerFault
 from gateway.config import GatewayConfig
 from gateway.generation.on_demand import OnDemandModels
+from gateway.generation.presence import Presence
 from gateway.generation.redis_health import RedisHealth
 from gateway.generation.retry import Retry
 from gateway.prompt.pool import EncoderPool
@@ -53,20 +53,15 @@ class Catalog:
         self._retry = retry
         self._encoders = encoders
         self._health = health
-        self._patience = config.limits.worker_patience
         self._longest_wait = config.limits.longest_wait or math.inf
-        self.on_demand = OnDemandModels(broker, self._patience)
+        self.on_demand = OnDemandModels(broker, config.limits.worker_patience)
+        self._presence = Presence(config.limits.worker_patience)
         self._default = config.default_model
         self._first_model: str | None = None  # the first that this gateway saw served alone
         self._aliases: dict[str, str] = {}  # they outlast their workers, as clients' settings do
-        self._faults: list[WorkerFault] = []
         self._cards: dict[str, ModelCard] = {}
-        self._present: set[str] = set()  # served, loading or draining
-        self._loading: set[str] = set()
-        self._gone_at: dict[str, float] = {}
         self._distinct_names: set[str] = set()  # models that were seen beside another
         self._warmed: set[str] = set()
-        self._only_other_versions = False
         self._refreshed_at = 0.0
 
     async def fleet(self, *, with_metrics: bool = False) -> Fleet:
@@ -95,16 +90,10 @@ class Catalog:
             card.name: ServedModel(card_id, _seeing_if_any(card, cards.values()))
             for card_id, card in ranked
         }
-        self._faults = fleet.faults
         self._learn_names()
         self._distinct_names.update(name for name in fleet.loading if self.models.keys() - {name})
-        self._only_other_versions = bool(fleet.other_versions and not fleet.workers)
-
-        now = self._refreshed_at = time.monotonic()
-        present = fleet.loading | {worker.model for worker in fleet.workers}
-        gone_at = self._gone_at | dict.fromkeys(self._present - present, now)
-        self._gone_at = {name: at for name, at in gone_at.items() if now - at < self._patience}
-        self._present, self._loading = present, fleet.loading
+        self._refreshed_at = time.monotonic()
+        self._presence.update(fleet, self._refreshed_at)
         return self.models
 
     def _learn_names(self) -> None:
@@ -161,7 +150,7 @@ class Catalog:
         if name in self.models:
             return None
         if not (listed := self.on_demand.models.get(name)):
-            return "loading" if name in self._loading else None
+            return "loading" if name in self._presence.loading else None
         if listed.state in ("waiting", "unloading", "reloading"):
             return "waiting"
         return "downloading" if listed.state == "downloading" else "loading"
@@ -183,8 +172,8 @@ class Catalog:
     async def wait_for(
         self, name: str | None, need: str, is_over: Callable[[str], bool] = lambda model: False
     ) -> ServedModel | None:
-        """Has a model loaded, and waits until requests can be queued for it. Returns None once
-        `is_over`. The time that `up` spends on a download or a load is not held against it."""
+        """Asks for a model, and waits until requests can be queued for it. Returns None once
+        `is_over`. The time of a download or a load does not count towards --max-wait."""
         deadline = time.monotonic() + self._longest_wait
         while True:
             found, served = await self.find(name, need)
@@ -232,10 +221,10 @@ class Catalog:
 
     def _is_expected(self, name: str) -> bool:
         """Whether a model is served, or is worth waiting for."""
-        return self._is_offered(name) or name in self._present or name in self._gone_at
+        return self._is_offered(name) or name in self._presence.expected
 
     def _is_known(self, name: str) -> bool:
-        is_faulty = any(fault.model == name for fault in self._faults)
+        is_faulty = self._presence.is_faulty(name)
         return self._is_expected(name) or name in self._distinct_names or is_faulty
 
     def _is_certain(self, name: str | None, need: str) -> bool:
@@ -267,7 +256,7 @@ class Catalog:
         if name and self._is_known(name):
             meant = name
         elif not (meant := self._stand_in(need, is_named=bool(name))):
-            if not (expected := self._present | self._gone_at.keys()):
+            if not (expected := self._presence.expected):
                 raise self.no_worker()
             return min(expected)
         if not self._is_expected(meant):
@@ -302,27 +291,13 @@ class Catalog:
         """Says why a model, or with no name the whole fleet, serves no request."""
         name = self._real_name(name)
         name = name if name and self._is_known(name) else self._real_name(self._default)
-        loading = sorted(each for each in self._loading if name in (None, each))
-        if self._only_other_versions:
-            message = "All workers speak another protocol version than this gateway."
-        elif loading:
-            message = f"No worker is ready: {', '.join(loading)} is still loading."
-        elif any(name in (None, each) for each in self._present):
-            message = "No worker takes new requests: all are draining."
-        elif name:
-            message = f"No worker is serving {name}."
-        else:
-            message = "No worker is serving a model, and none is loading one."
-        return RequestError(message + self.causes(name), status=503, code="no_worker")
+        message = self._presence.why_unserved(name) + self.causes(name)
+        return RequestError(message, status=503, code="no_worker")
 
     def causes(self, name: str | None) -> str:
-        """Returns a sentence to append for the latest fault of a model, or of each model."""
-        if name in self.on_demand.models:  # its `up` names the cause, for as long as it holds
-            return ""
-        latest = {fault.model: fault.cause for fault in self._faults if name in (None, fault.model)}
-        return "".join(
-            f" A worker of {model} failed: {cause.rstrip('.')}." for model, cause in latest.items()
-        )
+        """Returns the sentences to append on why a model's workers failed. Of a model on demand,
+        its `up` names the cause instead, for as long as that holds."""
+        return "" if name in self.on_demand.models else self._presence.causes(name)
 
     async def warm(self) -> None:
         for card_id, card in list(self.models.values()):
