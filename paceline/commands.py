@@ -64,7 +64,8 @@ def worker(arguments: Namespace) -> None:
     from common.broker.worker_side import loading
     from paceline.memory_report import planned
     from paceline.pair.auto_draft import with_best_draft
-    from paceline.settings.build_worker_config import model_name, worker_config
+    from paceline.settings.build_worker_config import worker_config
+    from paceline.settings.model_names import model_name
     from worker.backend.llama import rpc
     from worker.backend.llama.unused_gpus import describe_unused_gpus
     from worker.config import Timeouts
@@ -90,7 +91,8 @@ def worker(arguments: Namespace) -> None:
 def drafter(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.model_file.gguf_header import GgufHeader
-    from paceline.settings.build_worker_config import drafter_config, name_of
+    from paceline.settings.build_worker_config import drafter_config
+    from paceline.settings.model_names import name_of
     from worker.backend.llama import rpc
     from worker.draft_server.process import DraftServer, run_draft_server
     from worker.draft_server.startup import load

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from paceline.settings.chat_template import chosen_template, read_template
 from paceline.settings.drafter_choice import Chosen, choose_drafter
 from paceline.settings.embedding import as_embedder
 from paceline.settings.model import DeviceSettings, TuningSettings
+from paceline.settings.model_names import model_name, model_names
 from paceline.settings.worker import DEFAULT_DRAFT, DEFAULT_TARGET, DrafterSettings, WorkerSettings
 from worker.backend.llama import devices, rpc
 from worker.config import (
@@ -45,28 +45,6 @@ _MIN_OUTPUTS = 32  # of the target: a pass scores no more tokens of a prompt for
 _Overrides = tuple[tuple[str, str], ...]
 
 log = logging.getLogger(__name__)
-
-
-def model_name(settings: WorkerSettings) -> str:
-    return model_names(settings)[0]
-
-
-def model_names(settings: WorkerSettings) -> list[str]:
-    """Returns the model's name and then its aliases. The whole of -a is one of them, since clients
-    of release 0.2 know the model by that, commas and all."""
-    if not settings.alias:
-        return [name_of(settings.reference or DEFAULT_TARGET)]
-    whole = _as_text(settings.alias)
-    return list(dict.fromkeys(filter(None, [*map(str.strip, whole.split(",")), whole])))
-
-
-def name_of(reference: str) -> str:
-    return _as_text(parse_reference(reference).name)
-
-
-def _as_text(name: str) -> str:
-    """Replaces invalid bytes, since a file name need not be UTF-8 and JSON must be."""
-    return os.fsencode(name).decode(errors="replace")
 
 
 def worker_config(settings: WorkerSettings, cache: Path) -> WorkerConfig:

@@ -11,9 +11,9 @@ from common.errors import SetupError
 from gateway.auth.keys import KeyRing
 from gateway.server import bind
 from paceline.settings.build_gateway_config import gateway_config
-from paceline.settings.build_worker_config import model_name
 from paceline.settings.flags import given_as_variables, resolve
 from paceline.settings.gateway import AccessSettings, AdmissionSettings, GatewaySettings
+from paceline.settings.model_names import model_name
 from paceline.settings.shared import CacheSettings, DrainSettings, LogSettings, RedisSettings
 from paceline.settings.worker import UpSettings, WorkerSettings
 from paceline.up.joint_choices import joint_choices

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paceline.settings.build_worker_config import model_names
+from paceline.settings.model_names import model_names
 from tests.support.processes import Server
 from tests.support.requests import CHAT, Stream, chat, refusal
 from tests.support.scripted_worker import ScriptedWorker

@@ -13,9 +13,9 @@ from common.model_file.shards import shards_of
 from paceline.commands import flags_by_command
 from paceline.models.projectors import projector_beside
 from paceline.models.reference import parse_reference
-from paceline.settings.build_worker_config import model_names
 from paceline.settings.config_file import read_config, read_models
 from paceline.settings.flags import flags_of, from_variables
+from paceline.settings.model_names import model_names
 from paceline.settings.precedence import merged
 from paceline.settings.several_models import ResidenceSettings
 from paceline.settings.values import expand
