@@ -114,17 +114,12 @@ class TextBias(msgspec.Struct, frozen=True):
 
 Prompt = ChatPrompt | RawPrompt | MixedPrompt | InfillPrompt | Inputs
 
+# For each ability: what it does, the kind of model that has it, and its route.
 _ABILITIES = {
     COMPLETION: ("generate text", "a chat model", "/v1/chat/completions"),
     EMBEDDING: ("make embeddings", "an embedding model", "/v1/embeddings"),
     RERANK: ("rerank", "a reranker", "/v1/rerank"),
 }
-
-
-def ability_for(prompt: Prompt) -> str:
-    if not isinstance(prompt, Inputs):
-        return COMPLETION
-    return EMBEDDING if prompt.query is None else RERANK
 
 
 def check_ability(name: str, abilities: Sequence[str], wanted: str) -> None:
@@ -190,7 +185,9 @@ class GenerationRequest:
 
     @property
     def ability(self) -> str:
-        return ability_for(self.prompts[0])
+        if not isinstance(prompt := self.prompts[0], Inputs):
+            return COMPLETION
+        return EMBEDDING if prompt.query is None else RERANK
 
     @property
     def generates(self) -> bool:

@@ -61,9 +61,12 @@ class UpBroker:
 
     def report_of(self, pid: int) -> WorkerReport | None:
         """The report of this machine's worker with that process id, once it is serving."""
-        reports = (read_report(data) for data, _ in self._fleet(args=[b"{}"])[0])
+        entries, *_ = self._fleet(args=[b"{}"])
+        reports = (read_report(data) for data, _ in entries)
         return next((each for each in reports if each and is_name_of(each.name, pid)), None)
 
     def fault_of(self, pid: int) -> str | None:
-        faults = (msgspec.json.decode(f, type=WorkerFault) for f in self._fleet(args=[b"{}"])[5])
+        """Why this machine's worker with that process id refused to start, if it said so."""
+        *_, stored, _listings = self._fleet(args=[b"{}"])
+        faults = (msgspec.json.decode(each, type=WorkerFault) for each in stored)
         return next((each.cause for each in faults if is_name_of(each.name, pid)), None)

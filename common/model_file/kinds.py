@@ -38,11 +38,11 @@ def kind_of(pooling: Pooling | None) -> Kind:
 
 
 def is_encoder(header: GgufHeader) -> bool:
-    return header.get("general.architecture") in _ENCODERS
+    return header.architecture in _ENCODERS
 
 
 def _own_pooling(header: GgufHeader) -> Pooling | None:
-    number = header.get(f"{header.get('general.architecture')}.pooling_type", 0)
+    number = header.parameter("pooling_type", 0)
     named = POOLINGS[number] if 0 < number < len(POOLINGS) else None
     if not is_encoder(header):
         return named

@@ -1,4 +1,4 @@
-"""Has a prompt's images decoded, and remembers the results: a chat resends them in every turn."""
+"""Decodes a prompt's images in child processes, and caches them, since a chat resends them."""
 
 import base64
 import hashlib
@@ -43,7 +43,7 @@ class ImageDecoder:
     def check_count(self, prompts: Sequence[Prompt]) -> None:
         """Refuses a request that brings too many new images."""
         newest = [image for each in prompts for image in images_of(each) if image.is_newest]
-        if newest[(most := self._limits.count) :]:
+        if len(newest) > (most := self._limits.count):
             raise newest[most].refusal(f"is one more than the {most} allowed (--max-images)")
 
     async def take_out(
@@ -67,8 +67,8 @@ class ImageDecoder:
     async def shrunk(
         self, attachments: list[Attachment], caller: Caller
     ) -> tuple[dict[str, Attachment], Reasons]:
-        """Returns a chat's attachments by marker, with the data that a worker would get, for
-        storing. The others have reasons."""
+        """Returns the attachments to store, by marker and with the data that a worker would get,
+        and why each of the others is left out."""
         self.check_count([ChatPrompt([], images=attachments)])
         images, reasons = await self._decode_all(attachments, caller)
         kept = {}

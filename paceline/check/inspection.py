@@ -2,7 +2,6 @@
 and steps. It runs in a process of its own, which gives the devices back when it ends."""
 
 import time
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -16,7 +15,7 @@ from paceline.check.random_models import FIRST_WORD
 from paceline.check.results import SLOT_COUNTS, Inspection, StepTime
 from paceline.memory_report import make_plan
 from paceline.settings.build_worker_config import worker_config
-from paceline.settings.flags import flags_of, resolve
+from paceline.settings.flags import from_variables
 from paceline.settings.worker import WorkerSettings
 from worker.backend.llama import devices, footprint, rpc
 from worker.backend.llama.footprint import Bytes
@@ -37,8 +36,7 @@ _PROMPT_TOKENS = 4
 
 def inspect(variables: Mapping[str, str], cache: Path, max_tokens: int) -> Inspection:
     """`variables` has a worker's settings."""
-    no_flags = Namespace(**dict.fromkeys(flags_of(WorkerSettings)))
-    settings = resolve(WorkerSettings, no_flags, variables)
+    settings = from_variables(WorkerSettings, variables)
     plan = make_plan(worker_config(settings, cache), [settings])
     reference = _logits_on_cpu(plan.config.target)
 

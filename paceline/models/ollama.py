@@ -75,7 +75,7 @@ def refuse_own_engines_file(header: GgufHeader, name: str) -> None:
         Vocabulary(header)
     except SetupError as error:
         if "unknown model architecture" in str(error):
-            problem = f"has the architecture {header.get('general.architecture')}"
+            problem = f"has the architecture {header.architecture}"
     if problem:
         raise SetupError(
             f"{name} {problem}, which llama.cpp cannot load: "

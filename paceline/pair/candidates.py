@@ -87,7 +87,7 @@ def _local_models(cache: Path) -> Iterator[tuple[str, Path]]:
 
 def known_for(target: GgufHeader, largest_bytes: float) -> list[str]:
     table = tomllib.loads((resources.files(__package__) / "families.toml").read_text())
-    families = {target.get("tokenizer.ggml.pre"), target.get("general.architecture")}
+    families = {target.get("tokenizer.ggml.pre"), target.architecture}
     return [
         known.reference
         for known in msgspec.convert(table["draft"], list[_KnownDraft])

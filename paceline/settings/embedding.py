@@ -53,17 +53,18 @@ class EmbeddingSettings:
 def as_embedder(
     settings: EmbeddingSettings, target: ModelConfig, cells: int | None
 ) -> ModelConfig | None:
-    """Returns the config of a model that embeds or reranks, or None if it generates. Its `cells`
-    are the longest input. The argument is -c, which is None for auto."""
+    """Returns the config of a model that embeds or reranks, or None if it generates. `cells` is -c,
+    or None for auto. The result's `cells` is the longest input."""
     header = GgufHeader.read(target.path)
     pooling = pooling_of(header, settings.asked_pooling, embeds=settings.embeds)
     if pooling is None:
         return None
-    architecture = header.get("general.architecture")
     asked = None if settings.attention is None else settings.attention == "causal"
     if asked and is_encoder(header):
-        raise SetupError(f"--attention causal cannot apply to {architecture}, which is an encoder")
-    is_causal = header.get(f"{architecture}.attention.causal", True) if asked is None else asked
+        raise SetupError(
+            f"--attention causal cannot apply to {header.architecture}, which is an encoder"
+        )
+    is_causal = header.parameter("attention.causal", True) if asked is None else asked
     embedding = Embedding(
         pooling=pooling,
         norm=settings.embedding_norm,
@@ -74,7 +75,7 @@ def as_embedder(
 
 
 def _longest_input(header: GgufHeader, target: ModelConfig, cells: int | None) -> int:
-    trained: int = header.get(f"{header.get('general.architecture')}.context_length", DEFAULT_CELLS)
+    trained: int = header.parameter("context_length", DEFAULT_CELLS)
     # A position beyond a table of learnt ones would abort llama.cpp.
     has_table = any(tensor.name == "position_embd.weight" for tensor in header.tensors)
     if cells and target.is_stretched and not has_table:

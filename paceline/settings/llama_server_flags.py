@@ -18,7 +18,7 @@ ALWAYS_ON = (
 )
 # A gateway accepts and ignores these settings of a worker, as earlier releases did.
 IGNORED_BY_GATEWAYS = ("--swa-full",)
-# So does a drafter with these: switches, and then flags with a value.
+# A gateway and a drafter accept and ignore these settings of a projector. The flags take a value.
 PROJECTOR_SWITCHES = ("--no-mmproj", "--no-mmproj-auto", "--mmproj-offload", "--no-mmproj-offload")
 PROJECTOR_FLAGS = ("--image-min-tokens", "--image-max-tokens")
 

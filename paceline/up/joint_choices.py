@@ -15,6 +15,7 @@ from paceline.settings.build_worker_config import draft_config, worker_config
 from paceline.settings.flags import flags_of
 from paceline.settings.worker import WorkerSettings
 from worker.backend.fit.choice import Choice
+from worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +25,8 @@ def joint_choices(workers: Sequence[WorkerSettings], cache: Path) -> list[dict[s
     config = worker_config(workers[0], cache)
     if len(workers) == 1:
         return [{}]
-    shared = {"PACELINE_FIT": "off"}
-    draft = with_best_draft(config, workers, cache).draft
-    if workers[0].draft_reference == "auto" and not config.head:  # which each finds by itself
-        shared["PACELINE_MODEL_DRAFT"] = str(draft.path) if draft else "none"
+    drafted = with_best_draft(config, workers, cache)
+    shared, draft = settled_variables(workers[0], drafted), drafted.draft
     by_devices: dict[object, Choice] = {}
     for index, each in enumerate(workers):
         if (key := (each.devices, each.rpc_servers)) not in by_devices:
@@ -42,6 +41,14 @@ def joint_choices(workers: Sequence[WorkerSettings], cache: Path) -> list[dict[s
         if choice.flags:
             log.info("worker %d is fitted to the free memory: %s", number, choice)
     return [shared | as_variables(choice) for choice in choices]
+
+
+def settled_variables(settings: WorkerSettings, config: WorkerConfig) -> dict[str, str]:
+    """Keeps a worker from fitting itself, and from choosing again under `-md auto`."""
+    variables = {"PACELINE_FIT": "off"}
+    if settings.draft_reference == "auto" and not config.head:  # a worker finds the same head
+        variables["PACELINE_MODEL_DRAFT"] = str(config.draft.path) if config.draft else "none"
+    return variables
 
 
 def as_variables(choice: Choice) -> dict[str, str]:

@@ -180,9 +180,12 @@ async def _bare_chunks(reply: Reply) -> AsyncIterator[Chunk]:
         yield index, _with_llama_fields(data) if isinstance(data, dict) else data
 
 
-FORMATTERS = dict.fromkeys(
-    ["chat", "completion"], Formatter(whole_reply, chunks, error_body, blank=_blank)
-) | {"bare_completion": Formatter(_bare_whole_reply, _bare_chunks, error_body)}
+_FORMATTER = Formatter(whole_reply, chunks, error_body, blank=_blank)
+FORMATTERS = {
+    "chat": _FORMATTER,
+    "completion": _FORMATTER,
+    "bare_completion": Formatter(_bare_whole_reply, _bare_chunks, error_body),
+}
 
 
 def _writers(reply: Reply) -> list[_Completion]:

@@ -18,6 +18,7 @@ from common.broker.up_side import Activity, UpBroker
 from common.protocol.card import COMPLETION, EMBEDDING, RERANK
 from common.protocol.listing import ListedModel, ModelState
 from paceline.settings.precedence import merged
+from paceline.settings.worker import WorkerSettings
 from paceline.up.on_demand import sizing
 from paceline.up.on_demand.policy import Phase, Room, Usage
 from paceline.up.on_demand.shares import Size, share_of
@@ -28,7 +29,7 @@ from worker.backend.llama.devices import HOST
 from worker.backend.memory_plan import MIB
 
 # After a failure, requests get its cause at once for this long, which doubles with each in a row.
-# The first is longer than a gateway's call for a model lasts, so only a new request tries again.
+# The first outlasts a gateway's request for the model, so only a new request has it tried again.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0
 _DRAIN_SECONDS = "86400"
 # Clients may learn a file's or a repository's name, but not the folders of an absolute path.
@@ -68,9 +69,9 @@ class Model:
         self.closed_at: float | None = None  # when an edit replaced or removed it
         self._host = host
         self._totals: _Totals = before._totals if before else _Totals()
-        self._guessed_abilities = (before and before.abilities) or self._suggested_abilities(
-            declared
-        )
+        # These stand until it is sized. A file that is at hand will tell in a moment.
+        suggested = () if self.is_at_hand else (_ability_by_flags(declared.settings),)
+        self._suggested_abilities = (before and before.abilities) or suggested
         self._variables: dict[str, str] = {}
         self._worker: Child | None = None
         self._card_id: str | None = None
@@ -86,15 +87,9 @@ class Model:
 
     @property
     def abilities(self) -> tuple[str, ...]:
-        return (
-            self.sizing.abilities if self.sizing else () if self.error else self._guessed_abilities
-        )
-
-    def _suggested_abilities(self, declared: Declared) -> tuple[str, ...]:
-        """What its settings suggest. A file that is at hand will tell in a moment."""
-        settings = declared.settings
-        kind = RERANK if settings.reranking else EMBEDDING if settings.embeds else COMPLETION
-        return () if self.is_at_hand else (kind,)
+        if self.sizing:
+            return self.sizing.abilities
+        return () if self.error else self._suggested_abilities
 
     @property
     def is_due_for_sizing(self) -> bool:
@@ -143,11 +138,7 @@ class Model:
 
     def start_sizing(self, question: Question) -> None:
         answer_file = self._host.supervisor.folder / f"{token_hex(8)}.json"
-        arguments = [
-            sizing.__name__,
-            msgspec.json.encode(question).decode(),
-            str(answer_file),
-        ]
+        arguments = [sizing.__name__, msgspec.json.encode(question).decode(), str(answer_file)]
         self.sizer = self._start(f"the sizing of {self.name}", arguments, {})
 
     def check_sizing(self, now: float) -> None:
@@ -182,7 +173,7 @@ class Model:
 
     def load(self, now: float) -> None:
         log.info("loading %s", self.name)
-        # No reply is cut short to unload its model. When `up` itself stops, it keeps the time.
+        # No reply is cut short to unload its model. When `up` stops, it enforces --drain-timeout.
         variables = self._variables | {"PACELINE_DRAIN_TIMEOUT": _DRAIN_SECONDS}
         self._worker = self._start(f"the worker of {self.name}", ["paceline", "worker"], variables)
         if self._worker:
@@ -256,3 +247,7 @@ class Model:
             self.fail(f"{name} cannot be started: {error}", time.monotonic())
             return None
         return child
+
+
+def _ability_by_flags(settings: WorkerSettings) -> str:
+    return RERANK if settings.reranking else EMBEDDING if settings.embeds else COMPLETION

@@ -27,7 +27,7 @@ from paceline.settings.flags import from_variables
 from paceline.settings.several_models import ALL_DEVICES
 from paceline.settings.shared import CacheSettings, LogSettings
 from paceline.settings.worker import WorkerSettings
-from paceline.up.joint_choices import as_variables
+from paceline.up.joint_choices import as_variables, settled_variables
 from paceline.up.on_demand.shares import Size
 from worker.backend.llama.devices import HOST
 from worker.backend.memory_plan import MIB, MemoryPlanner
@@ -91,9 +91,6 @@ def _is_companion(path: Path) -> bool:
 
 def _size(settings: WorkerSettings, cache: Path, question: Question) -> Sizing:
     config = with_best_draft(worker_config(settings, cache), [settings], cache, may_measure=False)
-    variables = {"PACELINE_FIT": "off"}
-    if settings.draft_reference == "auto" and not config.head:
-        variables["PACELINE_MODEL_DRAFT"] = str(config.draft.path) if config.draft else "none"
     with planner_for(config, [settings]) as planner:
         free = {**planner.machine.capacity, **question.capacity}
         capacity = {name: min(size, _limit(question.budget, name)) for name, size in free.items()}
@@ -107,7 +104,7 @@ def _size(settings: WorkerSettings, cache: Path, question: Question) -> Sizing:
                 f"it needs {size / MIB:,.0f} MiB on {device}, and --models-memory allows "
                 f"{limit / MIB:,.0f}"
             )
-    variables |= as_variables(replace(plan.choice, cells=None))
+    variables = settled_variables(settings, config) | as_variables(replace(plan.choice, cells=None))
     return Sizing(_abilities(config), sizes, variables, capacity)
 
 
