@@ -202,7 +202,7 @@ _SERVING = (DrainSettings, RedisSettings)
 _SEVERAL = (SeveralModelsSettings, ResidenceSettings)
 _UP = (WorkerSettings, UpSettings, *_SEVERAL, *_GATEWAY, *_SERVING, CacheSettings)
 COMMANDS = {
-    "up": Command("run Redis, a gateway and workers on this machine", up, _UP),
+    "up": Command("serve one model or several, with Redis, a gateway and workers", up, _UP),
     "plan": Command("show the memory that `up` would take with these flags", plan, _UP),
     "gateway": Command("run a gateway alone", gateway, (*_GATEWAY, *_SERVING)),
     "worker": Command("run a worker alone", worker, (WorkerSettings, *_SERVING, CacheSettings)),
@@ -223,7 +223,7 @@ COMMANDS = {
     "models": Command("list the cached models", models, (CacheSettings,)),
     "rm": Command("remove cached models", rm, (CacheSettings,)),
     "pair": Command(
-        "find the best draft model for a target",
+        "find the best draft model or trained head for a target",
         pair,
         (WorkerSettings, PairSettings, CacheSettings),
     ),
