@@ -25,7 +25,8 @@ from worker.engine.assembly import build_engine
 from worker.engine.engine import Engine, EngineParts
 from worker.head_startup import attach_head
 from worker.kv.cache import PrefixCache
-from worker.kv.pool import Feed, KvPool
+from worker.kv.pool import KvPool
+from worker.kv.sequence import Feed
 from worker.sampling.sampler import Sampler
 from worker.simulation.traces import HeadRecord, Recording, Rollback, Trace
 from worker.speculation.pairing import within_vocabulary

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from worker.kv.pool import Feed, KvPool
+from worker.kv.pool import KvPool
+from worker.kv.sequence import Feed
 
 _USUAL_SIZE = 5  # sizes up to this are in every round, and larger ones take turns
 _LONGEST_STALL = 2.0  # times the median; a longer pass counts as this long

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from worker.draft_server.request import DraftRequest
 from worker.draft_server.tree import Expansion
-from worker.kv.pool import Feed, KvPool, KvSequence
+from worker.kv.pool import KvPool
+from worker.kv.sequence import Feed, KvSequence
 from worker.speculation.pairing import within_vocabulary
 
 # A request with more uncomputed tokens than this is prefilled before it gets draft tokens.

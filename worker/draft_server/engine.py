@@ -14,7 +14,7 @@ from worker.draft_server.sequences import MAX_TREE_SEQUENCES, TreeSequences
 from worker.draft_server.tree import BRANCHES
 from worker.kv.cache import PrefixCache
 from worker.kv.idle import IdleSweeper
-from worker.kv.pool import Feed
+from worker.kv.sequence import Feed
 from worker.speculation.draft_runner import HEADROOM_CELLS, DraftRunner
 from worker.speculation.pairing import within_vocabulary
 

@@ -6,7 +6,7 @@ A sequence holds a prefix of the context, or all of it and then a path of the tr
 from collections.abc import Container, Sequence
 
 from worker.kv.cache import CacheHit, PrefixCache
-from worker.kv.pool import Feed, KvSequence
+from worker.kv.sequence import Feed, KvSequence
 from worker.kv.token_lists import common_length
 
 MAX_TREE_SEQUENCES = 12

@@ -31,7 +31,7 @@ from worker.engine.reports import count_step, slot_reports, tokens_event
 from worker.engine.step_plan import Drafts, StepPlan, plan_step
 from worker.engine.verify import Verdict, grammar_failure, verify
 from worker.kv.cache import PrefixCache
-from worker.kv.pool import Feed
+from worker.kv.sequence import Feed
 from worker.metrics import WorkerMetrics
 from worker.sampling.grammar import Constraint
 from worker.slots.images import ImagePrompt

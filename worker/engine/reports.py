@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from common.protocol.messages import Logprob, SlotReport, SlotState, TokenOrigin, Tokens
 from worker.costs.curve import CostCurve
-from worker.kv.pool import Feed, KvPool
+from worker.kv.pool import KvPool
+from worker.kv.sequence import Feed
 from worker.metrics import WorkerMetrics
 from worker.slots.slot import Slot, State
 

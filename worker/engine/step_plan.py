@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from worker.backend.protocol import Limits
 from worker.engine import prefill
-from worker.kv.pool import Feed, KvPool, KvSequence
+from worker.kv.pool import KvPool
+from worker.kv.sequence import Feed, KvSequence
 from worker.slots.slot import Slot
 from worker.speculation.proposal import DraftToken
 

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from common.protocol.prefixes import length_of, prefix_hashes
 from worker.kv.host import HostTier, SavedSequence
-from worker.kv.pool import KvPool, KvSequence
+from worker.kv.pool import KvPool
+from worker.kv.sequence import KvSequence
 from worker.kv.tiles import as_routed, to_edge
 from worker.kv.token_lists import agree_at, common_length
 

@@ -14,7 +14,8 @@ import numpy as np
 from worker.backend.protocol import SequenceState
 from worker.costs.average import MovingAverage
 from worker.costs.timing import MIN_TIMED_BYTES
-from worker.kv.pool import KvPool, KvSequence
+from worker.kv.pool import KvPool
+from worker.kv.sequence import KvSequence
 from worker.kv.token_lists import agree_at, common_length
 
 # Every reply waits for a copy, and a worker whose step takes a minute is taken to have hung.

@@ -8,7 +8,7 @@ until they have cost as much as clearing them would, which at worst doubles the 
 from worker.backend.protocol import CELL_STEP
 from worker.kv.cache import PrefixCache
 from worker.kv.host import LONGEST_COPY_SECONDS
-from worker.kv.pool import KvSequence
+from worker.kv.sequence import KvSequence
 
 
 class IdleSweeper:

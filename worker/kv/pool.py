@@ -6,51 +6,16 @@ Sequences share only prefixes, so reference counts never rise along a sequence, 
 import copy
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from worker.backend.protocol import CELL_STEP, Logits, Model, SequenceState, Span
 from worker.costs.curve import Clock, CostCurve, DeviceCosts
 from worker.costs.load import Load, Streak, attention_slices
 from worker.kv.ref_counts import RefCounts
 from worker.kv.runs import CellRuns
+from worker.kv.sequence import Feed, KvSequence
 from worker.kv.tiles import Positions, TileId
 from worker.kv.token_lists import common_length
 from worker.kv.windows import WindowPool
-
-
-@dataclass(eq=False)
-class KvSequence:
-    id: int
-    tokens: list[int] = field(default_factory=list)
-    cell_ids: list[int] = field(default_factory=list)  # ids of our own, not llama.cpp's indexes
-    is_pinned: bool = True  # a request is using it
-    start: int = 0  # the position of its first cell: 0, except in a parked tail (see reuse.py)
-    checkpoints: list[int] = field(default_factory=list)  # lengths that it can return to, rising
-    rolled_back_to: int = 0  # its length after the last `roll_back` that used no checkpoint
-    replay_end: int = 0  # it returned to a checkpoint, and runs its tokens again up to this length
-    positions: Positions | None = None  # where images take fewer positions than cells
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
-
-    def position(self, length: int) -> int:
-        """The position that follows its first `length` cells."""
-        return self.positions.after(length) if self.positions else self.start + length
-
-    @property
-    def end(self) -> int:
-        """The position of its next cell."""
-        return self.positions.after(len(self.tokens)) if self.positions else len(self.tokens)
-
-
-class Feed(NamedTuple):
-    """Tokens to append to a sequence, of which the last `outputs` need logits."""
-
-    sequence: KvSequence
-    tokens: Sequence[int]
-    outputs: int
 
 
 class KvPool:
@@ -71,7 +36,7 @@ class KvPool:
         self._sequences: set[KvSequence] = set()
         self._used, self._pinned = RefCounts(), RefCounts()
         self._next_cell = 0
-        self._has_lags = False  # some tile has taken fewer positions than cells
+        self._has_short_tiles = False  # true once a tile has taken fewer positions than cells
         self._streak = Streak()
         self.idle_seconds = 0.0  # lost to idle cells, since a pass last had none
         self.windows = WindowPool(model.memory) if self.limits.window_cells else None
@@ -150,7 +115,7 @@ class KvPool:
         decode(Span(sequence.id, sequence.end, tokens, 0))
         self._streak = Streak()
         self._add_computed(sequence, tokens, False)
-        self._has_lags |= tokens[0].tile.positions != tokens[0].tile.cells
+        self._has_short_tiles |= tokens[0].tile.positions != tokens[0].tile.cells
         self._map_positions(sequence)
 
     def checkpoint(self, sequence: KvSequence) -> None:
@@ -350,7 +315,7 @@ class KvPool:
             self._runs.add(cells, is_interleaved=is_mixed)
 
     def _map_positions(self, sequence: KvSequence) -> None:
-        if self._has_lags:
+        if self._has_short_tiles:
             sequence.positions = Positions(sequence.tokens)
 
     def _new_cells(self, count: int) -> range:

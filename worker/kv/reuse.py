@@ -9,7 +9,8 @@ from collections import defaultdict, deque
 from typing import NamedTuple
 
 from worker.kv.cache import PrefixCache
-from worker.kv.pool import KvPool, KvSequence
+from worker.kv.pool import KvPool
+from worker.kv.sequence import KvSequence
 from worker.kv.token_lists import common_length
 
 # Chunks are found through an index of the prompt's n-grams. Only a few places of each are tried.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from common.protocol.messages import FinishReason, Job, Progress, Timings
-from worker.kv.pool import KvSequence
+from worker.kv.sequence import KvSequence
 from worker.sampling.grammar import Constraint, Grammars
 from worker.sampling.sampler import Sampler
 from worker.slots.budget import Budget

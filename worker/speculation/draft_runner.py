@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from worker.backend.protocol import Logits
 from worker.costs.average import MovingAverage
 from worker.kv.cache import CacheHit, PrefixCache
-from worker.kv.pool import Feed, KvSequence
+from worker.kv.sequence import Feed, KvSequence
 
 # A request gets a sequence only with room to grow by this much, so that its prefill is not wasted.
 HEADROOM_CELLS = 64

@@ -8,7 +8,8 @@ from tests.worker.kv.test_windows import words
 from tests.worker.kv.traffic import Traffic, audit, count_calls
 from worker.config import Caching
 from worker.engine import assembly
-from worker.kv.pool import Feed, KvPool
+from worker.kv.pool import KvPool
+from worker.kv.sequence import Feed
 
 PASS_SECONDS, TOKEN_SECONDS, CELL_SECONDS = 0.07, 0.03, 3e-5
 

@@ -16,7 +16,8 @@ from worker.backend.llama.footprint import KV, Footprints
 from worker.backend.protocol import Span
 from worker.config import Caching
 from worker.engine import assembly
-from worker.kv.pool import Feed, KvPool
+from worker.kv.pool import KvPool
+from worker.kv.sequence import Feed
 from worker.kv.windows import WindowPool
 
 WINDOW = 32

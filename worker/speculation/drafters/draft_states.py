@@ -7,7 +7,7 @@ costs the accepted tokens after the last one again, in the next step's first pas
 
 from collections.abc import Collection
 
-from worker.kv.pool import Feed, KvSequence
+from worker.kv.sequence import Feed, KvSequence
 from worker.kv.snapshots import snapshot_lengths
 from worker.slots.slot import Slot
 from worker.speculation.draft_runner import DraftRunner

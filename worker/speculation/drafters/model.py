@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from worker.backend.protocol import Logits
 from worker.kv.cache import PrefixCache
 from worker.kv.idle import IdleSweeper
-from worker.kv.pool import Feed, KvPool, KvSequence
+from worker.kv.pool import KvPool
+from worker.kv.sequence import Feed, KvSequence
 from worker.kv.snapshots import window_lengths
 from worker.sampling.grammar import GrammarError
 from worker.slots.slot import Slot

@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from worker.costs.average import MovingAverage
 from worker.costs.load import Streak
-from worker.kv.pool import Feed, KvPool, KvSequence
+from worker.kv.pool import KvPool
+from worker.kv.sequence import Feed, KvSequence
 
 # Each width, and the share of a replay's saving that its extra tokens may cost. The wider also
 # holds a few tokens that another drafter got right.

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from worker.backend.head import Head
 from worker.backend.protocol import Logits, Model, Span
 from worker.costs.curve import Clock
-from worker.kv.pool import KvPool, KvSequence
+from worker.kv.pool import KvPool
+from worker.kv.sequence import KvSequence
 from worker.speculation.heads.companion import CompanionMemory
 from worker.speculation.heads.costs import measure_head
 from worker.speculation.heads.follower import Follower
