@@ -20,7 +20,7 @@ end
 -- A request is found by its first part's record, which must last until all parts have ended.
 local function keep_first_part(request)
   local record = key('request', request.part_of)
-  if call('TTL', record) < OPEN_SECONDS then call('EXPIRE', record, OPEN_SECONDS) end
+  if call('PTTL', record) < 1000 * OPEN_SECONDS then call('EXPIRE', record, OPEN_SECONDS) end
 end
 
 local function check(request)
