@@ -265,7 +265,9 @@ class Catalog:
 
     def _stand_in(self, need: str, *, is_named: bool) -> str:
         """The model for a request that names none that is known, or "" if there are no models."""
-        choices = self._able(need or COMPLETION) or self.names()
+        # If no model can do what is asked, one that is starting or restarting may.
+        coming = self._presence.expected.difference(self.names(), self.on_demand.removed)
+        choices = self._able(need or COMPLETION) or sorted(coming)[:1] or self.names()
         default = self._real_name(self._default)
         if default and default not in self.on_demand.removed:
             generates = need not in (EMBEDDING, RERANK)

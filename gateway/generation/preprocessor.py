@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from common.protocol.card import VISION
+from common.protocol.card import COMPLETION, VISION
 from common.protocol.images import Image
 from common.protocol.messages import Job, Sampling
 from common.protocol.samplers import active_samplers
@@ -48,9 +48,15 @@ class Preprocessor:
 
     async def run(self, model: str | None, task: Task, caller: Caller) -> Result:
         """Runs a task that generates nothing, as for /tokenize."""
-        need = VISION if isinstance(task, Prepare | Render) and images_of(task.prompt) else ""
+        need = ""
+        if isinstance(task, Prepare | Render):
+            need = VISION if images_of(task.prompt) else COMPLETION
         with self._admission.enter(caller):
-            return await self._run(await self._catalog.require(model, need), task, caller)
+            name, served = await self._catalog.find(model, need)
+            if served is None:
+                with self._admission.set_aside(caller, 1, name):
+                    served = await self._catalog.require(model, need)
+            return await self._run(served, task, caller)
 
     async def make_jobs(
         self, request: GenerationRequest, ids: Sequence[str], caller: Caller, served: ServedModel

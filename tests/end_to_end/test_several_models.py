@@ -95,7 +95,8 @@ def test_all_are_listed_and_nothing_but_a_request_that_fits_loads_one(up):
     for path in ("/health", "/props", "/slots", "/metrics", "/metrics/fleet", "/v1/models/first"):
         assert up.http.get(path).is_success
     assert httpx2.post(up.url + CHAT, json=chat(model="b")).status_code == 401
-    assert refusal(up.http.post(CHAT, json=chat(model="embedder"))) == (400, "wrong_model_kind")
+    for path in (CHAT, "/apply-template", "/v1/messages/count_tokens"):
+        assert refusal(up.http.post(path, json=chat(model="embedder"))) == (400, "wrong_model_kind")
     assert refusal(ask(up, "unknown")) == (404, "model_not_found")
     assert up.output.count("up: loading") == before
     assert {model["state"] for model in listed(up).values()} == {"unloaded"}
