@@ -55,7 +55,7 @@ class ImagePrefill:
         try:
             prompt = ImagePrompt(job, self._projector.lay_out(job.images), limit)
         except ImageError as error:
-            return Failed("invalid_image", f"The model cannot take an image: {error}.")
+            return Failed("invalid_image", f"Could not process image: {error}.")
         return prompt if prompt.room > 0 or job.counts_only else overflow(len(prompt.tokens), limit)
 
     def admit(self, slot: Slot) -> None:
@@ -120,7 +120,7 @@ class ImagePrefill:
         try:
             embeddings = encoder.encoding.advance(_SLICE_SECONDS)
         except ImageError as error:
-            return Failed("invalid_image", f"Image {tile.image + 1} cannot be used: {error}.")
+            return Failed("invalid_image", f"Could not process image {tile.image + 1}: {error}.")
         finally:
             self._metrics.encode_seconds.inc(self._pool.clock() - started_at)
         if embeddings is None:

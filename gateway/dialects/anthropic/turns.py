@@ -153,7 +153,8 @@ def _read(block: ContentBlock, path: str, *, is_newest: bool) -> list[str | Atta
     try:
         return parts.read_part(block, path, is_newest=is_newest)
     except RequestError as error:
-        error.message = _UNREADABLE.get(block.type, "") + error.message
+        if not error.message.startswith("Could not process"):  # as for an image in a document
+            error.message = _UNREADABLE.get(block.type, "") + error.message
         raise
 
 

@@ -180,11 +180,15 @@ async def _bare_chunks(reply: Reply) -> AsyncIterator[Chunk]:
         yield index, _with_llama_fields(data) if isinstance(data, dict) else data
 
 
+def _bare_blank(request_id: str, model: str, view: View) -> Json:
+    return _with_llama_fields(_blank(request_id, model, view))
+
+
 _FORMATTER = Formatter(whole_reply, chunks, error_body, blank=_blank)
 FORMATTERS = {
     "chat": _FORMATTER,
     "completion": _FORMATTER,
-    "bare_completion": Formatter(_bare_whole_reply, _bare_chunks, error_body),
+    "bare_completion": Formatter(_bare_whole_reply, _bare_chunks, error_body, blank=_bare_blank),
 }
 
 

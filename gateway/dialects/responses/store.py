@@ -114,7 +114,8 @@ class Store:
 
         def with_kept(message: TemplateMessage) -> TemplateMessage:
             images = [kept[each.marker] for each in message[IMAGES] if each.marker in kept]
-            return with_notes(message, reasons) | {IMAGES: images}
+            rest = {k: v for k, v in with_notes(message, reasons).items() if k != IMAGES}
+            return rest | {IMAGES: images} if images else rest
 
         return [with_kept(each) if IMAGES in each else each for each in messages]
 
