@@ -40,7 +40,7 @@ def plan(arguments: Namespace) -> None:
         return
     cache = resolve(CacheSettings, arguments).cache
     workers = shares(resolve(WorkerSettings, arguments), resolve(UpSettings, arguments).workers)
-    config = with_best_draft(worker_config(workers[0], cache), workers, cache, may_measure=False)
+    config = with_best_draft(worker_config(workers[0], cache), workers, cache, unmeasured="largest")
     memory = make_plan(config, workers)
     print(*describe(memory), sep="\n")
     if memory.overfull:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from common.errors import SetupError
 from paceline.bench.workload import read_workload
@@ -23,17 +24,18 @@ def with_best_draft(
     workers: Sequence[WorkerSettings],
     cache: Path,
     *,
-    may_measure: bool = True,
+    unmeasured: Literal["smallest", "largest"] | None = None,
 ) -> WorkerConfig:
     """Under `-md auto`, adds the best draft model that fits in all these workers, if any helps.
-    A config that has a head keeps that, since it was trained for the target."""
+    A config that has a head keeps that, since it was trained for the target. With `unmeasured`,
+    nothing is measured, and that is the one to take if no ranking is stored."""
     if workers[0].draft_reference != "auto" or config.drafting is None:
         return config
     if config.head:
         log.info("-md auto takes the trained head in %s", config.head.model.path)
         return config
     ranking = Ranking(config, candidates.found(config.target.path, cache, workers[0]), workers)
-    workload = Workload(read_workload(None), _REPLY_TOKENS, 0.0) if may_measure else None
+    workload = None if unmeasured else Workload(read_workload(None), _REPLY_TOKENS, 0.0)
     try:
         if not ranking.drafts:
             name, reason = LOOKUP, why_none(ranking.rejected)
@@ -41,8 +43,9 @@ def with_best_draft(
             best, reason = winner(trials)
             name = best.name
         else:
-            name = max(ranking.sizes, key=ranking.sizes.__getitem__)
-            reason = "nothing has been measured yet, and it is the largest that might win"
+            pick = min if unmeasured == "smallest" else max
+            name = pick(ranking.sizes, key=ranking.sizes.__getitem__)
+            reason = f"nothing has been measured yet, and it is the {unmeasured} that might win"
     except SetupError as error:
         name, reason = LOOKUP, str(error)
     log.info("-md auto takes %s: %s", name, reason)

@@ -12,6 +12,7 @@ import msgspec
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.heads import HeadKind, head_kind
+from common.model_file.kinds import pooling_of
 from common.model_file.shards import size_of
 from paceline.models.cache import ModelCache
 from paceline.models.head_search import FoundHead, HeadSearch
@@ -104,5 +105,7 @@ def _checked(reference: str, path: Path, target: GgufHeader) -> Candidate:
         return Candidate(reference, path, str(error))
     if head_kind(header):  # one in the cache may be any model's
         return Candidate(reference, path, "it is a trained head")
+    if pooling_of(header):
+        return Candidate(reference, path, "it generates no text")
     difference = vocabulary_difference(target, header)
     return Candidate(reference, path, difference and f"its vocabulary differs: {difference}")

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
+from common.model_file.kinds import pooling_of
 
 # Models of one family pad their vocabularies differently, and rename their first special tokens.
 # These two bounds are those of llama.cpp's own check.
@@ -12,6 +13,8 @@ _FIRST_COMPARED_ID = 5
 
 
 def check_pair(target: GgufHeader, draft: GgufHeader) -> None:
+    if pooling_of(draft):
+        raise SetupError("the draft model embeds or reranks, and generates no text")
     if difference := vocabulary_difference(target, draft):
         raise SetupError(f"the draft model does not share the target's vocabulary: {difference}")
 

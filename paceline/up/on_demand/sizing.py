@@ -90,7 +90,8 @@ def _is_companion(path: Path) -> bool:
 
 
 def _size(settings: WorkerSettings, cache: Path, question: Question) -> Sizing:
-    config = with_best_draft(worker_config(settings, cache), [settings], cache, may_measure=False)
+    config = worker_config(settings, cache)
+    config = with_best_draft(config, [settings], cache, unmeasured="smallest")
     with planner_for(config, [settings]) as planner:
         free = {**planner.machine.capacity, **question.capacity}
         capacity = {name: min(size, _limit(question.budget, name)) for name, size in free.items()}

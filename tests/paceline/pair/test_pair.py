@@ -149,8 +149,8 @@ def test_auto_takes_a_draft_that_helps_and_caches_it_while_it_fits(auto, caplog,
 
 
 def test_auto_takes_no_draft_where_larger_batches_are_expensive(auto, caplog):
-    assert auto(None, None, may_measure=False)
-    assert "nothing has been measured yet" in caplog.text
+    assert auto(None, None, unmeasured="smallest")
+    assert "nothing has been measured yet, and it is the smallest" in caplog.text
     assert auto({1: 0.1, 512: 51.2}, {1: 0.05, 512: 25.6}) is None
     assert "-md auto takes lookup alone" in caplog.text
 
