@@ -132,7 +132,10 @@ def status(arguments: Namespace) -> None:
 
 
 def pull(arguments: Namespace) -> None:
+    from common.model_file.gguf_header import GgufHeader
+    from common.model_file.heads import head_kind
     from paceline.models.head_search import pull_head
+    from paceline.models.listing import is_named_as_companion
     from paceline.models.projectors import own_projector
     from paceline.models.pull import pull
     from paceline.models.reference import parse_reference
@@ -140,8 +143,9 @@ def pull(arguments: Namespace) -> None:
     cache, fetching = resolve(CacheSettings, arguments).cache, resolve(FetchSettings, arguments)
     reference = parse_reference(arguments.reference)
     path = pull(reference, cache, fetching)
-    own_projector(reference, path, cache, fetching)
-    pull_head(reference, path, cache, fetching)
+    if not (is_named_as_companion(path.name) or head_kind(GgufHeader.read_shards(path))):
+        own_projector(reference, path, cache, fetching)
+        pull_head(reference, path, cache, fetching)
     print(path)
 
 

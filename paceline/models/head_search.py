@@ -16,7 +16,6 @@ from common.model_file.gguf_header import GgufHeader
 from common.model_file.heads import TITLES, HeadKind, head_kind, mtp_layers
 from common.model_file.shards import shards_of, size_of
 from paceline.models.companions import head_size_limit, is_from_hub, offered
-from paceline.models.listing import is_sidecar
 from paceline.models.pull import pull
 from paceline.models.reference import Folder, GgufFile, Reference, Repository
 from paceline.settings.model import FetchSettings
@@ -136,7 +135,6 @@ def _stray_token(path: Path, header: GgufHeader) -> str | None:
 
 def pull_head(reference: Reference, model: Path, cache: Path, fetching: FetchSettings) -> None:
     """Fetches the head that a worker would take from a pulled model's repository."""
-    search = HeadSearch(reference, model, cache, fetching)
-    is_model = not (is_sidecar(model.name) or head_kind(search.header))
-    if isinstance(reference, Repository) and is_model:
+    if isinstance(reference, Repository):
+        search = HeadSearch(reference, model, cache, fetching)
         search.first(SpecTypes.parse("auto").head_kinds, looks_beside=False)

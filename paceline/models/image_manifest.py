@@ -7,7 +7,7 @@ import msgspec
 
 from common.errors import SetupError
 from common.model_file.shards import shard_names
-from paceline.models.listing import is_sidecar
+from paceline.models.listing import is_named_as_companion
 
 OLLAMA_LIST = "application/vnd.ollama.manifest.list.v2+json"
 OLLAMA_MODEL = "application/vnd.ollama.image.model"
@@ -62,7 +62,7 @@ def model_layers(manifest: Manifest, name: str) -> dict[str, Layer]:
             f"{name} has an adapter: give its base model to -m, and the adapter to --lora"
         )
     layers = list(filter(_is_model, manifest.layers))
-    layers = [layer for layer in layers if not is_sidecar(layer.title)] or layers
+    layers = [layer for layer in layers if not is_named_as_companion(layer.title)] or layers
     titles = sorted(layer.title for layer in layers)
     if not layers:
         kinds = ", ".join(sorted({layer.media_type for layer in manifest.layers})) or "none"

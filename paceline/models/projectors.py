@@ -11,7 +11,7 @@ from paceline.models.cache import PROJECTOR_FILE, ModelCache
 from paceline.models.companions import PROJECTOR, pick_companion, pull_companion
 from paceline.models.convert_tokenizer import read_json
 from paceline.models.hub import downloaded_checkpoint
-from paceline.models.listing import is_sidecar
+from paceline.models.listing import is_named_as_companion
 from paceline.models.llama_cpp_converter import LlamaCppCheckpoint, require_extra
 from paceline.models.llama_cpp_source import find_converter
 from paceline.models.ollama import find_stored_projector
@@ -42,7 +42,8 @@ def own_projector(
         path = _find(reference, model, cache_dir, fetching)
         return path if path and _encodes_images(path) else None
     except SetupError as error:
-        log.warning("%s will take no images (--no-mmproj skips this): %s", reference.name, error)
+        message = "%s will take no images (a worker's --no-mmproj skips this): %s"
+        log.warning(message, reference.name, error)
         return None
 
 
@@ -68,7 +69,7 @@ def projector_beside(model: Path) -> Path | None:
     has no other model. Another model's could fit by chance, and would show it nonsense."""
     files = sorted(path.name for path in model.parent.glob("*.gguf"))
     own = _stem(model.name)
-    is_alone = all(_stem(file) == own for file in files if not is_sidecar(file))
+    is_alone = all(_stem(file) == own for file in files if not is_named_as_companion(file))
     named = pick_companion([file for file in files if _stem(file) == own], model.name, PROJECTOR)
     picked = named or (is_alone and pick_companion(files, model.name, PROJECTOR))
     return model.with_name(picked) if picked else None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common.errors import SetupError
 from common.model_file.shards import shard_names
-from paceline.models.listing import is_sidecar
+from paceline.models.listing import is_named_as_companion
 
 
 def gguf_files(folder: Path) -> list[Path]:
@@ -25,7 +25,7 @@ def models_among(files: Iterable[Path], folder: Path) -> dict[str, Path]:
     """Names each model after its file. As in llama-server, one that has a folder to itself is named
     after that. Of a split model, the first shard stands for all, even if it is missing."""
     firsts = (path.with_name(shard_names(path.name)[0]) for path in files)
-    paths = [path for path in dict.fromkeys(firsts) if not is_sidecar(path.name)]
+    paths = [path for path in dict.fromkeys(firsts) if not is_named_as_companion(path.name)]
     models: dict[str, Path] = {}
     for path in paths:
         name = path.stem.rsplit("-00001-of-", 1)[0]

@@ -20,7 +20,7 @@ from paceline.memory_report import planner_for
 from paceline.models.cache import ModelCache
 from paceline.models.ollama import find_stored
 from paceline.models.pull import source_of
-from paceline.models.reference import Image, parse_reference
+from paceline.models.reference import Folder, Image, Reference, Repository, parse_reference
 from paceline.pair.auto_draft import with_best_draft
 from paceline.settings.build_worker_config import worker_config
 from paceline.settings.flags import from_variables
@@ -61,17 +61,36 @@ Answer = Sizing | Refusal | Companion
 
 def is_at_hand(settings: WorkerSettings, cache: Path) -> bool:
     """Whether a model and its draft model need no download or conversion."""
+    stored, draft = ModelCache(cache), settings.draft_reference
     try:
-        texts = {settings.reference, settings.draft_reference} - {"auto"}
-        for reference in map(parse_reference, filter(None, texts)):
-            match reference:
-                case Image("ollama") if find_stored(reference):
-                    continue
-            if (source := source_of(reference)) and not ModelCache(cache).find(source):
-                return False
+        if settings.reference and not _is_stored(parse_reference(settings.reference), stored):
+            return False
+        if draft and draft != "auto":
+            reference = parse_reference(draft)
+            return _has_heads(reference, stored) or _is_stored(reference, stored)
     except (SetupError, OSError):
         pass  # sizing it will name the problem
     return True
+
+
+def _is_stored(reference: Reference, cache: ModelCache) -> bool:
+    match reference:
+        case Image("ollama") if find_stored(reference):
+            return True
+    return not (source := source_of(reference)) or bool(cache.find(source))
+
+
+def _has_heads(reference: Reference, cache: ModelCache) -> bool:
+    """A folder or a repository that -md names stands for a head in it, which is a file apart."""
+    match reference:
+        case Folder(folder):
+            return any(folder.glob("*.gguf"))
+        case Repository(file=None):
+            own = (
+                each for each in cache.entries() if each.source.startswith(f"hf://{reference.id}/")
+            )
+            return any(head_kind(GgufHeader.read_shards(each.path)) for each in own)
+    return False
 
 
 def answer(settings: WorkerSettings, cache: Path, question: Question) -> Answer:

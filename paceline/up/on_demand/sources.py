@@ -173,9 +173,11 @@ def _files_of(settings: WorkerSettings) -> list[Path]:
     texts = settings.reference, settings.draft_reference, settings.projector
     named = [expand(text) for text in texts if text and "://" not in text]
     paths = [shard for path in named if path.suffix == ".gguf" for shard in shards_of(path)]
-    if paths and not (settings.projector or settings.no_projector):
+    is_local = paths and paths[0].parent == expand(settings.reference or "").parent
+    if is_local and not (settings.projector or settings.no_projector):
         paths += filter(None, [projector_beside(paths[0])])
-    return [*paths, *(settings.loras or ()), *filter(None, [settings.chat_template_file])]
+    paths += [*(settings.loras or ()), *(path for path, _ in settings.scaled_loras or ())]
+    return [*paths, *filter(None, [settings.chat_template_file])]
 
 
 def _stamp(paths: Iterable[Path]) -> Stamps:

@@ -2,8 +2,10 @@
 
 import pytest
 
+from paceline.up.on_demand.sizing import is_at_hand
 from tests.paceline.models.test_hub import Hub, path_from
 from tests.support import heads
+from tests.support.settings import settings
 
 
 @pytest.fixture
@@ -58,5 +60,8 @@ def test_a_pull_brings_the_first_head_that_fits_and_later_starts_need_no_network
 def test_a_draft_repository_gives_its_head_in_place_of_its_model(hub, host, offer, tmp_path):
     target = heads.write(tmp_path / "local.gguf", heads.llama())
     offer({"m-Q8_0.gguf": heads.llama(), "eagle3-m-F16.gguf": heads.eagle3()})
+    given = settings(f"-m {target} -hfd me/model")
+    assert not is_at_hand(given, tmp_path / "cache")
     assert "eagle3" in drafters(hub.run("plan", "-m", target, "-hfd", "me/model", "-c", "512"))
     assert fetched(host) == {"eagle3-m-F16.gguf"}
+    assert is_at_hand(given, tmp_path / "cache")

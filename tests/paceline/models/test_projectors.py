@@ -60,6 +60,14 @@ def test_pull_takes_a_repositorys_projector_for_a_later_start_offline(
     assert " projector " in hub.run("plan", "-hf", "me/model", "--offline").stdout
 
 
+def test_pulling_a_projector_brings_no_second_one(host, weights, projector, tmp_path):
+    hub = Hub(host, tmp_path)
+    projectors = dict.fromkeys(["mmproj-F16.gguf", "mmproj-BF16.gguf"], projector.read_bytes())
+    hub.offer({"m-Q8_0.gguf": weights, **projectors})
+    assert path_from(hub.pull("hf://me/model/mmproj-F16.gguf")).name == "mmproj-F16.gguf"
+    assert not any("BF16" in each.path for each in host.requests)
+
+
 def test_ollamas_projector_layer_is_pulled_or_used_in_place(
     host, find, weights, projector, tmp_path, monkeypatch
 ):

@@ -141,3 +141,11 @@ def test_a_bad_edit_is_one_line_and_changes_nothing(config, caplog, text, proble
     assert problem in line
     config.write_text(TWO.partition("[models.b]")[0])
     assert list(settle(sources)) == ["a"]
+
+
+def test_a_replaced_adapter_changes_its_models_recipe(config, tmp_path):
+    (adapter := tmp_path / "adapter.gguf").write_text("one")
+    sources = read(config, "[models.a]\nmodel = 'a.gguf'\nlora-scaled = 'adapter.gguf:0.5'")
+    before = sources.models["a"].recipe
+    adapter.write_text("another")
+    assert settle(sources)["a"].recipe != before
