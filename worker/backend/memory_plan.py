@@ -163,7 +163,7 @@ class MemoryPlanner:
             {
                 role: states_of(self.footprints, each)
                 for role, each in models.items()
-                if role != "head" and self.footprints.is_recurrent(each)
+                if role != "head" and not each.embedding and self.footprints.is_recurrent(each)
             },
         )
 

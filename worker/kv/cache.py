@@ -232,8 +232,8 @@ class PrefixCache:
             if length > shortest and not pool.windows:
                 self._offload(oldest)
                 pool.roll_back(oldest, length)
-                entry = self._cached[oldest]
-                entry.hashes = [each for each in entry.hashes if length_of(each) <= length]
+                entry, kept = self._cached[oldest], len(as_routed(oldest.tokens))
+                entry.hashes = [each for each in entry.hashes if length_of(each) <= kept]
                 self.changes += 1
             else:
                 self._evict(oldest)

@@ -41,7 +41,7 @@ def states_of(footprints: Footprints, model: ModelConfig) -> States:
 def choose(config: WorkerConfig, budget: Budget) -> Choice:
     """Returns the fit's whole choice, with the states of any recurrent model."""
     options = _options(config)
-    models = filter(None, (config.target, config.draft))
+    models = (each for each in (config.target, config.draft) if each and not each.embedding)
     if options == [Choice()] or not any(map(budget.sizer.is_recurrent, models)):
         return Fit(config, budget).choose()
 
