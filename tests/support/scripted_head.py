@@ -117,6 +117,9 @@ class ScriptedBlockHead(ScriptedHead):
     def write(self, spans):
         self._write(spans)
 
+    def rows(self, length):
+        return 1 + length
+
     def draft(self, anchors, length):
         assert 0 < length <= self.max_length
         self._count(anchors, len(anchors) * (length + 1), len(anchors) * length)

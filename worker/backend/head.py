@@ -65,7 +65,10 @@ class ChainHead(_Head, Protocol):
 
 
 class BlockHead(_Head, Protocol):
-    """Drafts all tokens in one pass: DFlash and DSpark."""
+    """Drafts all tokens in one pass: DFlash, DSpark, DFlash2 and LiLiCorr."""
+
+    def rows(self, length: int) -> int:
+        """Returns the rows of a pass that one block of this length takes."""
 
     def write(self, spans: Sequence[HeadSpan]) -> None:
         """Makes a cell from each of these states."""

@@ -63,7 +63,7 @@ class _HeadDrafter(Drafter):
         follower = self._follower
         self._sequences = {slot: slot.sequence.id for slot in running if slot.sequence}
         self._skipped = set()
-        prefilling = [slot for slot in running if not slot.is_decoding]
+        prefilling = [slot for slot in running if not (slot.is_decoding or slot.is_replaying)]
         self._charge()
         self._prefilled = [self._prefilled[1], prefilling]
         if not self._is_fixed:
@@ -287,7 +287,7 @@ class _Blocks(_HeadDrafter):
         return length
 
     def _seconds(self, count: int, length: int) -> float:
-        return self._follower.costs.drafts.seconds(count * (1 + length))
+        return self._follower.costs.drafts.seconds(count * self._follower.block_rows(length))
 
     def _longest(self, count: int) -> int:
         """The longest blocks for so many slots that fit in a pass, with their anchors."""

@@ -32,8 +32,8 @@ def measure_head(target: Model, head: Head, clock: Clock, slots: int) -> HeadCos
         shapes = {count: (count, 1) for count in counts}  # by the rows of the pass
         if not isinstance(head, ChainHead):
             length = min(head.max_length, head.max_batch_size - 1)
-            shapes = {1 + short: (1, short) for short in _SHORT_BLOCKS if short < length}
-            shapes |= {n * (1 + length): (n, length) for n in counts}
+            shapes = {head.rows(short): (1, short) for short in _SHORT_BLOCKS if short < length}
+            shapes |= {n * head.rows(length): (n, length) for n in counts}
         drafts = {
             rows: trial.seconds(partial(trial.draft, *shape))
             for rows, shape in shapes.items()

@@ -153,6 +153,10 @@ class Follower:
         if self.memory:
             self.memory.truncate(sequence, self.tracks[sequence].written)
 
+    def block_rows(self, length: int) -> int:
+        assert self._block
+        return self._block.rows(length)
+
     def draft_blocks(self, newest: Mapping[int, int], length: int) -> list[Block]:
         """Returns a block for each sequence, or none if the head has failed."""
         assert self._block
@@ -168,7 +172,7 @@ class Follower:
             start = self._clock()
             blocks = self._block.draft(anchors, length)
             context = sum([anchor.position for anchor in anchors])
-            load = Load(len(anchors) * (1 + length), context, context * length)
+            load = Load(len(anchors) * self.block_rows(length), context, context * length)
             self.costs.drafts.observe(load, self._clock() - start)
             return blocks
         return []

@@ -64,7 +64,7 @@ class DflashHead(TappedHead):
         self._decode(filled, plain)
 
     def draft(self, anchors: Sequence[HeadSpan], length: int) -> list[Block]:
-        rows = self._rows(length)
+        rows = self.rows(length)
         count, blocks = self.max_batch_size // rows, []
         for start in range(0, len(anchors), count):
             some = anchors[start : start + count]
@@ -73,7 +73,7 @@ class DflashHead(TappedHead):
                 self.memory.truncate(anchor.sequence, anchor.position)
         return blocks
 
-    def _rows(self, length: int) -> int:
+    def rows(self, length: int) -> int:
         return self._first_draft_row + length
 
     def _masked(self, anchors: Sequence[HeadSpan], rows: int, outputs: int) -> list[Span]:

@@ -59,7 +59,7 @@ class LilicorrHead(Dflash2Head):
     def _block_rows(cls, model: llama_cpp.llama_model_p, length: int) -> int:
         return block_size(model)
 
-    def _rows(self, length: int) -> int:
+    def rows(self, length: int) -> int:
         return self._block_size
 
     def _block_states(self, anchors: Sequence[HeadSpan]) -> States:
