@@ -214,7 +214,7 @@ def test_a_request_waits_for_a_restarting_model_and_not_another_kind(
     assert gateway.http.post("/v1/embeddings", json=body | {"request_id": "first"}).is_success
     worker.link.close()
     wait_for(lambda: "bert" not in {each["id"] for each in gateway.get("/v1/models")["data"]})
-    later = post_later(body)
+    later = post_later(**body)
     wait_for(lambda: later.done() or gateway.http.get("/v1/requests/waits").is_success)
     start()
     assert later.result().json()["model"] == "bert"

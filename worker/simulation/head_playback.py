@@ -44,8 +44,11 @@ class BlockPlayback(_HeadPlayback):
     def write(self, spans: Sequence[HeadSpan]) -> None:
         self._run(_without_states(spans))
 
+    def rows(self, length: int) -> int:
+        return 1 + length
+
     def draft(self, anchors: Sequence[HeadSpan], length: int) -> list[Block]:
-        rows = 1 + length
+        rows = self.rows(length)
         self._run([Span(each.sequence, each.position, [0] * rows, rows) for each in anchors])
         return [partial(self._next, anchor) for anchor in anchors]
 

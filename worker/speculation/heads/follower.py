@@ -172,7 +172,10 @@ class Follower:
             start = self._clock()
             blocks = self._block.draft(anchors, length)
             context = sum([anchor.position for anchor in anchors])
-            load = Load(len(anchors) * self.block_rows(length), context, context * length)
+            rows = self.block_rows(length)
+            total, most = len(anchors) * rows, self.head.max_batch_size // rows * rows
+            passes = tuple(min(total - done, most) for done in range(0, total, most))
+            load = Load(total, context, context * length, micro_batches=passes)
             self.costs.drafts.observe(load, self._clock() - start)
             return blocks
         return []
