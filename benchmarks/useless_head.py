@@ -43,9 +43,8 @@ _REPLY_TOKENS = 96
 
 def write_head(path: Path, target: GgufHeader, tokens: int) -> None:
     """Writes an EAGLE-3 head with a layer like the target's, whose embeddings it borrows."""
-    prefix = target.get("general.architecture", "")
     names = "embedding_length", "feed_forward_length", "attention.head_count", "block_count"
-    width, inner, heads, layers = (target.get(f"{prefix}.{name}", 0) for name in names)
+    width, inner, heads, layers = (target.parameter(name, 0) for name in names)
     writer = gguf.GGUFWriter(path, "eagle3")
     for name, value in zip(names, (width, inner, heads, 1), strict=True):
         writer.add_uint32(f"eagle3.{name}", value)

@@ -91,7 +91,7 @@ def worker(arguments: Namespace) -> None:
 def drafter(arguments: Namespace) -> None:
     from common.broker.connection import connect_for_serving
     from common.model_file.gguf_header import GgufHeader
-    from paceline.settings.build_worker_config import drafter_config
+    from paceline.settings.build_worker_config import draft_server_config
     from paceline.settings.model_names import name_of
     from worker.backend.llama import rpc
     from worker.draft_server.process import DraftServer, run_draft_server
@@ -99,7 +99,7 @@ def drafter(arguments: Namespace) -> None:
 
     settings, cache = resolve(DrafterSettings, arguments), resolve(CacheSettings, arguments).cache
     client = connect_for_serving(resolve(RedisSettings, arguments).url)
-    config = drafter_config(settings, cache)
+    config = draft_server_config(settings, cache)
     header = GgufHeader.read(config.path)
     engine = load(
         config, name_of(settings.reference or DEFAULT_DRAFT), settings.slots, cache / "costs"

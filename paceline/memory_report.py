@@ -24,6 +24,7 @@ from worker.backend.fit.budget import Machine
 from worker.backend.fit.policy import AGENT_CELLS
 from worker.backend.llama import devices, kernels, rpc
 from worker.backend.llama.footprint import COMPUTE, COPIED, KV, MAPPED, REPACKED, Footprints
+from worker.backend.llama.heads.kinds import HEAD_CLASSES
 from worker.backend.memory_plan import MIB, MemoryPlanner, Plan
 from worker.config import WorkerConfig
 from worker.costs import store
@@ -169,7 +170,7 @@ def _describe_drafters(plan: Plan) -> str:
     names = config.drafting.match_drafters(config.caching, has_model=bool(config.drafter))
     if config.head:
         place = "in the target's file" if config.has_own_head else config.head.model.path.name
-        names.append(f"{config.head.kind} ({place})")
+        names.append(f"{HEAD_CLASSES[config.head.kind].name} ({place})")
     elif config.draft:
         names.append(f"draft_model ({config.draft.path.name})")
     note = "; the head is left out, to make room for the target" if plan.choice.drops_head else ""

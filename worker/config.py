@@ -198,3 +198,8 @@ class WorkerConfig:
 
     def without_drafter(self) -> "WorkerConfig":
         return replace(self, target=replace(self.target, loads_mtp=False), draft=None, head=None)
+
+
+def default_cache_bytes(spare_bytes: float) -> int:
+    """Returns the size of the prompt cache's host tier under `--cache-ram auto`."""
+    return int(min(max(spare_bytes, 0) / 4, 8 * 2**30))

@@ -22,7 +22,14 @@ from common.protocol.messages import TAGS
 from worker.backend.llama.model import LlamaModel
 from worker.backend.output_check import check_output
 from worker.backend.protocol import Limits
-from worker.config import Caching, Drafting, HeadConfig, ModelConfig, WorkerConfig
+from worker.config import (
+    Caching,
+    Drafting,
+    HeadConfig,
+    ModelConfig,
+    WorkerConfig,
+    default_cache_bytes,
+)
 from worker.costs.calibration import COARSE_SIZES, FINE_SIZES, calibrate
 from worker.costs.curve import CostCurve
 from worker.engine.engine import EngineParts
@@ -37,8 +44,6 @@ from worker.speculation.heads.headed_model import HeadedModel
 from worker.vision_startup import load_vision
 
 RECURRENT = "is recurrent, and -c, -b or -ub is too small for it to take back a rejected token"
-# Unless its size is given, the host tier may have this share of the free memory, up to a limit.
-_HOST_SHARE, _MAX_HOST_BYTES = 0.25, 8 * 2**30
 _HOST_RESERVE_BYTES = 2**30  # of free memory, which the host tier always leaves
 _COMPILING_THREADS = 2  # so that one slow grammar holds up no other
 # Converters give a turn's tags either of these types.
@@ -173,7 +178,7 @@ def _host_tier(config: WorkerConfig, *models: tuple[LlamaModel | None, KvPool | 
 
     capacity = config.caching.host_bytes
     if capacity is None:
-        capacity = min(_HOST_SHARE * max(spare_bytes(), 0), _MAX_HOST_BYTES)
+        capacity = default_cache_bytes(spare_bytes())
     return HostTier(capacity, lambda: spare_bytes() - _HOST_RESERVE_BYTES)
 
 

@@ -5,7 +5,6 @@ from typing import Literal, get_args
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
 
-Kind = Literal["completion", "embedding", "rerank"]
 Pooling = Literal["none", "mean", "cls", "last", "rank"]
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)  # in the order of llama.cpp's numbers
 
@@ -31,10 +30,6 @@ def pooling_of(
     if asked == "rank" and own != "rank":
         raise SetupError("the model cannot rerank, since its file has no classifier")
     return asked or own or "last"
-
-
-def kind_of(pooling: Pooling | None) -> Kind:
-    return "completion" if pooling is None else "rerank" if pooling == "rank" else "embedding"
 
 
 def is_encoder(header: GgufHeader) -> bool:

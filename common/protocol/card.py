@@ -27,6 +27,10 @@ _RECOMMENDED_XTC = {
 }
 
 
+def ability_of(pooling: Pooling) -> str:
+    return RERANK if pooling == "rank" else EMBEDDING
+
+
 class EmbeddingCard(msgspec.Struct, frozen=True):
     """What a model that embeds or reranks gives for an input."""
 

@@ -23,13 +23,13 @@ _PART_LISTS = ("content", "output", "tool_calls", "tools")
 _Shape = TypeVar("_Shape")
 
 
-class Part(msgspec.Struct):
+class TextPart(msgspec.Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
 
 
-Content = str | list[Part | str] | None
+Content = str | list[TextPart | str] | None
 
 
 def parse(body: Json, shape: type[_Shape], unsupported: Json | None = None) -> _Shape:
@@ -65,9 +65,9 @@ def convert(value: Any, shape: type[_Shape], within: str = "") -> _Shape:
     raise invalid(path, f"is not valid: {problem}")
 
 
-def text_of(content: Content, path: str, separator: str = "\n") -> str:
+def text_of(content: Content, path: str) -> str:
     if isinstance(content, list):
-        return separator.join(_text(part, f"{path}[{i}]") for i, part in enumerate(content))
+        return "".join(_text(part, f"{path}[{i}]") for i, part in enumerate(content))
     return content or ""
 
 
@@ -85,7 +85,7 @@ def unsupported_type(path: str, kind: str, supported: str) -> RequestError:
     return invalid(path, f"has type {kind[:40]!r}; only {supported} supported", "unsupported")
 
 
-def _text(part: Part | str, path: str) -> str:
+def _text(part: TextPart | str, path: str) -> str:
     if isinstance(part, str):
         return part
     if part.type == "refusal":

@@ -175,7 +175,7 @@ def _format(options: Options, own: Format | None) -> Format | None:
 def _prediction(prediction: PredictedOutput) -> Prediction | None:
     if prediction.type not in (None, "content"):
         raise invalid("prediction.type", "must be `content`")
-    text = text_of(prediction.content, "prediction.content", "")
+    text = text_of(prediction.content, "prediction.content")
     return Prediction(text) if text else None
 
 

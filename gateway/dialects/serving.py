@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from secrets import token_hex
 
 import anyio
 from redis import RedisError
@@ -15,12 +14,10 @@ from common.errors import RequestError
 from gateway.dialects.options import ParsedRequest
 from gateway.generation.early_stream import EarlyStream
 from gateway.generation.redis_health import redis_unavailable
-from gateway.generation.reply import Reply, View
+from gateway.generation.reply import Reply
 from gateway.generation.request_log import log_refusal
 from gateway.generation.service import Service
 from gateway.generation.streams import Formatter, idle_frame, plain_frames, waiting_frame
-from gateway.prompt.tasks import Prepare
-from gateway.request import GenerationRequest
 from gateway.web.http import JsonResponse, Respond, WhileConnected, event_stream
 
 _SIZE_SECONDS = 5.0
@@ -74,7 +71,7 @@ class _Exchange:
         formatter = self._formatter
         if self._parsed.is_streamed:
             if reply.view.has_images:
-                await _check_size(reply)
+                await _wait_for_prompt_size(reply)
             frames, idle = plain_frames(reply, formatter), partial(idle_frame, reply, formatter)
             await self._respond(self._stream(reply.model, frames, idle))
         else:
@@ -124,32 +121,7 @@ async def _preceded_by(first: bytes, frames: AsyncIterator[bytes]) -> AsyncItera
         yield frame
 
 
-def serve_count(
-    service: Service, request: Request, parsed: ParsedRequest, **fields: str
-) -> Response:
-    """Answers with the size of a request's prompt. With images, a worker has to tell it."""
-    model, prompts, caller = parsed.generation.model, parsed.generation.prompts, request.user
-
-    async def handle(respond: Respond) -> None:
-        prepared = await service.preprocessor.run(model, Prepare(prompts[0]), caller)
-        count = len(prepared.tokens)
-        if prepared.images:
-            counting = GenerationRequest(
-                id=f"count-{token_hex(16)}",
-                model=model,
-                prompts=prompts,
-                counts_only=True,
-                cache_prompt=False,  # so it is not left to a busy worker that has its prefix
-            )
-            async with service.submitter.submit(counting, View(), caller) as reply:
-                await reply.gather()
-            count = reply.prompt_tokens
-        await respond(JsonResponse(fields | {"input_tokens": count}))
-
-    return WhileConnected(handle)
-
-
-async def _check_size(reply: Reply) -> None:
+async def _wait_for_prompt_size(reply: Reply) -> None:
     """Holds a stream's headers until a worker has sized its images, so that a prompt which is too
     long gets a real status. A request that waits longer gets that error as an event."""
     with anyio.move_on_after(_SIZE_SECONDS):

@@ -26,7 +26,7 @@ from gateway.attachments import MEDIA_MARKER, with_replacements
 from gateway.output.formats import ChatFormat
 from gateway.output.syntax import Syntax
 from gateway.prompt.chat import Chat, ChatRenderer, ChatRenderers, Tokens
-from gateway.prompt.image_places import Places, Sections, cut_at_images, join_sections
+from gateway.prompt.image_places import Places, SplitText, cut_at_images, join_at_images
 from gateway.prompt.infill import infill_tokens
 from gateway.request import (
     ChatPrompt,
@@ -142,14 +142,14 @@ class PromptEncoder:
         self._refuse_huge(prompt, "".join(texts))
         first = self.with_bos(self._tokenize_chat(self._with_leading_space(texts[0]), unmasks))
         others = [self._tokenize_chat(text, unmasks) for text in texts[1:]]
-        tokens, places = join_sections([first, *others], images)
+        tokens, places = join_at_images([first, *others], images)
         return tokens, syntax, places
 
     def encode_with_images(self, prompt: RawPrompt) -> tuple[list[int], Places]:
         self._refuse_huge(prompt, prompt.text)
         texts, images = cut_at_images(prompt.text, {each.marker: each for each in prompt.images})
         others = [self.vocabulary.tokenize(text, parse_control=True) for text in texts[1:]]
-        return join_sections([self.encode(RawPrompt(texts[0])), *others], images)
+        return join_at_images([self.encode(RawPrompt(texts[0])), *others], images)
 
     def encode_reply(self, text: str, markers: str) -> list[int]:
         """Returns the tokens with which a reply would go on with plain text, and then markers."""
@@ -191,7 +191,7 @@ class PromptEncoder:
         lacks_it = self.vocabulary.adds_bos and tokens[:1] != [bos]
         return [bos, *tokens] if lacks_it and bos is not None else tokens
 
-    def _render(self, prompt: ChatPrompt) -> tuple[Sections, dict[int, str], Syntax]:
+    def _render(self, prompt: ChatPrompt) -> tuple[SplitText, dict[int, str], Syntax]:
         """Returns the masked text, the table that unmasks it, and the reply's syntax."""
         offered = prompt.tools.all if prompt.tools else []
         tools = [tool.definition for tool in offered if not tool.is_deferred]

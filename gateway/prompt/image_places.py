@@ -8,17 +8,17 @@ from gateway.attachments import Attachment
 Places = dict[str, int]  # by an image's marker, how many tokens come before it
 
 
-class Sections(NamedTuple):
+class SplitText(NamedTuple):
     texts: list[str]
     images: list[Attachment]  # one between each two texts
 
 
-def cut_at_images(text: str, images: dict[str, Attachment]) -> Sections:
+def cut_at_images(text: str, images: dict[str, Attachment]) -> SplitText:
     """Cuts at each key of `images`. An image that the text repeats is shown only once."""
     if not images:
-        return Sections([text], [])
+        return SplitText([text], [])
     first, *rest = re.split(f"({'|'.join(map(re.escape, images))})", text)
-    sections, unseen = Sections([first], []), dict(images)
+    sections, unseen = SplitText([first], []), dict(images)
     for key, after in zip(rest[::2], rest[1::2], strict=True):
         if key in unseen:
             sections.images.append(unseen.pop(key))
@@ -30,7 +30,7 @@ def cut_at_images(text: str, images: dict[str, Attachment]) -> Sections:
     return sections
 
 
-def join_sections(sections: list[list[int]], images: list[Attachment]) -> tuple[list[int], Places]:
+def join_at_images(sections: list[list[int]], images: list[Attachment]) -> tuple[list[int], Places]:
     tokens, places = sections[0], {}
     for image, section in zip(images, sections[1:], strict=True):
         places[image.marker] = len(tokens)

@@ -177,7 +177,7 @@ def _fitting(settings: WorkerSettings) -> Fitting:
     )
 
 
-def drafter_config(settings: DrafterSettings, cache: Path) -> ModelConfig:
+def draft_server_config(settings: DrafterSettings, cache: Path) -> ModelConfig:
     reference = parse_reference(settings.reference or DEFAULT_DRAFT)
     _check_value_type("-ctv", settings.value_type, settings)
     rpc.connect(settings.rpc_servers)
@@ -272,6 +272,7 @@ def _drafting(settings: WorkerSettings) -> Drafting | None:
 
 
 def draft_config(settings: WorkerSettings, target: ModelConfig, path: Path) -> ModelConfig:
+    """Returns the config of a draft model or head, derived from the target's."""
     overrides = _overrides(
         settings.draft_overrides, settings.draft_cpu_moe, settings.draft_cpu_moe_layers
     )

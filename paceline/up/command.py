@@ -22,7 +22,7 @@ from paceline.up.redis_server import find_redis_server
 from paceline.up.separate_process import call_separately
 from paceline.up.shared_redis import share
 from paceline.up.stack import Stack, start_workers
-from paceline.up.worker_shares import as_variables, shares
+from paceline.up.worker_shares import shares, variables_of_share
 from worker.backend.llama import rpc
 
 log = logging.getLogger(__name__)
@@ -73,4 +73,6 @@ def _prepare_workers(settings: WorkerSettings, count: int, cache: Path) -> list[
     workers = shares(settings, count)
     choices = joint_choices(workers, cache)
     rpc.connect(None)
-    return [as_variables(each) | chosen for each, chosen in zip(workers, choices, strict=True)]
+    return [
+        variables_of_share(each) | chosen for each, chosen in zip(workers, choices, strict=True)
+    ]

@@ -40,7 +40,7 @@ def joint_choices(workers: Sequence[WorkerSettings], cache: Path) -> list[dict[s
     for number, choice in enumerate(choices, 1):
         if choice.flags:
             log.info("worker %d is fitted to the free memory: %s", number, choice)
-    return [shared | as_variables(choice) for choice in choices]
+    return [shared | variables_of_choice(choice) for choice in choices]
 
 
 def settled_variables(settings: WorkerSettings, config: WorkerConfig) -> dict[str, str]:
@@ -51,7 +51,7 @@ def settled_variables(settings: WorkerSettings, config: WorkerConfig) -> dict[st
     return variables
 
 
-def as_variables(choice: Choice) -> dict[str, str]:
+def variables_of_choice(choice: Choice) -> dict[str, str]:
     flags = flags_of(WorkerSettings).values()
     variables = {spelling: flag.variable for flag in flags for spelling in flag.spellings}
     return {variables[flag]: value or "true" for flag, value in choice.flags.items()}

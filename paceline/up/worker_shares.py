@@ -56,7 +56,7 @@ def share_gpus(gpus: Sequence[str], workers: int) -> list[Sequence[str]]:
     return [gpus[n * len(gpus) // workers : (n + 1) * len(gpus) // workers] for n in range(workers)]
 
 
-def as_variables(share: WorkerSettings) -> dict[str, str]:
+def variables_of_share(share: WorkerSettings) -> dict[str, str]:
     lists = {"PACELINE_DEVICE": share.devices, "PACELINE_RPC": share.rpc_servers}
     given = {variable: ",".join(names) for variable, names in lists.items() if names}
     return {"PACELINE_THREADS": str(share.threads)} | given

@@ -16,11 +16,15 @@ def is_usable(row: Logits) -> bool:
     return bool(np.isfinite(row.max()))
 
 
+def probe_tokens(vocabulary_size: int, count: int) -> list[int]:
+    """Avoids the first and the last ids, whose embeddings were often never trained."""
+    return [vocabulary_size * (at + 1) // (2 * count) for at in range(count)]
+
+
 def check_output(model: Model, path: Path | None = None, more: Sequence[int] = ()) -> None:
     """Runs a few fixed tokens, and then `more`, through a model whose KV cache is empty."""
     count = min(_PROBE_TOKENS, model.max_batch_size, model.cells)
-    # The first and the last ids are often special, with embeddings that were never trained.
-    tokens = [model.vocabulary_size * (at + 1) // (2 * count) for at in range(count)]
+    tokens = probe_tokens(model.vocabulary_size, count)
     tokens += [token for token in more if 0 <= token < model.vocabulary_size]
     for start in range(0, len(tokens), count):
         is_sound = is_usable(model.decode([Span(0, 0, tokens[start : start + count], 1)])[0])

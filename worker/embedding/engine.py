@@ -23,6 +23,7 @@ from common.protocol.messages import (
     Timings,
 )
 from worker.backend.embedder import Embedder, Piece, Vectors
+from worker.backend.output_check import probe_tokens
 from worker.metrics import WorkerMetrics
 
 _OLDEST_EVERY = 4  # passes; the others begin with the job that has the fewest tokens left
@@ -162,7 +163,7 @@ class EmbeddingEngine:
         self._model.clear()
         for slot in self._slots.values():
             slot.position = 0
-        check_output(self._model)
+        check_embedder(self._model)
         self._parts.check_embeddings({token for _, piece in plan for token in piece.tokens})
         in_pass = {slot for slot, _ in plan}
         for slot in in_pass:
@@ -177,10 +178,10 @@ class EmbeddingEngine:
         self._events.append((slot.job.id, ending))
 
 
-def check_output(model: Embedder, name: str = "the model") -> None:
+def check_embedder(model: Embedder, name: str = "the model") -> None:
     """Runs a few fixed tokens through a model that has no input under way."""
     count = min(4, model.batch_size, model.longest_input)
-    tokens = [model.vocabulary_size * (at + 1) // (2 * count) for at in range(count)]
+    tokens = probe_tokens(model.vocabulary_size, count)
     if not np.isfinite(model.embed([Piece(0, tokens)])[0]).all():
         raise DamagedModelError(
             f"{name} gives output that is not finite: its weights are damaged, or its device fails"

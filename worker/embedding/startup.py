@@ -6,12 +6,11 @@ from contextlib import ExitStack, closing
 from msgspec.structs import replace
 
 from common.model_file.gguf_header import GgufHeader
-from common.model_file.kinds import kind_of
 from common.model_file.samples import check_weights
-from common.protocol.card import EmbeddingCard, ModelCard
+from common.protocol.card import EmbeddingCard, ModelCard, ability_of
 from worker.backend.llama.embedder import LlamaEmbedder
 from worker.config import WorkerConfig
-from worker.embedding.engine import EmbeddingParts, check_output
+from worker.embedding.engine import EmbeddingParts, check_embedder
 
 _SOFTMAX_ARCHITECTURES = ("qwen3", "qwen3vl")  # llama.cpp turns their scores into probabilities
 
@@ -24,7 +23,7 @@ def load_embedder(config: WorkerConfig) -> tuple[EmbeddingParts, ModelCard]:
     check_weights(path, header)
     with ExitStack() as on_failure:
         model = on_failure.enter_context(closing(LlamaEmbedder(target, header)))
-        check_output(model, path.name)
+        check_embedder(model, path.name)
         on_failure.pop_all()
     card = _card(config, header, model.size)
     assert card.embedding is not None
@@ -50,13 +49,13 @@ def _card(config: WorkerConfig, header: GgufHeader, size: int) -> ModelCard:
     card = ModelCard.of(config.model_name, header, config.target.cells)
     template = config.chat_template or header.get("tokenizer.chat_template.rerank")
     is_for_pairs = embedding.pooling == "rank" and "{document}" in (template or "")
-    has_softmax = header.get("general.architecture") in _SOFTMAX_ARCHITECTURES
+    has_softmax = header.architecture in _SOFTMAX_ARCHITECTURES
     return replace(
         card,
         # Workers of one name that differ in this must not share the jobs of a request.
         queue=f"{card.queue}-{embedding.pooling}{size}",
         aliases=config.aliases,
-        abilities=(kind_of(embedding.pooling),),
+        abilities=(ability_of(embedding.pooling),),
         embedding=EmbeddingCard(embedding.pooling, size, embedding.norm, has_softmax),
         chat_template=template if is_for_pairs else None,
         tool_template=None,
@@ -65,4 +64,4 @@ def _card(config: WorkerConfig, header: GgufHeader, size: int) -> ModelCard:
 
 def _lacks_pooler(header: GgufHeader) -> bool:
     names = {tensor.name for tensor in header.tensors}
-    return header.get("general.architecture") == "bert" and "cls.weight" not in names
+    return header.architecture == "bert" and "cls.weight" not in names

@@ -4,7 +4,7 @@ A new request shares the cells of the longest matching prefix among running and 
 or restores one from host memory. It matches only within its scope, such as one API key's requests.
 
 Where windowed layers have a pool of their own, a prefix also needs its last window. So snapshots
-hold the windows at likely places, and a cached sequence whose window must go leaves a checkpoint.
+hold the windows at likely places, and a cached sequence whose window must go saves it to the host.
 """
 
 from collections.abc import Iterable
@@ -36,7 +36,7 @@ class CacheHit(NamedTuple):
     pinned_length: int = 0  # of that, the cells that requests hold: sharing them takes no room
     # The longest prefix in common with any sequence, even if the model cannot roll back to it.
     common_length: int = 0
-    checkpoint: SavedSequence | None = None  # the window at `length`, if the source has lost it
+    window: SavedSequence | None = None  # the window at `length`, if the source has lost it
 
 
 def _reusable_length(cached: list[int], tokens: list[int]) -> int:
@@ -68,18 +68,18 @@ class PrefixCache:
         longest = next(iter(matches), CacheHit())
         usable = (m for m in matches if m.source and m.length >= pool.shortest_prefix(m.source))
         best = next(usable, CacheHit())
-        checkpoint, length = self._find_checkpoint(scope, tokens, best.length, longest.length)
-        if checkpoint:
+        window, length = self._find_window(scope, tokens, best.length, longest.length)
+        if window:
             pinned = min(longest.pinned_length, length)
-            best = CacheHit(longest.source, length, pinned, checkpoint=checkpoint)
+            best = CacheHit(longest.source, length, pinned, window=window)
         return best._replace(common_length=longest.length)
 
     def open(self, scope: str, tokens: list[int], hit: CacheHit, room: int) -> KvSequence:
-        """Starts a sequence from `match`, or from a longer one in host memory that fits `room`."""
+        """Starts a sequence from `hit`, or from a longer one in host memory that fits `room`."""
         saved, length = self._find_saved(scope, tokens, hit.length, room)
-        checkpoint = hit.checkpoint
+        window = hit.window
         if saved:
-            checkpoint, _ = self._find_checkpoint(scope, tokens, hit.length, length)
+            window, _ = self._find_window(scope, tokens, hit.length, length)
             sequence = self._restore(saved, length)
         elif hit.source:
             sequence = self._fork(hit.source, hit.length)
@@ -87,10 +87,10 @@ class PrefixCache:
             self._ensure_free_id()
             sequence = self.pool.open()
         self._running[sequence] = scope
-        if checkpoint:
+        if window:
             self.pool.drop_window(sequence)
-            self._make_window_room(min(len(checkpoint.tokens), self.pool.limits.window))
-            self.host.restore_checkpoint(checkpoint, sequence)
+            self._make_window_room(min(len(window.tokens), self.pool.limits.window))
+            self.host.restore_window(window, sequence)
         assert sequence.length >= self.pool.shortest_prefix(sequence)
         return sequence
 
@@ -179,12 +179,12 @@ class PrefixCache:
                 matches.append(CacheHit(sequence, length, pinned))
         return sorted(matches, key=lambda match: (-match.length, -match.pinned_length))
 
-    def _find_checkpoint(
+    def _find_window(
         self, scope: str, tokens: list[int], to_beat: int, most: int
     ) -> tuple[SavedSequence | None, int]:
-        """Finds the longest checkpoint that is worth restoring, and its length."""
+        """Finds the longest saved window that is worth restoring, and its length."""
         if self.pool.windows and most > to_beat:
-            saved, length = self.host.find_checkpoint(self.pool, scope, tokens, to_beat, most)
+            saved, length = self.host.find_window(self.pool, scope, tokens, to_beat, most)
             if saved and self.host.beats_prefill(self.pool, length - to_beat, saved.state.nbytes):
                 return saved, length
         return None, to_beat
@@ -195,11 +195,11 @@ class PrefixCache:
         """Finds the host tier's longest match that is worth restoring, and its length."""
         best, longest = None, to_beat
         for saved in self.host.entries(self.pool, scope):
-            if saved.is_checkpoint or not agree_at(saved.tokens, tokens, to_beat):
+            if saved.is_window or not agree_at(saved.tokens, tokens, to_beat):
                 continue
             length = _reusable_length(saved.tokens, tokens)
             if self.pool.windows:
-                _, length = self._find_checkpoint(scope, tokens, to_beat, length)
+                _, length = self._find_window(scope, tokens, to_beat, length)
             if (
                 length > longest
                 and length >= saved.shortest_prefix
@@ -269,7 +269,7 @@ class PrefixCache:
         """Caches a sequence, without duplicates: of two where one can be rolled back to the other,
         only the longer is kept."""
         pool = self.pool
-        # Of a windowed sequence, only what a checkpoint would have is sure to last.
+        # Of a windowed sequence, only what a saved window would have is sure to last.
         shortest = partial(pool.shortest_prefix, if_saved=pool.windows is not None)
         for other in self.cached_in(scope):
             common = common_length(other.tokens, sequence.tokens)
@@ -306,7 +306,7 @@ class PrefixCache:
         pool = self.pool
         if not (pool.windows and pool.windows.count(sequence.id)):
             return False
-        is_saved = self.host.save_checkpoint(pool, self._cached[sequence].scope, sequence)
+        is_saved = self.host.save_window(pool, self._cached[sequence].scope, sequence)
         pool.drop_window(sequence)
         return is_saved
 

@@ -1,7 +1,7 @@
 """The prompt cache's second tier: evicted sequences of target and draft, saved in host memory.
 
 Where windowed layers have a pool of their own, a sequence's last window is saved apart from the
-rest, as a *checkpoint*. It lets any sequence that has the same tokens be continued from there.
+rest, as a *saved window*. It lets any sequence that has the same tokens be continued from there.
 """
 
 import math
@@ -33,13 +33,13 @@ class SavedSequence:
     shortest_prefix: int
     state: SequenceState
     hashes: list[str]
-    is_checkpoint: bool = False
+    is_window: bool = False
 
     def covers(self, other: "SavedSequence") -> bool:
         """Whether the other is redundant, since this one can be rolled back to it."""
         length = len(other.tokens)
         return (
-            other.is_checkpoint == self.is_checkpoint
+            other.is_window == self.is_window
             and length >= self.shortest_prefix
             and agree_at(other.tokens, self.tokens, length - 1)
             and common_length(other.tokens, self.tokens) == length
@@ -67,24 +67,24 @@ class HostTier:
         entry = SavedSequence(pool, scope, list(sequence.tokens), shortest, _NO_STATE, hashes)
         self._save(entry, sequence, own)
 
-    def save_checkpoint(self, pool: KvPool, scope: str, sequence: KvSequence) -> bool:
+    def save_window(self, pool: KvPool, scope: str, sequence: KvSequence) -> bool:
         """Saves a sequence's last window. Returns whether the tier now has it."""
         tokens, shortest = list(sequence.tokens), pool.shortest_prefix(sequence, if_saved=True)
-        known, _ = self.find_checkpoint(pool, scope, tokens, len(tokens) - 1, len(tokens))
+        known, _ = self.find_window(pool, scope, tokens, len(tokens) - 1, len(tokens))
         if known:
             self._touch(known)
             return True
-        entry = SavedSequence(pool, scope, tokens, shortest, _NO_STATE, [], is_checkpoint=True)
+        entry = SavedSequence(pool, scope, tokens, shortest, _NO_STATE, [], is_window=True)
         return self._save(entry, sequence, len(tokens))
 
-    def find_checkpoint(
+    def find_window(
         self, pool: KvPool, scope: str, tokens: list[int], to_beat: int, most: int
     ) -> tuple[SavedSequence | None, int]:
-        """Finds the checkpoint for the longest prefix of `tokens`, above `to_beat` and up to
+        """Finds the saved window for the longest prefix of `tokens`, above `to_beat` and up to
         `most`. Returns it and that length, or None and `to_beat`."""
         best, longest = None, to_beat
         for saved in self.entries(pool, scope):
-            if saved.is_checkpoint and agree_at(saved.tokens, tokens, longest):
+            if saved.is_window and agree_at(saved.tokens, tokens, longest):
                 length = min(common_length(saved.tokens, tokens), most)
                 if length > longest and length >= saved.shortest_prefix:
                     best, longest = saved, length
@@ -95,7 +95,7 @@ class HostTier:
         with self._timing(saved.pool, saved.state.nbytes):
             return saved.pool.restore(saved.state, saved.tokens)
 
-    def restore_checkpoint(self, saved: SavedSequence, sequence: KvSequence) -> None:
+    def restore_window(self, saved: SavedSequence, sequence: KvSequence) -> None:
         self._touch(saved)
         with self._timing(saved.pool, saved.state.nbytes):
             saved.pool.restore_window(
@@ -128,7 +128,7 @@ class HostTier:
 
     def _save(self, entry: SavedSequence, sequence: KvSequence, spared_tokens: int) -> bool:
         """Fills in an entry's state and keeps it, if there is room and the copies would pay."""
-        pool, is_partial = entry.pool, entry.is_checkpoint
+        pool, is_partial = entry.pool, entry.is_window
         memory = pool.model.memory
         size = memory.state_size(sequence.id, is_partial=is_partial) if self.capacity else 0
         seconds = self.seconds_out_and_back(pool, sequence, size, is_partial=is_partial)

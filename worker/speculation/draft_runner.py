@@ -9,8 +9,6 @@ from worker.kv.sequence import Feed, KvSequence
 
 # A request gets a sequence only with room to grow by this much, so that its prefill is not wasted.
 HEADROOM_CELLS = 64
-# One sample may double the overhead, or raise it by this much, so that a stall does little.
-_MIN_RISE_SECONDS = 0.0001
 
 
 class DraftRunner:
@@ -40,5 +38,4 @@ class DraftRunner:
         sample(logits)
         if tokens := sum(feed.outputs for feed in feeds):
             seconds = (self.pool.clock() - started_at - pass_seconds) / tokens
-            max_rise = max(self.overhead.value, _MIN_RISE_SECONDS)
-            self.overhead.add(seconds, max_rise=max_rise)
+            self.overhead.add_seconds(seconds)

@@ -5,7 +5,8 @@ from starlette.responses import Response
 
 from gateway.dialects.anthropic.replies import FORMATTERS
 from gateway.dialects.anthropic.requests import MessagesBody, parse_messages
-from gateway.dialects.serving import serve, serve_count
+from gateway.dialects.counting import serve_count
+from gateway.dialects.serving import serve
 from gateway.generation.service import Service
 from gateway.web.body import read_json_object
 from gateway.web.openapi import post

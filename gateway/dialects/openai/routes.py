@@ -5,10 +5,11 @@ from starlette.responses import Response
 
 from common.protocol.card import VISION
 from common.protocol.listing import ListedModel
+from gateway.dialects.counting import serve_count
 from gateway.dialects.fields import Json
 from gateway.dialects.openai.replies import FORMATTERS
 from gateway.dialects.openai.requests import ChatBody, CompletionBody, parse_chat, parse_completion
-from gateway.dialects.serving import serve, serve_count
+from gateway.dialects.serving import serve
 from gateway.generation.service import Service
 from gateway.web.body import read_json_object
 from gateway.web.http import JsonResponse

@@ -3,11 +3,12 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from gateway.dialects.counting import serve_count
 from gateway.dialects.fields import Json, invalid
 from gateway.dialects.responses.replies import FORMATTERS, response_so_far
 from gateway.dialects.responses.requests import ResponsesBody, echo_of, parse_body, parse_response
 from gateway.dialects.responses.store import Store, pack_conversation
-from gateway.dialects.serving import serve, serve_count
+from gateway.dialects.serving import serve
 from gateway.generation.reply import Reply
 from gateway.generation.service import Service
 from gateway.generation.streams import Position

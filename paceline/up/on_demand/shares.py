@@ -11,8 +11,7 @@ import msgspec
 
 from paceline.up.on_demand.policy import Room, Usage
 from worker.backend.llama.devices import HOST
-
-_CACHE_SHARE, _MAX_CACHE_BYTES = 0.25, 8 * 2**30  # as for a lone worker's --cache-ram auto
+from worker.config import default_cache_bytes
 
 
 class Size(msgspec.Struct, frozen=True):
@@ -45,7 +44,7 @@ def share_of(sizes: Sequence[Size], others: Sequence[Usage], room: Room) -> Shar
     fitting = (s for s in sizes[::-1] if all(s.needs.get(d, 0) <= n for d, n in limits.items()))
     size = next(fitting)
     left = limits[HOST] - size.needs[HOST]
-    return Share(size, int(min(_CACHE_SHARE * left, _MAX_CACHE_BYTES)))
+    return Share(size, default_cache_bytes(left))
 
 
 def _spare(device: str, group: Sequence[Usage], capacity: Mapping[str, int]) -> float:

@@ -13,8 +13,7 @@ import msgspec
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
 from common.model_file.heads import head_kind
-from common.model_file.kinds import kind_of
-from common.protocol.card import COMPLETION, VISION
+from common.protocol.card import COMPLETION, VISION, ability_of
 from paceline.logs import set_up_logging
 from paceline.memory_report import planner_for
 from paceline.models.cache import ModelCache
@@ -27,7 +26,7 @@ from paceline.settings.flags import from_variables
 from paceline.settings.several_models import ALL_DEVICES
 from paceline.settings.shared import CacheSettings, LogSettings
 from paceline.settings.worker import WorkerSettings
-from paceline.up.joint_choices import as_variables, settled_variables
+from paceline.up.joint_choices import settled_variables, variables_of_choice
 from paceline.up.on_demand.shares import Size
 from worker.backend.llama.devices import HOST
 from worker.backend.memory_plan import MIB, MemoryPlanner
@@ -124,7 +123,9 @@ def _size(settings: WorkerSettings, cache: Path, question: Question) -> Sizing:
                 f"it needs {size / MIB:,.0f} MiB on {device}, and --models-memory allows "
                 f"{limit / MIB:,.0f}"
             )
-    variables = settled_variables(settings, config) | as_variables(replace(plan.choice, cells=None))
+    variables = settled_variables(settings, config) | variables_of_choice(
+        replace(plan.choice, cells=None)
+    )
     return Sizing(_abilities(config), sizes, variables, capacity)
 
 
@@ -153,7 +154,7 @@ def _at(cells: int | None, config: WorkerConfig, planner: MemoryPlanner) -> Size
 
 def _abilities(config: WorkerConfig) -> tuple[str, ...]:
     if embedding := config.target.embedding:
-        return (kind_of(embedding.pooling),)
+        return (ability_of(embedding.pooling),)
     return (COMPLETION, VISION) if config.projector else (COMPLETION,)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from common.errors import SetupError
-from paceline.up.worker_shares import as_variables, shares
+from paceline.up.worker_shares import shares, variables_of_share
 from tests.support.settings import settings
 from worker.backend.llama import devices
 
@@ -26,7 +26,9 @@ def test_workers_divide_the_cores_and_gpus(monkeypatch, line, workers, expected)
     monkeypatch.setattr("paceline.up.worker_shares.usable_cores", lambda: 8)
     gpus = [devices.Gpu(f"G{n}", n, backend=1, is_integrated=False) for n in range(4)]
     monkeypatch.setattr(devices, "_local_gpus", lambda: gpus)
-    given = [" ".join(as_variables(each).values()) for each in shares(settings(line), workers)]
+    given = [
+        " ".join(variables_of_share(each).values()) for each in shares(settings(line), workers)
+    ]
     assert given == expected
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from common.errors import SetupError
 from common.model_file.gguf_header import GgufHeader
-from common.model_file.kinds import kind_of, pooling_of
+from common.model_file.kinds import pooling_of
 from common.protocol.card import ModelCard
 from common.protocol.messages import Job
 from gateway.prompt.encoder import PromptEncoder
@@ -83,7 +83,7 @@ def test_packed_and_split_inputs_give_what_each_gives_alone(load, tmp_path, tiny
 
 def test_a_generating_model_embeds_only_when_it_is_told_to(load, tiny_model):
     header = GgufHeader.read(tiny_model)
-    assert kind_of(pooling_of(header, "mean")) == "completion"
+    assert pooling_of(header, "mean") is None
     inputs = random_inputs(40, 6)
     means = {}
     for attention in ("causal", "non-causal"):

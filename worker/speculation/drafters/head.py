@@ -24,7 +24,6 @@ from worker.speculation.proposal import DraftToken, Proposal
 # A chain head takes a pass for each token of the stem that another drafter gave, up to so many.
 _MOST_FOREIGN_TOKENS = 4
 _SPARE_SHARE = 0.02  # of the target's pass, that a block may take for tokens beyond those asked
-_MIN_RISE_SECONDS = 0.0001
 
 
 def head_drafter(
@@ -146,8 +145,7 @@ class _HeadDrafter(Drafter):
             drafted[proposal] = DraftToken(token, confidence, self.name)
         seconds = self._clock() - started_at
         self._follower.seconds += seconds
-        max_rise = max(self._sampling.value, _MIN_RISE_SECONDS)
-        self._sampling.add(seconds / max(len(rows), 1), max_rise=max_rise)
+        self._sampling.add_seconds(seconds / max(len(rows), 1))
         return drafted
 
     def _askable(self, proposals: Sequence[Proposal]) -> list[Proposal]:
@@ -169,7 +167,7 @@ class _Chains(_HeadDrafter):
     @cached_property
     def _pass_costs(self) -> ChainCosts:
         return ChainCosts(
-            self._follower.costs, has_replays=self._target.pool.device_costs.replay_saving > 0
+            self._follower.costs, replays_graphs=self._target.pool.device_costs.replay_saving > 0
         )
 
     def begin_step(self, running: Sequence[Slot]) -> None:

@@ -25,12 +25,12 @@ class SteadyPasses:
         self.surcharge = MovingAverage(0.05)  # that unequal spans have lately added to a pass
         self._pool, self._costs = pool, pool.costs
         self._is_recurrent = pool.limits.is_recurrent  # so it cannot compute a token again
-        self._replays = bool(pool.device_costs.replay_saving) and not self._is_recurrent
+        self._replays_graphs = bool(pool.device_costs.replay_saving) and not self._is_recurrent
         self._steps, self._passes = Streak(), Streak()
         self._saving = MovingAverage(0.05, pool.costs.graph_reuse_seconds)
 
     def begin_step(self, sequences: Collection[KvSequence]) -> None:
-        if not (self._replays and sequences):
+        if not (self._replays_graphs and sequences):
             return
         saving = self._costs.graph_reuse_seconds
         if self._steps.add(len(sequences)) % _STEPS_AT_WIDTH == 0:

@@ -17,11 +17,11 @@ _LOOKAHEAD = 6  # passes, whose mean is the price of each after the next
 
 
 class ChainCosts:
-    def __init__(self, costs: HeadCosts, *, has_replays: bool) -> None:
+    def __init__(self, costs: HeadCosts, *, replays_graphs: bool) -> None:
         self._costs, self._done = costs, 0
-        # Start-up repeats one shape, so it has measured a replay.
+        # Start-up repeats one shape, so it has measured a graph replay.
         replay = costs.drafts.seconds(1)
-        self._fixed = [MovingAverage(0.1, replay) for _ in range(_PLACES * has_replays)]
+        self._fixed = [MovingAverage(0.1, replay) for _ in range(_PLACES * replays_graphs)]
 
     def begin_step(self) -> None:
         self._done = 0

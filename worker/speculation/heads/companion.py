@@ -48,7 +48,7 @@ class CompanionMemory:
         self._target.share(source, target, start, end)
         follower = self._follower
         follower.flush()
-        # A target that goes on past `end` is being given its prefix, and its end stays as it is.
+        # A sequence that already goes on past `end` only gets its prefix, and keeps its track.
         track = follower.tracks.get(target)
         if max(track.end if track else 0, self._head.length(target) if self._head else 0) <= end:
             state = follower.state_before(source, end)

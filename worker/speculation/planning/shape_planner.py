@@ -1,7 +1,7 @@
 """The planner for a GPU on which a repeated shape, or equal spans, make a pass cheaper. It also
 plans for recurrent models on any device, among the equal shapes alone.
 
-A replay starts only with a shape's third pass, so no single step gains by settling on one. This
+Graph replay starts only with a shape's third pass, so no single step gains by settling on one. This
 planner therefore keeps each shape's *regret*: the time that it would lately have lost in a step,
 against the best plan for that step. If a replay saves more than the least regret, it holds that
 shape, and leaves it only for a gain that pays for the two slow passes on the way back.
