@@ -85,7 +85,7 @@ class InfillPrompt(msgspec.Struct, frozen=True, tag=True):
 
 
 class Inputs(msgspec.Struct, frozen=True, tag=True):
-    """One job's run of the texts that a request embeds, or of the documents that it reranks."""
+    """One job's share of the texts that a request embeds, or of the documents that it reranks."""
 
     items: list[str | list[int]]
     param: str

@@ -45,7 +45,8 @@ class Embedding:
     pooling: Pooling
     norm: int = 2  # --embd-normalize
     is_causal: bool | None = None  # --attention; None for the model's own
-    can_split: bool = False  # an input over passes: the output is that of a causal last token
+    # Whether an input may take several passes, which needs causal attention and last-token pooling.
+    can_split: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def load_head(config: HeadConfig, target: LlamaModel, max_length: int) -> HeadedModel | None:
-    """Returns what `attach_head` does, or logs why it cannot."""
+    """Returns the target with its head, or None after a warning if that cannot be loaded."""
     try:
         model = attach_head(config, target, max_length)
     except SetupError as error:

@@ -2,4 +2,6 @@
 
 python -m benchmarks.replay.record traces.json --workload prompts.jsonl
 python -m benchmarks.replay.simulate traces.json --clients 1 4
+
+`gpus` and `heads` need no recording: they invent their devices and replies.
 """

@@ -140,8 +140,8 @@ class GatewayBroker:
         counts_once: bool = False,
     ) -> Literal["reserved", "in_use", "over_limit", "no_room"]:
         """Reserves an id, and with it those of `options.others`. With `counts_once`, they are
-        parts of one: they count once against the key's limit, and only the first has a longest
-        wait."""
+        the jobs of one embedding request: they count once against the key's limit, and
+        `longest_wait` applies only to the first."""
         result = await self._run(
             "reserve",
             id=request_id,

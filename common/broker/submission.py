@@ -39,7 +39,7 @@ class Submission:
     view: str = ""  # replaces the one in its `RequestOptions`
     conversation: bytes = b""  # the input of a response that is to be stored
     store_seconds: float = 0.0
-    least_stride: int = 1  # of its jobs' turns in the queue, if its priority's is less
+    least_stride: int = 1  # each job costs at least this many turns in the fair queue
 
     @classmethod
     def of(cls, jobs: Sequence[Job], card: ModelCard, priority: Priority = "interactive") -> Self:
@@ -64,6 +64,6 @@ class Submission:
 
 
 def _stride_for(jobs: int) -> int:
-    """Each stride has a lane of its own. So a few inputs never wait behind the same key's
-    thousands, which still get their share."""
+    """Returns the turns that each job of an embedding request costs. Each cost has its own lane,
+    so a small request does not wait behind the same key's large one."""
     return 1 if jobs == 1 else 2 if jobs <= 4 else 4 if jobs <= 16 else 8

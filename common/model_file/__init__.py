@@ -1,1 +1,1 @@
-"""Reads what a GGUF file says about its model: the header, the shards and the vocabulary."""
+"""Reads what a GGUF file says about its model: header, shards, vocabulary, kind and heads."""

@@ -37,8 +37,8 @@ class ListedModel(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
 
     @property
     def shown_state(self) -> ModelState:
-        """To people, a model has failed until it is tried again, though it refuses requests only
-        for a moment."""
+        """The state for listings and metrics. A model that failed shows as `failed` until its next
+        load, though it refuses requests only briefly."""
         return "failed" if self.error and self.state == "unloaded" else self.state
 
 

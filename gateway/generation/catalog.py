@@ -320,7 +320,8 @@ class Catalog:
 
 
 def _seeing_if_any(card: ModelCard, cards: Iterable[ModelCard]) -> ModelCard:
-    """A model sees if any of its workers has a projector, since only those claim images."""
+    """Returns the card with vision if any of the model's workers has a projector. Only those
+    claim images."""
     seeing = (each for each in cards if each.queue == card.queue and VISION in each.abilities)
     return replace(card, abilities=next(seeing, card).abilities)
 

@@ -1,4 +1,4 @@
-"""Turns a request to embed or to rerank into its jobs, one for each run of its inputs."""
+"""Turns a request to embed or to rerank into jobs, each with some of its inputs."""
 
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -21,7 +21,7 @@ async def embedding_jobs(
     for job_id, inputs in zip(ids, request.prompts, strict=True):
         assert isinstance(inputs, Inputs)
         _check_options(inputs, card)
-        # One run at a time, so that other requests get their turns at the tokenizer.
+        # One job at a time, so that other requests get their turns at the tokenizer.
         result = await tokenize(inputs)
         rows += len(result.tokens if card.pooling == "none" else result.input_lengths)
         if rows * card.size > _MAX_NUMBERS:

@@ -30,7 +30,8 @@ class OnDemandModels:
         self._cards: dict[str, ModelCard] = {}
 
     def update(self, listings: list[Listing]) -> None:
-        """The last listing outlasts its `up` for a while, since a restarted Redis has none."""
+        """Takes in the current listings. If there are none, it keeps the last ones for a while,
+        since a restarted Redis has none."""
         if listings:
             self._listed_at = time.monotonic()
         elif time.monotonic() - self._listed_at < self._patience:

@@ -35,7 +35,7 @@ from gateway.request import GenerationRequest, images_of
 _CALLS_AT_ONCE = 8
 # A job with more tokens and grammar characters is packed on a thread, so that no stream stalls.
 _LARGEST_INLINE_PACKING = 2**14
-# A request that is refused within this time still gets a real status, even if it is streamed.
+# A stream opens early only after this long, so that a quick refusal still gets a real status.
 _LONG_LOAD_SECONDS = 2.0
 
 _Result = TypeVar("_Result")

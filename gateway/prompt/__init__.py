@@ -1,1 +1,1 @@
-"""Turns messages or text into token ids, in child processes."""
+"""Turns messages or text into token ids, and decodes images, in child processes."""

@@ -1,4 +1,4 @@
-"""Runs prompt encoding in child processes. A crash or an endless template costs one request."""
+"""Runs prompt encoding or image decoding in child processes. A crash or hang costs one request."""
 
 import asyncio
 import logging

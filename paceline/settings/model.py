@@ -1,4 +1,4 @@
-"""Declares the settings that workers and drafters share: which model to load, and how to run it."""
+"""Declares which model a worker or drafter loads and how it runs, with adapters and projector."""
 
 from contextlib import suppress
 from dataclasses import dataclass

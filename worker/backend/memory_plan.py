@@ -132,7 +132,7 @@ class MemoryPlanner:
 
     def fits(self, config: WorkerConfig) -> bool:
         """Whether the config fits as it stands."""
-        with suppress(SetupError):  # such as a KV type that the model's heads do not allow
+        with suppress(SetupError):  # such as a KV type that its attention heads do not allow
             return is_enough(self.budget.slack(config))
         return False
 

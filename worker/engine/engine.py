@@ -139,7 +139,8 @@ class Engine:
         plan = self._plan(running)
         if not (plan.decoding or plan.prefills):
             return  # all are waiting for their images
-        room = 0 if self._isolated else plan.draft_room  # it is tested on its own tokens
+        # A request that runs alone after a NaN gets no drafts, so only its tokens can be at fault.
+        room = 0 if self._isolated else plan.draft_room
         drafts = self._speculator.propose(plan.decoding, room, plan.prefill_tokens, len(running))
         feeds = plan.feeds(drafts, self._speculator.padding)
         replying = plan.decoding

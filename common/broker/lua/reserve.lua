@@ -30,7 +30,7 @@ for _, id in ipairs(ids) do
   local request = {id = id}
   if next(options) then save(request, options) end
   options.view, options.others = nil, nil -- only the first choice has these
-  -- The later parts of a large request wait for its earlier ones, however long those take.
+  -- The later jobs of a large request wait for its earlier ones, however long those take.
   if args.counts_once then options.part_of, options.longest_wait = args.id, nil end
   save(request, {version = PROTOCOL_VERSION, state = 'preparing', model = args.model,
     reserved_at = now, last_event = 0, gateway = gateway_of(args.reader), readers = ''})

@@ -17,14 +17,14 @@ local function has_been_unserved_too_long(request)
   return now - request.unserved_at > args.patience
 end
 
--- A request is found by its first part's record, which must last until all parts have ended.
-local function keep_first_part(request)
+-- A request is found by its first job's record, which must last until all its jobs have ended.
+local function keep_first_job(request)
   local record = key('request', request.part_of)
   if call('PTTL', record) < 1000 * OPEN_SECONDS then call('EXPIRE', record, OPEN_SECONDS) end
 end
 
 local function check(request)
-  if request.part_of then keep_first_part(request) end
+  if request.part_of then keep_first_job(request) end
   if request.state == 'running' then return is_orphaned(request) and hand_over(request, true) end
   renew_expiry(request)
   if request.state == 'preparing' then return end

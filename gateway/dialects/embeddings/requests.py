@@ -119,7 +119,7 @@ def _request(options: _Body, inputs: Inputs, id_prefix: str) -> GenerationReques
 
 
 def _divided(inputs: Inputs) -> list[Prompt]:
-    """Divides inputs into runs of about equal size, so that several workers can share them."""
+    """Divides inputs into jobs of about equal size, so that several workers can share them."""
     each = len(inputs.query or "") // _CHARACTERS_PER_TOKEN + _SPECIAL_TOKENS
     sizes = [
         each + len(item) // (_CHARACTERS_PER_TOKEN if isinstance(item, str) else 1)
@@ -128,7 +128,7 @@ def _divided(inputs: Inputs) -> list[Prompt]:
     if (total := sum(sizes)) > _MAX_TOKENS:
         raise invalid(inputs.param, f"would take over {_MAX_TOKENS} tokens with the query in each")
     count = min(max(round(total / _JOB_TOKENS), 1), MAX_CHOICES)
-    starts, before = {0: 0}, 0  # each run's first input, by the run's share of the total
+    starts, before = {0: 0}, 0  # each job's first input, by the job's share of the total
     for index, size in enumerate(sizes):
         starts.setdefault(before * count // total, index)
         before += size

@@ -25,7 +25,8 @@ from paceline.up.supervisor import Supervisor
 from worker.backend.memory_plan import MIB
 
 # Each worker has all cores, since usually only one is busy. By default OpenMP's threads spin for
-# milliseconds at each barrier, on a core that another worker may need. These take about 25 us.
+# milliseconds at each barrier, on a core that another worker may need.
+# A thousand spins take about 25 us.
 _SPINS = "1000"
 
 log = logging.getLogger(__name__)

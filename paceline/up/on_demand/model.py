@@ -69,7 +69,8 @@ class Model:
         self.closed_at: float | None = None  # when an edit replaced or removed it
         self._host = host
         self._totals: _Totals = before._totals if before else _Totals()
-        # These stand until it is sized. A file that is at hand will tell in a moment.
+        # Until it is sized, it has its predecessor's abilities, or those that its flags suggest.
+        # A file on disk is sized within moments, so it needs no guess.
         suggested = () if self.is_at_hand else (_ability_by_flags(declared.settings),)
         self._suggested_abilities = (before and before.abilities) or suggested
         self._variables: dict[str, str] = {}

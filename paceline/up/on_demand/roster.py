@@ -106,7 +106,8 @@ class Roster:
 
 
 def _at_least(model: Model) -> Usage | None:
-    """A model at its least context. A share is kept for one that is yet to be fetched."""
+    """Returns a model's needs at its least context. One that is not fetched yet needs nothing,
+    but counts when the spare memory is divided."""
     if model.sizing:
         return Usage(model.sizing.sizes[0].needs, is_pinned=model.usage.is_pinned)
     return None if model.error else Usage()

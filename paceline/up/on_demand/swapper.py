@@ -63,7 +63,7 @@ class Swapper:
         """Its queued jobs are in its own vocabulary, so its worker takes those before it goes."""
         is_closed = model.closed_at is not None and now - model.closed_at > _CLOSING_SECONDS
         if is_closed and model.usage.phase == Phase.LOADED and model.name not in demand.queued:
-            model.unload("its settings or files have changed", now)
+            model.unload("it has been edited or removed", now)
 
     def _act(self, now: float) -> None:
         models = {model.usage: model for model in self._roster.models.values() if model.size}

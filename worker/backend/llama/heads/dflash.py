@@ -18,7 +18,7 @@ from worker.backend.llama.memory import LlamaMemory
 from worker.backend.protocol import Logits, Span
 from worker.config import ModelConfig
 
-_MAX_BLOCK_ROWS = 512  # in one pass; more slots than that allows take several
+_MAX_BLOCK_ROWS = 512  # in one pass; beyond it, blocks get shorter or take several
 _M_ROPE_AXES = np.array([[1], [1], [1], [0]], np.int32)  # a text position is (p, p, p, 0)
 
 
