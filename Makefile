@@ -40,7 +40,7 @@ test-sanitized: .venv/dev.installed
 	$(BIN)/python worker/backend/kernels/build.py -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all && \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys \
-	    tests/worker/backend/kernels/test_products.py tests/worker/backend/kernels/test_attention.py $(ARGS)
+	    $(addprefix tests/worker/backend/kernels/test_,products.py half_products.py attention.py) $(ARGS)
 
 dist: .venv/dev.installed
 	$(BIN)/python -m build

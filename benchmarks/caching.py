@@ -124,7 +124,7 @@ class Bench:
             for number in range(4 * len(self._rounds)):
                 prompt = [self._message("user", 60)]
                 for url in sorted(seconds, reverse=bool(number % 2)):
-                    seconds[url] += _chat(url, prompt, 64).seconds
+                    seconds[url] += _chat(url, prompt, 64, cache_prompt=False).seconds
         print(f"speed with a full pool: {seconds[empty_url] / seconds[full_url]:.2f}x of empty")
 
     @contextmanager

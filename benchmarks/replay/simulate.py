@@ -85,7 +85,9 @@ def main() -> None:
     arguments = parser.parse_args()
     recording = msgspec.json.decode(arguments.recording.read_bytes(), type=Recording)
     if arguments.gpu:
-        recording = Recording(recording.traces, GPU_TARGET, GPU_DRAFT)
+        recording = msgspec.structs.replace(
+            recording, target_costs=GPU_TARGET, draft_costs=GPU_DRAFT
+        )
     replay = UnsteadyReplay(recording, arguments.noise, arguments.reshaping)
 
     print("Simulated speed-up: of decoding for one client, and in total for more.")
