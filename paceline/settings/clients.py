@@ -27,7 +27,8 @@ class StatusSettings:
     )
     watch: bool = switch("--watch", "keep the table up to date")
     require_local: bool = switch(
-        "--require-local", "fail unless a worker of this host is serving, as a health check"
+        "--require-local",
+        "fail unless a worker or an `up` of several models serves on this host, as a health check",
     )
     require_local_drafter: bool = switch(
         "--require-local-drafter", "fail unless a drafter of this host is running"

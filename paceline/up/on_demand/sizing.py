@@ -85,10 +85,9 @@ def _has_heads(reference: Reference, cache: ModelCache) -> bool:
         case Folder(folder):
             return any(folder.glob("*.gguf"))
         case Repository(file=None):
-            own = (
-                each for each in cache.entries() if each.source.startswith(f"hf://{reference.id}/")
-            )
-            return any(head_kind(GgufHeader.read_shards(each.path)) for each in own)
+            prefix = f"hf://{reference.id}/"
+            paths = (each.path for each in cache.entries() if each.source.startswith(prefix))
+            return any(path and head_kind(GgufHeader.read_shards(path)) for path in paths)
     return False
 
 
@@ -123,9 +122,8 @@ def _size(settings: WorkerSettings, cache: Path, question: Question) -> Sizing:
                 f"it needs {size / MIB:,.0f} MiB on {device}, and --models-memory allows "
                 f"{limit / MIB:,.0f}"
             )
-    variables = settled_variables(settings, config) | variables_of_choice(
-        replace(plan.choice, cells=None)
-    )
+    variables = settled_variables(settings, config)
+    variables |= variables_of_choice(replace(plan.choice, cells=None))
     return Sizing(_abilities(config), sizes, variables, capacity)
 
 

@@ -141,7 +141,7 @@ def test_a_restored_window_serves_no_shorter_prefix_than_it_did(serve):
         crowd_out_windows(driver)
         hit = cache.find("", [*text[:length], 1])
         sequence = cache.open("", [*text[:length], 1], hit, 0)
-        assert (hit.checkpoint is not None, sequence.length) == (True, length)
+        assert (hit.window is not None, sequence.length) == (True, length)
         audit_windows(cache)
         cache.host.forget(cache.pool, "")  # so that the next round finds only this one's window
         cache.close(sequence)
