@@ -206,17 +206,19 @@ def test_bad_requests_are_refused_with_their_cause(gateway, start, start_worker)
 
 
 def test_a_request_waits_for_a_restarting_model_and_not_another_kind(
-    gateway, start, start_worker, post_later
+    start_gateway, start, start_worker
 ):
     start_worker()
     worker, _ = start()
+    gateway = start_gateway()
     body = {"model": "any name", "input": "a", "request_id": "waits"}
     assert gateway.http.post("/v1/embeddings", json=body | {"request_id": "first"}).is_success
     worker.link.close()
     wait_for(lambda: "bert" not in {each["id"] for each in gateway.get("/v1/models")["data"]})
-    later = post_later(**body)
-    wait_for(lambda: later.done() or gateway.http.get("/v1/requests/waits").is_success)
-    start()
+    with ThreadPoolExecutor() as pool:
+        later = pool.submit(gateway.http.post, "/v1/embeddings", json=body)
+        wait_for(lambda: later.done() or gateway.http.get("/v1/requests/waits").is_success)
+        start()
     assert later.result().json()["model"] == "bert"
 
 

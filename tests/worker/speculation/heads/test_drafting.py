@@ -15,7 +15,13 @@ from tests.support.scripted import (
     job,
     right_sometimes,
 )
-from tests.support.scripted_head import KINDS, HeadRig, ScriptedChainHead, head_cost
+from tests.support.scripted_head import (
+    KINDS,
+    HeadRig,
+    ScriptedBlockHead,
+    ScriptedChainHead,
+    head_cost,
+)
 from tests.support.simulated_gpu import REPLAYS, SLICES, GpuModel, GpuRig
 from worker.speculation.heads.headed_model import HeadedModel
 
@@ -176,3 +182,24 @@ def test_a_head_pays_under_the_planner_for_gpus(kind, effects):
     assert rig.results["1"].ids == plain.results["1"].ids
     lengths = [{len(span.tokens) for span in spans} for spans in rig.target.passes]
     assert effects is REPLAYS or np.mean([len(each) == 1 for each in lengths]) > 0.7
+
+
+class WholeBlocksHead(ScriptedBlockHead):
+    """Like LiLiCorr, it runs whole blocks whatever their length. Two fit in a pass."""
+
+    def rows(self, length):
+        return self.max_batch_size // 2
+
+    def draft(self, anchors, length):
+        for start in range(0, len(anchors), 2):
+            rows = len(some := anchors[start : start + 2]) * self.rows(length)
+            self._count(some, rows, rows)
+        return [self._block(anchor, length) for anchor in anchors]
+
+
+def test_whole_blocks_are_priced_by_their_rows_over_several_passes(monkeypatch):
+    monkeypatch.setitem(KINDS, "whole", WholeBlocksHead)
+    rig = HeadRig("whole")
+    rig.run(*jobs(4, 60))
+    full = rig.head.max_batch_size
+    assert rig.follower.costs.drafts.seconds(full) == pytest.approx(head_cost(full, full), rel=0.05)
