@@ -37,7 +37,7 @@ class Probe:
         slot, catch_up_seconds = self._slot, self._drafter.catch_up_seconds
         if slot is None or slot not in candidates or not self._steps_left:
             slot = min(candidates, key=catch_up_seconds)
-            if not self._start_burst(slot, candidates, prices):
+            if not self._start_burst(slot, candidates, prices, pass_seconds):
                 return []
         if catch_up_seconds(slot):
             return [candidates[slot]]
@@ -48,10 +48,15 @@ class Probe:
         return [candidates[slot], *islice(others, self._width - 1)]
 
     def _start_burst(
-        self, slot: Slot, candidates: Mapping[Slot, Proposal], prices: Mapping[Proposal, Price]
+        self,
+        slot: Slot,
+        candidates: Mapping[Slot, Proposal],
+        prices: Mapping[Proposal, Price],
+        pass_seconds: float,
     ) -> bool:
         """Starts one if the budget allows. A model that has never drafted and has nothing to catch
-        up on, as a head, need not wait: its prior alone may be what keeps it unused."""
+        up on, as a head, need not wait: its prior alone may be what keeps it unused. That cannot
+        be so if its pass is slower than the target's."""
         name, price = self._drafter.name, prices[candidates[slot]]
         catch_up = self._drafter.catch_up_seconds(slot)
         # More slots may at most double the time of a pass.
@@ -60,7 +65,7 @@ class Probe:
         steps = min(math.ceil(_BURST_TOKENS / width), _BURST_STEPS)
         cost = catch_up + steps * (price.first_seconds + width * price.token_seconds)
         is_first = self._slot is None and not catch_up and self._rates.is_untried(name)
-        if cost > self._budget_seconds and not is_first:
+        if cost > self._budget_seconds and not (is_first and price.first_seconds < pass_seconds):
             return False
         self._budget_seconds -= cost
         self._slot, self._steps_left, self._width = slot, steps, width
