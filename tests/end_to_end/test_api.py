@@ -179,6 +179,7 @@ def test_status_and_slots_follow_a_request(gateway, start_worker):
         "prompt_tokens": 31,
         "completion_tokens": 5,
         "failovers": 0,
+        "model_state": None,
     }
     assert gateway.get(f"/v1/requests/{waiting.id}")["queue_position"] == 1
     slot = {"id": 0, "worker": worker.name, "model": "scripted", "is_processing": True}

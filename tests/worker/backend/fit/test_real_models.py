@@ -146,7 +146,7 @@ def test_md_auto_takes_no_draft_model_that_would_cost_the_repacking(hollow, on_d
         config, given = on_devices([], line, host=int(gib * GIB))
         with planner_for(config, [given] * 2) as planner:
             assert planner.fits(planner.fitted(config))
-            return bool(planner.with_draft(replace(config, draft=None), config.draft))
+            return bool(planner.paired(config))
 
     assert [is_taken(12.5), is_taken(16)] == [False, True]
 
