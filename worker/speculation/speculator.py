@@ -58,6 +58,8 @@ class Speculator:
         longest = room if self._costs.max_rollback is None else room // len(slots)
         self._proposals = {slot: self._start(slot, longest) for slot in slots}
         batch = DraftBatch(list(self._proposals.values()), room, prefill_tokens, requests)
+        if self._planner.skips(batch):
+            return {slot: [] for slot in slots}
         self._planner.begin_step(batch)
         for drafter in self._models:
             for ask in self._planner.asks(drafter, partial(self._prices, drafter)):

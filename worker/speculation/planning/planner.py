@@ -39,6 +39,9 @@ class Ask(NamedTuple):
 class Planner(Protocol):
     min_survival: float  # a token with less chance to be accepted is not worth proposing
 
+    def skips(self, batch: DraftBatch) -> bool:
+        """Returns whether a step needs no plan. It then has no drafts, and gets no other call."""
+
     def begin_step(self, batch: DraftBatch) -> None: ...
 
     def asks(self, drafter: Drafter, ask_prices: Callable[[], Prices]) -> Iterator[Ask]:
@@ -56,6 +59,9 @@ class FixedPlanner:
 
     def __init__(self, min_length: int) -> None:
         self._min_length = min_length
+
+    def skips(self, batch: DraftBatch) -> bool:
+        return False
 
     def begin_step(self, batch: DraftBatch) -> None:
         self._batch = batch
@@ -98,6 +104,17 @@ class CostPlanner:
         self._recent: dict[int, tuple[float, float]] = {}
         self._last_size = self._steps_at_size = 0
 
+    def skips(self, batch: DraftBatch) -> bool:
+        """With no match and no model to ask, a plan would only cost time: 3% of a 6 ms step."""
+        if batch.prefill_tokens or any(each.survival or each.chances for each in batch.proposals):
+            return False
+        size = len(batch.proposals)
+        self._add_recent(batch.requests, size, size)
+        self._note_size(size)
+        for probe in self._probes.values():
+            probe.earn(self._costs.seconds(size))
+        return True
+
     def begin_step(self, batch: DraftBatch) -> None:
         contexts = [proposal.slot.n_past for proposal in batch.proposals]
         size = min(batch.requests, self._costs.max_batch_size)
@@ -130,10 +147,12 @@ class CostPlanner:
 
         seconds = float(prices.by_size[sum(counts)] + plan @ prices.token_seconds[:, 0])
         self._record(counts, seconds)
-        size = batch.prefill_tokens + len(rows) + sum(counts)
+        self._note_size(batch.prefill_tokens + len(rows) + sum(counts))
+        return counts
+
+    def _note_size(self, size: int) -> None:
         self._steps_at_size = self._steps_at_size + 1 if size == self._last_size else 0
         self._last_size = size
-        return counts
 
     def _search(self, tables: Table) -> Search:
         return Plans(tables, self._pass, self._min_length)
@@ -142,10 +161,13 @@ class CostPlanner:
         """Adds this step's plan to the recent rate of tokens."""
         batch, seconds = self._batch, pass_seconds + self._drafting_seconds
         tokens = sum(1 + sum(p.survival[:n]) for p, n in zip(batch.proposals, counts, strict=True))
-        tokens_so_far, plain_so_far = self._recent.get(batch.requests, (0.0, 0.0))
-        self._recent[batch.requests] = (
+        self._add_recent(batch.requests, tokens, seconds * self._plain_rate)
+
+    def _add_recent(self, requests: int, tokens: float, plain_tokens: float) -> None:
+        tokens_so_far, plain_so_far = self._recent.get(requests, (0.0, 0.0))
+        self._recent[requests] = (
             _SPEEDUP_DECAY * tokens_so_far + tokens,
-            _SPEEDUP_DECAY * plain_so_far + seconds * self._plain_rate,
+            _SPEEDUP_DECAY * plain_so_far + plain_tokens,
         )
 
     def _most_tokens(self, batch: DraftBatch) -> int:

@@ -27,9 +27,12 @@ class Probe:
         self._slot: Slot | None = None
         self._steps_left = self._width = 0
 
+    def earn(self, pass_seconds: float) -> None:
+        self._budget_seconds += _SHARE_OF_TIME * pass_seconds
+
     def choose(self, prices: Mapping[Proposal, Price], pass_seconds: float) -> list[Proposal]:
         """Returns the proposals to probe. Call it once in each step that leaves a model unused."""
-        self._budget_seconds += _SHARE_OF_TIME * pass_seconds
+        self.earn(pass_seconds)
         # After other draft tokens, a probe would be tested only if those were all accepted.
         candidates = {each.slot: each for each in prices if not each.stem_length}
         if not candidates:

@@ -58,6 +58,9 @@ class ShapePlanner(CostPlanner):
         self._prices: ShapePrices | None = None
         self._local: list[tuple[Drafter, Callable[[], Prices]]] = []
 
+    def skips(self, batch: DraftBatch) -> bool:
+        return False  # it may pad a step with no drafts, to hold its shape
+
     def begin_step(self, batch: DraftBatch) -> None:
         self._last_size = 0  # a repeat is priced by `_discounts` alone
         super().begin_step(batch)
