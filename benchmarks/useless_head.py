@@ -1,7 +1,8 @@
 """What a useless head costs under `auto`: a real model, with a head of random weights.
 
 Each mode has an engine of its own, and they take turns at the same prompts, so all meet the same
-load. The planner's first trial of the head is included.
+load. The planner's first trial of the head is included. Where in memory a copy of the weights lands
+changes its speed by a few percent, so the race is repeated with several loads, in turning order.
 
 python -m benchmarks.useless_head MODEL.gguf
 """
@@ -10,6 +11,7 @@ import argparse
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -70,7 +72,8 @@ def write_head(path: Path, target: GgufHeader, tokens: int) -> None:
     writer.close()
 
 
-def engines(path: Path, head: Path, threads: int, clients: int) -> dict[str, Engine]:
+def engines(path: Path, head: Path, threads: int, clients: int, first: int) -> dict[str, Engine]:
+    """Loads an engine for each mode, starting with the mode of index `first`."""
     model = ModelConfig(
         path=path,
         cells=4096,
@@ -97,7 +100,9 @@ def engines(path: Path, head: Path, threads: int, clients: int) -> dict[str, Eng
     auto = replace(off, drafting=Drafting(max_length=16))
     headed = replace(auto, head=HeadConfig(kind="eagle3", model=replace(model, path=head)))
     configs = {"off": off, "auto": auto, "auto with the head": headed}
-    return {name: build_engine(load(config)[0]) for name, config in configs.items()}
+    order = islice(cycle(configs), first, first + len(configs))
+    loaded = {name: build_engine(load(configs[name])[0]) for name in order}
+    return {name: loaded[name] for name in configs}
 
 
 def prompts(vocabulary: Vocabulary) -> Iterator[list[int]]:
@@ -107,9 +112,9 @@ def prompts(vocabulary: Vocabulary) -> Iterator[list[int]]:
             yield vocabulary.tokenize(chat, parse_control=True)
 
 
-def run(engine: Engine, batch: list[list[int]], seed: int) -> tuple[float, float]:
-    """Returns wall time and CPU time. Sampling keeps a small model from repeating itself."""
-    start = time.perf_counter(), time.process_time()
+def run(engine: Engine, batch: list[list[int]], seed: int) -> float:
+    """Returns the seconds taken. Sampling keeps a small model from repeating itself."""
+    start = time.perf_counter()
     for number, prompt in enumerate(batch):
         sampling = Sampling(temperature=0.8, top_k=40, seed=seed)
         engine.admit(
@@ -124,7 +129,25 @@ def run(engine: Engine, batch: list[list[int]], seed: int) -> tuple[float, float
     while not engine.is_idle:
         engine.step()
         engine.take_events()
-    return time.perf_counter() - start[0], time.process_time() - start[1]
+    return time.perf_counter() - start
+
+
+def race(model: Path, threads: int, clients: int, rounds: int, first: int) -> dict[str, float]:
+    """Loads the engines, and returns each mode's seconds."""
+    header = GgufHeader.read(model)
+    vocabulary = Vocabulary(header)
+    with tempfile.TemporaryDirectory() as folder:
+        write_head(head := Path(folder) / "head.gguf", header, vocabulary.size)
+        modes = engines(model, head, threads, clients, first)
+    if "paceline_spec_decode_head_active 1.0" not in modes["auto with the head"].metrics.text():
+        raise RuntimeError("the head did not load")
+    tune_interpreter()
+    source, totals = cycle(prompts(vocabulary)), dict.fromkeys(modes, 0.0)
+    for done in range(rounds):
+        batch = list(islice(source, clients))
+        for name in islice(cycle(modes), done, done + len(modes)):
+            totals[name] += run(modes[name], batch, done)
+    return totals
 
 
 def main() -> None:
@@ -132,27 +155,18 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a GGUF of the Llama architecture")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--clients", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=20)
-    arguments = parser.parse_args()
-    header = GgufHeader.read(arguments.model)
-    vocabulary = Vocabulary(header)
-    with tempfile.TemporaryDirectory() as folder:
-        write_head(head := Path(folder) / "head.gguf", header, vocabulary.size)
-        modes = engines(arguments.model, head, arguments.threads, arguments.clients)
-    if "paceline_spec_decode_head_active 1.0" not in modes["auto with the head"].metrics.text():
-        raise SystemExit("the head did not load")
-    tune_interpreter()
-    source, totals = cycle(prompts(vocabulary)), {name: np.zeros(2) for name in modes}
-    for done in range(arguments.rounds):
-        batch = list(islice(source, arguments.clients))
-        for name in islice(cycle(modes), done, done + len(modes)):
-            totals[name] += run(modes[name], batch, done)
-    for name, (wall, cpu) in totals.items():
-        ratios = totals[name] / totals["off"]
-        print(f"{name}: {wall:.1f} s ({ratios[0]:.3f} of off), CPU {cpu:.1f} s ({ratios[1]:.3f})")
-    for line in modes["auto with the head"].metrics.text().splitlines():
-        if line.startswith("paceline_spec_decode_head_seconds_total") or '"eagle3"' in line:
-            print(line)
+    parser.add_argument("--rounds", type=int, default=21, help="for each load")
+    parser.add_argument("--loads", type=int, default=6)
+    given = parser.parse_args()
+    races = []
+    for first in range(given.loads):
+        with ProcessPoolExecutor(1) as pool:
+            settings = given.model, given.threads, given.clients, given.rounds
+            races.append(pool.submit(race, *settings, first).result())
+    for name in list(races[0])[1:]:
+        ratios = [each[name] / each["off"] for each in races]
+        spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+        print(f"{name}: {np.mean(ratios):.3f} of the time of off ({spread})")
 
 
 if __name__ == "__main__":
