@@ -55,6 +55,8 @@ class _HeadDrafter(Drafter):
         # Of this step's drafts: the places in each slot's tokens that only the head filled.
         self._own: dict[Slot, list[int]] = {}
         self._token_seconds = 0.0  # that a token takes in a plain step
+        self._has_switched = False
+        self._usual_seconds: float | None = None  # of the first pass after a switch, until charged
         metrics.add_drafter(self.name)
         metrics.head_active.set(1)
 
@@ -65,6 +67,9 @@ class _HeadDrafter(Drafter):
         prefilling = [slot for slot in running if not (slot.is_decoding or slot.is_replaying)]
         self._charge()
         self._prefilled = [self._prefilled[1], prefilling]
+        if self._usual_seconds is not None:
+            self._payoff.add_switch(max(follower.last_pass_seconds - self._usual_seconds, 0.0))
+            self._usual_seconds = None
         if not self._is_fixed:
             contexts = [slot.n_past for slot in running if slot.is_decoding] or [0]
             step_seconds = self._target_costs.plain_step_seconds(contexts)
@@ -74,6 +79,7 @@ class _HeadDrafter(Drafter):
         is_wanted = is_wanted and not follower.has_failed
         if is_wanted != follower.is_on:
             follower.switch(is_wanted)
+            self._has_switched = True
             self._metrics.head_active.set(is_wanted)
 
     def model_for(self, slot: Slot) -> str | None:
@@ -85,6 +91,8 @@ class _HeadDrafter(Drafter):
 
     def begin_pass(self, drafts: Mapping[Slot, Proposal | None], seconds: float) -> None:
         self._own = {}
+        if self._has_switched:  # llama.cpp then reserves the target's buffers again
+            self._has_switched, self._usual_seconds = False, seconds
         if not self._follower.is_on:
             return self._payoff.rest(seconds)
         self._follower.flush_long_backlogs()

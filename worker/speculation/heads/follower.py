@@ -34,6 +34,7 @@ class Follower:
         self.has_failed = False  # it then runs no more passes, and must be switched off
         self.is_shifting = False  # only a pass completes a shift of its cells
         self.seconds = 0.0  # of all its work so far
+        self.last_pass_seconds = 0.0  # of the target's
         self.tracks: dict[int, Track] = {}  # by sequence
         self._behind: set[int] = set()  # the sequences that may have a backlog
         self._clock = clock

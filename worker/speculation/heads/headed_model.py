@@ -23,12 +23,15 @@ class HeadedModel:
             head.tap(False)
             raise
         self.target, self.follower = target, Follower(head, costs, clock)
+        self._clock = clock
         self.memory = CompanionMemory(target.memory, self.follower)
         self.vocabulary_size, self.cells = target.vocabulary_size, target.cells
         self.max_batch_size, self.max_outputs = target.max_batch_size, target.max_outputs
 
     def decode(self, spans: Sequence[Span]) -> Logits:
+        start = self._clock()
         logits = self.target.decode(spans)
+        self.follower.last_pass_seconds = self._clock() - start
         if self.follower.is_on:
             self.follower.follow(spans)
         return logits

@@ -20,10 +20,16 @@ class Payoff:
         self._balance = _TRIAL_STEPS * step_seconds
         # A prompt's upkeep is charged when its request ends, since only its reply can repay that.
         self._deferred = defaultdict[Hashable, float](float)
+        self._switch_seconds = 0.0
 
     def add(self, seconds: float) -> None:
         """Records time that the head has saved or, if it is negative, taken."""
         self._balance += seconds
+
+    def add_switch(self, seconds: float) -> None:
+        """Records the time that starting or stopping the head took. It is charged only while the
+        head rests, so that it makes trials rarer, and no shorter."""
+        self._switch_seconds += seconds
 
     def defer(self, request: Hashable, seconds: float) -> None:
         self._deferred[request] += seconds
@@ -33,7 +39,8 @@ class Payoff:
 
     def rest(self, pass_seconds: float) -> None:
         """Records a pass of the target's that the head did not follow."""
-        self._balance += _SHARE_OF_TIME * pass_seconds
+        self._balance += _SHARE_OF_TIME * pass_seconds - self._switch_seconds
+        self._switch_seconds = 0.0
 
     def review(self, step_seconds: float) -> None:
         """Takes the time of a plain step at the present load. A trial is cheaper at a lower one,

@@ -143,6 +143,25 @@ def test_a_useless_head_is_switched_off_and_costs_little(kind, clients):
 
 
 @pytest.mark.slow
+def test_slow_switches_make_a_useless_heads_trials_rarer():
+    def switches(slow_passes):
+        target = ScriptedModel(babble, cost=flat_cost)
+        rig = HeadRig("chain", always_wrong, target=target, cost=costly, speculate="auto")
+        states = [True]
+
+        def during_pass():
+            if rig.head.is_tapped != states[-1]:
+                states.append(rig.head.is_tapped)
+                rig.clock.now += slow_passes * target.curve.seconds(1)
+
+        target.during_pass = during_pass
+        seconds(rig, jobs(25, 120))
+        return len(states) - 1
+
+    assert switches(20) < switches(0) - 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["chain", "block"])
 def test_a_head_that_has_become_useful_is_found_again_in_mid_reply(kind):
     target = ScriptedModel(lambda context: babble(context[-9:]), cost=flat_cost)
