@@ -105,6 +105,7 @@ class Vocabulary:
     """llama.cpp's tokenizer for one model. Its native memory is never freed."""
 
     def __init__(self, header: GgufHeader) -> None:
+        _errors.clear()  # one that an earlier call left would pass for the cause of a failure
         params = llama_cpp.llama_model_default_params()
         params.vocab_only = True
         # Given no list, llama.cpp would start every backend to look for devices.

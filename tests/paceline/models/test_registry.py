@@ -9,6 +9,7 @@ import httpx2
 import pytest
 
 from common.errors import SetupError
+from common.model_file import vocabulary
 from paceline.bench.processes import free_port
 from paceline.models.ollama import all_stored
 from paceline.models.pull import packaged_template
@@ -255,6 +256,7 @@ def test_ollamas_newer_store_is_searched_first(fetch, weights, tmp_path, monkeyp
 def test_a_file_for_ollamas_own_engine_is_refused_from_its_header(
     host, fetch, weights, tmp_path, old, new, problem
 ):
+    vocabulary.log_callback(4, b"an error of an earlier call", None)
     data = weights.replace(old, new, 1)
     blobs = {described(data, "")["digest"]: data}
     with pytest.raises(SetupError, match=f"{problem}.*from Hugging Face"):
